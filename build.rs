@@ -1,0 +1,141 @@
+//! Builds the kernels twice, as a fatbin and for the host device, and the TensorRT shim.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const ARCHITECTURES: &str = "80,90,100,120";
+/// GPUs without machine code of their own compile this PTX, the oldest with dependent launch.
+const PTX_ARCHITECTURE: &str = "90";
+
+const SHIM: [&str; 6] = [
+    "cpp/tensorrt/creator.cpp",
+    "cpp/tensorrt/engine.cpp",
+    "cpp/tensorrt/plugin_v2.cpp",
+    "cpp/tensorrt/plugin_v3.cpp",
+    "cpp/tensorrt/registry.cpp",
+    "cpp/tensorrt/vtable_driver.cpp",
+];
+
+type Result<T> = std::result::Result<T, String>;
+
+fn main() {
+    println!("cargo::rerun-if-changed=cpp");
+    if let Err(message) = build() {
+        println!("cargo::error={message}");
+    }
+}
+
+fn build() -> Result<()> {
+    let toolkit = Toolkit::find()?;
+    let tensorrt = tensorrt_headers()?;
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    toolkit.build_fatbin(&out.join("kernels.fatbin"))?;
+
+    let host_kernels = out.join("host_kernels.cpp");
+    std::fs::write(&host_kernels, "#include \"kernels.cu\"\n").map_err(|e| e.to_string())?;
+    cc::Build::new()
+        .cpp(true)
+        .std("c++17")
+        .opt_level(2)
+        .debug(false)
+        .include("cpp")
+        .flag(format!("-isystem{}", toolkit.include.display()))
+        .flag(format!("-isystem{}", tensorrt.display()))
+        .flag("-fvisibility=hidden")
+        // The IPluginV2DynamicExt adapter is built, and tested, against newer headers too.
+        .flag("-Wno-deprecated-declarations")
+        .files(SHIM)
+        .files([Path::new("cpp/host/pool.cpp"), &host_kernels])
+        .try_compile("trtar_cpp")
+        .map_err(|e| e.to_string())?;
+
+    println!("cargo::rustc-env=TRTAR_CUDA_MAJOR={}", toolkit.major);
+    // For the tests that compile C++ of their own.
+    println!("cargo::rustc-env=TRTAR_CUDA_INCLUDE={}", toolkit.include.display());
+    println!("cargo::rustc-env=TRTAR_TENSORRT_INCLUDE={}", tensorrt.display());
+    // The library registers its plugins when opened. TensorRT then points into it, so it stays.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-init=trtar_on_load,-z,nodelete");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname=libtrt_allreduce.so");
+    Ok(())
+}
+
+struct Toolkit {
+    nvcc: PathBuf,
+    include: PathBuf,
+    major: u32,
+}
+
+impl Toolkit {
+    fn find() -> Result<Self> {
+        let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(setting).map(PathBuf::from);
+        let path = env::var_os("PATH").unwrap_or_default();
+        let on_path = env::split_paths(&path).filter_map(|bin| {
+            Some(bin.join("nvcc").canonicalize().ok()?.parent()?.parent()?.into())
+        });
+        let usual = ["/usr/local/cuda", ".tools/cuda/nvidia/cu13"].map(PathBuf::from);
+        named.chain(on_path).chain(usual).find_map(|root| Self::at(&root)).ok_or_else(|| {
+            "found no nvcc of CUDA 12 or 13: set CUDA_HOME, or run `make build`, which gets one"
+                .into()
+        })
+    }
+
+    fn at(root: &Path) -> Option<Self> {
+        let root = root.canonicalize().ok()?;
+        let nvcc = root.join("bin/nvcc");
+        let banner = run(Command::new(&nvcc).arg("--version")).ok()?;
+        let major = banner.split_once("release ")?.1.split('.').next()?.parse().ok()?;
+        (major >= 12).then(|| Self { nvcc, include: root.join("include"), major })
+    }
+
+    fn build_fatbin(&self, fatbin: &Path) -> Result<()> {
+        let known = run(Command::new(&self.nvcc).arg("--list-gpu-code"))?;
+        let wanted = setting("TRTAR_CUDA_ARCHS").unwrap_or_else(|| {
+            let is_known = |arch: &&str| known.lines().any(|line| line == format!("sm_{arch}"));
+            ARCHITECTURES.split(',').filter(is_known).collect::<Vec<_>>().join(",")
+        });
+        let mut nvcc = Command::new(&self.nvcc);
+        nvcc.args(["-std=c++17", "-O3", "-Icpp", "--threads=0", "-Xfatbin=-compress-all"]);
+        nvcc.args(
+            wanted.split(',').map(|arch| format!("-gencode=arch=compute_{arch},code=sm_{arch}")),
+        );
+        nvcc.arg(format!(
+            "-gencode=arch=compute_{PTX_ARCHITECTURE},code=compute_{PTX_ARCHITECTURE}"
+        ));
+        run(nvcc.args(["-fatbin", "cpp/kernels.cu", "-o"]).arg(fatbin)).map(drop)
+    }
+}
+
+fn tensorrt_headers() -> Result<PathBuf> {
+    if let Some(named) = setting("TENSORRT_INCLUDE_DIR").map(PathBuf::from) {
+        if !named.join("NvInfer.h").exists() {
+            return Err(format!("TENSORRT_INCLUDE_DIR={} holds no NvInfer.h", named.display()));
+        }
+        return Ok(named);
+    }
+    let cargo = env::var_os("CARGO").unwrap_or_else(|| "cargo".into());
+    let metadata = run(Command::new(cargo).args(["metadata", "--format-version=1"]))?;
+    let metadata: serde_json::Value = serde_json::from_str(&metadata).map_err(|e| e.to_string())?;
+    let packages = metadata["packages"].as_array().into_iter().flatten();
+    packages
+        .filter(|package| package["name"] == "trtx-sys")
+        .find_map(|package| Path::new(package["manifest_path"].as_str()?).parent())
+        .map(|sources| sources.join("TensorRT-Headers/TRT-Enterprise-11.4"))
+        .ok_or_else(|| "found no TensorRT headers: set TENSORRT_INCLUDE_DIR".into())
+}
+
+fn setting(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn run(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.output().map_err(|e| format!("cannot run {program}: {e}"))?;
+    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    if !output.status.success() {
+        let first = String::from_utf8_lossy(&output.stderr);
+        return Err(format!("{program} failed: {}", first.lines().next().unwrap_or_default()));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

@@ -1,0 +1,6 @@
+// bindgen's input.
+#pragma once
+
+#include "host.h"
+#include "launch.h"
+#include "tensorrt.h"

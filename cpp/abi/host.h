@@ -1,0 +1,26 @@
+// The host device: runs a kernel with a CPU thread for each lane.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef void (*trtar_host_kernel)(const void* args);
+typedef struct trtar_host_pool trtar_host_pool;
+
+// Null if no kernel has that name.
+trtar_host_kernel trtar_host_find_kernel(const char* name);
+
+trtar_host_pool* trtar_host_pool_create(void);
+void trtar_host_pool_destroy(trtar_host_pool* pool);
+
+// Returns when the kernel has ended, or false at once if its threads could not be started.
+bool trtar_host_pool_run(trtar_host_pool* pool, trtar_host_kernel kernel, const void* args,
+                         uint32_t blocks, uint32_t lanes);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,89 @@
+// What Rust and the kernels share. bindgen turns this into src/abi/generated.rs.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+  TRTAR_MAX_RANKS = 8,
+  TRTAR_MAX_LANES = 256,
+  TRTAR_BLOCKS_PER_MULTIPROCESSOR = 4,
+  TRTAR_PACKET_BYTES = 16,
+  // Two calls and, within a call, two rounds can be in flight.
+  TRTAR_MAIL_BANKS = 4,
+  // The rest of a header's word holds the call's stamp.
+  TRTAR_HEADER_PAYLOAD_BITS = 48,
+};
+
+enum {
+  TRTAR_FAULT_NONE = 0,
+  TRTAR_FAULT_TIMEOUT = 1,
+  TRTAR_FAULT_MISMATCH = 2,
+  TRTAR_FAULT_ABORTED = 3,
+  TRTAR_FAULT_OVERLAP = 4,
+};
+
+// What the ranks of a call must agree on. Kernels compare it and never look inside.
+typedef struct trtar_signature {
+  uint64_t words[2];
+} trtar_signature;
+
+// The head of a rank's workspace, zero at first.
+typedef struct trtar_control {
+  // Written by this rank alone.
+  uint64_t started __attribute__((aligned(128)));
+  uint64_t finished __attribute__((aligned(128)));
+  uint32_t failed __attribute__((aligned(128)));
+  uint32_t judging;
+
+  // Written by peers. The sender's rank is the last index of `headers`, and the first elsewhere.
+  trtar_signature headers[2][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
+  uint32_t verdicts[TRTAR_MAX_RANKS];
+  uint32_t waits_for[TRTAR_MAX_RANKS][TRTAR_MAX_RANKS];
+  uint32_t probes[TRTAR_MAX_RANKS];
+} trtar_control;
+
+// Host memory that kernels can reach, so that reading it takes no CUDA call.
+typedef struct trtar_report {
+  uint32_t abort_requested;
+  // Written once, after the fields below.
+  uint32_t fault;
+  uint32_t culprits;  // a bit for each rank
+  uint64_t call;
+  trtar_signature ours;
+  trtar_signature theirs;
+} trtar_report;
+
+// The part of a launch that is the same for every call of a communicator.
+typedef struct trtar_group {
+  uint32_t rank;
+  uint32_t world_size;
+  uint32_t bank_packets;
+  // By distance round the ring: 0 is this rank, 1 the next. Unrolled loops then index it with
+  // constants, and no two ranks start on the same peer.
+  void* mail[TRTAR_MAX_RANKS];
+  trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
+  trtar_report* report;
+  uint64_t timeout_ns;
+} trtar_group;
+
+typedef struct trtar_call_args {
+  const void* input;
+  void* output;
+  uint64_t bytes;
+  // A round moves `span` packets for each shard of the tensor.
+  uint32_t span;
+  uint32_t rounds;
+  // Whether the stream's next kernel may take its place on the GPU while this one runs.
+  uint32_t admit_successor;
+  trtar_signature signature;
+  trtar_group group;
+} trtar_call_args;
+
+typedef struct trtar_step_args {
+  const void* input;
+  void* output;
+  uint64_t count;
+  uint32_t layer;
+  uint32_t rank;
+} trtar_step_args;

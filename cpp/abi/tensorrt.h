@@ -1,0 +1,133 @@
+// The shim's C interface. Rust describes a plugin as a table of functions, and the shim wraps that
+// in TensorRT's classes. No function here throws or unwinds, in either direction.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// TensorRT's own numbering, checked in tensorrt/creator.h.
+enum {
+  TRTAR_TRT_FLOAT32 = 0,
+  TRTAR_TRT_FLOAT16 = 1,
+  TRTAR_TRT_BFLOAT16 = 7,
+};
+enum {
+  TRTAR_FIELD_INT8 = 3,
+  TRTAR_FIELD_INT16 = 4,
+  TRTAR_FIELD_INT32 = 5,
+  TRTAR_FIELD_CHAR = 6,
+  TRTAR_FIELD_BYTES = 8,
+  TRTAR_FIELD_INT64 = 10,
+};
+enum {
+  TRTAR_LOG_ERROR = 1,
+  TRTAR_LOG_WARNING = 2,
+  TRTAR_LOG_INFO = 3,
+  TRTAR_LOG_VERBOSE = 4,
+};
+
+// Laid out as nvinfer1::PluginField.
+typedef struct trtar_field {
+  const char* name;
+  const void* data;
+  int32_t type;
+  int32_t length;
+} trtar_field;
+
+typedef struct trtar_bytes {
+  const uint8_t* data;
+  size_t size;
+} trtar_bytes;
+
+typedef struct trtar_tensor {
+  int32_t type;
+  bool linear;
+  int32_t axes;
+  int64_t shape[8];
+} trtar_tensor;
+
+typedef struct trtar_io {
+  const void* input;
+  void* output;
+  void* stream;
+} trtar_io;
+
+typedef struct trtar_plugin trtar_plugin;
+
+// A plugin with one input, and one output of the same shape and type. Functions that fail log why,
+// and return null or false.
+typedef struct trtar_plugin_class {
+  const char* name;
+  const char* version;
+  const char* space;
+  const trtar_field* fields;
+  int32_t field_count;
+
+  trtar_plugin* (*create)(const trtar_field* fields, int32_t count, bool building);
+  trtar_plugin* (*deserialize)(trtar_bytes state, bool building);
+  trtar_plugin* (*clone)(const trtar_plugin*);
+  void (*destroy)(trtar_plugin*);
+  // Both live as long as the plugin.
+  trtar_bytes (*state)(const trtar_plugin*);
+  const char* (*description)(const trtar_plugin*);
+
+  bool (*supports)(const trtar_tensor* input, const trtar_tensor* output);
+  bool (*accepts)(int32_t inputs, int32_t outputs);
+  void (*attach)(trtar_plugin*);
+  void (*detach)(trtar_plugin*);
+  bool (*enqueue)(const trtar_plugin*, const trtar_tensor* input, const trtar_io* io);
+} trtar_plugin_class;
+
+// ---- Creators, which are never destroyed.
+
+typedef struct trtar_creator trtar_creator;
+
+// Of IPluginV2DynamicExt (2) or IPluginV3 (3). Null if the headers lack that interface.
+trtar_creator* trtar_creator_create(const trtar_plugin_class* plugin_class, int32_t interface);
+
+// ---- The TensorRT in this process.
+
+int32_t trtar_trt_header_major(void);
+// How many registries took the creator or had it already. With `load`, TensorRT is loaded if absent.
+int32_t trtar_trt_register(trtar_creator* creator, const char* space, bool load);
+void trtar_trt_deregister(trtar_creator* creator);
+void trtar_trt_set_logger_finder(void* finder);
+// False if TensorRT has no logger yet.
+bool trtar_trt_log(int32_t severity, const char* message);
+
+// ---- Chains of plugin layers, for `trt-allreduce chain`.
+
+typedef struct trtar_layer_spec {
+  trtar_creator* creator;
+  const trtar_field* fields;
+  int32_t field_count;
+} trtar_layer_spec;
+
+typedef struct trtar_engine trtar_engine;
+typedef struct trtar_layer trtar_layer;
+typedef void (*trtar_sink)(void* context, trtar_bytes bytes);
+
+// Loads the full TensorRT that the headers describe, and gives its getInferLibVersion(), or 0.
+int32_t trtar_engine_open_library(void);
+bool trtar_engine_build(const trtar_layer_spec* layers, size_t count, int32_t type,
+                        int64_t max_elements, trtar_sink sink, void* context);
+trtar_engine* trtar_engine_load(trtar_bytes plan);
+bool trtar_engine_resize(trtar_engine* engine, int64_t elements);
+bool trtar_engine_enqueue(trtar_engine* engine, const trtar_io* io);
+void trtar_engine_destroy(trtar_engine* engine);
+
+// With no TensorRT: one layer taken through its vtables, from build to an attached context.
+trtar_layer* trtar_layer_create(const trtar_layer_spec* spec, int32_t interface, int32_t type,
+                                int64_t max_elements);
+bool trtar_layer_resize(trtar_layer* layer, int64_t elements);
+bool trtar_layer_enqueue(trtar_layer* layer, const trtar_io* io);
+void trtar_layer_destroy(trtar_layer* layer);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,100 @@
+// How a call fails: the deadline, finding the silent rank, and telling the host and the peers.
+// None of this runs in a call whose peers keep up.
+#pragma once
+
+#include "abi/launch.h"
+#include "device/platform.h"
+
+namespace trtar {
+
+// Long enough for every stalled rank to speak up, even with eight of them time-slicing one GPU.
+constexpr uint64_t kHearingNs = 250'000'000;
+
+TRTAR_FN trtar_control& own_control(const trtar_group& group) {
+  return *group.controls[group.rank];
+}
+
+// Fails the group on this rank, for good. Only the first fault is kept.
+TRTAR_FN void record_fault(const trtar_call_args& args, uint64_t call, uint32_t fault,
+                           uint32_t culprits, trtar_signature theirs = {}) {
+  if (!claim_local(&own_control(args.group).failed)) return;
+  trtar_report& report = *args.group.report;
+  report.culprits = culprits;
+  report.call = call;
+  report.ours = args.signature;
+  report.theirs = theirs;
+  fence_system();
+  store_system(&report.fault, fault);
+}
+
+// Also tells the peers, which would otherwise wait out the deadline and then blame this rank.
+TRTAR_COLD void announce_fault(const trtar_call_args& args, uint64_t call, uint32_t fault,
+                               uint32_t culprits) {
+  const trtar_group& group = args.group;
+  TRTAR_NO_UNROLL
+  for (uint32_t rank = 0; rank < group.world_size; ++rank) {
+    store_system(&group.controls[rank]->verdicts[group.rank], fault << TRTAR_MAX_RANKS | culprits);
+  }
+  record_fault(args, call, fault, culprits);
+}
+
+// Tells every rank that this one is alive and waits for `peer`. False if the group has failed.
+TRTAR_FN bool check_in(const trtar_call_args& args, uint64_t call, uint32_t peer) {
+  const trtar_group& group = args.group;
+  trtar_control& control = own_control(group);
+  if (load_system(&control.failed)) return false;
+  TRTAR_NO_UNROLL
+  for (uint32_t rank = 0; rank < group.world_size; ++rank) {
+    store_system(&group.controls[rank]->waits_for[group.rank][peer], 1u);
+    if (uint32_t verdict = load_system(&control.verdicts[rank])) {
+      record_fault(args, call, verdict >> TRTAR_MAX_RANKS, verdict % (1 << TRTAR_MAX_RANKS));
+      return false;
+    }
+  }
+  if (!load_system(&group.report->abort_requested)) return true;
+  announce_fault(args, call, TRTAR_FAULT_ABORTED, 1 << group.rank);
+  return false;
+}
+
+// Follows who waits for whom, from `peer` to the ranks that wait for nobody and yet send nothing.
+TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
+  uint32_t reached = 1 << peer, stalled = 0;
+  TRTAR_NO_UNROLL
+  for (uint32_t step = 0; step < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS * group.world_size; ++step) {
+    uint32_t waiter = step / TRTAR_MAX_RANKS % TRTAR_MAX_RANKS, awaited = step % TRTAR_MAX_RANKS;
+    if (reached >> waiter & 1 && load_system(&own_control(group).waits_for[waiter][awaited])) {
+      stalled |= 1 << waiter;
+      reached |= 1 << awaited;
+    }
+  }
+  uint32_t silent = reached & ~stalled;
+  return silent ? silent : 1 << peer;
+}
+
+// Wipes the record of waits and lets the living write it again, since a rank may have died waiting.
+TRTAR_FN void judge(const trtar_call_args& args, uint64_t call, uint32_t peer) {
+  trtar_control& control = own_control(args.group);
+  TRTAR_NO_UNROLL
+  for (uint32_t i = 0; i < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS; ++i) {
+    store_system(&control.waits_for[i / TRTAR_MAX_RANKS][i % TRTAR_MAX_RANKS], 0u);
+  }
+  for (uint64_t start = now_ns(); now_ns() - start < kHearingNs; relax()) {
+    if (!check_in(args, call, peer)) return;
+  }
+  announce_fault(args, call, TRTAR_FAULT_TIMEOUT, silent_ranks(args.group, peer));
+}
+
+// Returns when the wait began, given 0 the first time, or 0 if it is time to give up.
+TRTAR_COLD uint64_t mind_deadline(const trtar_call_args& args, uint64_t call, uint32_t peer,
+                                  uint64_t since) {
+  if (!check_in(args, call, peer)) return 0;
+  uint64_t now = now_ns();
+  if (since == 0 || now < since) return now;
+  if (now - since < args.group.timeout_ns) return since;
+  // One lane judges. The others keep checking in until it has a verdict.
+  if (!claim_local(&own_control(args.group).judging)) return since;
+  judge(args, call, peer);
+  return 0;
+}
+
+}  // namespace trtar

@@ -1,0 +1,63 @@
+// A caller's buffer as an endless row of packets, whatever its alignment and length.
+#pragma once
+
+#include "device/platform.h"
+
+namespace trtar {
+
+class Tensor {
+ public:
+  TRTAR_FN Tensor(const void* data, uint64_t bytes)
+      : data_(static_cast<char*>(const_cast<void*>(data))),
+        bytes_(bytes),
+        whole_packets_(reinterpret_cast<uintptr_t>(data) % sizeof(Packet) ? 0
+                                                                          : bytes / sizeof(Packet)) {}
+
+  // Zeros past the end.
+  TRTAR_FN Packet load(uint64_t index) const {
+    if (__builtin_expect(index < whole_packets_, 1)) return load_tensor(packets() + index);
+    Packet p{};
+    TRTAR_NO_UNROLL
+    for (int i = pieces_in(index) - 1; i >= 0; --i) {
+      TRTAR_UNROLL
+      for (int w = 3; w > 0; --w) p.words[w] = p.words[w] << 16 | p.words[w - 1] >> 16;
+      p.words[0] = p.words[0] << 16 | pieces(index)[i];
+    }
+    return p;
+  }
+
+  // Drops what lies past the end.
+  TRTAR_FN void store(uint64_t index, Packet p) const {
+    if (__builtin_expect(index < whole_packets_, 1)) return store_tensor(packets() + index, p);
+    TRTAR_NO_UNROLL
+    for (int i = 0, end = pieces_in(index); i < end; ++i) {
+      pieces(index)[i] = static_cast<Piece>(p.words[0]);
+      TRTAR_UNROLL
+      for (int w = 0; w < 3; ++w) p.words[w] = p.words[w] >> 16 | p.words[w + 1] << 16;
+      p.words[3] >>= 16;
+    }
+  }
+
+ private:
+  // Every type is aligned to this. Pieces are shifted through a packet, since indexing one by a
+  // variable would move it from registers to the stack.
+  using Piece = uint16_t;
+
+  TRTAR_FN Packet* packets() const { return reinterpret_cast<Packet*>(data_); }
+
+  TRTAR_FN Piece* pieces(uint64_t index) const {
+    return reinterpret_cast<Piece*>(data_ + index * sizeof(Packet));
+  }
+
+  TRTAR_FN int pieces_in(uint64_t index) const {
+    uint64_t start = index * sizeof(Packet);
+    if (start >= bytes_) return 0;
+    return (bytes_ - start < sizeof(Packet) ? bytes_ - start : sizeof(Packet)) / sizeof(Piece);
+  }
+
+  char* data_;
+  uint64_t bytes_;
+  uint64_t whole_packets_;
+};
+
+}  // namespace trtar

@@ -1,0 +1,91 @@
+// The threads behind one host stream. They outlive a launch, since a chain makes thousands.
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <new>
+#include <thread>
+
+#include "abi/host.h"
+#include "host/lane.h"
+
+using trtar::host::BlockState;
+using trtar::host::Lane;
+
+struct trtar_host_pool {
+  ~trtar_host_pool() {
+    {
+      std::lock_guard lock(mutex_);
+      closing_ = true;
+    }
+    for (Worker& worker : workers_) {
+      worker.wake.notify_one();
+      if (worker.thread.joinable()) worker.thread.join();
+    }
+  }
+
+  void run(trtar_host_kernel kernel, const void* args, uint32_t blocks, uint32_t lanes) {
+    std::deque<BlockState> states(blocks);
+    std::unique_lock lock(mutex_);
+    grow(blocks * lanes);
+    kernel_ = kernel;
+    args_ = args;
+    busy_ = blocks * lanes;
+    for (uint32_t i = 0; i < busy_; ++i) {
+      workers_[i].role = {i % lanes, lanes, i / lanes, blocks, &states[i / lanes]};
+      workers_[i].wake.notify_one();
+    }
+    done_.wait(lock, [&] { return busy_ == 0; });
+  }
+
+ private:
+  struct Worker {
+    Lane role{};  // idle while it has no block
+    std::condition_variable wake;
+    std::thread thread;
+  };
+
+  void grow(size_t threads) {
+    if (workers_.size() < threads) workers_.resize(threads);
+    for (Worker& worker : workers_) {
+      if (!worker.thread.joinable()) worker.thread = std::thread([this, &worker] { serve(worker); });
+    }
+  }
+
+  void serve(Worker& worker) {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      worker.wake.wait(lock, [&] { return worker.role.state || closing_; });
+      if (closing_) return;
+      trtar::host::current = worker.role;
+      lock.unlock();
+      kernel_(args_);
+      lock.lock();
+      worker.role = {};
+      if (--busy_ == 0) done_.notify_one();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable done_;
+  std::deque<Worker> workers_;
+  trtar_host_kernel kernel_ = nullptr;
+  const void* args_ = nullptr;
+  uint32_t busy_ = 0;
+  bool closing_ = false;
+};
+
+trtar_host_pool* trtar_host_pool_create() try {
+  return new trtar_host_pool;
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+
+void trtar_host_pool_destroy(trtar_host_pool* pool) { delete pool; }
+
+bool trtar_host_pool_run(trtar_host_pool* pool, trtar_host_kernel kernel, const void* args,
+                         uint32_t blocks, uint32_t lanes) try {
+  pool->run(kernel, args, blocks, lanes);
+  return true;
+} catch (const std::exception&) {
+  return false;
+}

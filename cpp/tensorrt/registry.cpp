@@ -1,0 +1,117 @@
+// Reaches the registry and the logger of whichever TensorRT the process holds, without linking it.
+//
+// TensorRT 11 moved the vtable slots of both, and one library file serves 10 and 11. So these few
+// calls go by slot number, chosen by the version found at run time.
+#include <NvInferVersion.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "abi/tensorrt.h"
+
+namespace {
+
+struct Slots {
+  int major;
+  int register_creator, deregister_creator;  // of IPluginRegistry
+  int log;                                   // of ILogger
+  int find_logger;                           // of ILoggerFinder
+};
+
+#if NV_TENSORRT_MAJOR >= 10
+constexpr Slots kServed[] = {{11, 8, 11, 4, 4}, {10, 12, 15, 0, 0}};
+#else
+constexpr Slots kServed[] = {{8, 0, 7, 0, 0}};
+#endif
+
+template <typename Result, typename... Args>
+Result call_slot(void* object, int slot, Args... args) {
+  using Method = Result (*)(void*, Args...);
+  return (*static_cast<Method**>(object))[slot](object, args...);
+}
+
+struct Runtime {
+  const Slots* slots;
+  void* (*get_registry)();
+  void* (*get_logger)();
+};
+
+template <typename Function>
+Function* symbol(void* library, const char* name) {
+  return reinterpret_cast<Function*>(dlsym(library, name));
+}
+
+void add_if_served(void* library, std::vector<Runtime>& found) {
+  auto* version = symbol<int32_t()>(library, "getInferLibVersion");
+  auto* get_registry = symbol<void*()>(library, "getPluginRegistry");
+  if (!version || !get_registry) return;
+  if (std::any_of(found.begin(), found.end(),
+                  [&](const Runtime& known) { return known.get_registry == get_registry; })) {
+    return;
+  }
+  // 8.6.1 is 8601, and 10.16.1 is 101601.
+  int major = version() / (version() < 100000 ? 1000 : 10000);
+  for (const Slots& slots : kServed) {
+    if (slots.major != major) continue;
+    found.push_back({&slots, get_registry, symbol<void*()>(library, "getLogger")});
+  }
+}
+
+// The full and the lean runtime have a registry each. Handles stay open: registries hold our objects.
+std::vector<Runtime> runtimes(bool load) {
+  std::vector<Runtime> found;
+  add_if_served(RTLD_DEFAULT, found);
+  for (int mode : {RTLD_NOLOAD, 0}) {
+    for (const char* stem : {"libnvinfer.so.", "libnvinfer_lean.so."}) {
+      for (const Slots& slots : kServed) {
+        if (mode != RTLD_NOLOAD && !(load && found.empty())) return found;
+        std::string name = stem + std::to_string(slots.major);
+        if (void* library = dlopen(name.c_str(), RTLD_LAZY | mode)) add_if_served(library, found);
+      }
+    }
+  }
+  return found;
+}
+
+std::atomic<void*> logger_finder;
+
+}  // namespace
+
+int32_t trtar_trt_header_major() { return NV_TENSORRT_MAJOR; }
+
+int32_t trtar_trt_register(trtar_creator* creator, const char* space, bool load) try {
+  int32_t registries = 0;
+  for (const Runtime& runtime : runtimes(load)) {
+    void* registry = runtime.get_registry();
+    registries += call_slot<bool>(registry, runtime.slots->register_creator, creator, space);
+  }
+  return registries;
+} catch (const std::bad_alloc&) {
+  return 0;
+}
+
+void trtar_trt_deregister(trtar_creator* creator) try {
+  for (const Runtime& runtime : runtimes(false)) {
+    call_slot<bool>(runtime.get_registry(), runtime.slots->deregister_creator, creator);
+  }
+} catch (const std::bad_alloc&) {
+}
+
+void trtar_trt_set_logger_finder(void* finder) { logger_finder = finder; }
+
+bool trtar_trt_log(int32_t severity, const char* message) try {
+  for (const Runtime& runtime : runtimes(false)) {
+    void* finder = logger_finder;
+    void* logger = finder ? call_slot<void*>(finder, runtime.slots->find_logger) : nullptr;
+    if (!logger && runtime.get_logger) logger = runtime.get_logger();
+    if (!logger) continue;
+    call_slot<void>(logger, runtime.slots->log, severity, message);
+    return true;
+  }
+  return false;
+} catch (...) {
+  return false;
+}

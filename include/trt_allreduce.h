@@ -1,0 +1,115 @@
+/* The C API of libtrt_allreduce.so.
+ *
+ * Every function that can fail returns a status, and leaves a message for trtar_last_error().
+ * All are thread-safe, and leave the thread's current CUDA context as they found it. */
+#ifndef TRT_ALLREDUCE_H
+#define TRT_ALLREDUCE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum trtar_status {
+  TRTAR_OK = 0,
+  TRTAR_INVALID_ARGUMENT = 1,
+  TRTAR_UNAVAILABLE = 2, /* no driver, GPU, peer access or TensorRT */
+  TRTAR_SYSTEM = 3,      /* CUDA or the operating system failed */
+  TRTAR_TIMEOUT = 4,     /* a rank stayed silent past the deadline */
+  TRTAR_MISMATCH = 5,    /* the ranks disagree on a call or a setting */
+  TRTAR_ABORTED = 6,
+  TRTAR_PEER_FAILED = 7, /* another rank failed or left during set-up */
+  TRTAR_INTERNAL = 8
+} trtar_status;
+
+typedef enum trtar_dtype { TRTAR_FLOAT16 = 0, TRTAR_BFLOAT16 = 1, TRTAR_FLOAT32 = 2 } trtar_dtype;
+
+typedef enum trtar_strategy {
+  TRTAR_AUTO = 0,
+  TRTAR_ONESHOT = 1,
+  TRTAR_TWOSHOT = 2,
+  TRTAR_RING = 3
+} trtar_strategy;
+
+/* A `device` is a GPU's index, for its primary context, or one of these. */
+enum {
+  TRTAR_DEVICE_CURRENT = -1, /* this thread's CUDA context, or GPU 0 if it has none */
+  TRTAR_DEVICE_HOST = -2     /* CPU threads and host pointers; streams must be null */
+};
+
+typedef struct trtar_unique_id {
+  uint8_t bytes[128];
+} trtar_unique_id;
+
+/* Zero means the default in every field but the first. A null pointer means all defaults. */
+typedef struct trtar_options {
+  size_t struct_size;     /* sizeof(trtar_options), so that later versions can add fields */
+  const char* name;       /* in errors, and to tell apart groups of one launcher: "tp" */
+  double timeout_seconds; /* of any one wait for a peer: 60 */
+  size_t workspace_bytes; /* the same on all ranks: 64 MiB */
+} trtar_options;
+
+typedef struct trtar_comm trtar_comm;
+
+/* Fills `all` with every rank's `own`, in rank order, and returns 0. MPI_Allgather will do. */
+typedef int (*trtar_all_gather_fn)(void* user, const void* own, void* all, size_t bytes_each);
+
+const char* trtar_version(void);
+
+/* The message of this thread's latest failure, valid until its next. Never null. */
+const char* trtar_last_error(void);
+
+/* Made once, in any process, and handed to every rank. Keep it secret: whoever holds it and runs as
+ * the same user can join the group. */
+trtar_status trtar_unique_id_create(trtar_unique_id* id);
+
+/* Each of these returns once all ranks have joined. On failure it stores null. */
+trtar_status trtar_comm_create(trtar_comm** comm, int device, int world_size,
+                               const trtar_unique_id* id, int rank, const trtar_options* options);
+/* From the variables of mpirun, srun or torchrun. */
+trtar_status trtar_comm_create_from_env(trtar_comm** comm, int device,
+                                        const trtar_options* options);
+/* Through the caller's own transport, such as an MPI communicator within one node. */
+trtar_status trtar_comm_create_from_all_gather(trtar_comm** comm, int device, int world_size,
+                                               int rank, trtar_all_gather_fn all_gather, void* user,
+                                               const trtar_options* options);
+/* A whole group in this process: comms[r] is rank r, on devices[r]. */
+trtar_status trtar_comm_create_all(trtar_comm** comms, const int* devices, int world_size,
+                                   const trtar_options* options);
+
+/* Waits for the device. Execution contexts that use the communicator keep working. Null is fine. */
+void trtar_comm_destroy(trtar_comm* comm);
+
+/* -1 for a null communicator. */
+int trtar_comm_rank(const trtar_comm* comm);
+int trtar_comm_world_size(const trtar_comm* comm);
+
+/* Enqueues the sum of every rank's input on `stream`, a cudaStream_t, which may be capturing.
+ * `output` may equal `input`. All ranks pass the same count, type, strategy and tag. */
+trtar_status trtar_all_reduce(trtar_comm* comm, const void* input, void* output, size_t count,
+                              trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
+                              void* stream);
+
+/* Why the group has failed, if it has. Makes no CUDA call, and covers the calls that have ended. */
+trtar_status trtar_comm_status(const trtar_comm* comm);
+
+/* Waits for the stream, and then gives the status. */
+trtar_status trtar_comm_synchronize(trtar_comm* comm, void* stream);
+
+/* Fails the group: calls that wait for a peer end, and new ones are refused. */
+trtar_status trtar_comm_abort(trtar_comm* comm);
+
+/* Makes the plugin layers of `group` (null for "tp") use the communicator, in the execution contexts
+ * that this thread creates from now on. Where a process holds one rank, its other threads too. */
+trtar_status trtar_comm_bind(trtar_comm* comm, const char* group);
+
+/* The library registers its plugins when opened. Call this if TensorRT could not be found then. */
+trtar_status trtar_register_plugins(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

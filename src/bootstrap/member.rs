@@ -1,0 +1,72 @@
+//! A rank's place in a group.
+
+use super::id::UniqueId;
+use crate::abi::TRTAR_MAX_RANKS;
+use crate::error::{Result, bail};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub id: UniqueId,
+    pub rank: usize,
+    pub world_size: usize,
+}
+
+impl Member {
+    pub fn new(id: UniqueId, rank: usize, world_size: usize) -> Result<Self> {
+        Self::check_world_size(world_size)?;
+        if rank >= world_size {
+            let last = world_size - 1;
+            bail!(
+                InvalidArgument,
+                "rank {rank} is outside a group of {world_size}: use 0 to {last}"
+            );
+        }
+        Ok(Self { id, rank, world_size })
+    }
+
+    pub fn check_world_size(world_size: usize) -> Result<()> {
+        if !(1..=TRTAR_MAX_RANKS as usize).contains(&world_size) {
+            bail!(
+                InvalidArgument,
+                "a group of {world_size} ranks is not possible: a group has 1 to {TRTAR_MAX_RANKS} \
+                 ranks on one node, so split a larger job into several groups"
+            );
+        }
+        Ok(())
+    }
+
+    /// Agrees on an id through the caller's all-gather, which joins every rank's bytes in order.
+    pub fn through(
+        rank: usize,
+        world_size: usize,
+        all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        const HOST_BYTES: usize = 64;
+        let own = Self::new(UniqueId::new()?, rank, world_size)?;
+        let mut offer = own.id.to_bytes().to_vec();
+        offer.extend(rustix::system::uname().nodename().to_bytes());
+        offer.resize(UniqueId::BYTES + HOST_BYTES, 0);
+
+        let mut offers = vec![0; world_size * offer.len()];
+        all_gather(&offer, &mut offers)?;
+        let id = UniqueId::from_bytes(&offers[..UniqueId::BYTES])?;
+        let elsewhere = |theirs: &[u8]| theirs[UniqueId::BYTES..] != offer[UniqueId::BYTES..];
+        if let Some(other) = offers.chunks(offer.len()).position(elsewhere) {
+            bail!(
+                Unavailable,
+                "ranks {rank} and {other} are on different nodes: make a group for each node"
+            );
+        }
+        Ok(Self { id, ..own })
+    }
+
+    /// The same place in another group of the same ranks.
+    pub fn in_group(&self, name: &str) -> Self {
+        Self { id: self.id.derive(name), ..*self }
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let rank = self.rank;
+        (0..self.world_size).filter(move |&peer| peer != rank)
+    }
+}

@@ -1,0 +1,244 @@
+//! Messages between the ranks of a group, during set-up and at its end.
+//!
+//! Every rank talks to every other, so each sees for itself who is silent or gone.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::handshake;
+use super::limit::Limit;
+use super::member::Member;
+use crate::error::{Error, Result, bail, error, name_ranks};
+
+/// Well within a socket's buffer, so that sending never waits for the receiver.
+const MAX_MESSAGE_BYTES: usize = 32 << 10;
+/// How often a wait looks at its deadline and its abort flag.
+const POLL: Duration = Duration::from_millis(20);
+
+pub(crate) struct Mesh {
+    member: Member,
+    limit: Limit,
+    links: Vec<Option<Link>>,
+}
+
+impl Mesh {
+    pub fn join(member: Member, limit: Limit) -> Result<Self> {
+        let sockets = handshake::connect_all(&member, &limit)?;
+        let links = sockets.into_iter().map(|socket| socket.map(Link::new).transpose());
+        let links = links.collect::<io::Result<_>>();
+        let links = links.map_err(|cause| error!(System, "cannot set up a socket: {cause}"))?;
+        Ok(Self { member, limit, links })
+    }
+
+    pub fn member(&self) -> &Member {
+        &self.member
+    }
+
+    /// Every rank's value, in rank order. If any rank brings an error, all get one.
+    pub fn all_gather<T>(&mut self, step: &str, own: Result<T>) -> Result<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        self.broadcast(&own)?;
+        let own = own?;
+        let mut values = self.receive_all(step).inspect_err(|error| self.report(error))?;
+        values.insert(self.member.rank, own);
+        Ok(values)
+    }
+
+    /// Tells the peers why this rank stops, so that they do not blame it for leaving.
+    pub fn report(&mut self, error: &Error) {
+        let _ = self.broadcast(&Err::<(), _>(error.clone()));
+    }
+
+    fn broadcast<T: Serialize>(&mut self, message: &Result<T>) -> Result<()> {
+        let mut line = serde_json::to_vec(message).map_err(|cause| error!(Internal, "{cause}"))?;
+        line.push(b'\n');
+        for link in self.links.iter_mut().flatten() {
+            // A peer that is gone is found, and named, when its answer is due.
+            let _ = link.socket.write_all(&line);
+        }
+        Ok(())
+    }
+
+    fn receive_all<T: DeserializeOwned>(&mut self, step: &str) -> Result<Vec<T>> {
+        let mut values: Vec<(usize, Option<T>)> =
+            self.member.peers().map(|peer| (peer, None)).collect();
+        let start = Instant::now();
+        loop {
+            for (peer, value) in values.iter_mut().filter(|(_, value)| value.is_none()) {
+                *value = self.receive(*peer, step)?;
+            }
+            let silent: Vec<_> =
+                values.iter().filter(|entry| entry.1.is_none()).map(|e| e.0).collect();
+            if silent.is_empty() {
+                return Ok(values.into_iter().filter_map(|(_, value)| value).collect());
+            }
+            if self.limit.expired(start)? {
+                let (ranks, waited) = (name_ranks(silent), self.limit.timeout);
+                bail!(Timeout, "{ranks} did not answer within {waited:?} while {step}");
+            }
+        }
+    }
+
+    fn receive<T: DeserializeOwned>(&mut self, peer: usize, step: &str) -> Result<Option<T>> {
+        let line = match self.links[peer].as_mut().map(Link::read_line) {
+            Some(Ok(Some(line))) => line,
+            Some(Ok(None)) => return Ok(None),
+            Some(Err(cause)) if cause.kind() == ErrorKind::InvalidData => Vec::new(),
+            _ => bail!(PeerFailed, "rank {peer} left the group while {step}"),
+        };
+        match serde_json::from_slice::<Result<T>>(&line) {
+            Ok(Ok(value)) => Ok(Some(value)),
+            // Already another rank's news.
+            Ok(Err(cause)) if cause.kind() == crate::ErrorKind::PeerFailed => Err(cause),
+            Ok(Err(cause)) => bail!(PeerFailed, "rank {peer} failed: {cause}"),
+            Err(_) => bail!(
+                Mismatch,
+                "rank {peer} sent what this rank cannot read while {step}: use one version of \
+                 trt-allreduce on all ranks"
+            ),
+        }
+    }
+
+    /// Tells the peers that this rank is done with their memory.
+    pub fn leave(&mut self) {
+        for link in self.links.iter().flatten() {
+            let _ = link.socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// Whether `peer` has left, or died. Waits a moment at most.
+    pub fn has_left(&mut self, peer: usize) -> bool {
+        self.links[peer].as_mut().is_none_or(|link| link.read_line().is_err())
+    }
+}
+
+/// A socket that carries lines of JSON.
+struct Link {
+    socket: UnixStream,
+    unread: Vec<u8>,
+}
+
+impl Link {
+    fn new(socket: UnixStream) -> io::Result<Self> {
+        socket.set_nonblocking(false)?;
+        socket.set_read_timeout(Some(POLL))?;
+        socket.set_write_timeout(Some(POLL))?;
+        Ok(Self { socket, unread: Vec::new() })
+    }
+
+    /// `None` if no whole line came within `POLL`.
+    fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                return Ok(Some(self.unread.drain(..=end).collect()));
+            }
+            if self.unread.len() > MAX_MESSAGE_BYTES {
+                return Err(ErrorKind::InvalidData.into());
+            }
+            let mut chunk = [0; 4096];
+            match self.socket.read(&mut chunk) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(read) => self.unread.extend(&chunk[..read]),
+                Err(cause)
+                    if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
+                    return Ok(None);
+                }
+                Err(cause) => return Err(cause),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+    use crate::{ErrorKind, UniqueId};
+
+    fn join(id: UniqueId, rank: usize, world_size: usize, seconds: f64) -> Result<Mesh> {
+        let limit = Limit { timeout: Duration::from_secs_f64(seconds), abort: None };
+        Mesh::join(Member::new(id, rank, world_size)?, limit)
+    }
+
+    fn on_ranks<T: Send>(ranks: usize, body: impl Fn(UniqueId, usize) -> T + Sync) -> Vec<T> {
+        let (id, body) = (UniqueId::new().unwrap(), &body);
+        thread::scope(|scope| {
+            let threads: Vec<_> =
+                (0..ranks).map(|rank| scope.spawn(move || body(id, rank))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        })
+    }
+
+    #[test]
+    fn gathers_in_rank_order_and_an_id_can_be_used_again() {
+        on_ranks(5, |id, rank| {
+            for _ in 0..3 {
+                let gathered =
+                    join(id, rank, 5, 30.0).unwrap().all_gather("testing", Ok(rank * 10));
+                assert_eq!(gathered.unwrap(), [0, 10, 20, 30, 40]);
+            }
+        });
+    }
+
+    #[test]
+    fn an_absent_rank_is_named() {
+        for error in on_ranks(2, |id, rank| join(id, rank * 2, 3, 1.0).err().unwrap()) {
+            assert_eq!(error.kind(), ErrorKind::Timeout);
+            assert!(error.to_string().starts_with("rank 1 did not join"), "{error}");
+        }
+    }
+
+    #[test]
+    fn one_ranks_failure_reaches_all() {
+        let errors = on_ranks(3, |id, rank| {
+            let own = if rank == 1 { Err(error!(System, "out of memory")) } else { Ok(()) };
+            join(id, rank, 3, 30.0).unwrap().all_gather("testing", own).unwrap_err().to_string()
+        });
+        assert_eq!(
+            errors,
+            ["rank 1 failed: out of memory", "out of memory", "rank 1 failed: out of memory"]
+        );
+    }
+
+    #[test]
+    fn differing_world_sizes_are_a_mismatch() {
+        for error in on_ranks(2, |id, rank| join(id, rank, 2 + rank, 30.0).err().unwrap()) {
+            assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+        }
+    }
+
+    #[test]
+    fn strangers_get_nothing_and_delay_nobody() {
+        on_ranks(2, |id, rank| {
+            let mut _silent = None;
+            if rank == 1 {
+                let address = handshake::address(&Member::new(id, 1, 2).unwrap(), 0).unwrap();
+                let dial = || {
+                    (0..30_000).find_map(|_| {
+                        thread::sleep(Duration::from_millis(1));
+                        UnixStream::connect_addr(&address).ok()
+                    })
+                };
+                _silent = dial();
+                let mut forger = dial().unwrap();
+                forger.write_all(&[[1, 2].as_slice(), &[0; 48]].concat()).unwrap();
+                let mut heard = Vec::new();
+                forger.read_to_end(&mut heard).unwrap();
+                assert_eq!(heard.len(), 50, "a greeting and a signature, and then the door");
+            }
+            assert_eq!(
+                join(id, rank, 2, 30.0).unwrap().all_gather("testing", Ok(rank)).unwrap(),
+                [0, 1]
+            );
+        });
+    }
+}

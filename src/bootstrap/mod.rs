@@ -1,0 +1,22 @@
+//! How ranks find each other.
+//!
+//! Every route (a launcher's variables, MPI, a caller's callback) yields a [`UniqueId`]. Holders of
+//! the id then form a [`Mesh`], whose one operation is an all-gather.
+
+mod handshake;
+mod id;
+mod launcher;
+mod limit;
+mod member;
+mod mesh;
+#[cfg(feature = "mpi")]
+mod mpi;
+
+pub use id::UniqueId;
+pub(crate) use id::random;
+pub(crate) use launcher::{Launcher, variables};
+pub(crate) use limit::Limit;
+pub(crate) use member::Member;
+pub(crate) use mesh::Mesh;
+#[cfg(feature = "mpi")]
+pub(crate) use mpi::member_of;

@@ -1,0 +1,38 @@
+//! Agreeing on an id over an MPI communicator.
+
+use std::time::Instant;
+
+use mpi::request::StaticScope;
+use mpi::traits::{Communicator, CommunicatorCollectives};
+
+use super::limit::Limit;
+use super::member::Member;
+use crate::error::{Result, error};
+
+pub(crate) fn member_of(mpi: &impl Communicator, limit: &Limit) -> Result<Member> {
+    Member::through(mpi.rank() as usize, mpi.size() as usize, |own, all| {
+        // A collective cannot be cancelled, so MPI keeps these few bytes if we give up.
+        let own: &[u8] = own.to_vec().leak();
+        let gathered = all.to_vec().leak();
+        let mut request = mpi.immediate_all_gather_into(StaticScope, own, gathered);
+        let start = Instant::now();
+        loop {
+            request = match request.test_with_data() {
+                Ok((_, gathered)) => {
+                    all.copy_from_slice(gathered);
+                    return Ok(());
+                }
+                Err(pending) => pending,
+            };
+            match limit.pause(start) {
+                Ok(true) => {}
+                outcome => {
+                    std::mem::forget(request);
+                    outcome?;
+                    let waited = limit.timeout;
+                    return Err(error!(Timeout, "not every MPI rank joined within {waited:?}"));
+                }
+            }
+        }
+    })
+}

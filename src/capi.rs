@@ -1,0 +1,271 @@
+//! The C API. `include/trt_allreduce.h` documents it, and what it asks of callers is the reason for
+//! every `unsafe` block here.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+
+use crate::bootstrap::Member;
+use crate::comm::timeout_from_seconds;
+use crate::error::{Result, bail, catch_panic, error};
+use crate::{
+    AllReduce, Communicator, DEFAULT_GROUP, DType, Device, Options, RawStream, Strategy, UniqueId,
+};
+
+const DEVICE_CURRENT: c_int = -1;
+const DEVICE_HOST: c_int = -2;
+
+type AllGather = unsafe extern "C" fn(*mut c_void, *const c_void, *mut c_void, usize) -> c_int;
+type IdBytes = [u8; UniqueId::BYTES];
+
+#[repr(C)]
+struct COptions {
+    struct_size: usize,
+    name: *const c_char,
+    timeout_seconds: f64,
+    workspace_bytes: usize,
+}
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+fn status(body: impl FnOnce() -> Result<()>) -> c_int {
+    let Err(error) = catch_panic(body) else { return 0 };
+    let message = CString::new(error.to_string().replace('\0', "")).unwrap_or_default();
+    // Fails only while the thread is exiting.
+    let _ = LAST_ERROR.try_with(|last| last.replace(message));
+    error.kind() as c_int
+}
+
+fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
+    argument.ok_or_else(|| error!(InvalidArgument, "`{name}` is null"))
+}
+
+fn natural(value: c_int, name: &str) -> Result<usize> {
+    value
+        .try_into()
+        .map_err(|_| error!(InvalidArgument, "`{name}` is {value}, and cannot be negative"))
+}
+
+unsafe fn group_name<'a>(name: *const c_char) -> Result<&'a str> {
+    if name.is_null() {
+        return Ok(DEFAULT_GROUP);
+    }
+    let name = unsafe { CStr::from_ptr(name) }.to_str();
+    name.map_err(|_| error!(InvalidArgument, "a group's name must be UTF-8"))
+}
+
+fn open_device(device: c_int) -> Result<Device> {
+    match device {
+        DEVICE_CURRENT => Device::current_cuda(),
+        DEVICE_HOST => Device::host(),
+        index => Device::cuda(natural(index, "device")?),
+    }
+}
+
+unsafe fn read_options(given: *const COptions) -> Result<Options> {
+    let mut options = Options::default();
+    if given.is_null() {
+        return Ok(options);
+    }
+    if unsafe { given.cast::<usize>().read() } < size_of::<COptions>() {
+        bail!(InvalidArgument, "set `options.struct_size` to sizeof(trtar_options)");
+    }
+    let given = unsafe { &*given };
+    options.name = unsafe { group_name(given.name) }?.into();
+    if given.timeout_seconds != 0.0 {
+        options.timeout = timeout_from_seconds(given.timeout_seconds)?;
+    }
+    if given.workspace_bytes != 0 {
+        options.workspace_bytes = given.workspace_bytes;
+    }
+    Ok(options)
+}
+
+unsafe fn create(
+    comm: *mut *mut Communicator,
+    device: c_int,
+    options: *const COptions,
+    join: impl FnOnce(&Device, &Options) -> Result<Communicator>,
+) -> c_int {
+    status(|| {
+        let comm = required(unsafe { comm.as_mut() }, "comm")?;
+        *comm = std::ptr::null_mut();
+        let options = unsafe { read_options(options) }?;
+        *comm = Box::into_raw(Box::new(join(&open_device(device)?, &options)?));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_unique_id_create(id: Option<&mut IdBytes>) -> c_int {
+    status(|| {
+        *required(id, "id")? = UniqueId::new()?.to_bytes();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_comm_create(
+    comm: *mut *mut Communicator,
+    device: c_int,
+    world_size: c_int,
+    id: Option<&IdBytes>,
+    rank: c_int,
+    options: *const COptions,
+) -> c_int {
+    let join = |device: &Device, options: &Options| {
+        let id = UniqueId::from_bytes(required(id, "id")?)?;
+        Communicator::new(
+            device,
+            natural(world_size, "world_size")?,
+            id,
+            natural(rank, "rank")?,
+            options,
+        )
+    };
+    unsafe { create(comm, device, options, join) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_comm_create_from_env(
+    comm: *mut *mut Communicator,
+    device: c_int,
+    options: *const COptions,
+) -> c_int {
+    unsafe { create(comm, device, options, Communicator::from_env) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_comm_create_from_all_gather(
+    comm: *mut *mut Communicator,
+    device: c_int,
+    world_size: c_int,
+    rank: c_int,
+    all_gather: Option<AllGather>,
+    user: *mut c_void,
+    options: *const COptions,
+) -> c_int {
+    let gather = |own: &[u8], all: &mut [u8]| {
+        let all_gather = required(all_gather, "all_gather")?;
+        match unsafe { all_gather(user, own.as_ptr().cast(), all.as_mut_ptr().cast(), own.len()) } {
+            0 => Ok(()),
+            code => bail!(System, "the all-gather callback returned {code}"),
+        }
+    };
+    let join = |device: &Device, options: &Options| {
+        let (world_size, rank) = (natural(world_size, "world_size")?, natural(rank, "rank")?);
+        Communicator::from_all_gather(device, world_size, rank, gather, options)
+    };
+    unsafe { create(comm, device, options, join) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_comm_create_all(
+    comms: *mut *mut Communicator,
+    devices: *const c_int,
+    world_size: c_int,
+    options: *const COptions,
+) -> c_int {
+    status(|| {
+        let world_size = natural(world_size, "world_size")?;
+        Member::check_world_size(world_size)?;
+        if comms.is_null() || devices.is_null() {
+            bail!(InvalidArgument, "`comms` or `devices` is null");
+        }
+        unsafe { comms.write_bytes(0, world_size) };
+        let devices = unsafe { std::slice::from_raw_parts(devices, world_size) };
+        let devices: Vec<_> = devices.iter().copied().map(open_device).collect::<Result<_>>()?;
+        let created = Communicator::new_all(&devices, &unsafe { read_options(options) }?)?;
+        for (rank, comm) in created.into_iter().enumerate() {
+            unsafe { comms.add(rank).write(Box::into_raw(Box::new(comm))) };
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_destroy(comm: Option<Box<Communicator>>) {
+    status(|| {
+        drop(comm);
+        Ok(())
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_rank(comm: Option<&Communicator>) -> c_int {
+    comm.map_or(-1, |comm| comm.rank() as c_int)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_world_size(comm: Option<&Communicator>) -> c_int {
+    comm.map_or(-1, |comm| comm.world_size() as c_int)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_all_reduce(
+    comm: Option<&Communicator>,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    dtype: c_int,
+    strategy: c_int,
+    tag: u32,
+    stream: *mut c_void,
+) -> c_int {
+    status(|| {
+        let unknown =
+            |what, code| error!(InvalidArgument, "unknown {what} {code}: use a trtar_{what}");
+        let dtype = DType::from_code(dtype as u64).ok_or_else(|| unknown("dtype", dtype))?;
+        let strategy =
+            Strategy::from_code(strategy as u64).ok_or_else(|| unknown("strategy", strategy))?;
+        let call = AllReduce::new(count, dtype).strategy(strategy).tag(tag);
+        unsafe { required(comm, "comm")?.enqueue(call, input, output, RawStream::from_ptr(stream)) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_status(comm: Option<&Communicator>) -> c_int {
+    status(|| required(comm, "comm")?.status())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_comm_synchronize(
+    comm: Option<&Communicator>,
+    stream: *mut c_void,
+) -> c_int {
+    status(|| {
+        let comm = required(comm, "comm")?;
+        comm.device().wait(RawStream::from_ptr(stream))?;
+        comm.status()
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_abort(comm: Option<&Communicator>) -> c_int {
+    status(|| required(comm, "comm").map(Communicator::abort))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_comm_bind(comm: Option<&Communicator>, group: *const c_char) -> c_int {
+    status(|| {
+        required(comm, "comm")?.bind(unsafe { group_name(group) }?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_register_plugins() -> c_int {
+    status(crate::register_plugins)
+}

@@ -1,0 +1,118 @@
+//! Verifies and times one network at each size, eagerly and as a graph.
+
+use serde_json::json;
+
+use super::expected::Expected;
+use super::network::{Blueprint, Network};
+use super::step::without_steps;
+use crate::cli::rank::Rank;
+use crate::device::Timer;
+use crate::error::Result;
+use crate::{Buffer, Element, Stream};
+
+/// Two that are verified, one eager that is timed, and two replays of which the second is timed.
+pub(super) const RUNS_A_SIZE: usize = 5;
+
+pub(super) fn print_heading(rank: &Rank, layers: u32) {
+    rank.note(format_args!(
+        "{layers} layers; microseconds a layer on the slowest rank, without the steps between"
+    ));
+    rank.row("# strategy     type   elements      bytes   eager us   graph us    wrong");
+}
+
+/// Returns how many elements were wrong, on all ranks together.
+pub(super) fn measure_sizes<T: Element>(
+    rank: &mut Rank,
+    network: &mut dyn Network,
+    blueprint: &Blueprint,
+    sizes: &[usize],
+    expected: &Expected,
+    driver: &str,
+) -> Result<u64> {
+    let Blueprint { dtype, strategy, layers, .. } = *blueprint;
+    let mut all_wrong = 0;
+    for (index, &count) in sizes.iter().enumerate() {
+        let results = measure::<T>(rank, network, count, expected, 2 * index as u32)?;
+        let results = rank.gather(results)?;
+        let bytes = count * dtype.size();
+        let [eager, graph] = [(0, "eager"), (1, "graph")].map(|(which, mode)| {
+            let seconds = results.iter().map(|result| result[which].0).fold(0.0, f64::max);
+            let wrong: u64 = results.iter().map(|result| result[which].1).sum();
+            let time_us = seconds * 1e6 / f64::from(layers);
+            rank.record(json!({
+                "dtype": dtype.to_string(), "strategy": strategy.to_string(), "count": count,
+                "bytes": bytes, "time_us": time_us, "wrong": wrong, "mode": mode, "layers": layers,
+                "driver": driver,
+            }));
+            (time_us, wrong)
+        });
+        let wrong = eager.1 + graph.1;
+        rank.row(format_args!(
+            "{strategy:>10} {dtype:>8} {count:>10} {bytes:>10} {:>10.2} {:>10.2} {wrong:>8}",
+            eager.0, graph.0
+        ));
+        all_wrong += wrong;
+    }
+    Ok(all_wrong)
+}
+
+/// Seconds and wrong elements on this rank: eagerly, and then as a graph.
+fn measure<T: Element>(
+    rank: &mut Rank,
+    network: &mut dyn Network,
+    count: usize,
+    expected: &Expected,
+    first_run: u32,
+) -> Result<[(f64, u64); 2]> {
+    let input = Buffer::<T>::zeroed(count, &rank.stream)?;
+    let output = Buffer::<T>::zeroed(count, &rank.stream)?;
+    let timer = Timer::new(rank.comm.device())?;
+    network.resize(count, &rank.stream)?;
+    // SAFETY: both buffers hold `count` elements.
+    let mut enqueue =
+        |stream: &Stream| unsafe { network.enqueue(input.memory(), output.memory(), stream) };
+    let verify = |rank: &mut Rank, run, enqueue: &mut dyn FnMut(&Stream) -> Result<()>| {
+        verified_run(rank, (&input, &output), expected, run, enqueue)
+    };
+
+    // TensorRT wants an eager run after a change of shape, before any capture.
+    let eager_wrong = verify(rank, first_run, &mut enqueue)?;
+    let whole = rank.stream.capture(|| enqueue(&rank.stream))?;
+    let bare = without_steps(|| rank.stream.capture(|| enqueue(&rank.stream)))?;
+    // SAFETY: the buffers, the network and the communicator outlive both graphs.
+    let replay = |graph: &crate::Graph, stream: &Stream| unsafe { graph.launch(stream) };
+    let graph_wrong = verify(rank, first_run + 1, &mut |stream| replay(&whole, stream))?;
+
+    rank.settle()?;
+    timer.bracket(&rank.stream, || without_steps(|| enqueue(&rank.stream)))?;
+    rank.settle()?;
+    let eager = timer.elapsed()?;
+    // The first replay absorbs the skew between the ranks' hosts.
+    replay(&bare, &rank.stream)?;
+    timer.bracket(&rank.stream, || replay(&bare, &rank.stream))?;
+    rank.settle()?;
+    Ok([(eager.as_secs_f64(), eager_wrong), (timer.elapsed()?.as_secs_f64(), graph_wrong)])
+}
+
+fn verified_run<T: Element>(
+    rank: &mut Rank,
+    (input, output): (&Buffer<T>, &Buffer<T>),
+    expected: &Expected,
+    run: u32,
+    enqueue: &mut dyn FnMut(&Stream) -> Result<()>,
+) -> Result<u64> {
+    let typed: [T; 256] = std::array::from_fn(|whole| T::from_f32(whole as f32));
+    let own = rank.comm.rank();
+    let mut values: Vec<T> =
+        (0..input.len()).map(|i| typed[usize::from(Expected::input(run, own, i))]).collect();
+    input.memory().write(0, &values, &rank.stream)?;
+    output.memory().fill(0..size_of_val(&values[..]), 0xff, &rank.stream)?;
+
+    rank.settle()?;
+    enqueue(&rank.stream)?;
+    rank.settle()?;
+
+    output.read(&mut values, &rank.stream)?;
+    let is_wrong = |&(i, value): &(usize, &T)| value.to_f32() != f32::from(expected.output(run, i));
+    Ok(values.iter().enumerate().filter(is_wrong).count() as u64)
+}

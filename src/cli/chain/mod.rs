@@ -1,0 +1,204 @@
+//! `trt-allreduce chain`: an engine of chained all-reduces, built, run, verified and timed.
+
+mod args;
+mod engine;
+mod expected;
+mod measure;
+mod network;
+mod plan_cache;
+mod step;
+mod vtables;
+
+pub(super) use self::args::Args;
+use self::args::{DriverChoice, Range};
+use self::engine::Engine;
+use self::expected::Expected;
+use self::measure::measure_sizes;
+use self::network::{Blueprint, Creators, Network};
+use self::vtables::Vtables;
+use super::Outcome;
+use super::job::Job;
+use super::rank::Rank;
+use crate::dtype::with_element;
+use crate::error::{Result, bail};
+use crate::plugin::Interface;
+use crate::workspace::Sharing;
+use crate::{DEFAULT_GROUP, DType, DeviceKind, Strategy};
+
+const DEFAULT_LAYERS: u32 = 1000;
+const DEFAULT_RANGE: Range = Range { min: 256, max: 25_600_000, ratio: 10 };
+
+/// What calls the plugins.
+#[derive(Clone, Copy)]
+enum Driver {
+    TensorRt { version: i32 },
+    Vtables(Interface),
+}
+
+impl Driver {
+    fn choose(args: &Args, job: &Job) -> Result<Self> {
+        let wants_engine = match args.driver {
+            DriverChoice::Auto => job.on_gpu() && args.inject.is_none(),
+            DriverChoice::Tensorrt => true,
+            DriverChoice::V2 => return Ok(Self::Vtables(Interface::V2DynamicExt)),
+            DriverChoice::V3 => return Ok(Self::Vtables(Interface::V3)),
+        };
+        if wants_engine && (!job.on_gpu() || args.inject.is_some()) {
+            bail!(
+                InvalidArgument,
+                "TensorRT runs only on a GPU, and without --inject: drop --driver"
+            );
+        }
+        match wants_engine.then(engine::open_tensorrt) {
+            Some(Ok(version)) => Ok(Self::TensorRt { version }),
+            Some(Err(why)) if args.driver == DriverChoice::Tensorrt => Err(why),
+            _ => Ok(Self::Vtables(Interface::native())),
+        }
+    }
+
+    fn interface(self) -> Interface {
+        if let Self::Vtables(interface) = self { interface } else { Interface::native() }
+    }
+
+    fn name(self) -> String {
+        match self {
+            Self::TensorRt { version } => format!("TensorRT {}", engine::version_name(version)),
+            Self::Vtables(interface) => format!("IPlugin{interface:?} vtables"),
+        }
+    }
+}
+
+/// One run of the command, as every rank sees it.
+struct Chain<'a> {
+    args: &'a Args,
+    driver: Driver,
+    creators: Creators,
+}
+
+pub(super) fn run(args: &Args) -> Result<Outcome> {
+    let job = Job::new(&args.job)?;
+    let driver = Driver::choose(args, &job)?;
+    if let Some(fault) =
+        args.inject.filter(|fault| fault.layer > args.layers.unwrap_or(DEFAULT_LAYERS))
+    {
+        bail!(InvalidArgument, "--inject names layer {}, and the chain is shorter", fault.layer);
+    }
+    let creators = Creators::new(driver.interface())?;
+    if let Driver::TensorRt { .. } = driver {
+        if driver.interface() != Interface::V3 && args.dtype.contains(&DType::BFloat16) {
+            bail!(
+                InvalidArgument,
+                "{} has no bfloat16: choose another type, or --driver v2",
+                driver.name()
+            );
+        }
+        creators.register()?;
+    }
+    let chain = Chain { args, driver, creators };
+    job.run(|rank: &mut Rank| chain.run_rank(rank))
+}
+
+impl Chain<'_> {
+    fn run_rank(&self, rank: &mut Rank) -> Result<bool> {
+        rank.comm.bind(DEFAULT_GROUP);
+        rank.note(match self.driver {
+            Driver::TensorRt { .. } => format!("engines built and run by {}", self.driver.name()),
+            Driver::Vtables(_) => format!(
+                "no TensorRT builder in use: driving the {} in TensorRT's order of calls",
+                self.driver.name()
+            ),
+        });
+        let (sizes, layers) = self.extent(rank);
+        // Ranges within the default one share a plan.
+        let max_count = sizes.iter().copied().fold(DEFAULT_RANGE.max, usize::max);
+        let of_type = |&dtype: &DType| {
+            self.args.strategy.iter().map(move |&strategy| Blueprint {
+                dtype,
+                strategy,
+                layers,
+                max_count,
+            })
+        };
+        let blueprints: Vec<_> = self.args.dtype.iter().flat_map(of_type).collect();
+        let plans = match self.driver {
+            Driver::TensorRt { version } => self.plans(rank, &blueprints, version)?,
+            Driver::Vtables(_) => Vec::new(),
+        };
+
+        let expected = Expected::new(rank.comm.world_size(), layers);
+        measure::print_heading(rank, layers);
+        let mut wrong = 0;
+        for (index, blueprint) in blueprints.iter().enumerate() {
+            let mut network: Box<dyn Network> = match plans.get(index) {
+                Some(plan) => Box::new(Engine::load(plan)?),
+                None => Box::new(Vtables::new(blueprint, &self.creators, self.args.inject, rank)?),
+            };
+            let driver = self.driver.name();
+            wrong += with_element!(
+                blueprint.dtype,
+                measure_sizes(rank, &mut *network, blueprint, &sizes, &expected, &driver)
+            )?;
+        }
+        rank.note(if wrong == 0 {
+            "all right".into()
+        } else {
+            format!("FAILED: {wrong} wrong elements")
+        });
+        Ok(wrong == 0)
+    }
+
+    /// The sizes and the layer count. Defaults shrink where they would take much over a minute.
+    fn extent(&self, rank: &Rank) -> (Vec<usize>, u32) {
+        let world_size = rank.comm.world_size();
+        let on_host = rank.comm.device().kind() == DeviceKind::Host;
+        let time_sliced = rank.comm.sharing() == Sharing::TimeSliced;
+        let reason = if on_host { "on the host device" } else { "under time slices" };
+
+        let mut range = self.args.range.unwrap_or(DEFAULT_RANGE);
+        if self.args.range.is_none() && (on_host || time_sliced) {
+            range.max = if on_host && world_size > 4 { 2_560 } else { 25_600 };
+            rank.note(format_args!(
+                "sizes cut to {} elements {reason}: --range overrides",
+                range.max
+            ));
+        }
+        let sizes = range.sizes();
+
+        let mut layers = self.args.layers.unwrap_or(DEFAULT_LAYERS);
+        if self.args.layers.is_none() && time_sliced {
+            // A trip waits for every other rank's slice, of about 2.2 ms.
+            let trips = |strategy: &Strategy| {
+                if *strategy == Strategy::Ring { 2 * world_size - 2 } else { 2 }
+            };
+            let trips = self.args.strategy.iter().map(trips).sum::<usize>() * self.args.dtype.len();
+            let slices = trips * sizes.len() * measure::RUNS_A_SIZE * world_size;
+            let fitting = (50.0 / (2.2e-3 * slices as f64)) as u32;
+            layers = fitting
+                .clamp(2, DEFAULT_LAYERS)
+                .max(self.args.inject.map_or(0, |fault| fault.layer));
+            rank.note(format_args!("layers cut to {layers} {reason}: --layers overrides"));
+        }
+        (sizes, layers)
+    }
+
+    /// Each rank starts on a different plan, so that they build side by side.
+    fn plans(&self, rank: &Rank, blueprints: &[Blueprint], version: i32) -> Result<Vec<Vec<u8>>> {
+        let folder = self.args.plan_cache.clone().map_or_else(plan_cache::default_folder, Ok)?;
+        rank.note(format_args!(
+            "plans are kept in {}; building one takes up to a minute",
+            folder.display()
+        ));
+        let mut plans = vec![Vec::new(); blueprints.len()];
+        for index in (0..blueprints.len()).map(|i| (i + rank.comm.rank()) % blueprints.len()) {
+            let blueprint = &blueprints[index];
+            let key = format!(
+                "{blueprint:?} {version} {} {}",
+                rank.comm.device().name(),
+                env!("CARGO_PKG_VERSION")
+            );
+            let build = || engine::build(blueprint, &self.creators);
+            plans[index] = plan_cache::get_or_build(&folder, &key, &rank.setting.stop, build)?;
+        }
+        Ok(plans)
+    }
+}

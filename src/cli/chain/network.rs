@@ -1,0 +1,75 @@
+//! The chain's network, whoever runs it: all-reduce, step, all-reduce, and so on.
+
+use super::step::Step;
+use crate::abi::trtar_layer_spec;
+use crate::device::Memory;
+use crate::error::{Result, bail};
+use crate::plugin::{Creator, Field, Interface, all_reduce_creator};
+use crate::{DType, Strategy, Stream};
+
+pub(super) trait Network {
+    fn resize(&mut self, count: usize, stream: &Stream) -> Result<()>;
+
+    /// # Safety
+    /// Both tensors hold as many elements as the last `resize` said.
+    unsafe fn enqueue(&mut self, input: &Memory, output: &Memory, stream: &Stream) -> Result<()>;
+}
+
+pub(super) struct Creators {
+    pub interface: Interface,
+    all_reduce: Creator,
+    step: Creator,
+}
+
+impl Creators {
+    pub fn new(interface: Interface) -> Result<Self> {
+        let (all_reduce, step) = (all_reduce_creator(interface)?, Creator::new::<Step>(interface)?);
+        Ok(Self { interface, all_reduce, step })
+    }
+
+    pub fn register(&self) -> Result<()> {
+        if !(self.all_reduce.register(false) && self.step.register(false)) {
+            bail!(Unavailable, "TensorRT's registry refused the plugins");
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Blueprint {
+    pub dtype: DType,
+    pub strategy: Strategy,
+    pub layers: u32,
+    pub max_count: usize,
+}
+
+impl Blueprint {
+    /// Lends `body` the `2 * layers - 1` plugin layers, in order.
+    pub fn with_specs<T>(
+        &self,
+        creators: &Creators,
+        body: impl FnOnce(&[trtar_layer_spec]) -> T,
+    ) -> T {
+        let strategy = self.strategy.to_string();
+        let numbers: Vec<i32> = (1..=self.layers as i32).collect();
+        let fields: Vec<_> = numbers
+            .iter()
+            .map(|number| {
+                let strategy = Field::text(c"strategy", strategy.as_bytes());
+                (
+                    [strategy, Field::integer(c"tag", Some(number))],
+                    [Field::integer(c"layer", Some(number))],
+                )
+            })
+            .collect();
+        let spec = |creator: Creator, fields: &[_]| trtar_layer_spec {
+            creator: creator.as_ptr(),
+            fields: fields.as_ptr(),
+            field_count: fields.len() as i32,
+        };
+        let specs = fields
+            .iter()
+            .flat_map(|(sum, step)| [spec(creators.all_reduce, sum), spec(creators.step, step)]);
+        body(&specs.take(2 * fields.len() - 1).collect::<Vec<_>>())
+    }
+}

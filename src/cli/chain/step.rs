@@ -1,0 +1,88 @@
+//! The plugin between two all-reduces, which keeps the values small. Only `chain` registers it.
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::fmt;
+
+use crate::abi::{trtar_field, trtar_io, trtar_step_args};
+use crate::device::Kernel;
+use crate::error::{Result, error};
+use crate::layout::PACKET_BYTES;
+use crate::plugin::{Field, Fields, Plugin, Tensor};
+use crate::select::Grid;
+use crate::{Communicator, DEFAULT_GROUP, DeviceKind, RawStream};
+
+thread_local! {
+    static IDLE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Steps that this thread enqueues within `body` launch nothing, so only all-reduces are timed.
+pub(super) fn without_steps<T>(body: impl FnOnce() -> T) -> T {
+    IDLE.set(true);
+    let result = body();
+    IDLE.set(false);
+    result
+}
+
+#[derive(Clone)]
+pub(super) struct Step {
+    /// The all-reduce that it follows, from 1.
+    layer: u32,
+}
+
+impl Plugin for Step {
+    const NAME: &CStr = c"ChainStep";
+    const FIELDS: &[trtar_field] = &[Field::integer(c"layer", None)];
+
+    fn from_fields(fields: &Fields) -> Result<Self> {
+        Ok(Self { layer: fields.integer("layer", 1..=u32::MAX)?.unwrap_or(1) })
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        self.layer.to_le_bytes().into()
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let bytes = bytes.try_into().map_err(|_| error!(InvalidArgument, "the plan is damaged"))?;
+        Ok(Self { layer: u32::from_le_bytes(bytes) })
+    }
+
+    fn group(&self) -> &str {
+        DEFAULT_GROUP
+    }
+
+    unsafe fn enqueue(&self, comm: &Communicator, tensor: Tensor, io: &trtar_io) -> Result<()> {
+        if IDLE.get() {
+            return Ok(());
+        }
+        let device = comm.device();
+        let lanes = device.info().max_lanes;
+        let max_blocks =
+            if device.kind() == DeviceKind::Host { 1 } else { device.info().resident_blocks };
+        let wanted = (tensor.count * tensor.dtype.size()).div_ceil(PACKET_BYTES * lanes as usize);
+        let grid =
+            Grid { blocks: wanted.clamp(1, max_blocks as usize) as u32, lanes, dependent: false };
+        let args = trtar_step_args {
+            input: io.input,
+            output: io.output,
+            count: tensor.count as u64,
+            layer: self.layer,
+            rank: comm.rank() as u32,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            device.launch(
+                Kernel::ChainStep(tensor.dtype),
+                grid,
+                &args,
+                RawStream::from_ptr(io.stream),
+            )
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("step")
+    }
+}

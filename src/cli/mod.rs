@@ -1,0 +1,46 @@
+//! The `trt-allreduce` command.
+
+mod chain;
+mod job;
+mod output;
+mod rank;
+mod spawn;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::error::{Error, ErrorKind};
+
+/// Tensor-parallel all-reduce for TensorRT.
+#[derive(Parser)]
+#[command(name = "trt-allreduce", version)]
+enum Command {
+    /// Build, run, verify and time an engine of chained AllReduce layers
+    Chain(chain::Args),
+}
+
+/// How a run ended. The values are the exit codes.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Outcome {
+    Right = 0,
+    Failed = 1,
+    BadUsage = 2,
+}
+
+impl Outcome {
+    fn report(error: &Error) -> Self {
+        output::complain(format_args!("error: {error}"));
+        if error.kind() == ErrorKind::InvalidArgument { Self::BadUsage } else { Self::Failed }
+    }
+}
+
+/// Runs the command with this process's arguments.
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    crate::plugin::forward_tracing();
+    let outcome = match command {
+        Command::Chain(args) => chain::run(&args),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| Outcome::report(&error)) as u8)
+}

@@ -1,0 +1,76 @@
+//! Starts this same command once for each rank, and sees that none outlives the rest.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal};
+
+use super::rank::Setting;
+use super::{Outcome, output};
+use crate::UniqueId;
+use crate::bootstrap::variables;
+use crate::error::{Result, error};
+
+pub(super) fn run_children(world_size: usize, setting: &Setting) -> Result<Outcome> {
+    let id = UniqueId::new()?;
+    let children = (0..world_size).map(|rank| Ok((rank, start(rank, world_size, id)?)));
+    let children: std::io::Result<Vec<_>> = children.collect();
+    let mut running = children.map_err(|cause| error!(System, "cannot start a rank: {cause}"))?;
+
+    let mut worst = Outcome::Right;
+    let mut ending_since = None;
+    while !running.is_empty() {
+        std::thread::sleep(Duration::from_millis(10));
+        running.retain_mut(|(rank, child)| match child.try_wait() {
+            Ok(None) => true,
+            ended => {
+                worst = worst.max(outcome_of(*rank, ended.ok().flatten()));
+                false
+            }
+        });
+        let stopping = setting.stop.load(Ordering::Relaxed);
+        if !stopping && worst == Outcome::Right {
+            continue;
+        }
+        // Survivors get the time to name the cause themselves. SIGTERM then lets a rank abort and
+        // drain its GPU. SIGKILL is the last resort, as under MPS it can wedge one.
+        let waited = ending_since.get_or_insert_with(Instant::now).elapsed();
+        let grace = setting.options.timeout.saturating_add(Duration::from_secs(2));
+        let signal = match waited {
+            _ if waited > grace.saturating_add(Duration::from_secs(60)) => Signal::KILL,
+            _ if waited > grace || stopping => Signal::TERM,
+            _ => continue,
+        };
+        for (_, child) in &running {
+            let _ = rustix::process::kill_process(Pid::from_child(child), signal);
+        }
+    }
+    Ok(worst)
+}
+
+fn start(rank: usize, world_size: usize, id: UniqueId) -> std::io::Result<Child> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1));
+    command.env(variables::RANK, rank.to_string());
+    command.env(variables::WORLD_SIZE, world_size.to_string());
+    command.env(variables::UNIQUE_ID, id.to_string());
+    let follow_parent =
+        || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
+    // SAFETY: one system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(follow_parent) }.spawn()
+}
+
+fn outcome_of(rank: usize, status: Option<ExitStatus>) -> Outcome {
+    match status.and_then(|status| status.code()) {
+        Some(0) => Outcome::Right,
+        Some(1) => Outcome::Failed,
+        Some(2) => Outcome::BadUsage,
+        _ => {
+            let how = status.map_or("lost".into(), |status| status.to_string());
+            output::complain(format_args!("error: rank {rank} ended: {how}"));
+            Outcome::Failed
+        }
+    }
+}

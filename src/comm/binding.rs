@@ -1,0 +1,64 @@
+//! Which communicator a group's name stands for, when an execution context is created.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::{self, ThreadId};
+
+use super::{Communicator, Inner};
+use crate::error::{Result, bail, lock};
+
+struct Binding {
+    group: String,
+    thread: ThreadId,
+    communicator: Weak<Inner>,
+}
+
+static BINDINGS: Mutex<Vec<Binding>> = Mutex::new(Vec::new());
+
+impl Communicator {
+    /// Makes the plugin layers of `group` use this communicator, in the execution contexts that
+    /// this thread creates from now on. Where a process holds one rank, that goes for its other
+    /// threads too.
+    ///
+    /// A binding does not keep the communicator alive. An execution context does.
+    pub fn bind(&self, group: &str) {
+        let thread = thread::current().id();
+        let mut bindings = lock(&BINDINGS);
+        bindings.retain(|old| {
+            old.communicator.strong_count() > 0 && !(old.group == group && old.thread == thread)
+        });
+        bindings.push(Binding {
+            group: group.into(),
+            thread,
+            communicator: Arc::downgrade(&self.0),
+        });
+    }
+
+    fn has_siblings_in_process(&self) -> bool {
+        self.0.workspace.remote_ranks().count() + 1 < self.world_size()
+    }
+}
+
+/// The communicator that this thread should use for `group`, if one is bound.
+pub(crate) fn bound_to(group: &str) -> Result<Option<Communicator>> {
+    let bound: Vec<_> = lock(&BINDINGS)
+        .iter()
+        .filter(|binding| binding.group == group)
+        .filter_map(|binding| Some((binding.thread, Communicator(binding.communicator.upgrade()?))))
+        .collect();
+    if let Some((_, own)) = bound.iter().find(|(thread, _)| *thread == thread::current().id()) {
+        return Ok(Some(own.clone()));
+    }
+    let Some((_, first)) = bound.first() else {
+        return Ok(None);
+    };
+    if first.has_siblings_in_process()
+        || bound.iter().any(|(_, other)| !Arc::ptr_eq(&other.0, &first.0))
+    {
+        bail!(
+            InvalidArgument,
+            "this process holds several ranks for group {group:?}, and none is bound on this thread: \
+             bind one on the thread that creates the execution context"
+        );
+    }
+    Ok(Some(first.clone()))
+}

@@ -1,0 +1,197 @@
+//! The communicator: checks a call, chooses how to run it, and launches it.
+
+mod binding;
+mod call;
+mod create;
+mod options;
+mod status;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub(crate) use self::binding::bound_to;
+pub use self::call::AllReduce;
+pub(crate) use self::options::timeout_from_seconds;
+pub use self::options::{DEFAULT_GROUP, Options};
+use self::status::Report;
+use crate::abi::{trtar_call_args, trtar_group};
+use crate::device::{Buffer, Device, Kernel, RawStream, Stream};
+use crate::dtype::Element;
+use crate::error::{Error, Result, bail};
+use crate::select::{self, Fabric};
+use crate::strategy::Strategy;
+use crate::workspace::{Sharing, Workspace};
+
+/// One rank of a group. Clones are the same rank, and the last one to drop waits for the device.
+///
+/// Calls only enqueue work. Every rank must make the same calls in the same order, one after
+/// another on its device. If they do not, the group fails for good: see [`status`](Self::status).
+#[derive(Clone)]
+pub struct Communicator(Arc<Inner>);
+
+struct Inner {
+    options: Options,
+    group: trtar_group,
+    fabric: Fabric,
+    report: Report,
+    failure_was_seen: AtomicBool,
+    workspace: Workspace,
+}
+
+// SAFETY: the raw pointers name the workspace's memory, and the host touches only its atomics.
+unsafe impl Send for Inner {}
+// SAFETY: as above.
+unsafe impl Sync for Inner {}
+
+impl Communicator {
+    /// This rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.group.rank as usize
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.0.group.world_size as usize
+    }
+
+    /// Where its calls run.
+    pub fn device(&self) -> &Device {
+        self.0.workspace.device()
+    }
+
+    /// Enqueues the sum of every rank's `input` into `output`.
+    pub fn all_reduce<T: Element>(
+        &self,
+        input: &Buffer<T>,
+        output: &mut Buffer<T>,
+        strategy: Strategy,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.reduce_buffers(input, output, strategy, stream)
+    }
+
+    /// Enqueues the sum of every rank's `buffer` into itself.
+    pub fn all_reduce_in_place<T: Element>(
+        &self,
+        buffer: &mut Buffer<T>,
+        strategy: Strategy,
+        stream: &Stream,
+    ) -> Result<()> {
+        self.reduce_buffers(buffer, buffer, strategy, stream)
+    }
+
+    fn reduce_buffers<T: Element>(
+        &self,
+        input: &Buffer<T>,
+        output: &Buffer<T>,
+        strategy: Strategy,
+        stream: &Stream,
+    ) -> Result<()> {
+        if input.len() != output.len() {
+            bail!(
+                InvalidArgument,
+                "the input has {} elements, and the output {}",
+                input.len(),
+                output.len()
+            );
+        }
+        let devices = [input.memory().device(), output.memory().device(), stream.device()];
+        if !devices.iter().all(|device| device.is(self.device())) {
+            bail!(
+                InvalidArgument,
+                "make the stream and the buffers on the communicator's own Device"
+            );
+        }
+        let call = AllReduce::new(input.len(), T::DTYPE).strategy(strategy);
+        // SAFETY: both buffers hold that many elements, and wait for this device when dropped.
+        unsafe { self.enqueue(call, input.as_ptr(), output.as_ptr(), stream.raw()) }
+    }
+
+    /// Enqueues an all-reduce of memory that someone else owns. It neither allocates nor waits on a
+    /// GPU, so it can be captured in a graph.
+    ///
+    /// # Safety
+    /// `input` and `output` each hold `call.count` elements on this device, and stay alive until the
+    /// call has run. `stream` is a live stream of this device.
+    pub unsafe fn enqueue(
+        &self,
+        call: AllReduce,
+        input: *const c_void,
+        output: *mut c_void,
+        stream: RawStream,
+    ) -> Result<()> {
+        self.status()?;
+        let Inner { group, fabric, .. } = *self.0;
+        let bytes = call.validate(input, output)?;
+        let schedule = select::schedule(&fabric, call.strategy, bytes);
+        let args = trtar_call_args {
+            input,
+            output,
+            bytes,
+            span: schedule.span,
+            rounds: schedule.rounds,
+            admit_successor: schedule.grid.dependent.into(),
+            signature: call.signature(),
+            group,
+        };
+        let kernel = Kernel::all_reduce(schedule.algorithm, call.dtype, group.world_size);
+        // SAFETY: the caller's promise, and the workspace waits for the device when dropped.
+        unsafe { self.device().launch(kernel, schedule.grid, &args, stream) }
+    }
+
+    /// Waits for a stream, which the timeout bounds, and then gives the [`status`](Self::status).
+    pub fn synchronize(&self, stream: &Stream) -> Result<()> {
+        stream.synchronize()?;
+        self.status()
+    }
+
+    /// Why the group has failed, if it has. It makes no CUDA call and does not wait, so it covers
+    /// the calls that have ended.
+    ///
+    /// The output of the failed call and of all later ones is invalid. To go on, drop the
+    /// communicator on every rank and make a new one.
+    pub fn status(&self) -> Result<()> {
+        self.0.failure().map_or(Ok(()), |failure| {
+            self.0.failure_was_seen.store(true, Ordering::Relaxed);
+            Err(failure)
+        })
+    }
+
+    /// Fails the group from any thread: calls that wait for a peer end, and new ones are refused.
+    pub fn abort(&self) {
+        self.0.report.request_abort();
+        self.0.failure_was_seen.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn sharing(&self) -> Sharing {
+        self.0.workspace.sharing()
+    }
+}
+
+impl Inner {
+    fn failure(&self) -> Option<Error> {
+        let failure = self.report.failure(self.group.rank as usize, self.options.timeout)?;
+        Some(failure.context(format!("group {:?}", self.options.name)))
+    }
+}
+
+/// Replays of a graph pass through no host code, so this may be the only word of their failure.
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let _ = self.workspace.device().wait_for_all();
+        if let Some(failure) =
+            self.failure().filter(|_| !self.failure_was_seen.load(Ordering::Relaxed))
+        {
+            tracing::error!("{failure}");
+        }
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (rank, world_size, name) = (self.rank(), self.world_size(), &self.0.options.name);
+        write!(f, "rank {rank} of {world_size} in group {name:?}, on {:?}", self.device())
+    }
+}

@@ -1,0 +1,78 @@
+//! A communicator's settings.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use crate::bootstrap::Limit;
+use crate::error::{Result, bail, error};
+
+/// The group that a plugin looks for unless told otherwise.
+pub const DEFAULT_GROUP: &str = "tp";
+
+/// A communicator's settings. Start from [`Options::default`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Names the group in errors, and tells apart groups made from one launcher's variables.
+    pub name: String,
+    /// How long any one wait for a peer may last, in set-up or in a call. 60 seconds by default.
+    pub timeout: Duration,
+    /// Device memory a rank, the same on all ranks. Larger tensors stream through it. 64 MiB by
+    /// default.
+    pub workspace_bytes: usize,
+    /// Setting this flag ends set-up early. After set-up, use
+    /// [`Communicator::abort`](crate::Communicator::abort).
+    pub abort_setup: Option<Arc<AtomicBool>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            name: DEFAULT_GROUP.into(),
+            timeout: Duration::from_secs(60),
+            workspace_bytes: 64 << 20,
+            abort_setup: None,
+        }
+    }
+}
+
+impl Options {
+    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds) and `TRTAR_WORKSPACE_MIB`.
+    pub fn from_env() -> Result<Self> {
+        let mut options = Self::default();
+        if let Some(seconds) = variable("TRTAR_TIMEOUT")? {
+            options.timeout =
+                timeout_from_seconds(seconds).map_err(|e| e.context("TRTAR_TIMEOUT"))?;
+        }
+        if let Some(mebibytes) = variable::<usize>("TRTAR_WORKSPACE_MIB")? {
+            options.workspace_bytes = mebibytes.saturating_mul(1 << 20);
+        }
+        Ok(options)
+    }
+
+    pub(crate) fn limit(&self) -> Result<Limit> {
+        if self.timeout.is_zero() {
+            bail!(InvalidArgument, "the timeout must be more than zero");
+        }
+        Ok(Limit { timeout: self.timeout, abort: self.abort_setup.clone() })
+    }
+}
+
+pub(crate) fn timeout_from_seconds(seconds: f64) -> Result<Duration> {
+    let timeout = Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero());
+    timeout.ok_or_else(|| {
+        error!(
+            InvalidArgument,
+            "a timeout of {seconds} is not a positive, finite number of seconds"
+        )
+    })
+}
+
+fn variable<T: std::str::FromStr>(name: &str) -> Result<Option<T>> {
+    let text = std::env::var(name).ok().filter(|text| !text.is_empty());
+    let parse = |text: String| {
+        text.trim().parse().map_err(|_| error!(InvalidArgument, "{name}={text:?} is not a number"))
+    };
+    text.map(parse).transpose()
+}

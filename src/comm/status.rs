@@ -1,0 +1,70 @@
+//! Reads the report that kernels leave in host memory, and puts a fault into words.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use super::call::AllReduce;
+use crate::abi::{self, trtar_report};
+use crate::error::{Error, error, name_ranks};
+
+/// A view of a workspace's report.
+pub(super) struct Report(*mut trtar_report);
+
+impl Report {
+    /// # Safety
+    /// The report outlives the view.
+    pub unsafe fn new(report: *mut trtar_report) -> Self {
+        Self(report)
+    }
+
+    fn flags(&self) -> (&AtomicU32, &AtomicU32) {
+        // SAFETY: the report lives, and both sides touch these two words only atomically.
+        unsafe {
+            let abort = AtomicU32::from_ptr(&raw mut (*self.0).abort_requested);
+            (abort, AtomicU32::from_ptr(&raw mut (*self.0).fault))
+        }
+    }
+
+    pub fn request_abort(&self) {
+        self.flags().0.store(1, Ordering::Relaxed);
+    }
+
+    pub fn failure(&self, rank: usize, timeout: Duration) -> Option<Error> {
+        let (abort_requested, fault) = self.flags();
+        let fault = fault.load(Ordering::Acquire);
+        if fault == abi::TRTAR_FAULT_NONE {
+            let aborted = abort_requested.load(Ordering::Relaxed) != 0;
+            return aborted.then(|| error!(Aborted, "rank {rank} aborted the group"));
+        }
+        // SAFETY: these fields were written once, before `fault`.
+        let (call, culprits, ours, theirs) =
+            unsafe { ((*self.0).call, (*self.0).culprits, (*self.0).ours, (*self.0).theirs) };
+        let culprits = name_ranks((0..u32::BITS as usize).filter(|rank| culprits >> rank & 1 != 0));
+        let Some(ours) = AllReduce::from_signature(&ours) else {
+            return Some(error!(Internal, "call {call} left a damaged report"));
+        };
+        let cause = match fault {
+            abi::TRTAR_FAULT_TIMEOUT => error!(
+                Timeout,
+                "{culprits} stayed silent for {timeout:?}: it has died, is stuck, or never made this call"
+            ),
+            abi::TRTAR_FAULT_MISMATCH => match AllReduce::from_signature(&theirs) {
+                Some(theirs) => {
+                    let what = ours.differences(&theirs).join(" and the ");
+                    error!(Mismatch, "ranks disagree on the {what}: {culprits} called {theirs}")
+                }
+                None => {
+                    error!(Mismatch, "ranks disagree on the operation: {culprits} called another")
+                }
+            },
+            abi::TRTAR_FAULT_ABORTED => error!(Aborted, "{culprits} aborted the group"),
+            abi::TRTAR_FAULT_OVERLAP => error!(
+                InvalidArgument,
+                "{culprits} ran two calls at once: order the streams, build engines with \
+                 setMaxAuxStreams(0), or give each stream a communicator of its own"
+            ),
+            _ => error!(Internal, "unknown fault {fault}"),
+        };
+        Some(cause.context(format!("call {call} ({ours}) failed on rank {rank}")))
+    }
+}

@@ -1,0 +1,122 @@
+//! The seam between the library and a device. Addresses are plain numbers on both sides of it.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::kernel::Kernel;
+use crate::error::Result;
+use crate::select::Grid;
+
+/// Where kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// An NVIDIA GPU.
+    Cuda,
+    /// CPU threads over shared memory, running the GPU's kernel source.
+    Host,
+}
+
+impl std::fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(if *self == Self::Cuda { "cuda" } else { "host" })
+    }
+}
+
+/// A stream that someone else owns: a `CUstream` or `cudaStream_t`, or the default stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RawStream(pub(super) usize);
+
+impl RawStream {
+    /// The device's default stream.
+    pub const DEFAULT: Self = Self(0);
+
+    /// Wraps a `CUstream` or `cudaStream_t`.
+    pub fn from_ptr(stream: *mut c_void) -> Self {
+        Self(stream as usize)
+    }
+
+    /// The `CUstream` or `cudaStream_t`.
+    pub fn as_ptr(self) -> *mut c_void {
+        self.0 as *mut c_void
+    }
+}
+
+/// What ranks tell each other of their devices.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct DeviceInfo {
+    pub kind: DeviceKind,
+    pub name: String,
+    /// Every process may call its own GPU 0, so only this tells GPUs apart.
+    pub uuid: String,
+    /// How many of our blocks the device holds at once.
+    pub resident_blocks: u32,
+    pub max_lanes: u32,
+    /// Whether kernels of different processes run side by side, rather than in time slices.
+    pub concurrent_processes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// The device's own memory, which can be exported.
+    Device,
+    /// Host memory that kernels reach at the same address.
+    Pinned,
+    /// Another process's device memory.
+    Imported,
+}
+
+/// Captured work.
+pub(super) trait Replay: Send {
+    fn launch(&self, stream: RawStream) -> Result<()>;
+}
+
+/// Times the work between its start and its stop, on the device's clock.
+pub(super) trait Stopwatch: Send {
+    fn start(&self, stream: RawStream) -> Result<()>;
+    fn stop(&self, stream: RawStream) -> Result<()>;
+    /// Valid once the stream has been waited for.
+    fn elapsed(&self) -> Result<Duration>;
+}
+
+pub(super) trait Backend: Any + Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
+    fn allocate(&self, bytes: usize) -> Result<usize>;
+    fn allocate_pinned(&self, bytes: usize) -> Result<usize>;
+    fn export(&self, address: usize) -> Result<Vec<u8>>;
+    fn import(&self, owner: &DeviceInfo, handle: &[u8]) -> Result<usize>;
+    /// Lets this device's kernels address the memory of another device of this process.
+    fn reach(&self, other: &dyn Backend) -> Result<()>;
+    /// # Safety
+    /// `address` came from this device as `origin` says, and nothing uses it any more.
+    unsafe fn release(&self, address: usize, origin: Origin);
+
+    fn create_stream(&self) -> Result<RawStream>;
+    fn destroy_stream(&self, stream: RawStream);
+    fn wait(&self, stream: RawStream) -> Result<()>;
+    fn wait_for_all(&self) -> Result<()>;
+
+    /// # Safety
+    /// `args` is the kernel's argument, and the memory that it names outlives the run.
+    unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        grid: Grid,
+        args: *const [u8],
+        on: RawStream,
+    ) -> Result<()>;
+    /// # Safety
+    /// Both ranges, on the host or the device, outlive the copy and do not overlap.
+    unsafe fn copy(&self, to: usize, from: usize, bytes: usize, on: RawStream) -> Result<()>;
+    /// # Safety
+    /// The range is device memory that outlives the fill.
+    unsafe fn fill(&self, to: usize, byte: u8, bytes: usize, on: RawStream) -> Result<()>;
+
+    fn begin_capture(&self, stream: RawStream) -> Result<()>;
+    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>>;
+    fn stopwatch(&self) -> Result<Box<dyn Stopwatch>>;
+}

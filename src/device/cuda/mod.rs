@@ -1,0 +1,206 @@
+//! The CUDA backend, and the only user of cudarc.
+//!
+//! Each method makes the context current for its own span. Its driver calls are sound for the
+//! same reason throughout: the context lives, and the pointers are locals or the caller's promise.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+mod driver;
+mod gpu;
+mod objects;
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUresult};
+
+use self::driver::{Context, Entered, check, cu, cu_get};
+pub(super) use self::gpu::gpu_count;
+use self::objects::{Events, Graph, Module};
+use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
+use super::kernel::Kernel;
+use crate::error::{Result, bail};
+use crate::select::Grid;
+
+pub(super) struct Cuda {
+    context: Arc<Context>,
+    module: Module,
+    info: DeviceInfo,
+}
+
+impl Cuda {
+    pub fn primary(index: usize) -> Result<Self> {
+        Self::new(Context::primary(gpu::by_index(index)?)?)
+    }
+
+    pub fn current() -> Result<Self> {
+        Context::current()?.map_or_else(|| Self::primary(0), Self::new)
+    }
+
+    fn new(context: Arc<Context>) -> Result<Self> {
+        let info = gpu::describe(context.gpu)?;
+        Ok(Self { module: Module::load(&context)?, context, info })
+    }
+
+    pub fn enter(&self) -> Result<Entered> {
+        self.context.enter()
+    }
+}
+
+fn native(stream: RawStream) -> sys::CUstream {
+    stream.as_ptr().cast()
+}
+
+impl Backend for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        let _entered = self.enter()?;
+        let address = unsafe { cu_get!(cuMemAlloc_v2(bytes)) };
+        Ok(address.map_err(|e| e.context(format!("allocating {bytes} bytes")))? as usize)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
+        let _entered = self.enter()?;
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        Ok(unsafe { cu_get!(cuMemHostAlloc(bytes, flags)) }? as usize)
+    }
+
+    fn export(&self, address: usize) -> Result<Vec<u8>> {
+        let _entered = self.enter()?;
+        let handle = unsafe { cu_get!(cuIpcGetMemHandle(address as u64)) }?;
+        Ok(handle.reserved.map(|byte| byte as u8).into())
+    }
+
+    fn import(&self, owner: &DeviceInfo, handle: &[u8]) -> Result<usize> {
+        gpu::check_peer_access(self.context.gpu, &self.info, owner)?;
+        let Ok(handle) = <[u8; 64]>::try_from(handle) else {
+            bail!(Mismatch, "{} bytes are no CUDA IPC handle", handle.len());
+        };
+        let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let _entered = self.enter()?;
+        let mut address = 0;
+        match unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => {
+                Err(gpu::no_peer_access(&self.info, owner))
+            }
+            status => check(status, "cuIpcOpenMemHandle").map(|()| address as usize),
+        }
+    }
+
+    fn reach(&self, other: &dyn Backend) -> Result<()> {
+        let Some(other) = (other as &dyn Any).downcast_ref::<Self>() else {
+            bail!(Mismatch, "a GPU cannot address the host device's memory");
+        };
+        if other.context.gpu == self.context.gpu {
+            return Ok(());
+        }
+        gpu::check_peer_access(self.context.gpu, &self.info, &other.info)?;
+        let _entered = self.enter()?;
+        match unsafe { sys::cuCtxEnablePeerAccess(other.context.raw, 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            status => check(status, "cuCtxEnablePeerAccess"),
+        }
+    }
+
+    unsafe fn release(&self, address: usize, origin: Origin) {
+        self.context.clean_up(|| unsafe {
+            match origin {
+                Origin::Device => cu!(cuMemFree_v2(address as u64)),
+                Origin::Pinned => cu!(cuMemFreeHost(address as *mut c_void)),
+                Origin::Imported => cu!(cuIpcCloseMemHandle(address as u64)),
+            }
+        });
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let _entered = self.enter()?;
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        Ok(RawStream::from_ptr(unsafe { cu_get!(cuStreamCreate(flags)) }?.cast()))
+    }
+
+    fn destroy_stream(&self, stream: RawStream) {
+        self.context.clean_up(|| unsafe { cu!(cuStreamDestroy_v2(native(stream))) });
+    }
+
+    fn wait(&self, stream: RawStream) -> Result<()> {
+        let _entered = self.enter()?;
+        unsafe { cu!(cuStreamSynchronize(native(stream))) }
+    }
+
+    fn wait_for_all(&self) -> Result<()> {
+        let _entered = self.enter()?;
+        unsafe { cu!(cuCtxSynchronize()) }
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        grid: Grid,
+        args: *const [u8],
+        on: RawStream,
+    ) -> Result<()> {
+        let mut dependent: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        dependent.id =
+            sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        dependent.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.lanes,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: native(on),
+            attrs: &mut dependent,
+            numAttrs: u32::from(grid.dependent && self.module.supports_dependent_launch),
+        };
+        let mut parameters = [args.cast::<c_void>().cast_mut()];
+        let function = self.module.function(kernel);
+        let _entered = self.enter()?;
+        unsafe {
+            cu!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), std::ptr::null_mut()))
+        }
+    }
+
+    unsafe fn copy(&self, to: usize, from: usize, bytes: usize, on: RawStream) -> Result<()> {
+        let _entered = self.enter()?;
+        unsafe { cu!(cuMemcpyAsync(to as u64, from as u64, bytes, native(on))) }
+    }
+
+    unsafe fn fill(&self, to: usize, byte: u8, bytes: usize, on: RawStream) -> Result<()> {
+        let _entered = self.enter()?;
+        unsafe { cu!(cuMemsetD8Async(to as u64, byte, bytes, native(on))) }
+    }
+
+    fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        let _entered = self.enter()?;
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        unsafe { cu!(cuStreamBeginCapture_v2(native(stream), mode)) }
+    }
+
+    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
+        Ok(Box::new(Graph::end_capture(&self.context, native(stream))?))
+    }
+
+    fn stopwatch(&self) -> Result<Box<dyn Stopwatch>> {
+        Ok(Box::new(Events::new(&self.context)?))
+    }
+}
+
+/// Fills GPU memory with NaN, for a caller that has no [`Device`](super::Device).
+///
+/// # Safety
+/// The range is memory of the current context, and outlives the fill.
+pub(crate) unsafe fn poison_in_current_context(
+    to: *mut c_void,
+    bytes: usize,
+    on: RawStream,
+) -> Result<()> {
+    driver::load()?;
+    unsafe { cu!(cuMemsetD8Async(to as u64, 0xff, bytes, native(on))) }
+}

@@ -1,0 +1,98 @@
+//! The handle to a device.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::backend::{Backend, DeviceInfo, DeviceKind, RawStream};
+use super::cuda::{self, Cuda};
+use super::host::Host;
+use super::kernel::Kernel;
+use crate::error::Result;
+use crate::select::Grid;
+
+/// A GPU context with our kernels loaded, or the host device. Clones are the same device.
+///
+/// No method changes which CUDA context is current.
+#[derive(Clone)]
+pub struct Device(pub(super) Arc<dyn Backend>);
+
+impl Device {
+    /// The primary context of a GPU, which the CUDA runtime, TensorRT and PyTorch use too.
+    pub fn cuda(index: usize) -> Result<Self> {
+        Ok(Self(Arc::new(Cuda::primary(index)?)))
+    }
+
+    /// This thread's current CUDA context, which must outlive the device; or GPU 0 if there is none.
+    pub fn current_cuda() -> Result<Self> {
+        Ok(Self(Arc::new(Cuda::current()?)))
+    }
+
+    /// How many GPUs this process sees, or why it sees none.
+    pub fn cuda_count() -> Result<usize> {
+        cuda::gpu_count()
+    }
+
+    /// A host device. Each rank needs its own, as each has one default stream.
+    pub fn host() -> Result<Self> {
+        Ok(Self(Arc::new(Host::new()?)))
+    }
+
+    /// GPU or host.
+    pub fn kind(&self) -> DeviceKind {
+        self.info().kind
+    }
+
+    /// The card's name, or "host".
+    pub fn name(&self) -> &str {
+        &self.info().name
+    }
+
+    pub(crate) fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Lets this device's kernels address the memory of another device of this process.
+    pub(crate) fn reach(&self, other: &Self) -> Result<()> {
+        self.0.reach(&*other.0)
+    }
+
+    pub(crate) fn wait(&self, stream: RawStream) -> Result<()> {
+        self.0.wait(stream)
+    }
+
+    pub(crate) fn wait_for_all(&self) -> Result<()> {
+        self.0.wait_for_all()
+    }
+
+    /// Makes a GPU's context current while `body` runs, for libraries that use the CUDA runtime.
+    pub(crate) fn while_current<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let backend: &dyn std::any::Any = &*self.0;
+        let _current = backend.downcast_ref::<Cuda>().map(Cuda::enter).transpose()?;
+        body()
+    }
+
+    /// # Safety
+    /// `Args` is the kernel's argument type, and the memory that `args` names outlives the run.
+    pub(crate) unsafe fn launch<Args: Copy>(
+        &self,
+        kernel: Kernel,
+        grid: Grid,
+        args: &Args,
+        on: RawStream,
+    ) -> Result<()> {
+        let args =
+            std::ptr::slice_from_raw_parts(std::ptr::from_ref(args).cast(), size_of::<Args>());
+        // SAFETY: the caller's promise, and `args` points at a live value of that size.
+        unsafe { self.0.launch(kernel, grid, args, on) }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name(), self.info().uuid)
+    }
+}

@@ -1,0 +1,227 @@
+//! The host backend: the GPU's kernel source on CPU threads, over shared memory.
+
+mod queue;
+mod segment;
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use self::queue::{Pool, Queue, Task};
+use super::backend::{Backend, DeviceInfo, DeviceKind, Origin, RawStream, Replay, Stopwatch};
+use super::kernel::Kernel;
+use crate::abi::{trtar_host_find_kernel, trtar_host_pool_run};
+use crate::error::{Result, bail, error, lock};
+use crate::select::Grid;
+
+/// With one lane a block, a missing block barrier would go unseen.
+const LANES: u32 = 2;
+/// Enough for grids to vary with the size, and few enough threads for a small machine.
+const RESIDENT_BLOCKS: u32 = 6;
+
+#[derive(Default)]
+struct Streams(Mutex<HashMap<RawStream, Arc<Queue>>>);
+
+impl Streams {
+    fn get(&self, stream: RawStream) -> Result<Arc<Queue>> {
+        lock(&self.0).get(&stream).cloned().ok_or_else(|| {
+            error!(InvalidArgument, "the stream is not this host device's: pass a null stream")
+        })
+    }
+
+    fn push(
+        &self,
+        on: RawStream,
+        task: impl Fn(&Pool) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.get(on)?.push(Arc::new(task))
+    }
+}
+
+pub(super) struct Host {
+    info: DeviceInfo,
+    streams: Arc<Streams>,
+    segment_ids: Mutex<HashMap<usize, i32>>,
+}
+
+impl Host {
+    pub fn new() -> Result<Self> {
+        let info = DeviceInfo {
+            kind: DeviceKind::Host,
+            name: "host".into(),
+            uuid: "host".into(),
+            resident_blocks: RESIDENT_BLOCKS,
+            max_lanes: LANES,
+            concurrent_processes: true,
+        };
+        let streams = Arc::<Streams>::default();
+        lock(&streams.0).insert(RawStream::DEFAULT, Arc::new(Queue::new()?));
+        Ok(Self { info, streams, segment_ids: Mutex::default() })
+    }
+}
+
+impl Backend for Host {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        let (id, address) = segment::create(bytes)?;
+        lock(&self.segment_ids).insert(address, id);
+        Ok(address)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
+        self.allocate(bytes)
+    }
+
+    fn export(&self, address: usize) -> Result<Vec<u8>> {
+        let id = lock(&self.segment_ids).get(&address).copied();
+        let id = id.ok_or_else(|| error!(Internal, "exporting memory that is not ours"))?;
+        Ok(id.to_le_bytes().into())
+    }
+
+    fn import(&self, _: &DeviceInfo, handle: &[u8]) -> Result<usize> {
+        let id = handle.try_into().map_err(|_| error!(Mismatch, "not a host device's handle"))?;
+        segment::attach(i32::from_le_bytes(id))
+    }
+
+    fn reach(&self, _: &dyn Backend) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn release(&self, address: usize, _: Origin) {
+        lock(&self.segment_ids).remove(&address);
+        // SAFETY: the caller's promise.
+        unsafe { segment::detach(address) };
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        static NEXT: AtomicUsize = AtomicUsize::new(1);
+        let stream = RawStream(NEXT.fetch_add(1, Ordering::Relaxed));
+        lock(&self.streams.0).insert(stream, Arc::new(Queue::new()?));
+        Ok(stream)
+    }
+
+    fn destroy_stream(&self, stream: RawStream) {
+        // Drained while still listed, so that `wait_for_all` cannot miss its work.
+        let _ = self.streams.get(stream).and_then(|queue| queue.drain());
+        lock(&self.streams.0).remove(&stream);
+    }
+
+    fn wait(&self, stream: RawStream) -> Result<()> {
+        let queue = self.streams.get(stream)?;
+        if queue.is_capturing() {
+            bail!(InvalidArgument, "a stream cannot be waited for while it is being captured");
+        }
+        queue.drain()
+    }
+
+    fn wait_for_all(&self) -> Result<()> {
+        let queues: Vec<_> = lock(&self.streams.0).values().cloned().collect();
+        let outcomes: Vec<_> = queues.iter().map(|queue| queue.drain()).collect();
+        outcomes.into_iter().collect()
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        grid: Grid,
+        args: *const [u8],
+        on: RawStream,
+    ) -> Result<()> {
+        let mut copy = vec![MaybeUninit::<u128>::uninit(); args.len().div_ceil(16)];
+        // SAFETY: `copy` is large enough, and aligned for any argument. The name ends in a zero.
+        let entry = unsafe {
+            args.cast::<u8>().copy_to_nonoverlapping(copy.as_mut_ptr().cast(), args.len());
+            trtar_host_find_kernel(kernel.symbol().as_ptr())
+        };
+        if entry.is_none() {
+            bail!(Internal, "the host device lacks {kernel:?}");
+        }
+        self.streams.push(on, move |pool| {
+            let args = copy.as_ptr().cast();
+            // SAFETY: the caller's promise about the arguments.
+            if !unsafe {
+                trtar_host_pool_run(pool.0.as_ptr(), entry, args, grid.blocks, grid.lanes)
+            } {
+                bail!(System, "cannot start the host device's threads: raise `ulimit -u`");
+            }
+            Ok(())
+        })
+    }
+
+    unsafe fn copy(&self, to: usize, from: usize, bytes: usize, on: RawStream) -> Result<()> {
+        self.streams.push(on, move |_| {
+            // SAFETY: the caller's promise.
+            unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
+            Ok(())
+        })
+    }
+
+    unsafe fn fill(&self, to: usize, byte: u8, bytes: usize, on: RawStream) -> Result<()> {
+        self.streams.push(on, move |_| {
+            // SAFETY: the caller's promise.
+            unsafe { std::ptr::write_bytes(to as *mut u8, byte, bytes) };
+            Ok(())
+        })
+    }
+
+    fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        self.streams.get(stream)?.begin_capture()
+    }
+
+    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
+        let tasks = self.streams.get(stream)?.end_capture();
+        Ok(Box::new(Recording { streams: self.streams.clone(), tasks }))
+    }
+
+    fn stopwatch(&self) -> Result<Box<dyn Stopwatch>> {
+        let marks = Arc::new(Mutex::new([Instant::now(); 2]));
+        Ok(Box::new(Clock { streams: self.streams.clone(), marks }))
+    }
+}
+
+struct Recording {
+    streams: Arc<Streams>,
+    tasks: Vec<Task>,
+}
+
+impl Replay for Recording {
+    fn launch(&self, stream: RawStream) -> Result<()> {
+        let queue = self.streams.get(stream)?;
+        self.tasks.iter().try_for_each(|task| queue.push(task.clone()))
+    }
+}
+
+struct Clock {
+    streams: Arc<Streams>,
+    marks: Arc<Mutex<[Instant; 2]>>,
+}
+
+impl Clock {
+    fn mark(&self, which: usize, stream: RawStream) -> Result<()> {
+        let marks = self.marks.clone();
+        self.streams.push(stream, move |_| {
+            lock(&marks)[which] = Instant::now();
+            Ok(())
+        })
+    }
+}
+
+impl Stopwatch for Clock {
+    fn start(&self, stream: RawStream) -> Result<()> {
+        self.mark(0, stream)
+    }
+
+    fn stop(&self, stream: RawStream) -> Result<()> {
+        self.mark(1, stream)
+    }
+
+    fn elapsed(&self) -> Result<Duration> {
+        let [start, stop] = *lock(&self.marks);
+        Ok(stop - start)
+    }
+}

@@ -1,0 +1,60 @@
+//! Tensor-parallel all-reduce for TensorRT: fast, exact, and never hangs.
+//!
+//! A [`Communicator`] is one rank of a group of up to eight on a node. Call it directly, or
+//! [`bind`](Communicator::bind) it so that an engine's `AllReduce` layers use it.
+//!
+//! ```
+//! use trt_allreduce::{Buffer, Communicator, Device, Options, Strategy, Stream};
+//!
+//! // Two ranks in one process. With GPUs: Device::cuda(0) and Device::cuda(1).
+//! let devices = [Device::host()?, Device::host()?];
+//! let mut ranks = Vec::new();
+//! for comm in Communicator::new_all(&devices, &Options::default())? {
+//!     let stream = Stream::new(comm.device())?;
+//!     let tensor = Buffer::from_slice(&[1.0, comm.rank() as f32], &stream)?;
+//!     ranks.push((comm, stream, tensor));
+//! }
+//! for (comm, stream, tensor) in &mut ranks {
+//!     comm.all_reduce_in_place(tensor, Strategy::Auto, stream)?;
+//! }
+//! for (comm, stream, tensor) in &ranks {
+//!     comm.synchronize(stream)?;
+//!     assert_eq!(tensor.to_vec(stream)?, [2.0, 1.0]);
+//! }
+//! # Ok::<(), trt_allreduce::Error>(())
+//! ```
+
+// Each module imports only from those above it.
+mod error;
+
+mod dtype;
+mod strategy;
+
+mod abi;
+
+mod layout;
+
+mod select;
+
+mod device;
+
+mod bootstrap;
+
+mod workspace;
+
+mod comm;
+
+mod plugin;
+
+mod capi;
+#[doc(hidden)]
+pub mod cli;
+
+pub use bootstrap::UniqueId;
+pub use comm::{AllReduce, Communicator, DEFAULT_GROUP, Options};
+pub use device::{Buffer, Device, DeviceKind, Graph, RawStream, Stream};
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use plugin::register_plugins;
+pub use strategy::Strategy;

@@ -1,0 +1,178 @@
+//! The `AllReduce` plugin: its fields, its serialised form, and its call.
+
+use std::ffi::CStr;
+use std::fmt;
+
+use super::class::{Plugin, Tensor};
+use super::fields::{Field, Fields};
+use crate::abi::{TRTAR_MAX_RANKS, trtar_field, trtar_io};
+use crate::comm::{AllReduce, Communicator, DEFAULT_GROUP};
+use crate::device::RawStream;
+use crate::error::{Result, bail, error};
+use crate::strategy::Strategy;
+
+const MAGIC: &[u8; 4] = b"TRAR";
+/// Plans outlive releases: a new format gets a new number, and every old one keeps its reader.
+const FORMAT: u8 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct AllReduceLayer {
+    strategy: Strategy,
+    group: String,
+    world_size: Option<u8>,
+    tag: u32,
+}
+
+impl Plugin for AllReduceLayer {
+    const NAME: &CStr = c"AllReduce";
+    const FIELDS: &[trtar_field] = &[
+        Field::text(c"strategy", b""),
+        Field::text(c"group", b""),
+        Field::integer(c"world_size", None),
+        Field::integer(c"tag", None),
+    ];
+
+    fn from_fields(fields: &Fields) -> Result<Self> {
+        Ok(Self {
+            strategy: fields.text("strategy")?.map_or(Ok(Strategy::Auto), str::parse)?,
+            group: fields.text("group")?.unwrap_or(DEFAULT_GROUP).into(),
+            world_size: fields.integer("world_size", 1..=TRTAR_MAX_RANKS)?.map(|size| size as u8),
+            tag: fields.integer("tag", 0..=u32::MAX)?.unwrap_or(0),
+        })
+    }
+
+    /// docs/plugin.md describes the format.
+    fn to_bytes(&self) -> Vec<u8> {
+        let head =
+            [FORMAT, self.strategy as u8, self.world_size.unwrap_or(0), self.group.len() as u8];
+        [MAGIC, &head, &self.tag.to_le_bytes(), self.group.as_bytes()].concat()
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let read = |body: &[u8]| {
+            let (&[strategy, world_size, group_bytes], rest) = body.split_first_chunk()?;
+            let (&tag, group) = rest.split_first_chunk()?;
+            let whole = group.len() == usize::from(group_bytes) && !group.is_empty();
+            (whole && u32::from(world_size) <= TRTAR_MAX_RANKS).then_some(Self {
+                strategy: Strategy::from_code(strategy.into())?,
+                group: String::from_utf8(group.into()).ok()?,
+                world_size: (world_size != 0).then_some(world_size),
+                tag: u32::from_le_bytes(tag),
+            })
+        };
+        let layer = match bytes.strip_prefix(MAGIC) {
+            Some([FORMAT, body @ ..]) => read(body),
+            Some([newer, ..]) if *newer > FORMAT => bail!(
+                InvalidArgument,
+                "the engine holds format {newer}, and this library reads up to {FORMAT}: upgrade trt-allreduce"
+            ),
+            _ => None,
+        };
+        layer.ok_or_else(|| {
+            error!(InvalidArgument, "the serialised plugin is damaged: rebuild the engine")
+        })
+    }
+
+    fn group(&self) -> &str {
+        &self.group
+    }
+
+    unsafe fn enqueue(&self, comm: &Communicator, tensor: Tensor, io: &trtar_io) -> Result<()> {
+        if let Some(built_for) =
+            self.world_size.filter(|&size| usize::from(size) != comm.world_size())
+        {
+            bail!(
+                Mismatch,
+                "the engine was built with world_size={built_for}, but group {:?} has {} ranks",
+                self.group,
+                comm.world_size()
+            );
+        }
+        let call = AllReduce::new(tensor.count, tensor.dtype).strategy(self.strategy).tag(self.tag);
+        // SAFETY: the caller's promise.
+        unsafe { comm.enqueue(call, io.input, io.output, RawStream::from_ptr(io.stream)) }
+    }
+}
+
+/// Leaves out the tag, so that layers which differ only in it share a timing-cache entry.
+impl fmt::Display for AllReduceLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "strategy={} group={}", self.strategy, self.group)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT_1: &[u8] = b"TRAR\x01\x03\x04\x03\x07\x01\x00\x00moe";
+
+    fn create(fields: &[trtar_field]) -> Result<AllReduceLayer> {
+        // SAFETY: the tests' fields point at constants.
+        let fields =
+            unsafe { Fields::read(fields.as_ptr(), fields.len() as i32, AllReduceLayer::FIELDS) };
+        AllReduceLayer::from_fields(&fields?)
+    }
+
+    fn typed<T>(name: &'static CStr, kind: u32, value: &'static T) -> trtar_field {
+        trtar_field {
+            name: name.as_ptr(),
+            data: std::ptr::from_ref(value).cast(),
+            type_: kind as i32,
+            length: 1,
+        }
+    }
+
+    #[test]
+    fn format_1_is_written_and_read_byte_for_byte() {
+        let layer = create(&[
+            Field::text(c"strategy", b"RING\0"),
+            Field::text(c"group", b"moe"),
+            typed(c"world_size", crate::abi::TRTAR_FIELD_INT8, &4i8),
+            typed(c"tag", crate::abi::TRTAR_FIELD_INT64, &263i64),
+        ]);
+        assert_eq!(layer.as_ref().unwrap().to_bytes(), FORMAT_1);
+        assert_eq!(AllReduceLayer::from_bytes(FORMAT_1), layer);
+    }
+
+    #[test]
+    fn absent_and_empty_fields_give_the_defaults() {
+        let defaults = AllReduceLayer {
+            strategy: Strategy::Auto,
+            group: "tp".into(),
+            world_size: None,
+            tag: 0,
+        };
+        assert_eq!(create(&[]).unwrap(), defaults);
+        assert_eq!(create(AllReduceLayer::FIELDS).unwrap(), defaults);
+    }
+
+    #[test]
+    fn damaged_and_newer_forms_are_refused() {
+        for length in 0..FORMAT_1.len() {
+            assert!(AllReduceLayer::from_bytes(&FORMAT_1[..length]).is_err(), "{length} bytes");
+        }
+        assert!(AllReduceLayer::from_bytes(&[FORMAT_1, b"x"].concat()).is_err());
+        let newer = AllReduceLayer::from_bytes(b"TRAR\x02").unwrap_err();
+        assert!(newer.to_string().contains("upgrade"), "{newer}");
+    }
+
+    #[test]
+    fn bad_fields_are_named() {
+        let tag = Field::integer(c"tag", Some(&1));
+        for (fields, cause) in [
+            (vec![Field::text(c"stratgy", b"ring")], "unknown field \"stratgy\""),
+            (vec![Field::text(c"strategy", b"tree")], "unknown strategy \"tree\""),
+            (vec![Field::integer(c"strategy", Some(&1))], "\"strategy\" must be UTF-8 text"),
+            (vec![Field::text(c"tag", b"7")], "\"tag\" must be one integer"),
+            (vec![typed(c"tag", 1, &7f32)], "\"tag\" must be one integer"),
+            (vec![Field::integer(c"tag", Some(&-1))], "\"tag\" is -1"),
+            (vec![Field::integer(c"world_size", Some(&9))], "\"world_size\" is 9: use 1 to 8"),
+            (vec![Field::text(c"group", &[b'g'; 129])], "the limit is 128"),
+            (vec![tag, tag], "given twice"),
+        ] {
+            let message = create(&fields).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

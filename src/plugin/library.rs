@@ -1,0 +1,100 @@
+//! How TensorRT comes by the plugins: the library registers them when it is opened, and it also
+//! has the entry points that `loadLibrary` calls. rustc hides C++ symbols, so those are here.
+
+use std::ffi::c_void;
+use std::sync::LazyLock;
+
+use super::all_reduce::AllReduceLayer;
+use super::class::{Interface, NAMESPACE, Plugin, class_of};
+use super::logger::forward_tracing;
+use crate::abi::{self, trtar_creator};
+use crate::error::{Result, bail, catch_panic};
+
+/// A plugin creator, which lives for ever as registries point at it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Creator(*mut trtar_creator);
+
+// SAFETY: a creator never changes.
+unsafe impl Send for Creator {}
+// SAFETY: as above.
+unsafe impl Sync for Creator {}
+
+impl Creator {
+    pub fn new<P: Plugin>(interface: Interface) -> Result<Self> {
+        // SAFETY: the class is leaked, so it lives as long as the creator.
+        let raw = unsafe {
+            abi::trtar_creator_create(Box::leak(Box::new(class_of::<P>())), interface as i32)
+        };
+        if raw.is_null() {
+            bail!(
+                Unavailable,
+                "this build has no IPlugin{interface:?}: its TensorRT headers are too old"
+            );
+        }
+        Ok(Self(raw))
+    }
+
+    pub fn as_ptr(self) -> *mut trtar_creator {
+        self.0
+    }
+
+    /// Whether any TensorRT has it now. With `load`, TensorRT is loaded if absent.
+    pub fn register(self, load: bool) -> bool {
+        // SAFETY: the creator lives, and the name ends in a zero.
+        unsafe { abi::trtar_trt_register(self.0, NAMESPACE.as_ptr(), load) > 0 }
+    }
+}
+
+pub(crate) fn all_reduce_creator(interface: Interface) -> Result<Creator> {
+    Creator::new::<AllReduceLayer>(interface)
+}
+
+static CREATORS: LazyLock<Vec<Creator>> =
+    LazyLock::new(|| all_reduce_creator(Interface::native()).into_iter().collect());
+
+/// Registers the plugins with the TensorRT in this process, loading it if need be, and sends log
+/// events to its logger. It may be called any number of times, from any thread.
+///
+/// The shared library does this by itself when opened. A Rust program calls it.
+pub fn register_plugins() -> Result<()> {
+    forward_tracing();
+    if !CREATORS.iter().all(|creator| creator.register(true)) {
+        let wanted = if Interface::native() == Interface::V3 { "10 or 11" } else { "8.6" };
+        bail!(
+            Unavailable,
+            "found no TensorRT {wanted} that takes the plugins: put its libnvinfer on \
+             LD_LIBRARY_PATH, and load only one copy of trt-allreduce"
+        );
+    }
+    Ok(())
+}
+
+/// Run by the dynamic loader. C and Python programs that have no TensorRT load the library too.
+#[unsafe(no_mangle)]
+extern "C" fn trtar_on_load() {
+    let _ = catch_panic(register_plugins);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn setLoggerFinder(finder: *mut c_void) {
+    // SAFETY: TensorRT passes a finder that outlives the library.
+    unsafe { abi::trtar_trt_set_logger_finder(finder) };
+}
+
+/// `loadLibrary` registers what this returns, and fails on a creator that is there already.
+#[unsafe(no_mangle)]
+extern "C" fn getCreators(count: &mut i32) -> *const Creator {
+    for creator in CREATORS.iter() {
+        // SAFETY: the creator lives.
+        unsafe { abi::trtar_trt_deregister(creator.0) };
+    }
+    *count = CREATORS.len() as i32;
+    CREATORS.as_ptr()
+}
+
+/// TensorRT 8.6's name for it.
+#[unsafe(no_mangle)]
+extern "C" fn getPluginCreators(count: &mut i32) -> *const Creator {
+    getCreators(count)
+}

@@ -1,0 +1,72 @@
+//! The ways to run an all-reduce, as a user names them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, bail};
+
+/// How to run an all-reduce. The values are the C API's, and are stored in engine plans.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// The fastest exact strategy for the size and the group.
+    #[default]
+    Auto = 0,
+    /// Every rank gets every tensor and sums them all: one trip. Exact.
+    OneShot = 1,
+    /// Each rank sums one shard and shares it: two trips, and the fewest bytes. Exact.
+    TwoShot = 2,
+    /// Neighbours only. The same bits on every rank, but rounded at each hop.
+    Ring = 3,
+}
+
+impl Strategy {
+    /// Every strategy.
+    pub const ALL: &[Self] = &[Self::Auto, Self::OneShot, Self::TwoShot, Self::Ring];
+
+    pub(crate) fn from_code(code: u64) -> Option<Self> {
+        Self::ALL.iter().copied().find(|&strategy| strategy as u64 == code)
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::OneShot => "oneshot",
+            Self::TwoShot => "twoshot",
+            Self::Ring => "ring",
+        })
+    }
+}
+
+/// Takes any letter case, with or without `-` or `_`.
+impl FromStr for Strategy {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        const CHOICES: &str = "use auto, oneshot, twoshot or ring";
+        let plain = name.trim().to_ascii_lowercase().replace(['-', '_'], "");
+        match Self::ALL.iter().find(|strategy| strategy.to_string() == plain) {
+            Some(&strategy) => Ok(strategy),
+            None if plain == "nccl" => {
+                bail!(InvalidArgument, "this version cannot hand a call to NCCL: {CHOICES}")
+            }
+            None => bail!(InvalidArgument, "unknown strategy {name:?}: {CHOICES}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spelling_is_forgiven_but_unknown_names_are_not() {
+        for name in ["oneshot", "ONESHOT", "one-shot", "One_Shot"] {
+            assert_eq!(name.parse(), Ok(Strategy::OneShot));
+        }
+        let message = "tree".parse::<Strategy>().unwrap_err().to_string();
+        assert!(message.contains("\"tree\"") && message.contains("twoshot"), "{message}");
+    }
+}

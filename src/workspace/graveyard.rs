@@ -1,0 +1,45 @@
+//! Keeps a workspace until every other process has unmapped it.
+//!
+//! Ranks may drop their communicators in any order and at any time, so a drop cannot wait for the
+//! rest. It waits a moment, and otherwise leaves the memory here for a later sweep. A thread would
+//! not do: freeing GPU memory at a random moment could break a stream capture.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::bootstrap::Mesh;
+use crate::device::Memory;
+use crate::error::lock;
+
+const GRACE: Duration = Duration::from_secs(1);
+
+struct Grave {
+    _memory: Arc<Memory>,
+    mesh: Mesh,
+    still_mapping: Vec<usize>,
+}
+
+static GRAVES: Mutex<Vec<Grave>> = Mutex::new(Vec::new());
+
+impl Grave {
+    fn is_mapped(&mut self) -> bool {
+        self.still_mapping.retain(|&rank| !self.mesh.has_left(rank));
+        !self.still_mapping.is_empty()
+    }
+}
+
+/// Ranks of this process need no watching: they hold the memory by reference count.
+pub(super) fn bury(memory: Arc<Memory>, mut mesh: Mesh, remote_ranks: Vec<usize>) {
+    mesh.leave();
+    let mut grave = Grave { _memory: memory, mesh, still_mapping: remote_ranks };
+    let start = Instant::now();
+    while grave.is_mapped() && start.elapsed() < GRACE {}
+    lock(&GRAVES).push(grave);
+    sweep();
+}
+
+pub(super) fn sweep() {
+    let mut graves = std::mem::take(&mut *lock(&GRAVES));
+    graves.retain_mut(Grave::is_mapped);
+    lock(&GRAVES).append(&mut graves);
+}

@@ -1,0 +1,130 @@
+//! What ranks tell each other at set-up, and what follows from it.
+
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use serde::{Deserialize, Serialize};
+
+use crate::bootstrap::random;
+use crate::device::{Device, DeviceInfo, DeviceKind, Memory};
+use crate::error::{Result, bail, error, lock};
+use crate::layout::Layout;
+use crate::select::Fabric;
+
+/// A process id alone repeats across namespaces, and a random number alone survives a fork.
+type ProcessKey = (u32, [u8; 16]);
+
+fn this_process() -> Result<ProcessKey> {
+    static RANDOM: OnceLock<Result<[u8; 16]>> = OnceLock::new();
+    Ok((std::process::id(), RANDOM.get_or_init(random).clone()?))
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Card {
+    version: String,
+    workspace_bytes: usize,
+    device: DeviceInfo,
+    process: ProcessKey,
+}
+
+impl Card {
+    pub fn new(device: &Device, workspace_bytes: usize) -> Result<Self> {
+        let (version, device) = (env!("CARGO_PKG_VERSION").into(), device.info().clone());
+        Ok(Self { version, workspace_bytes, device, process: this_process()? })
+    }
+
+    pub fn is_in_this_process(&self) -> bool {
+        this_process() == Ok(self.process)
+    }
+
+    fn terms(&self) -> [(&'static str, String); 3] {
+        [
+            ("library version", self.version.clone()),
+            ("kind of device", self.device.kind.to_string()),
+            ("workspace size", format!("{} bytes", self.workspace_bytes)),
+        ]
+    }
+
+    fn shares_gpu_with(&self, other: &Self) -> bool {
+        self.device.kind == DeviceKind::Cuda && self.device.uuid == other.device.uuid
+    }
+}
+
+pub(super) fn check_agreement(cards: &[Card]) -> Result<()> {
+    for (rank, card) in cards.iter().enumerate() {
+        for ((what, first), (_, theirs)) in cards[0].terms().into_iter().zip(card.terms()) {
+            if first != theirs {
+                bail!(
+                    Mismatch,
+                    "ranks disagree on the {what}: rank 0 has {first}, and rank {rank} has {theirs}"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// How the ranks of a group get at their GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Sharing {
+    /// No two ranks share one.
+    Dedicated,
+    /// Some share one, side by side: under MPS, or as streams of one process.
+    Concurrent,
+    /// Some share one in time slices, so that every trip takes milliseconds.
+    TimeSliced,
+}
+
+pub(super) fn sharing(cards: &[Card]) -> Sharing {
+    let pairs = cards.iter().enumerate().flat_map(|(i, a)| cards[..i].iter().map(move |b| (a, b)));
+    let of_pair = |(a, b): (&Card, &Card)| match a.shares_gpu_with(b) {
+        false => Sharing::Dedicated,
+        true if a.process == b.process || a.device.concurrent_processes => Sharing::Concurrent,
+        true => Sharing::TimeSliced,
+    };
+    pairs.map(of_pair).max().unwrap_or(Sharing::Dedicated)
+}
+
+pub(super) fn fabric(cards: &[Card], layout: &Layout) -> Fabric {
+    let share = |card: &Card| {
+        let sharers = cards.iter().filter(|other| card.shares_gpu_with(other)).count();
+        card.device.resident_blocks / sharers.max(1) as u32
+    };
+    Fabric {
+        world_size: cards.len() as u32,
+        resident_blocks: cards.iter().map(share).min().unwrap_or_default(),
+        max_lanes: cards.iter().map(|card| card.device.max_lanes).min().unwrap_or_default(),
+        bank_packets: layout.bank_packets(),
+    }
+}
+
+/// Workspaces of this process. It cannot open its own IPC handles, so its ranks share pointers.
+static PUBLISHED: Mutex<Vec<Weak<Memory>>> = Mutex::new(Vec::new());
+
+/// How a peer finds a rank's memory.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Locator {
+    /// Only compared, never followed.
+    key: usize,
+    handle: Vec<u8>,
+}
+
+impl Locator {
+    pub fn publish(memory: &Arc<Memory>, export: bool) -> Result<Self> {
+        let handle = if export { memory.export()? } else { Vec::new() };
+        let mut published = lock(&PUBLISHED);
+        published.retain(|memory| memory.strong_count() > 0);
+        published.push(Arc::downgrade(memory));
+        Ok(Self { key: Arc::as_ptr(memory) as usize, handle })
+    }
+
+    pub fn open(&self, device: &Device, owner: &Card, bytes: usize) -> Result<Arc<Memory>> {
+        if !owner.is_in_this_process() {
+            return Memory::import(device, &owner.device, &self.handle, bytes).map(Arc::new);
+        }
+        let is_it = |memory: &&Weak<Memory>| memory.as_ptr() as usize == self.key;
+        let memory = lock(&PUBLISHED).iter().find(is_it).and_then(Weak::upgrade);
+        let memory = memory.ok_or_else(|| error!(PeerFailed, "it has left the group"))?;
+        device.reach(memory.device())?;
+        Ok(memory)
+    }
+}
