@@ -1,28 +1,37 @@
 // Every kernel, by the name that src/device/kernel.rs asks for. nvcc builds this file for the GPU,
 // and the C++ compiler builds it again for the host device.
+#include "collectives/frame.h"
 #include "collectives/oneshot.h"
 #include "collectives/ring.h"
+#include "collectives/staged.h"
 #include "collectives/twoshot.h"
 #include "device/probe.h"
 #include "workloads/chain_step.h"
 
-// A kernel of width W serves up to W ranks, with a packet from each in registers.
-#define TRTAR_KERNELS_OF_WIDTH(X, type, T, W)                       \
-  X(oneshot_##type##_##W, trtar_call_args, run_call<OneShot<T, W>>) \
-  X(twoshot_##type##_##W, trtar_call_args, run_call<TwoShot<T, W>>)
+#define TRTAR_KERNELS_FOR(X, type, T, ranks)                                \
+  X(oneshot_##type##_##ranks, trtar_call_args, run_call<OneShot<T>, ranks>) \
+  X(twoshot_##type##_##ranks, trtar_call_args, run_call<TwoShot<T>, ranks>) \
+  X(staged_##type##_##ranks, trtar_call_args, run_call<Staged<T>, ranks>)   \
+  X(ring_##type##_##ranks, trtar_call_args, run_call<Ring<T>, ranks>)
 
-#define TRTAR_KERNELS_OF_TYPE(X, type, T)            \
-  TRTAR_KERNELS_OF_WIDTH(X, type, T, 2)              \
-  TRTAR_KERNELS_OF_WIDTH(X, type, T, 4)              \
-  TRTAR_KERNELS_OF_WIDTH(X, type, T, 8)              \
-  X(ring_##type, trtar_call_args, run_call<Ring<T>>) \
+// 0 is kAnyRanks.
+#define TRTAR_KERNELS_OF_TYPE(X, type, T) \
+  TRTAR_KERNELS_FOR(X, type, T, 0)        \
+  TRTAR_KERNELS_FOR(X, type, T, 2)        \
+  TRTAR_KERNELS_FOR(X, type, T, 3)        \
+  TRTAR_KERNELS_FOR(X, type, T, 4)        \
+  TRTAR_KERNELS_FOR(X, type, T, 5)        \
+  TRTAR_KERNELS_FOR(X, type, T, 6)        \
+  TRTAR_KERNELS_FOR(X, type, T, 7)        \
+  TRTAR_KERNELS_FOR(X, type, T, 8)        \
   X(chain_step_##type, trtar_step_args, chain_step<T>)
 
 #define TRTAR_KERNELS(X)                       \
   TRTAR_KERNELS_OF_TYPE(X, float16, Float16)   \
   TRTAR_KERNELS_OF_TYPE(X, bfloat16, BFloat16) \
   TRTAR_KERNELS_OF_TYPE(X, float32, Float32)   \
-  X(probe, trtar_group, probe)
+  X(probe, trtar_group, probe)                 \
+  X(empty, trtar_step_args, do_nothing)
 
 using namespace trtar;
 

@@ -49,6 +49,8 @@ typedef struct trtar_options {
   const char* name;       /* in errors, and to tell apart groups of one launcher: "tp" */
   double timeout_seconds; /* of any one wait for a peer: 60 */
   size_t workspace_bytes; /* the same on all ranks: 64 MiB */
+  const char* tuning_table; /* "" for none: TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json */
+  int allow_inexact; /* lets TRTAR_AUTO choose the ring; the same on all ranks: no */
 } trtar_options;
 
 typedef struct trtar_comm trtar_comm;
@@ -91,6 +93,17 @@ int trtar_comm_world_size(const trtar_comm* comm);
 trtar_status trtar_all_reduce(trtar_comm* comm, const void* input, void* output, size_t count,
                               trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
                               void* stream);
+
+/* Device memory that the peers can address, for tensors or for TensorRT's context memory. Two-shot
+ * works on it with no staging. Every rank must call this, each with a size of its own. */
+trtar_status trtar_comm_alloc(trtar_comm* comm, size_t bytes, void** memory);
+
+/* Local. The memory goes back once every rank has freed its own, at the group's next allocation or
+ * its end. Null is fine. */
+trtar_status trtar_free(void* memory);
+
+/* How many calls have run, and how many of them worked directly on registered memory. */
+trtar_status trtar_comm_call_counts(const trtar_comm* comm, uint64_t* total, uint64_t* direct);
 
 /* Why the group has failed, if it has. Makes no CUDA call, and covers the calls that have ended. */
 trtar_status trtar_comm_status(const trtar_comm* comm);

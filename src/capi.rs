@@ -3,13 +3,17 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, Mutex};
 
 use crate::bootstrap::Member;
 use crate::comm::timeout_from_seconds;
-use crate::error::{Result, bail, catch_panic, error};
+use crate::device::Memory;
+use crate::error::{Result, bail, catch_panic, error, lock};
 use crate::{
-    AllReduce, Communicator, DEFAULT_GROUP, DType, Device, Options, RawStream, Strategy, UniqueId,
+    AllReduce, Communicator, DEFAULT_GROUP, DType, Device, Options, RawStream, Strategy, Stream,
+    UniqueId,
 };
 
 const DEVICE_CURRENT: c_int = -1;
@@ -24,7 +28,12 @@ struct COptions {
     name: *const c_char,
     timeout_seconds: f64,
     workspace_bytes: usize,
+    tuning_table: *const c_char,
+    allow_inexact: c_int,
 }
+
+/// What `trtar_comm_alloc` has handed out.
+static ALLOCATED: Mutex<Vec<Arc<Memory>>> = Mutex::new(Vec::new());
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -80,6 +89,11 @@ unsafe fn read_options(given: *const COptions) -> Result<Options> {
     if given.workspace_bytes != 0 {
         options.workspace_bytes = given.workspace_bytes;
     }
+    if !given.tuning_table.is_null() {
+        let path = OsStr::from_bytes(unsafe { CStr::from_ptr(given.tuning_table) }.to_bytes());
+        options.tuning_table = (!path.is_empty()).then(|| path.into());
+    }
+    options.allow_inexact = given.allow_inexact != 0;
     Ok(options)
 }
 
@@ -232,6 +246,51 @@ unsafe extern "C" fn trtar_all_reduce(
             Strategy::from_code(strategy as u64).ok_or_else(|| unknown("strategy", strategy))?;
         let call = AllReduce::new(count, dtype).strategy(strategy).tag(tag);
         unsafe { required(comm, "comm")?.enqueue(call, input, output, RawStream::from_ptr(stream)) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_alloc(
+    comm: Option<&Communicator>,
+    bytes: usize,
+    memory: Option<&mut *mut c_void>,
+) -> c_int {
+    status(|| {
+        let address = required(memory, "memory")?;
+        *address = std::ptr::null_mut();
+        let memory = required(comm, "comm")?.allocate_bytes(bytes)?;
+        *address = memory.at(0);
+        lock(&ALLOCATED).push(memory);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_free(memory: *mut c_void) -> c_int {
+    status(|| {
+        let found: Vec<_> =
+            lock(&ALLOCATED).extract_if(.., |known| known.at(0) == memory).collect();
+        if found.is_empty() && !memory.is_null() {
+            bail!(
+                InvalidArgument,
+                "{memory:?} did not come from trtar_comm_alloc, or is freed already"
+            );
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_call_counts(
+    comm: Option<&Communicator>,
+    total: Option<&mut u64>,
+    direct: Option<&mut u64>,
+) -> c_int {
+    status(|| {
+        let comm = required(comm, "comm")?;
+        let counts = comm.call_counts(&Stream::new(comm.device())?)?;
+        (*required(total, "total")?, *required(direct, "direct")?) = (counts.total, counts.direct);
+        Ok(())
     })
 }
 

@@ -60,7 +60,7 @@ impl FromStr for DType {
 }
 
 /// A Rust type that can be reduced: [`f16`](struct@f16), [`bf16`] or `f32`.
-pub trait Element: Copy + Default + Send + Sync + sealed::AnyBits + 'static {
+pub trait Element: Copy + Default + PartialEq + Send + Sync + sealed::AnyBits + 'static {
     /// Its run-time name.
     const DTYPE: DType;
     /// Rounds to nearest, ties to even.

@@ -51,7 +51,7 @@ mod capi;
 pub mod cli;
 
 pub use bootstrap::UniqueId;
-pub use comm::{AllReduce, Communicator, DEFAULT_GROUP, Options};
+pub use comm::{AllReduce, CallCounts, Communicator, DEFAULT_GROUP, Options};
 pub use device::{Buffer, Device, DeviceKind, Graph, RawStream, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};

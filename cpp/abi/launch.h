@@ -6,11 +6,20 @@
 
 enum {
   TRTAR_MAX_RANKS = 8,
-  TRTAR_MAX_LANES = 256,
-  TRTAR_BLOCKS_PER_MULTIPROCESSOR = 4,
+  TRTAR_MAX_LANES = 128,
+  TRTAR_BLOCKS_PER_MULTIPROCESSOR = 8,
+  TRTAR_MAX_WORKERS = 1024,
   TRTAR_PACKET_BYTES = 16,
+  // Spans are whole warps of packets, and a staged block's tile is whole batches of warps.
+  TRTAR_SPAN_GRANULE = 32,
+  TRTAR_TILE_GRANULE = 128,
   // Two calls and, within a call, two rounds can be in flight.
   TRTAR_MAIL_BANKS = 4,
+  // Staging has a place for each rank in each of two rounds.
+  TRTAR_STAGE_BANKS = 2,
+  // The blocks of a launch add up to this on the `started` and `finished` counters, whatever the
+  // grid. So every block reads the same call number, from a counter that no host code advances.
+  TRTAR_CALL_WEIGHT = 1 << 16,
   // The rest of a header's word holds the call's stamp.
   TRTAR_HEADER_PAYLOAD_BITS = 48,
 };
@@ -28,6 +37,19 @@ typedef struct trtar_signature {
   uint64_t words[2];
 } trtar_signature;
 
+// Where a peer finds a rank's tensors in its own address space, halved so as to fit a header. Zero if they
+// are not registered.
+typedef struct trtar_offer {
+  uint64_t input;
+  uint64_t output;
+} trtar_offer;
+
+// What a rank tells each peer at the start of every call.
+typedef struct trtar_header {
+  trtar_signature signature;
+  trtar_offer offer;
+} trtar_header;
+
 // The head of a rank's workspace, zero at first.
 typedef struct trtar_control {
   // Written by this rank alone.
@@ -35,12 +57,14 @@ typedef struct trtar_control {
   uint64_t finished __attribute__((aligned(128)));
   uint32_t failed __attribute__((aligned(128)));
   uint32_t judging;
+  uint64_t direct_calls;
 
-  // Written by peers. The sender's rank is the last index of `headers`, and the first elsewhere.
-  trtar_signature headers[2][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
+  // Written by peers. The sender's rank is the last index, but the first of `waits_for`.
+  trtar_header headers[2][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
   uint32_t verdicts[TRTAR_MAX_RANKS];
   uint32_t waits_for[TRTAR_MAX_RANKS][TRTAR_MAX_RANKS];
   uint32_t probes[TRTAR_MAX_RANKS];
+  uint64_t barriers[TRTAR_MAX_WORKERS][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
 } trtar_control;
 
 // Host memory that kernels can reach, so that reading it takes no CUDA call.
@@ -58,10 +82,12 @@ typedef struct trtar_report {
 typedef struct trtar_group {
   uint32_t rank;
   uint32_t world_size;
-  uint32_t bank_packets;
+  uint32_t mail_bank_packets;
+  uint32_t stage_place_packets;
   // By distance round the ring: 0 is this rank, 1 the next. Unrolled loops then index it with
   // constants, and no two ranks start on the same peer.
   void* mail[TRTAR_MAX_RANKS];
+  void* stage[TRTAR_MAX_RANKS];               // by distance
   trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
   trtar_report* report;
   uint64_t timeout_ns;
@@ -76,8 +102,11 @@ typedef struct trtar_call_args {
   uint32_t rounds;
   // Whether the stream's next kernel may take its place on the GPU while this one runs.
   uint32_t admit_successor;
+  // Whether there is one round, and its span has exactly a packet for each worker lane.
+  uint32_t one_pass;
   trtar_signature signature;
   trtar_group group;
+  trtar_offer offers[TRTAR_MAX_RANKS];  // by the rank that each is for
 } trtar_call_args;
 
 typedef struct trtar_step_args {

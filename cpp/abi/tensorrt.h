@@ -117,6 +117,9 @@ int32_t trtar_engine_open_library(void);
 bool trtar_engine_build(const trtar_layer_spec* layers, size_t count, int32_t type,
                         int64_t max_elements, trtar_sink sink, void* context);
 trtar_engine* trtar_engine_load(trtar_bytes plan);
+size_t trtar_engine_memory_bytes(const trtar_engine* engine);
+// `memory` holds the tensors between layers, and outlives the engine.
+bool trtar_engine_create_context(trtar_engine* engine, void* memory);
 bool trtar_engine_resize(trtar_engine* engine, int64_t elements);
 bool trtar_engine_enqueue(trtar_engine* engine, const trtar_io* io);
 void trtar_engine_destroy(trtar_engine* engine);

@@ -2,34 +2,39 @@
 // One trip, and N - 1 tensors over each rank's links. Box r holds rank r's packets.
 #pragma once
 
+#include "collectives/direct.h"
 #include "device/mailbox.h"
 #include "device/sum.h"
 
 namespace trtar {
 
-template <typename T, int kWidth>
+template <typename T>
 struct OneShot {
-  static TRTAR_FN bool work(const Call& call) {
-    const Tensor input = call.input(), output = call.output();
-    const uint32_t span = call.args.span, stride = call.offset_stride();
-    Mailbox mail(call);
+  static constexpr bool kHasOnePass = true;
 
-    for (uint32_t round = 0; round < call.args.rounds; ++round) {
-      const uint64_t start = uint64_t{round} * span;
-      mail.begin_round(round);
+  template <typename Call>
+  static TRTAR_FN void work(Call& call) {
+    if (try_direct<T>(call)) return;
+    using Index = typename Call::Index;
+    const auto input = call.input(), output = call.output();
+    Mailbox mail(call, call.world_size());
+    call.begin();
 
-      TRTAR_NO_UNROLL
-      for (uint32_t at = call.first_offset(); at < span; at += stride) {
-        mail.send_to_all<kWidth>(call.rank(), at, input.load(start + at));
-      }
-      TRTAR_NO_UNROLL
-      for (uint32_t at = call.first_offset(); at < span; at += stride) {
-        Packet terms[kWidth];
-        if (!mail.receive_from_all(0, at, terms, input.load(start + at))) return false;
+    mail.each_round([&](Index round) {
+      const Index start = round * call.args.span;
+      Letter own({});
+      mail.each_offset([&](uint32_t at) {
+        own = Letter(input.load(start + at));
+        call.check_health();
+        mail.send_to_all(0, at, own);
+      });
+      mail.each_offset([&](uint32_t at) {
+        Packet terms[Call::kWidth];
+        if (!Call::kOnePass) own = Letter(input.load(start + at));
+        mail.receive_from_all(0, at, own, terms);
         output.store(start + at, sum<T>(terms, call.world_size()));
-      }
-    }
-    return true;
+      });
+    });
   }
 };
 

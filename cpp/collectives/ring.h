@@ -10,36 +10,45 @@ namespace trtar {
 
 template <typename T>
 struct Ring {
-  static TRTAR_FN bool work(const Call& call) {
-    const Tensor input = call.input(), output = call.output();
-    const uint32_t world_size = call.world_size(), hops = world_size - 1;
-    const uint32_t previous = call.rank_at(hops), span = call.args.span;
-    Mailbox mail(call);
+  static constexpr bool kHasOnePass = false;
 
-    for (uint32_t round = 0; round < call.args.rounds; ++round) {
-      mail.begin_round(round);
-      uint32_t shard = call.rank();
+  template <typename Call>
+  static TRTAR_FN void work(Call& call) {
+    using Index = typename Call::Index;
+    const auto input = call.input(), output = call.output();
+    const uint32_t hops = call.world_size() - 1, previous = call.rank_at(hops);
+    Mailbox mail(call, 2 * hops);
+    call.begin();
+    call.check_health();
 
-      // Steps 0 to `hops` add this rank's term; from `hops` on, the packet is the finished sum.
-      for (uint32_t step = 0; step <= 2 * hops; ++step) {
-        const uint64_t start = (uint64_t{round} * world_size + shard) * span;
-        const bool adds = step <= hops;
+    mail.each_round([&](Index round) {
+      // What hop h delivers is of the shard h + 1 places back.
+      auto start_of = [&](uint32_t places_back) {
+        const uint32_t shard = call.rank_at(call.world_size() - places_back % call.world_size());
+        return (round * call.world_size() + shard) * call.args.span;
+      };
 
-        TRTAR_NO_UNROLL
-        for (uint32_t at = call.first_offset(); at < span; at += call.offset_stride()) {
-          Packet packet = adds ? input.load(start + at) : Packet{};
-          if (step > 0) {
-            Packet received;
-            if (!mail.receive(previous, step - 1, at, received)) return false;
-            packet = adds ? sum<T, 2>({received, packet}) : received;
-          }
-          if (step < 2 * hops) mail.send(1, step, at, packet);
-          if (step >= hops) output.store(start + at, packet);
-        }
-        shard = shard == 0 ? hops : shard - 1;
+      mail.each_offset([&](uint32_t at) { mail.pass_on(0, at, Letter(input.load(start_of(0) + at))); });
+      TRTAR_NO_UNROLL
+      for (uint32_t hop = 0; hop < hops; ++hop) {
+        const Index start = start_of(hop + 1);
+        mail.each_offset([&](uint32_t at) {
+          const Packet own = input.load(start + at);
+          const Packet partial = sum<T, 2>({mail.receive(previous, hop, at), own});
+          mail.pass_on(hop + 1, at, Letter(partial));
+          if (hop + 1 == hops) output.store(start + at, partial);
+        });
       }
-    }
-    return true;
+      TRTAR_NO_UNROLL
+      for (uint32_t hop = hops; hop < 2 * hops; ++hop) {
+        const Index start = start_of(hop + 1);
+        mail.each_offset([&](uint32_t at) {
+          const Packet total = mail.receive(previous, hop, at);
+          if (hop + 1 < 2 * hops) mail.pass_on(hop + 1, at, Letter(total));
+          output.store(start + at, total);
+        });
+      }
+    });
   }
 };
 

@@ -3,55 +3,50 @@
 // Box r holds rank r's terms, and box N + r its sums.
 #pragma once
 
+#include "collectives/direct.h"
 #include "device/mailbox.h"
 #include "device/sum.h"
 
 namespace trtar {
 
-template <typename T, int kWidth>
+template <typename T>
 struct TwoShot {
-  static TRTAR_FN bool work(const Call& call) {
-    const Tensor input = call.input(), output = call.output();
+  static constexpr bool kHasOnePass = true;
+
+  template <typename Call>
+  static TRTAR_FN void work(Call& call) {
+    if (try_direct<T>(call)) return;
+    using Index = typename Call::Index;
+    const auto input = call.input(), output = call.output();
     const uint32_t rank = call.rank(), world_size = call.world_size();
-    const uint32_t span = call.args.span, stride = call.offset_stride();
-    Mailbox mail(call);
+    Mailbox mail(call, 2 * world_size);
+    call.begin();
 
-    for (uint32_t round = 0; round < call.args.rounds; ++round) {
-      const uint64_t start = uint64_t{round} * span * world_size;
-      auto index = [&](uint32_t shard, uint32_t at) { return start + (shard * span + at); };
-      mail.begin_round(round);
+    mail.each_round([&](Index round) {
+      auto index = [&](uint32_t shard, uint32_t at) {
+        return (round * world_size + shard) * call.args.span + at;
+      };
+      Packet row[Call::kWidth];
 
-      TRTAR_NO_UNROLL
-      for (uint32_t at = call.first_offset(); at < span; at += stride) {
-        Packet terms[kWidth] = {};
-        TRTAR_UNROLL
-        for (uint32_t distance = 1; distance < kWidth; ++distance) {
-          if (distance < world_size) terms[distance] = input.load(index(call.rank_at(distance), at));
-        }
-        TRTAR_UNROLL
-        for (uint32_t distance = 1; distance < kWidth; ++distance) {
-          if (distance < world_size) mail.send(distance, rank, at, terms[distance]);
-        }
-      }
-      TRTAR_NO_UNROLL
-      for (uint32_t at = call.first_offset(); at < span; at += stride) {
-        Packet terms[kWidth];
-        if (!mail.receive_from_all(0, at, terms, input.load(index(rank, at)))) return false;
-        Packet total = sum<T>(terms, world_size);
-        mail.send_to_all<kWidth>(world_size + rank, at, total);
+      mail.each_offset([&](uint32_t at) {
+        call.each(Call::kOnePass ? 0 : 1, [&](uint32_t distance) { row[distance] = input.load(index(call.rank_at(distance), at)); });
+        call.check_health();
+        call.each(1, [&](uint32_t distance) { mail.send(distance, 0, at, Letter(row[distance])); });
+      });
+      mail.each_offset([&](uint32_t at) {
+        const Letter own(Call::kOnePass ? row[0] : input.load(index(rank, at)));
+        mail.receive_from_all(0, at, own, row);
+        const Packet total = sum<T>(row, world_size);
+        mail.send_to_all(world_size, at, Letter(total));
         output.store(index(rank, at), total);
-      }
-      TRTAR_NO_UNROLL
-      for (uint32_t at = call.first_offset(); at < span; at += stride) {
-        Packet totals[kWidth];
-        if (!mail.receive_from_all(world_size, at, totals, {})) return false;
-        TRTAR_UNROLL
-        for (uint32_t shard = 0; shard < kWidth; ++shard) {
-          if (shard < world_size && shard != rank) output.store(index(shard, at), totals[shard]);
-        }
-      }
-    }
-    return true;
+      });
+      mail.each_offset([&](uint32_t at) {
+        mail.receive_from_all(world_size, at, Letter({}), row);
+        call.each(0, [&](uint32_t shard) {
+          if (shard != rank) output.store(index(shard, at), row[shard]);
+        });
+      });
+    });
   }
 };
 

@@ -10,6 +10,9 @@ namespace trtar {
 // Long enough for every stalled rank to speak up, even with eight of them time-slicing one GPU.
 constexpr uint64_t kHearingNs = 250'000'000;
 
+// Set in the `started` counter once the group has failed.
+constexpr uint64_t kFailedTicket = uint64_t{1} << 63;
+
 TRTAR_FN trtar_control& own_control(const trtar_group& group) {
   return *group.controls[group.rank];
 }
@@ -18,6 +21,7 @@ TRTAR_FN trtar_control& own_control(const trtar_group& group) {
 TRTAR_FN void record_fault(const trtar_call_args& args, uint64_t call, uint32_t fault,
                            uint32_t culprits, trtar_signature theirs = {}) {
   if (!claim_local(&own_control(args.group).failed)) return;
+  add_local(&own_control(args.group).started, kFailedTicket);
   trtar_report& report = *args.group.report;
   report.culprits = culprits;
   report.call = call;

@@ -1,8 +1,9 @@
 // Barrier-free messages: the sender pushes a packet into the peer's memory, and the peer polls the
 // packet itself. One one-way trip, and no bytes but the payload.
 //
-// A rank's mail is four banks, chosen by the parity of the call and of the round. A bank is a row
-// of boxes, one for each message of a round, and a box holds a span of packets.
+// A rank's mail is four banks, chosen by the parity of the call and of the round. In a round, each
+// offset of the span has a box for every message that it receives, and is served by the same lane on
+// every rank. A warp's boxes lie side by side, so that their distances are constants.
 #pragma once
 
 #include "device/call.h"
@@ -14,88 +15,140 @@ namespace trtar {
 // which is sent in its place.
 constexpr uint32_t kEmptyWord = 0xffffffff;
 
+// A packet with no empty word.
+struct Letter {
+  TRTAR_FN explicit Letter(const Packet& content) {
+    TRTAR_UNROLL
+    for (int i = 0; i < 4; ++i) packet.words[i] = smaller(content.words[i], kEmptyWord - 1);
+  }
+  Packet packet;
+};
+
+template <typename Call>
 class Mailbox {
  public:
-  TRTAR_FN explicit Mailbox(const Call& call) : call_(call) {}
+  using Row = Packet[Call::kWidth];
 
+  TRTAR_FN Mailbox(Call& call, uint32_t boxes)
+      : call_(call),
+        boxes_(boxes),
+        first_(call.worker() * lanes() + lane()),
+        bank_(call.number % 2 * 2 * call.args.group.mail_bank_packets) {
+    if constexpr (Call::kOnePass) {
+      call.each(0, [&](uint32_t distance) {
+        first_boxes_[distance] = locate(distance, first_) + (distance ? own_box() : 0);
+        compute_now(first_boxes_[distance]);
+      });
+    }
+  }
+
+  // Runs `body(round)` for each round, of which there is at least one.
+  //
   // Round r + 2 reuses the bank of round r. A peer writes there only after it has received what
-  // this lane sent in round r + 1, and the fence puts the clearing of round r before that.
-  TRTAR_FN void begin_round(uint32_t round) {
-    if (round > 0 && call_.args.rounds > 2) fence_system();
-    bank_ = (call_.number % 2 * 2 + round % 2) * call_.args.group.bank_packets;
-  }
-
-  TRTAR_FN void send(uint32_t distance, uint32_t box, uint32_t at, Packet packet) const {
-    TRTAR_UNROLL
-    for (uint32_t& word : packet.words) word = word < kEmptyWord ? word : kEmptyWord - 1;
-    if (call_.healthy) store_system(slot(distance, box, at), packet);
-  }
-
-  template <int kWidth>
-  TRTAR_FN void send_to_all(uint32_t box, uint32_t at, const Packet& packet) const {
-    TRTAR_UNROLL
-    for (uint32_t distance = 1; distance < kWidth; ++distance) {
-      if (distance < call_.world_size()) send(distance, box, at, packet);
+  // this block sent in round r + 1, and the fence puts the clearing of round r before that.
+  template <typename Body>
+  TRTAR_FN void each_round(Body body) {
+    for (uint32_t round = 0;;) {
+      body(round);
+      if (Call::kOnePass || ++round >= call_.args.rounds) return;
+      const uint32_t bank_packets = call_.args.group.mail_bank_packets;
+      bank_ += round % 2 ? bank_packets : -bank_packets;
+      if (call_.args.rounds == 2) continue;
+      block_sync();
+      if (lane() == 0) fence_system();
+      block_sync();
     }
   }
 
-  TRTAR_FN bool receive(uint32_t peer, uint32_t box, uint32_t at, Packet& packet) const {
-    for (Patience patience; !arrived(packet = load_system(slot(0, box, at)));) {
-      if (!patience.keep_waiting(call_, peer)) return false;
+  // Runs `body(offset)` for this lane's offsets of the span.
+  template <typename Body>
+  TRTAR_FN void each_offset(Body body) const {
+    if constexpr (Call::kOnePass) {
+      body(first_);
+    } else {
+      TRTAR_NO_UNROLL
+      for (uint32_t at = first_; at < call_.args.span; at += call_.workers() * lanes()) body(at);
     }
-    clear(box, at);
-    return true;
   }
 
-  // Fills `packets[peer]` from box `first_box + peer` for every peer, all loads in flight at once.
-  template <int kWidth>
-  TRTAR_FN bool receive_from_all(uint32_t first_box, uint32_t at, Packet (&packets)[kWidth],
-                                 const Packet& own) const {
-    for (Patience patience;;) {
-      TRTAR_UNROLL
-      for (uint32_t peer = 0; peer < kWidth; ++peer) {
-        packets[peer] = is_peer(peer) ? load_system(slot(0, first_box + peer, at)) : Packet{};
-      }
-      uint32_t late = kWidth;
-      TRTAR_UNROLL
-      for (uint32_t peer = 0; peer < kWidth; ++peer) {
-        if (!arrived(packets[peer])) late = peer;
-      }
-      if (late == kWidth) break;
-      if (!patience.keep_waiting(call_, late)) return false;
+  // Into box `first_box + rank` of the rank `distance` places on.
+  TRTAR_FN void send(uint32_t distance, uint32_t first_box, uint32_t at, const Letter& letter) const {
+    Packet* own = Call::kOnePass ? first_boxes_[distance] : locate(distance, at) + own_box();
+    if (call_.healthy) store_system(own + first_box * TRTAR_SPAN_GRANULE, letter.packet);
+  }
+
+  TRTAR_FN void send_to_all(uint32_t first_box, uint32_t at, const Letter& letter) const {
+    call_.each(1, [&](uint32_t distance) { send(distance, first_box, at, letter); });
+  }
+
+  // Into that very box of the next rank.
+  TRTAR_FN void pass_on(uint32_t box, uint32_t at, const Letter& letter) const {
+    if (call_.healthy) store_system(locate(1, at) + box * TRTAR_SPAN_GRANULE, letter.packet);
+  }
+
+  TRTAR_FN Packet receive(uint32_t peer, uint32_t box, uint32_t at) {
+    Packet* from = inbox(box, at);
+    Packet packet;
+    auto ready = [&] { return largest_word(packet = load_system(from)) != kEmptyWord; };
+    if (!call_.wait_for(peer, ready)) packet = poison();
+    store_system(from, poison());
+    return packet;
+  }
+
+  // Fills `row[rank]` from box `first_box + rank` for every peer, all loads in flight at once, and
+  // with `own` for this rank.
+  TRTAR_FN void receive_from_all(uint32_t first_box, uint32_t at, const Letter& own, Row& row) {
+    Packet* boxes = inbox(first_box, at);
+    auto reset = [&] {
+      call_.each(0, [&](uint32_t rank) {
+        row[rank] = own.packet;
+        row[rank].words[0] |= rank == call_.rank() ? 0 : kEmptyWord;
+      });
+    };
+    auto ready = [&] {
+      call_.each(0, [&](uint32_t rank) {
+        load_system_if(largest_word(row[rank]) == kEmptyWord, boxes + rank * TRTAR_SPAN_GRANULE, row[rank]);
+      });
+      uint32_t largest = 0;
+      call_.each(0, [&](uint32_t rank) { largest = larger(largest, largest_word(row[rank])); });
+      return largest != kEmptyWord;
+    };
+    auto late = [&] {
+      uint32_t found = 0;
+      call_.each(0, [&](uint32_t rank) { found = largest_word(row[rank]) == kEmptyWord ? rank : found; });
+      return found;
+    };
+    if (!call_.wait(reset, ready, late)) {
+      for (Packet& packet : row) packet = poison();
     }
-    TRTAR_UNROLL
-    for (uint32_t peer = 0; peer < kWidth; ++peer) {
-      if (is_peer(peer)) clear(first_box + peer, at);
-      // As a select on each word, or the compiler indexes `packets` and moves it to the stack.
-      TRTAR_UNROLL
-      for (int i = 0; i < 4; ++i) packets[peer].words[i] |= peer == call_.rank() ? own.words[i] : 0;
-    }
-    return true;
+    call_.each(0, [&](uint32_t rank) {
+      if (rank != call_.rank()) store_system(boxes + rank * TRTAR_SPAN_GRANULE, poison());
+    });
   }
 
  private:
-  // The words of a packet may land in any order.
-  static TRTAR_FN bool arrived(const Packet& p) {
-    return (p.words[0] != kEmptyWord) & (p.words[1] != kEmptyWord) & (p.words[2] != kEmptyWord) &
-           (p.words[3] != kEmptyWord);
+  // The words of a packet may land in any order, so each is checked.
+  static TRTAR_FN uint32_t largest_word(const Packet& p) {
+    return larger(larger(p.words[0], p.words[1]), larger(p.words[2], p.words[3]));
   }
 
-  TRTAR_FN bool is_peer(uint32_t rank) const {
-    return rank < call_.world_size() && rank != call_.rank();
+  TRTAR_FN uint32_t own_box() const { return call_.rank() * TRTAR_SPAN_GRANULE; }
+
+  // The first box of an offset.
+  TRTAR_FN Packet* locate(uint32_t distance, uint32_t at) const {
+    const uint32_t within = at % TRTAR_SPAN_GRANULE;
+    return static_cast<Packet*>(call_.args.group.mail[distance]) + (bank_ + (at - within) * boxes_ + within);
   }
 
-  TRTAR_FN Packet* slot(uint32_t distance, uint32_t box, uint32_t at) const {
-    return static_cast<Packet*>(call_.args.group.mail[distance]) +
-           (bank_ + box * call_.args.span + at);
+  TRTAR_FN Packet* inbox(uint32_t box, uint32_t at) const {
+    return (Call::kOnePass ? first_boxes_[0] : locate(0, at)) + box * TRTAR_SPAN_GRANULE;
   }
 
-  TRTAR_FN void clear(uint32_t box, uint32_t at) const {
-    store_system(slot(0, box, at), {{kEmptyWord, kEmptyWord, kEmptyWord, kEmptyWord}});
-  }
-
-  const Call& call_;
-  uint32_t bank_ = 0;
+  Call& call_;
+  const uint32_t boxes_, first_;
+  uint32_t bank_;
+  // In a call of one pass, all addresses are worked out while the predecessor still runs.
+  Packet* first_boxes_[Call::kWidth];
 };
 
 }  // namespace trtar

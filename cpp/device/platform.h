@@ -20,17 +20,22 @@ struct alignas(16) Packet {
 #define TRTAR_COLD static __device__ __noinline__
 #define TRTAR_UNROLL _Pragma("unroll")
 #define TRTAR_NO_UNROLL _Pragma("unroll 1")
+#define TRTAR_WORDS(as, p) as(p.words[0]), as(p.words[1]), as(p.words[2]), as(p.words[3])
 
 namespace trtar {
 
 // About 0.3 ms of polling between two looks at the clock.
 constexpr uint32_t kPollsPerCheck = 1024;
+constexpr uint32_t kWarpLanes = 32, kFewestLanes = 32;
 
 TRTAR_FN uint32_t lane() { return threadIdx.x; }
 TRTAR_FN uint32_t lanes() { return blockDim.x; }
 TRTAR_FN uint32_t block() { return blockIdx.x; }
 TRTAR_FN uint32_t blocks() { return gridDim.x; }
 TRTAR_FN void block_sync() { __syncthreads(); }
+TRTAR_FN void warp_sync() { __syncwarp(); }
+// A block barrier that says whether `vote` holds on every lane.
+TRTAR_FN bool block_all(bool vote) { return __syncthreads_and(vote); }
 
 template <typename T>
 TRTAR_FN T& block_shared() {
@@ -53,10 +58,20 @@ TRTAR_FN uint64_t load_system(const uint64_t* from) {
 TRTAR_FN Packet load_system(const Packet* from) {
   Packet p;
   asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(p.words[0]), "=r"(p.words[1]), "=r"(p.words[2]), "=r"(p.words[3])
+               : TRTAR_WORDS("=r", p)
                : "l"(from)
                : "memory");
   return p;
+}
+
+// Predicated by hand: left to itself, the compiler branches round each load of a batch.
+TRTAR_FN void load_system_if(bool wanted, const Packet* from, Packet& p) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+      "  @p ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : TRTAR_WORDS("+r", p)
+      : "l"(from), "r"(uint32_t{wanted})
+      : "memory");
 }
 
 TRTAR_FN void store_system(uint32_t* to, uint32_t value) {
@@ -68,9 +83,14 @@ TRTAR_FN void store_system(uint64_t* to, uint64_t value) {
 }
 
 TRTAR_FN void store_system(Packet* to, const Packet& p) {
-  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(p.words[0]),
-               "r"(p.words[1]), "r"(p.words[2]), "r"(p.words[3])
+  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p)
                : "memory");
+}
+
+TRTAR_FN uint64_t acquire_system(const uint64_t* from) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
 }
 
 TRTAR_FN void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
@@ -98,19 +118,32 @@ TRTAR_FN void add_local(uint64_t* to, uint64_t amount) {
 // Sets the flag, and returns true to the one caller that found it clear.
 TRTAR_FN bool claim_local(uint32_t* flag) { return atomicExch(flag, 1) == 0; }
 
+// `kStreaming` makes the line the first to leave L2, so that a large tensor passes through without
+// evicting the workspace.
+template <bool kStreaming>
 TRTAR_FN Packet load_tensor(const Packet* from) {
   Packet p;
-  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(p.words[0]), "=r"(p.words[1]), "=r"(p.words[2]), "=r"(p.words[3])
-               : "l"(from)
-               : "memory");
+  if (kStreaming) {
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];" : TRTAR_WORDS("=r", p) : "l"(from) : "memory");
+  } else {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : TRTAR_WORDS("=r", p) : "l"(from) : "memory");
+  }
   return p;
 }
 
+template <bool kStreaming>
 TRTAR_FN void store_tensor(Packet* to, const Packet& p) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(p.words[0]),
-               "r"(p.words[1]), "r"(p.words[2]), "r"(p.words[3])
-               : "memory");
+  if (kStreaming) {
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p) : "memory");
+  } else {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p) : "memory");
+  }
+}
+
+// Has the value computed here, and not where it is first used.
+template <typename T>
+TRTAR_FN void compute_now(T*& pointer) {
+  asm volatile("" : "+l"(pointer));
 }
 
 TRTAR_FN uint64_t now_ns() {
@@ -134,6 +167,8 @@ TRTAR_FN void admit_successor() {
 #endif
 }
 
+TRTAR_FN uint32_t smaller(uint32_t a, uint32_t b) { return min(a, b); }
+TRTAR_FN uint32_t larger(uint32_t a, uint32_t b) { return max(a, b); }
 TRTAR_FN float as_float(uint32_t bits) { return __uint_as_float(bits); }
 TRTAR_FN uint32_t as_bits(float value) { return __float_as_uint(value); }
 
@@ -156,17 +191,22 @@ TRTAR_FN uint32_t as_bits(float value) { return __float_as_uint(value); }
 namespace trtar {
 
 constexpr uint32_t kPollsPerCheck = 16;
+constexpr uint32_t kWarpLanes = 1, kFewestLanes = 2;
 
 inline uint32_t lane() { return host::current.lane; }
 inline uint32_t lanes() { return host::current.lanes; }
 inline uint32_t block() { return host::current.block; }
 inline uint32_t blocks() { return host::current.blocks; }
-inline void block_sync() { host::current.state->sync(lanes()); }
+inline bool block_all(bool vote) { return host::current.state->all(lanes(), vote); }
+inline void block_sync() { block_all(true); }
+inline void warp_sync() {}
 
 template <typename T>
 T& block_shared() {
-  static_assert(sizeof(T) <= sizeof(host::BlockState::shared));
-  return *reinterpret_cast<T*>(host::current.state->shared);
+  // A kernel shares one word and one struct, which must not overlap.
+  constexpr size_t offset = sizeof(T) <= 8 ? 0 : 8;
+  static_assert(offset + sizeof(T) <= sizeof(host::BlockState::shared));
+  return *reinterpret_cast<T*>(host::current.state->shared + offset);
 }
 
 // ThreadSanitizer ignores fences, so here the accesses carry the ordering.
@@ -180,6 +220,7 @@ void store_system(Word* to, Word value) {
   __atomic_store_n(to, value, __ATOMIC_RELEASE);
 }
 
+inline uint64_t acquire_system(const uint64_t* from) { return load_system(from); }
 inline void fence_system() {}
 
 // Word by word, which is all that PTX promises of a vector.
@@ -187,6 +228,10 @@ inline Packet load_system(const Packet* from) {
   Packet p;
   for (int i = 0; i < 4; ++i) p.words[i] = load_system(&from->words[i]);
   return p;
+}
+
+inline void load_system_if(bool wanted, const Packet* from, Packet& p) {
+  if (wanted) p = load_system(from);
 }
 
 inline void store_system(Packet* to, const Packet& p) {
@@ -202,8 +247,18 @@ inline uint64_t fetch_add_local(uint64_t* to, uint64_t amount) {
 inline void add_local(uint64_t* to, uint64_t amount) { fetch_add_local(to, amount); }
 inline bool claim_local(uint32_t* flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_RELAXED); }
 
-inline Packet load_tensor(const Packet* from) { return *from; }
-inline void store_tensor(Packet* to, const Packet& p) { *to = p; }
+template <bool kStreaming>
+Packet load_tensor(const Packet* from) {
+  return *from;
+}
+
+template <bool kStreaming>
+void store_tensor(Packet* to, const Packet& p) {
+  *to = p;
+}
+
+template <typename T>
+void compute_now(T*&) {}
 
 inline uint64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -214,6 +269,9 @@ inline void relax() { sched_yield(); }
 
 inline void await_predecessor() {}
 inline void admit_successor() {}
+
+inline uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
+inline uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
 inline float as_float(uint32_t bits) {
   float value;

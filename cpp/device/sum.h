@@ -49,6 +49,12 @@ struct Widened {
     for (int i = 0; i < 4; ++i) T::widen(packet.words[i], &values[i * T::kPerWord]);
   }
 
+  TRTAR_FN void add(const Packet& packet) {
+    const Widened other(packet);
+    TRTAR_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] += other.values[i];
+  }
+
   TRTAR_FN Packet rounded() const {
     Packet packet;
     TRTAR_UNROLL
@@ -66,10 +72,7 @@ TRTAR_FN Packet sum(const Packet (&terms)[kWidth], uint32_t count = kWidth) {
   Widened<T> total(terms[0]);
   TRTAR_UNROLL
   for (uint32_t term = 1; term < kWidth; ++term) {
-    if (term >= count) break;
-    Widened<T> next(terms[term]);
-    TRTAR_UNROLL
-    for (int i = 0; i < total.kCount; ++i) total.values[i] += next.values[i];
+    if (term < count) total.add(terms[term]);
   }
   return total.rounded();
 }

@@ -1,21 +1,46 @@
-// A caller's buffer as an endless row of packets, whatever its alignment and length.
+// A caller's buffer as an endless row of packets: past its end, loads give zeros and stores vanish.
 #pragma once
 
 #include "device/platform.h"
 
 namespace trtar {
 
-class Tensor {
+// Aligned to a packet, a whole number of them long, and under 32 GiB: the usual case.
+template <bool kStreaming>
+class WholeTensor {
  public:
-  TRTAR_FN Tensor(const void* data, uint64_t bytes)
+  using Index = uint32_t;
+
+  TRTAR_FN WholeTensor(const void* data, uint64_t bytes)
+      : packets_(static_cast<Packet*>(const_cast<void*>(data))), count_(bytes / sizeof(Packet)) {}
+
+  TRTAR_FN Packet load(Index index) const { return load_if(true, index); }
+
+  TRTAR_FN Packet load_if(bool wanted, Index index) const {
+    return wanted & (index < count_) ? load_tensor<kStreaming>(packets_ + index) : Packet{};
+  }
+
+  TRTAR_FN void store(Index index, const Packet& p) const {
+    if (index < count_) store_tensor<kStreaming>(packets_ + index, p);
+  }
+
+ private:
+  Packet* packets_;
+  Index count_;
+};
+
+class AnyTensor {
+ public:
+  using Index = uint64_t;
+
+  TRTAR_FN AnyTensor(const void* data, uint64_t bytes)
       : data_(static_cast<char*>(const_cast<void*>(data))),
         bytes_(bytes),
         whole_packets_(reinterpret_cast<uintptr_t>(data) % sizeof(Packet) ? 0
                                                                           : bytes / sizeof(Packet)) {}
 
-  // Zeros past the end.
   TRTAR_FN Packet load(uint64_t index) const {
-    if (__builtin_expect(index < whole_packets_, 1)) return load_tensor(packets() + index);
+    if (__builtin_expect(index < whole_packets_, 1)) return load_tensor<false>(packets() + index);
     Packet p{};
     TRTAR_NO_UNROLL
     for (int i = pieces_in(index) - 1; i >= 0; --i) {
@@ -26,9 +51,10 @@ class Tensor {
     return p;
   }
 
-  // Drops what lies past the end.
+  TRTAR_FN Packet load_if(bool wanted, Index index) const { return wanted ? load(index) : Packet{}; }
+
   TRTAR_FN void store(uint64_t index, Packet p) const {
-    if (__builtin_expect(index < whole_packets_, 1)) return store_tensor(packets() + index, p);
+    if (__builtin_expect(index < whole_packets_, 1)) return store_tensor<false>(packets() + index, p);
     TRTAR_NO_UNROLL
     for (int i = 0, end = pieces_in(index); i < end; ++i) {
       pieces(index)[i] = static_cast<Piece>(p.words[0]);

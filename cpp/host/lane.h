@@ -9,12 +9,18 @@
 namespace trtar::host {
 
 struct BlockState {
-  void sync(uint32_t lanes) {
-    uint64_t everyone = (arrivals.fetch_add(1, std::memory_order_acq_rel) / lanes + 1) * lanes;
-    while (arrivals.load(std::memory_order_acquire) < everyone) sched_yield();
+  // A barrier that says whether every lane voted yes.
+  bool all(uint32_t lanes, bool vote) {
+    uint64_t barrier = passed.load(std::memory_order_relaxed);
+    if (!vote) vetoed[barrier % 2].store(barrier + 1, std::memory_order_relaxed);
+    if (arrivals.fetch_add(1, std::memory_order_acq_rel) % lanes == lanes - 1) {
+      passed.store(barrier + 1, std::memory_order_release);
+    }
+    while (passed.load(std::memory_order_acquire) == barrier) sched_yield();
+    return vetoed[barrier % 2].load(std::memory_order_relaxed) != barrier + 1;
   }
 
-  std::atomic<uint64_t> arrivals{0};
+  std::atomic<uint64_t> arrivals{0}, passed{0}, vetoed[2]{};
   alignas(16) unsigned char shared[256];
 };
 

@@ -51,6 +51,12 @@ nv::ILayer* add_layer(nv::INetworkDefinition& network, nv::ITensor* input,
 
 void pin_types(nv::INetworkDefinition&, nv::IBuilderConfig&, nv::DataType) {}
 
+size_t memory_bytes(const nv::ICudaEngine& engine) { return engine.getDeviceMemorySizeV2(); }
+
+nv::IExecutionContext* create_bare_context(nv::ICudaEngine& engine) {
+  return engine.createExecutionContext(nv::ExecutionContextAllocationStrategy::kUSER_MANAGED);
+}
+
 #else
 
 constexpr auto kNetworkFlag = nv::NetworkDefinitionCreationFlag::kEXPLICIT_BATCH;
@@ -72,6 +78,12 @@ void pin_types(nv::INetworkDefinition& network, nv::IBuilderConfig& config, nv::
     network.getLayer(i)->setOutputType(0, type);
   }
   network.getOutput(0)->setType(type);
+}
+
+size_t memory_bytes(const nv::ICudaEngine& engine) { return engine.getDeviceMemorySize(); }
+
+nv::IExecutionContext* create_bare_context(nv::ICudaEngine& engine) {
+  return engine.createExecutionContextWithoutDeviceMemory();
 }
 
 #endif
@@ -128,11 +140,17 @@ trtar_engine* trtar_engine_load(trtar_bytes plan) try {
   loaded->runtime = create<nv::IRuntime>("createInferRuntime_INTERNAL");
   if (!loaded->runtime) return nullptr;
   loaded->engine.reset(loaded->runtime->deserializeCudaEngine(plan.data, plan.size));
-  if (!loaded->engine) return nullptr;
-  loaded->context.reset(loaded->engine->createExecutionContext());
-  return loaded->context ? loaded.release() : nullptr;
+  return loaded->engine ? loaded.release() : nullptr;
 } catch (const std::bad_alloc&) {
   return nullptr;
+}
+
+size_t trtar_engine_memory_bytes(const trtar_engine* engine) { return memory_bytes(*engine->engine); }
+
+bool trtar_engine_create_context(trtar_engine* engine, void* memory) {
+  engine->context.reset(create_bare_context(*engine->engine));
+  if (engine->context) engine->context->setDeviceMemory(memory);
+  return engine->context != nullptr;
 }
 
 bool trtar_engine_resize(trtar_engine* engine, int64_t elements) {

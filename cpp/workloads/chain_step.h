@@ -21,7 +21,7 @@ TRTAR_FN uint32_t chain_salt(uint32_t layer, uint32_t rank, uint32_t column) {
 template <typename T>
 TRTAR_FN void chain_step(const trtar_step_args& args) {
   const uint64_t bytes = args.count * (4 / T::kPerWord);
-  const Tensor input(args.input, bytes), output(args.output, bytes);
+  const AnyTensor input(args.input, bytes), output(args.output, bytes);
   for (uint64_t index = block() * lanes() + lane(); index * sizeof(Packet) < bytes;
        index += blocks() * lanes()) {
     Widened<T> packet(input.load(index));
@@ -36,5 +36,8 @@ TRTAR_FN void chain_step(const trtar_step_args& args) {
     output.store(index, packet.rounded());
   }
 }
+
+// What a layer costs before it does anything.
+TRTAR_FN void do_nothing(const trtar_step_args&) {}
 
 }  // namespace trtar

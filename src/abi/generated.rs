@@ -26,10 +26,15 @@ unsafe extern "C" {
     ) -> bool;
 }
 pub const TRTAR_MAX_RANKS: _bindgen_ty_1 = 8;
-pub const TRTAR_MAX_LANES: _bindgen_ty_1 = 256;
-pub const TRTAR_BLOCKS_PER_MULTIPROCESSOR: _bindgen_ty_1 = 4;
+pub const TRTAR_MAX_LANES: _bindgen_ty_1 = 128;
+pub const TRTAR_BLOCKS_PER_MULTIPROCESSOR: _bindgen_ty_1 = 8;
+pub const TRTAR_MAX_WORKERS: _bindgen_ty_1 = 1024;
 pub const TRTAR_PACKET_BYTES: _bindgen_ty_1 = 16;
+pub const TRTAR_SPAN_GRANULE: _bindgen_ty_1 = 32;
+pub const TRTAR_TILE_GRANULE: _bindgen_ty_1 = 128;
 pub const TRTAR_MAIL_BANKS: _bindgen_ty_1 = 4;
+pub const TRTAR_STAGE_BANKS: _bindgen_ty_1 = 2;
+pub const TRTAR_CALL_WEIGHT: _bindgen_ty_1 = 65536;
 pub const TRTAR_HEADER_PAYLOAD_BITS: _bindgen_ty_1 = 48;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub const TRTAR_FAULT_NONE: _bindgen_ty_2 = 0;
@@ -51,6 +56,33 @@ const _: () = {
         [::std::mem::offset_of!(trtar_signature, words) - 0usize];
 };
 #[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct trtar_offer {
+    pub input: u64,
+    pub output: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_offer"][::std::mem::size_of::<trtar_offer>() - 16usize];
+    ["Alignment of trtar_offer"][::std::mem::align_of::<trtar_offer>() - 8usize];
+    ["Offset of field: trtar_offer::input"][::std::mem::offset_of!(trtar_offer, input) - 0usize];
+    ["Offset of field: trtar_offer::output"][::std::mem::offset_of!(trtar_offer, output) - 8usize];
+};
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct trtar_header {
+    pub signature: trtar_signature,
+    pub offer: trtar_offer,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_header"][::std::mem::size_of::<trtar_header>() - 32usize];
+    ["Alignment of trtar_header"][::std::mem::align_of::<trtar_header>() - 8usize];
+    ["Offset of field: trtar_header::signature"]
+        [::std::mem::offset_of!(trtar_header, signature) - 0usize];
+    ["Offset of field: trtar_header::offer"][::std::mem::offset_of!(trtar_header, offer) - 16usize];
+};
+#[repr(C)]
 #[repr(align(128))]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_control {
@@ -60,15 +92,18 @@ pub struct trtar_control {
     pub __bindgen_padding_1: [u32; 30usize],
     pub failed: u32,
     pub judging: u32,
-    pub __bindgen_padding_2: [u64; 15usize],
-    pub headers: [[trtar_signature; 8usize]; 2usize],
+    pub direct_calls: u64,
+    pub __bindgen_padding_2: [u64; 14usize],
+    pub headers: [[trtar_header; 8usize]; 2usize],
     pub verdicts: [u32; 8usize],
     pub waits_for: [[u32; 8usize]; 8usize],
     pub probes: [u32; 8usize],
+    pub __bindgen_padding_3: [u64; 8usize],
+    pub barriers: [[u64; 8usize]; 1024usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_control"][::std::mem::size_of::<trtar_control>() - 1024usize];
+    ["Size of trtar_control"][::std::mem::size_of::<trtar_control>() - 66816usize];
     ["Alignment of trtar_control"][::std::mem::align_of::<trtar_control>() - 128usize];
     ["Offset of field: trtar_control::started"]
         [::std::mem::offset_of!(trtar_control, started) - 0usize];
@@ -78,14 +113,18 @@ const _: () = {
         [::std::mem::offset_of!(trtar_control, failed) - 256usize];
     ["Offset of field: trtar_control::judging"]
         [::std::mem::offset_of!(trtar_control, judging) - 260usize];
+    ["Offset of field: trtar_control::direct_calls"]
+        [::std::mem::offset_of!(trtar_control, direct_calls) - 264usize];
     ["Offset of field: trtar_control::headers"]
         [::std::mem::offset_of!(trtar_control, headers) - 384usize];
     ["Offset of field: trtar_control::verdicts"]
-        [::std::mem::offset_of!(trtar_control, verdicts) - 640usize];
+        [::std::mem::offset_of!(trtar_control, verdicts) - 896usize];
     ["Offset of field: trtar_control::waits_for"]
-        [::std::mem::offset_of!(trtar_control, waits_for) - 672usize];
+        [::std::mem::offset_of!(trtar_control, waits_for) - 928usize];
     ["Offset of field: trtar_control::probes"]
-        [::std::mem::offset_of!(trtar_control, probes) - 928usize];
+        [::std::mem::offset_of!(trtar_control, probes) - 1184usize];
+    ["Offset of field: trtar_control::barriers"]
+        [::std::mem::offset_of!(trtar_control, barriers) - 1280usize];
 };
 impl Default for trtar_control {
     fn default() -> Self {
@@ -125,28 +164,33 @@ const _: () = {
 pub struct trtar_group {
     pub rank: u32,
     pub world_size: u32,
-    pub bank_packets: u32,
+    pub mail_bank_packets: u32,
+    pub stage_place_packets: u32,
     pub mail: [*mut ::std::os::raw::c_void; 8usize],
+    pub stage: [*mut ::std::os::raw::c_void; 8usize],
     pub controls: [*mut trtar_control; 8usize],
     pub report: *mut trtar_report,
     pub timeout_ns: u64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_group"][::std::mem::size_of::<trtar_group>() - 160usize];
+    ["Size of trtar_group"][::std::mem::size_of::<trtar_group>() - 224usize];
     ["Alignment of trtar_group"][::std::mem::align_of::<trtar_group>() - 8usize];
     ["Offset of field: trtar_group::rank"][::std::mem::offset_of!(trtar_group, rank) - 0usize];
     ["Offset of field: trtar_group::world_size"]
         [::std::mem::offset_of!(trtar_group, world_size) - 4usize];
-    ["Offset of field: trtar_group::bank_packets"]
-        [::std::mem::offset_of!(trtar_group, bank_packets) - 8usize];
+    ["Offset of field: trtar_group::mail_bank_packets"]
+        [::std::mem::offset_of!(trtar_group, mail_bank_packets) - 8usize];
+    ["Offset of field: trtar_group::stage_place_packets"]
+        [::std::mem::offset_of!(trtar_group, stage_place_packets) - 12usize];
     ["Offset of field: trtar_group::mail"][::std::mem::offset_of!(trtar_group, mail) - 16usize];
+    ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 80usize];
     ["Offset of field: trtar_group::controls"]
-        [::std::mem::offset_of!(trtar_group, controls) - 80usize];
+        [::std::mem::offset_of!(trtar_group, controls) - 144usize];
     ["Offset of field: trtar_group::report"]
-        [::std::mem::offset_of!(trtar_group, report) - 144usize];
+        [::std::mem::offset_of!(trtar_group, report) - 208usize];
     ["Offset of field: trtar_group::timeout_ns"]
-        [::std::mem::offset_of!(trtar_group, timeout_ns) - 152usize];
+        [::std::mem::offset_of!(trtar_group, timeout_ns) - 216usize];
 };
 impl Default for trtar_group {
     fn default() -> Self {
@@ -166,12 +210,14 @@ pub struct trtar_call_args {
     pub span: u32,
     pub rounds: u32,
     pub admit_successor: u32,
+    pub one_pass: u32,
     pub signature: trtar_signature,
     pub group: trtar_group,
+    pub offers: [trtar_offer; 8usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_call_args"][::std::mem::size_of::<trtar_call_args>() - 216usize];
+    ["Size of trtar_call_args"][::std::mem::size_of::<trtar_call_args>() - 408usize];
     ["Alignment of trtar_call_args"][::std::mem::align_of::<trtar_call_args>() - 8usize];
     ["Offset of field: trtar_call_args::input"]
         [::std::mem::offset_of!(trtar_call_args, input) - 0usize];
@@ -185,10 +231,14 @@ const _: () = {
         [::std::mem::offset_of!(trtar_call_args, rounds) - 28usize];
     ["Offset of field: trtar_call_args::admit_successor"]
         [::std::mem::offset_of!(trtar_call_args, admit_successor) - 32usize];
+    ["Offset of field: trtar_call_args::one_pass"]
+        [::std::mem::offset_of!(trtar_call_args, one_pass) - 36usize];
     ["Offset of field: trtar_call_args::signature"]
         [::std::mem::offset_of!(trtar_call_args, signature) - 40usize];
     ["Offset of field: trtar_call_args::group"]
         [::std::mem::offset_of!(trtar_call_args, group) - 56usize];
+    ["Offset of field: trtar_call_args::offers"]
+        [::std::mem::offset_of!(trtar_call_args, offers) - 280usize];
 };
 impl Default for trtar_call_args {
     fn default() -> Self {
@@ -514,6 +564,15 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn trtar_engine_load(plan: trtar_bytes) -> *mut trtar_engine;
+}
+unsafe extern "C" {
+    pub fn trtar_engine_memory_bytes(engine: *const trtar_engine) -> usize;
+}
+unsafe extern "C" {
+    pub fn trtar_engine_create_context(
+        engine: *mut trtar_engine,
+        memory: *mut ::std::os::raw::c_void,
+    ) -> bool;
 }
 unsafe extern "C" {
     pub fn trtar_engine_resize(engine: *mut trtar_engine, elements: i64) -> bool;

@@ -1,10 +1,13 @@
 //! The `trt-allreduce` command.
 
+mod bench;
 mod chain;
 mod job;
 mod output;
 mod rank;
 mod spawn;
+mod timing;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -18,6 +21,11 @@ use crate::error::{Error, ErrorKind};
 enum Command {
     /// Build, run, verify and time an engine of chained AllReduce layers
     Chain(chain::Args),
+    /// Time a collective over a range of sizes, as nccl-tests does
+    #[command(subcommand)]
+    Bench(bench::Collective),
+    /// Measure this node, and save the thresholds that `auto` then uses
+    Tune(tune::Args),
 }
 
 /// How a run ended. The values are the exit codes.
@@ -41,6 +49,8 @@ pub fn main() -> ExitCode {
     crate::plugin::forward_tracing();
     let outcome = match command {
         Command::Chain(args) => chain::run(&args),
+        Command::Bench(bench::Collective::AllReduce(args)) => bench::run(&args),
+        Command::Tune(args) => tune::run(&args),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| Outcome::report(&error)) as u8)
 }

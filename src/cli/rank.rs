@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::output;
 use crate::bootstrap::{Limit, Member, Mesh};
+use crate::device::Memory;
 use crate::error::{Error, Result};
 use crate::workspace::Sharing;
 use crate::{Communicator, DeviceKind, Options, Stream};
@@ -95,6 +96,15 @@ impl Rank {
         };
         let ranks = self.comm.world_size();
         self.note(format_args!("{ranks} rank{} on {place}", if ranks == 1 { "" } else { "s" }));
+    }
+
+    /// Collective if `registered`.
+    pub fn allocate(&self, bytes: usize, registered: bool) -> Result<Arc<Memory>> {
+        if registered {
+            self.comm.allocate_bytes(bytes)
+        } else {
+            Memory::allocate(self.comm.device(), bytes).map(Arc::new)
+        }
     }
 
     pub fn gather<T: Serialize + DeserializeOwned>(&mut self, own: T) -> Result<Vec<T>> {

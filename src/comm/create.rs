@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::options::Options;
 use super::status::Report;
-use super::{Communicator, Inner};
+use super::{Communicator, Inner, tuning};
 use crate::abi::trtar_group;
 use crate::bootstrap::{Launcher, Member, Mesh, UniqueId};
 use crate::device::Device;
@@ -71,14 +71,26 @@ impl Communicator {
     }
 
     pub(crate) fn join(device: &Device, member: Member, options: &Options) -> Result<Self> {
-        let workspace = Mesh::join(member, options.limit()?)
-            .and_then(|mesh| Workspace::create(device, mesh, options.workspace_bytes))
-            .map_err(|error| error.context(format!("setting up group {:?}", options.name)))?;
+        let joined = Self::set_up(device, member, options);
+        joined.map_err(|error| error.context(format!("setting up group {:?}", options.name)))
+    }
+
+    fn set_up(device: &Device, member: Member, options: &Options) -> Result<Self> {
+        let mesh = Mesh::join(member, options.limit()?)?;
+        let terms = vec![("option allow_inexact".into(), options.allow_inexact.to_string())];
+        let workspace = Workspace::create(device, mesh, options.workspace_bytes, terms)?;
+        let link = workspace.link()?;
+        let table = options.tuning_table.as_deref().filter(|_| member.rank == 0);
+        let mut thresholds = tuning::agree(&workspace, link, table)?;
+        thresholds.ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
+
         let timeout_ns = options.timeout.as_nanos().try_into().unwrap_or(u64::MAX);
         let communicator = Self(Arc::new(Inner {
             options: options.clone(),
             group: trtar_group { timeout_ns, ..workspace.group() },
             fabric: workspace.fabric(),
+            link,
+            thresholds,
             // SAFETY: the view and the workspace live and die together.
             report: unsafe { Report::new(workspace.report()) },
             failure_was_seen: false.into(),

@@ -4,7 +4,9 @@ mod binding;
 mod call;
 mod create;
 mod options;
+mod registered;
 mod status;
+mod tuning;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -15,12 +17,15 @@ pub(crate) use self::binding::bound_to;
 pub use self::call::AllReduce;
 pub(crate) use self::options::timeout_from_seconds;
 pub use self::options::{DEFAULT_GROUP, Options};
+pub use self::registered::CallCounts;
 use self::status::Report;
+pub(crate) use self::tuning::read_table;
 use crate::abi::{trtar_call_args, trtar_group};
 use crate::device::{Buffer, Device, Kernel, RawStream, Stream};
 use crate::dtype::Element;
 use crate::error::{Error, Result, bail};
-use crate::select::{self, Fabric};
+use crate::layout::PACKET_BYTES;
+use crate::select::{self, Algorithm, Fabric, Link, Thresholds};
 use crate::strategy::Strategy;
 use crate::workspace::{Sharing, Workspace};
 
@@ -35,6 +40,8 @@ struct Inner {
     options: Options,
     group: trtar_group,
     fabric: Fabric,
+    link: Link,
+    thresholds: Thresholds,
     report: Report,
     failure_was_seen: AtomicBool,
     workspace: Workspace,
@@ -122,10 +129,29 @@ impl Communicator {
         output: *mut c_void,
         stream: RawStream,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_under(&self.0.thresholds, call, input, output, stream) }
+    }
+
+    /// As `enqueue`, under thresholds that must be the same on every rank.
+    pub(crate) unsafe fn enqueue_under(
+        &self,
+        thresholds: &Thresholds,
+        call: AllReduce,
+        input: *const c_void,
+        output: *mut c_void,
+        stream: RawStream,
+    ) -> Result<()> {
         self.status()?;
-        let Inner { group, fabric, .. } = *self.0;
+        let Inner { group, fabric, workspace, .. } = &*self.0;
         let bytes = call.validate(input, output)?;
-        let schedule = select::schedule(&fabric, call.strategy, bytes);
+        let algorithm = thresholds.algorithm(call.strategy, group.world_size, bytes);
+        let schedule = select::schedule(fabric, algorithm, bytes);
+        let may_offer = algorithm != Algorithm::Ring
+            && thresholds.goes_direct(call.strategy, group.world_size, bytes);
+        let offers = may_offer
+            .then(|| workspace.offers(input as usize, output as usize, bytes as usize))
+            .flatten();
         let args = trtar_call_args {
             input,
             output,
@@ -133,10 +159,17 @@ impl Communicator {
             span: schedule.span,
             rounds: schedule.rounds,
             admit_successor: schedule.grid.dependent.into(),
+            one_pass: (schedule.is_one_pass() && offers.is_none()).into(),
             signature: call.signature(),
-            group,
+            group: *group,
+            offers: offers.unwrap_or_default(),
         };
-        let kernel = Kernel::all_reduce(schedule.algorithm, call.dtype, group.world_size);
+        // The faster builds count packets in 32 bits, with room for a last round's padding.
+        let whole = (input as usize | output as usize | bytes as usize)
+            .is_multiple_of(PACKET_BYTES)
+            && bytes < 32 << 30;
+        let ranks = Some(group.world_size).filter(|&ranks| whole && ranks > 1);
+        let kernel = Kernel::AllReduce { algorithm, dtype: call.dtype, ranks };
         // SAFETY: the caller's promise, and the workspace waits for the device when dropped.
         unsafe { self.device().launch(kernel, schedule.grid, &args, stream) }
     }
@@ -163,6 +196,10 @@ impl Communicator {
     pub fn abort(&self) {
         self.0.report.request_abort();
         self.0.failure_was_seen.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn link(&self) -> Link {
+        self.0.link
     }
 
     pub(crate) fn sharing(&self) -> Sharing {

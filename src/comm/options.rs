@@ -1,9 +1,11 @@
 //! A communicator's settings.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use super::tuning::default_table_path;
 use crate::bootstrap::Limit;
 use crate::error::{Result, bail, error};
 
@@ -21,6 +23,11 @@ pub struct Options {
     /// Device memory a rank, the same on all ranks. Larger tensors stream through it. 64 MiB by
     /// default.
     pub workspace_bytes: usize,
+    /// Lets `auto` choose the ring, which rounds at every hop. The same on all ranks. Off by default.
+    pub allow_inexact: bool,
+    /// The table that `trt-allreduce tune` saved, which need not exist. Only rank 0's is read. By
+    /// default `TRTAR_TUNING`, else `~/.config/trt-allreduce/tuning.json`.
+    pub tuning_table: Option<PathBuf>,
     /// Setting this flag ends set-up early. After set-up, use
     /// [`Communicator::abort`](crate::Communicator::abort).
     pub abort_setup: Option<Arc<AtomicBool>>,
@@ -32,13 +39,16 @@ impl Default for Options {
             name: DEFAULT_GROUP.into(),
             timeout: Duration::from_secs(60),
             workspace_bytes: 64 << 20,
+            allow_inexact: false,
+            tuning_table: default_table_path(),
             abort_setup: None,
         }
     }
 }
 
 impl Options {
-    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds) and `TRTAR_WORKSPACE_MIB`.
+    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds), `TRTAR_WORKSPACE_MIB` and
+    /// `TRTAR_ALLOW_INEXACT` (0 or 1).
     pub fn from_env() -> Result<Self> {
         let mut options = Self::default();
         if let Some(seconds) = variable("TRTAR_TIMEOUT")? {
@@ -48,6 +58,7 @@ impl Options {
         if let Some(mebibytes) = variable::<usize>("TRTAR_WORKSPACE_MIB")? {
             options.workspace_bytes = mebibytes.saturating_mul(1 << 20);
         }
+        options.allow_inexact = variable::<u8>("TRTAR_ALLOW_INEXACT")?.is_some_and(|on| on != 0);
         Ok(options)
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::kernel::Kernel;
 use crate::error::Result;
-use crate::select::Grid;
+use crate::select::{Grid, Link};
 
 /// Where kernels run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +55,7 @@ pub(crate) struct DeviceInfo {
     /// How many of our blocks the device holds at once.
     pub resident_blocks: u32,
     pub max_lanes: u32,
+    pub min_lanes: u32,
     /// Whether kernels of different processes run side by side, rather than in time slices.
     pub concurrent_processes: bool,
 }
@@ -84,6 +85,7 @@ pub(super) trait Stopwatch: Send {
 
 pub(super) trait Backend: Any + Send + Sync {
     fn info(&self) -> &DeviceInfo;
+    fn link_to(&self, peer: &DeviceInfo) -> Result<Link>;
 
     fn allocate(&self, bytes: usize) -> Result<usize>;
     fn allocate_pinned(&self, bytes: usize) -> Result<usize>;

@@ -8,7 +8,7 @@ use super::cuda::{self, Cuda};
 use super::host::Host;
 use super::kernel::Kernel;
 use crate::error::Result;
-use crate::select::Grid;
+use crate::select::{Grid, Link};
 
 /// A GPU context with our kernels loaded, or the host device. Clones are the same device.
 ///
@@ -49,6 +49,10 @@ impl Device {
 
     pub(crate) fn info(&self) -> &DeviceInfo {
         self.0.info()
+    }
+
+    pub(crate) fn link_to(&self, peer: &DeviceInfo) -> Result<Link> {
+        self.0.link_to(peer)
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

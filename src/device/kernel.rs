@@ -1,31 +1,35 @@
-//! The kernels of `cpp/kernels.cu`, by name and by their place in a device's table.
+//! The kernels of `cpp/kernels.cu`.
 
 use std::ffi::CString;
 
+use crate::abi::TRTAR_MAX_RANKS;
 use crate::dtype::DType;
 use crate::select::Algorithm;
 
-/// The most ranks that each build of a kernel serves.
-const WIDTHS: [u32; 3] = [2, 4, 8];
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
-    AllReduce { algorithm: Algorithm, dtype: DType, width: u32 },
+    /// With `ranks`, the build for whole tensors on that many. Without, the one that takes anything.
+    AllReduce {
+        algorithm: Algorithm,
+        dtype: DType,
+        ranks: Option<u32>,
+    },
     ChainStep(DType),
     Probe,
+    Empty,
 }
 
 impl Kernel {
-    pub fn all_reduce(algorithm: Algorithm, dtype: DType, world_size: u32) -> Self {
-        Self::AllReduce { algorithm, dtype, width: world_size.next_power_of_two().max(2) }
-    }
-
     pub fn all() -> Vec<Self> {
-        let mut all = vec![Self::Probe];
+        let mut all = vec![Self::Probe, Self::Empty];
         for &dtype in DType::ALL {
             all.push(Self::ChainStep(dtype));
-            for algorithm in Algorithm::ALL {
-                all.extend(WIDTHS.map(|width| Self::AllReduce { algorithm, dtype, width }));
+            for ranks in (2..=TRTAR_MAX_RANKS).map(Some).chain([None]) {
+                all.extend(Algorithm::ALL.map(|algorithm| Self::AllReduce {
+                    algorithm,
+                    dtype,
+                    ranks,
+                }));
             }
         }
         all
@@ -33,13 +37,12 @@ impl Kernel {
 
     pub fn symbol(self) -> CString {
         let name = match self {
-            Self::AllReduce { algorithm, dtype, width } => match algorithm {
-                Algorithm::OneShot => format!("oneshot_{dtype}_{width}"),
-                Algorithm::TwoShot => format!("twoshot_{dtype}_{width}"),
-                Algorithm::Ring => format!("ring_{dtype}"),
-            },
+            Self::AllReduce { algorithm, dtype, ranks } => {
+                format!("{algorithm:?}_{dtype}_{}", ranks.unwrap_or(0)).to_lowercase()
+            }
             Self::ChainStep(dtype) => format!("chain_step_{dtype}"),
             Self::Probe => "probe".into(),
+            Self::Empty => "empty".into(),
         };
         CString::new(format!("trtar_{name}")).unwrap_or_default()
     }

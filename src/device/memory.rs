@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::backend::{DeviceInfo, Origin};
 use super::handle::Device;
@@ -15,13 +16,18 @@ pub(crate) struct Memory {
     device: Device,
     address: usize,
     bytes: usize,
-    origin: Origin,
+    owner: Owner,
+}
+
+enum Owner {
+    Itself(Origin),
+    Other { _kept_alive: Arc<Memory> },
 }
 
 impl Memory {
     pub fn allocate(device: &Device, bytes: usize) -> Result<Self> {
         let address = device.0.allocate(bytes.max(1))?;
-        Ok(Self { device: device.clone(), address, bytes, origin: Origin::Device })
+        Ok(Self { device: device.clone(), address, bytes, owner: Owner::Itself(Origin::Device) })
     }
 
     /// Zeroed host memory that kernels reach at the same address.
@@ -29,7 +35,7 @@ impl Memory {
         let address = device.0.allocate_pinned(bytes)?;
         // SAFETY: fresh host memory of that size.
         unsafe { std::ptr::write_bytes(address as *mut u8, 0, bytes) };
-        Ok(Self { device: device.clone(), address, bytes, origin: Origin::Pinned })
+        Ok(Self { device: device.clone(), address, bytes, owner: Owner::Itself(Origin::Pinned) })
     }
 
     pub fn import(
@@ -39,7 +45,21 @@ impl Memory {
         bytes: usize,
     ) -> Result<Self> {
         let address = device.0.import(owner, handle)?;
-        Ok(Self { device: device.clone(), address, bytes, origin: Origin::Imported })
+        Ok(Self { device: device.clone(), address, bytes, owner: Owner::Itself(Origin::Imported) })
+    }
+
+    /// The same memory under a handle of its own, so that its holders can be counted.
+    pub fn view(of: &Arc<Self>) -> Self {
+        let owner = Owner::Other { _kept_alive: of.clone() };
+        Self { device: of.device.clone(), address: of.address, bytes: of.bytes, owner }
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn export(&self) -> Result<Vec<u8>> {
@@ -112,17 +132,18 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        let Owner::Itself(origin) = self.owner else { return };
         if let Err(error) = self.device.wait_for_all() {
             tracing::debug!("freeing memory of a device that has failed: {error}");
         }
         // SAFETY: it is ours, and the device is idle or dead.
-        unsafe { self.device.0.release(self.address, self.origin) };
+        unsafe { self.device.0.release(self.address, origin) };
     }
 }
 
 /// An array on a device. Dropping it waits for the device.
 pub struct Buffer<T> {
-    memory: Memory,
+    memory: Arc<Memory>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -130,9 +151,17 @@ pub struct Buffer<T> {
 impl<T: Element> Buffer<T> {
     /// `len` zeros on the stream's device.
     pub fn zeroed(len: usize, stream: &Stream) -> Result<Self> {
+        Self::zeroed_in(len, stream, |bytes| Memory::allocate(stream.device(), bytes).map(Arc::new))
+    }
+
+    pub(crate) fn zeroed_in(
+        len: usize,
+        stream: &Stream,
+        allocate: impl FnOnce(usize) -> Result<Arc<Memory>>,
+    ) -> Result<Self> {
         let bytes = len.checked_mul(size_of::<T>());
         let bytes = bytes.ok_or_else(|| error!(InvalidArgument, "{len} elements are too many"))?;
-        let memory = Memory::allocate(stream.device(), bytes)?;
+        let memory = allocate(bytes)?;
         memory.fill(0..bytes, 0, stream)?;
         stream.synchronize()?;
         Ok(Self { memory, len, element: PhantomData })

@@ -14,7 +14,7 @@ use crate::error::lock;
 const GRACE: Duration = Duration::from_secs(1);
 
 struct Grave {
-    _memory: Arc<Memory>,
+    _memory: Vec<Arc<Memory>>,
     mesh: Mesh,
     still_mapping: Vec<usize>,
 }
@@ -29,7 +29,7 @@ impl Grave {
 }
 
 /// Ranks of this process need no watching: they hold the memory by reference count.
-pub(super) fn bury(memory: Arc<Memory>, mut mesh: Mesh, remote_ranks: Vec<usize>) {
+pub(super) fn bury(memory: Vec<Arc<Memory>>, mut mesh: Mesh, remote_ranks: Vec<usize>) {
     mesh.leave();
     let mut grave = Grave { _memory: memory, mesh, still_mapping: remote_ranks };
     let start = Instant::now();

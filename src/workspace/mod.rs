@@ -2,18 +2,23 @@
 
 mod graveyard;
 mod neighbours;
+mod registered;
 mod self_test;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::neighbours::Card;
 pub(crate) use self::neighbours::Sharing;
-use self::neighbours::{Card, Locator};
-use crate::abi::{trtar_group, trtar_report};
+use self::registered::{Offers, Regions};
+use crate::abi::{TRTAR_CALL_WEIGHT, trtar_group, trtar_report};
 use crate::bootstrap::Mesh;
 use crate::device::{Device, Memory, Stream};
-use crate::error::Result;
+use crate::error::{Result, error, lock};
 use crate::layout::Layout;
-use crate::select::Fabric;
+use crate::select::{Fabric, Link};
 
 pub(crate) struct Workspace {
     layout: Layout,
@@ -22,32 +27,54 @@ pub(crate) struct Workspace {
     /// Every rank's memory as this rank addresses it, by rank. Empty until mapped.
     mapped: Vec<Arc<Memory>>,
     own: Arc<Memory>,
+    regions: Regions,
     report: Memory,
     /// Taken on drop.
-    mesh: Option<Mesh>,
+    mesh: Mutex<Option<Mesh>>,
 }
 
 impl Workspace {
-    /// Collective. If a step fails on one rank, it fails on all.
-    pub fn create(device: &Device, mut mesh: Mesh, bytes: usize) -> Result<Self> {
+    /// Collective. If a step fails on one rank, it fails on all. `terms` are settings by name that
+    /// must be the same on all.
+    pub fn create(
+        device: &Device,
+        mut mesh: Mesh,
+        bytes: usize,
+        terms: Vec<(String, String)>,
+    ) -> Result<Self> {
         graveyard::sweep();
-        let prepared = Self::allocate(device, bytes);
-        let card = prepared.as_ref().map_err(Clone::clone).and_then(|_| Card::new(device, bytes));
+        let prepared = Self::allocate(device, bytes, mesh.member().world_size);
+        let card =
+            prepared.as_ref().map_err(Clone::clone).and_then(|_| Card::new(device, bytes, terms));
         let cards = mesh.all_gather("allocating workspaces", card)?;
         let (layout, own, report, stream) = prepared?;
         neighbours::check_agreement(&cards)?;
 
-        let (rank, own) = (mesh.member().rank, Arc::new(own));
-        let mut workspace =
-            Self { layout, rank, cards, mapped: Vec::new(), own, report, mesh: None };
-        let connected = workspace.connect(&mut mesh, &stream);
-        workspace.mesh = Some(mesh);
-        connected.map(|()| workspace)
+        let mut workspace = Self {
+            layout,
+            rank: mesh.member().rank,
+            cards,
+            mapped: Vec::new(),
+            own: Arc::new(own),
+            regions: Regions::default(),
+            report,
+            mesh: Mutex::new(Some(mesh)),
+        };
+        let own = Ok(workspace.own.clone());
+        workspace.mapped =
+            workspace.with_mesh(|mesh| neighbours::map_all(own, &workspace.cards, mesh))?;
+        workspace
+            .with_mesh(|mesh| self_test::run(&workspace.group(), &workspace.own, mesh, &stream))?;
+        Ok(workspace)
     }
 
     /// The memory is cleared, and that is waited for, before any peer learns of it.
-    fn allocate(device: &Device, bytes: usize) -> Result<(Layout, Memory, Memory, Stream)> {
-        let layout = Layout::new(bytes)?;
+    fn allocate(
+        device: &Device,
+        bytes: usize,
+        world_size: usize,
+    ) -> Result<(Layout, Memory, Memory, Stream)> {
+        let layout = Layout::new(bytes, world_size)?;
         let stream = Stream::new(device)?;
         let own = Memory::allocate(device, layout.bytes())?;
         own.fill(layout.control(), 0, &stream)?;
@@ -56,17 +83,37 @@ impl Workspace {
         Ok((layout, own, Memory::pinned(device, size_of::<trtar_report>())?, stream))
     }
 
-    fn connect(&mut self, mesh: &mut Mesh, stream: &Stream) -> Result<()> {
-        let export = self.remote_ranks().next().is_some();
-        let locators =
-            mesh.all_gather("exchanging handles", Locator::publish(&self.own, export))?;
-        let mapped = locators.iter().zip(&self.cards).enumerate().map(|(rank, (locator, card))| {
-            let memory = locator.open(self.device(), card, self.layout.bytes());
-            memory.map_err(|error| error.context(format!("mapping the memory of rank {rank}")))
-        });
-        let mapped = mapped.collect::<Result<_>>().map(|mapped| self.mapped = mapped);
-        mesh.all_gather("mapping workspaces", mapped)?;
-        self_test::run(&self.group(), &self.own, &self.layout, mesh, stream)
+    fn with_mesh<T>(&self, body: impl FnOnce(&mut Mesh) -> Result<T>) -> Result<T> {
+        body(lock(&self.mesh).as_mut().ok_or_else(|| error!(Internal, "the group has been left"))?)
+    }
+
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        step: &str,
+        own: Result<T>,
+    ) -> Result<Vec<T>> {
+        self.with_mesh(|mesh| mesh.all_gather(step, own))
+    }
+
+    /// Collective.
+    pub fn allocate_registered(&self, bytes: usize) -> Result<Arc<Memory>> {
+        self.with_mesh(|mesh| self.regions.allocate(self.device(), bytes, &self.cards, mesh))
+    }
+
+    pub fn offers(&self, input: usize, output: usize, bytes: usize) -> Option<Offers> {
+        self.regions.offers(input, output, bytes)
+    }
+
+    /// How many calls have started, and how many of them ran directly.
+    pub fn call_counts(&self, stream: &Stream) -> Result<(u64, u64)> {
+        let read = |offset| {
+            let mut word = [0u64];
+            // SAFETY: any bytes make a `u64`.
+            unsafe { self.own.read(offset, &mut word, stream) }.map(|()| word[0])
+        };
+        // The top bit marks a failed group.
+        let started = read(Layout::STARTED)? << 1 >> 1;
+        Ok((started / u64::from(TRTAR_CALL_WEIGHT), read(Layout::DIRECT_CALLS)?))
     }
 
     pub fn device(&self) -> &Device {
@@ -83,7 +130,8 @@ impl Workspace {
         let mut group = trtar_group {
             rank: self.rank as u32,
             world_size: world_size as u32,
-            bank_packets: self.layout.bank_packets(),
+            mail_bank_packets: self.layout.mail_bank_packets(),
+            stage_place_packets: self.layout.stage_place_packets(),
             report: self.report(),
             ..Default::default()
         };
@@ -91,12 +139,25 @@ impl Workspace {
             let distance = (rank + world_size - self.rank) % world_size;
             group.controls[rank] = memory.at(self.layout.control().start);
             group.mail[distance] = memory.at(self.layout.mail().start);
+            group.stage[distance] = memory.at(self.layout.stage().start);
         }
         group
     }
 
     pub fn fabric(&self) -> Fabric {
         neighbours::fabric(&self.cards, &self.layout)
+    }
+
+    /// Collective: the worst link between any two ranks.
+    pub fn link(&self) -> Result<Link> {
+        let links = self.cards.iter().map(|card| self.device().link_to(card.device()));
+        let own = links.collect::<Result<Vec<_>>>();
+        Ok(self
+            .all_gather("comparing links", own)?
+            .into_iter()
+            .flatten()
+            .max()
+            .unwrap_or(Link::Shared))
     }
 
     pub fn sharing(&self) -> Sharing {
@@ -114,8 +175,10 @@ impl Drop for Workspace {
         // Calls in flight still write to the peers. Their deadlines bound this wait.
         let _ = self.device().wait_for_all();
         self.mapped.clear();
-        if let Some(mesh) = self.mesh.take() {
-            graveyard::bury(self.own.clone(), mesh, self.remote_ranks().collect());
+        let mut own = self.regions.unmap();
+        own.push(self.own.clone());
+        if let Some(mesh) = lock(&self.mesh).take() {
+            graveyard::bury(own, mesh, self.remote_ranks().collect());
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use serde::{Deserialize, Serialize};
 
-use crate::bootstrap::random;
+use crate::bootstrap::{Mesh, random};
 use crate::device::{Device, DeviceInfo, DeviceKind, Memory};
 use crate::error::{Result, bail, error, lock};
 use crate::layout::Layout;
@@ -20,28 +20,33 @@ fn this_process() -> Result<ProcessKey> {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Card {
-    version: String,
-    workspace_bytes: usize,
+    /// Settings by name, which must be the same on all ranks.
+    terms: Vec<(String, String)>,
     device: DeviceInfo,
     process: ProcessKey,
 }
 
 impl Card {
-    pub fn new(device: &Device, workspace_bytes: usize) -> Result<Self> {
-        let (version, device) = (env!("CARGO_PKG_VERSION").into(), device.info().clone());
-        Ok(Self { version, workspace_bytes, device, process: this_process()? })
+    pub fn new(
+        device: &Device,
+        workspace_bytes: usize,
+        more: Vec<(String, String)>,
+    ) -> Result<Self> {
+        let mut terms = vec![
+            ("library version".into(), env!("CARGO_PKG_VERSION").into()),
+            ("kind of device".into(), device.kind().to_string()),
+            ("workspace size".into(), format!("{workspace_bytes} bytes")),
+        ];
+        terms.extend(more);
+        Ok(Self { terms, device: device.info().clone(), process: this_process()? })
+    }
+
+    pub fn device(&self) -> &DeviceInfo {
+        &self.device
     }
 
     pub fn is_in_this_process(&self) -> bool {
         this_process() == Ok(self.process)
-    }
-
-    fn terms(&self) -> [(&'static str, String); 3] {
-        [
-            ("library version", self.version.clone()),
-            ("kind of device", self.device.kind.to_string()),
-            ("workspace size", format!("{} bytes", self.workspace_bytes)),
-        ]
     }
 
     fn shares_gpu_with(&self, other: &Self) -> bool {
@@ -51,7 +56,7 @@ impl Card {
 
 pub(super) fn check_agreement(cards: &[Card]) -> Result<()> {
     for (rank, card) in cards.iter().enumerate() {
-        for ((what, first), (_, theirs)) in cards[0].terms().into_iter().zip(card.terms()) {
+        for ((what, first), (_, theirs)) in cards[0].terms.iter().zip(&card.terms) {
             if first != theirs {
                 bail!(
                     Mismatch,
@@ -87,39 +92,62 @@ pub(super) fn sharing(cards: &[Card]) -> Sharing {
 pub(super) fn fabric(cards: &[Card], layout: &Layout) -> Fabric {
     let share = |card: &Card| {
         let sharers = cards.iter().filter(|other| card.shares_gpu_with(other)).count();
-        card.device.resident_blocks / sharers.max(1) as u32
+        // Half of a GPU saturates any link, and leaves room for what else runs there.
+        card.device.resident_blocks / if sharers == 0 { 1 } else { sharers.max(2) as u32 }
     };
     Fabric {
         world_size: cards.len() as u32,
         resident_blocks: cards.iter().map(share).min().unwrap_or_default(),
         max_lanes: cards.iter().map(|card| card.device.max_lanes).min().unwrap_or_default(),
-        bank_packets: layout.bank_packets(),
+        min_lanes: cards.iter().map(|card| card.device.min_lanes).min().unwrap_or_default(),
+        mail_bank_packets: layout.mail_bank_packets(),
+        stage_place_packets: layout.stage_place_packets(),
     }
 }
 
-/// Workspaces of this process. It cannot open its own IPC handles, so its ranks share pointers.
+/// Collective: every rank's `own` as this rank addresses it, by rank.
+pub(super) fn map_all(
+    own: Result<Arc<Memory>>,
+    cards: &[Card],
+    mesh: &mut Mesh,
+) -> Result<Vec<Arc<Memory>>> {
+    let export = !cards.iter().all(Card::is_in_this_process);
+    let locator = own.clone().and_then(|own| Locator::publish(&own, export));
+    let locators = mesh.all_gather("exchanging handles", locator)?;
+    let own = own?;
+    let open = |(rank, (locator, card)): (usize, (&Locator, _))| {
+        let memory = locator.open(own.device(), card);
+        memory.map_err(|error| error.context(format!("mapping the memory of rank {rank}")))
+    };
+    let mapped: Result<Vec<_>> = locators.iter().zip(cards).enumerate().map(open).collect();
+    mesh.all_gather("mapping memory", mapped.as_ref().map(drop).map_err(Clone::clone))?;
+    mapped
+}
+
+/// Memory of this process. It cannot open its own IPC handles, so its ranks share pointers.
 static PUBLISHED: Mutex<Vec<Weak<Memory>>> = Mutex::new(Vec::new());
 
 /// How a peer finds a rank's memory.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Locator {
+struct Locator {
+    bytes: usize,
     /// Only compared, never followed.
     key: usize,
     handle: Vec<u8>,
 }
 
 impl Locator {
-    pub fn publish(memory: &Arc<Memory>, export: bool) -> Result<Self> {
+    fn publish(memory: &Arc<Memory>, export: bool) -> Result<Self> {
         let handle = if export { memory.export()? } else { Vec::new() };
         let mut published = lock(&PUBLISHED);
         published.retain(|memory| memory.strong_count() > 0);
         published.push(Arc::downgrade(memory));
-        Ok(Self { key: Arc::as_ptr(memory) as usize, handle })
+        Ok(Self { bytes: memory.bytes(), key: Arc::as_ptr(memory) as usize, handle })
     }
 
-    pub fn open(&self, device: &Device, owner: &Card, bytes: usize) -> Result<Arc<Memory>> {
+    fn open(&self, device: &Device, owner: &Card) -> Result<Arc<Memory>> {
         if !owner.is_in_this_process() {
-            return Memory::import(device, &owner.device, &self.handle, bytes).map(Arc::new);
+            return Memory::import(device, &owner.device, &self.handle, self.bytes).map(Arc::new);
         }
         let is_it = |memory: &&Weak<Memory>| memory.as_ptr() as usize == self.key;
         let memory = lock(&PUBLISHED).iter().find(is_it).and_then(Weak::upgrade);

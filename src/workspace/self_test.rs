@@ -11,7 +11,6 @@ use crate::select::Grid;
 pub(super) fn run(
     group: &trtar_group,
     own: &Memory,
-    layout: &Layout,
     mesh: &mut Mesh,
     stream: &Stream,
 ) -> Result<()> {
@@ -23,7 +22,7 @@ pub(super) fn run(
 
     let mut probes = [0u32; TRTAR_MAX_RANKS as usize];
     // SAFETY: any bytes make a `u32`.
-    let read = unsafe { own.read(layout.probes(), &mut probes, stream) };
+    let read = unsafe { own.read(Layout::PROBES, &mut probes, stream) };
     for (to, probes) in mesh.all_gather(STEP, read.map(|()| probes))?.iter().enumerate() {
         let arrived = |&from: &usize| probes[from] as usize == to + 1;
         if let Some(from) = (0..group.world_size as usize).find(|from| !arrived(from)) {

@@ -21,6 +21,12 @@ pub(in crate::cli) struct Args {
     /// AllReduce layers in the network [default: 1000]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub(super) layers: Option<u32>,
+    /// Keep the tensors between layers in registered memory, so that two-shot stages nothing
+    #[arg(long)]
+    pub(super) registered: bool,
+    /// Also time layers that launch an empty kernel: the cost of the engine alone
+    #[arg(long)]
+    pub(super) baseline: bool,
     /// What calls the plugin
     #[arg(long, value_enum, default_value = "auto")]
     pub(super) driver: DriverChoice,

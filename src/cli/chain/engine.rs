@@ -2,10 +2,12 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use super::network::{Blueprint, Creators, Network};
 use crate::Stream;
 use crate::abi::{self, trtar_bytes, trtar_engine, trtar_io};
+use crate::cli::rank::Rank;
 use crate::device::Memory;
 use crate::error::{Error, Result, bail, error};
 use crate::plugin::trt_type;
@@ -58,22 +60,32 @@ pub(super) fn build(blueprint: &Blueprint, creators: &Creators) -> Result<Vec<u8
 }
 
 /// A runtime, an engine and an execution context.
-pub(super) struct Engine(NonNull<trtar_engine>);
+pub(super) struct Engine {
+    raw: NonNull<trtar_engine>,
+    context_memory: Option<Arc<Memory>>,
+}
 
 impl Engine {
-    pub fn load(plan: &[u8]) -> Result<Self> {
+    pub fn load(plan: &[u8], rank: &Rank, registered: bool) -> Result<Self> {
         // SAFETY: the plan outlives the call.
         let raw = unsafe {
             abi::trtar_engine_load(trtar_bytes { data: plan.as_ptr(), size: plan.len() })
         };
-        NonNull::new(raw).map(Self).ok_or_else(|| refused("load the plan"))
+        let raw = NonNull::new(raw).ok_or_else(|| refused("load the plan"))?;
+        let mut engine = Self { raw, context_memory: None };
+        // SAFETY: the engine lives.
+        let bytes = unsafe { abi::trtar_engine_memory_bytes(raw.as_ptr()) };
+        let memory = engine.context_memory.insert(rank.allocate(bytes, registered)?).at(0);
+        // SAFETY: the memory is of the size asked for, and is dropped after the engine.
+        let created = unsafe { abi::trtar_engine_create_context(raw.as_ptr(), memory) };
+        if created { Ok(engine) } else { Err(refused("create an execution context")) }
     }
 }
 
 impl Network for Engine {
-    fn resize(&mut self, count: usize, _: &Stream) -> Result<()> {
+    fn resize(&mut self, count: usize, _: &Rank) -> Result<()> {
         // SAFETY: the engine lives.
-        let resized = unsafe { abi::trtar_engine_resize(self.0.as_ptr(), count as i64) };
+        let resized = unsafe { abi::trtar_engine_resize(self.raw.as_ptr(), count as i64) };
         if resized { Ok(()) } else { Err(refused("set the input's shape")) }
     }
 
@@ -81,7 +93,7 @@ impl Network for Engine {
         let io =
             trtar_io { input: input.at(0), output: output.at(0), stream: stream.raw().as_ptr() };
         // SAFETY: the caller's promise.
-        let enqueued = unsafe { abi::trtar_engine_enqueue(self.0.as_ptr(), &io) };
+        let enqueued = unsafe { abi::trtar_engine_enqueue(self.raw.as_ptr(), &io) };
         if enqueued { Ok(()) } else { Err(refused("run the engine")) }
     }
 }
@@ -89,6 +101,6 @@ impl Network for Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         // SAFETY: it is ours.
-        unsafe { abi::trtar_engine_destroy(self.0.as_ptr()) };
+        unsafe { abi::trtar_engine_destroy(self.raw.as_ptr()) };
     }
 }

@@ -17,7 +17,7 @@ pub(super) fn print_heading(rank: &Rank, layers: u32) {
     rank.note(format_args!(
         "{layers} layers; microseconds a layer on the slowest rank, without the steps between"
     ));
-    rank.row("# strategy     type   elements      bytes   eager us   graph us    wrong");
+    rank.row("# strategy     type   elements      bytes   eager us   graph us   direct    wrong");
 }
 
 /// Returns how many elements were wrong, on all ranks together.
@@ -29,26 +29,30 @@ pub(super) fn measure_sizes<T: Element>(
     expected: &Expected,
     driver: &str,
 ) -> Result<u64> {
-    let Blueprint { dtype, strategy, layers, .. } = *blueprint;
+    let (Blueprint { dtype, layers, .. }, strategy) = (*blueprint, blueprint.name());
+    // Empty kernels compute nothing to check.
+    let expected = blueprint.strategy.map(|_| expected);
     let mut all_wrong = 0;
     for (index, &count) in sizes.iter().enumerate() {
+        let before = rank.comm.call_counts(&rank.stream)?.direct;
         let results = measure::<T>(rank, network, count, expected, 2 * index as u32)?;
         let results = rank.gather(results)?;
+        let direct = (rank.comm.call_counts(&rank.stream)?.direct - before) / RUNS_A_SIZE as u64;
         let bytes = count * dtype.size();
         let [eager, graph] = [(0, "eager"), (1, "graph")].map(|(which, mode)| {
             let seconds = results.iter().map(|result| result[which].0).fold(0.0, f64::max);
             let wrong: u64 = results.iter().map(|result| result[which].1).sum();
             let time_us = seconds * 1e6 / f64::from(layers);
             rank.record(json!({
-                "dtype": dtype.to_string(), "strategy": strategy.to_string(), "count": count,
+                "dtype": dtype.to_string(), "strategy": strategy, "count": count,
                 "bytes": bytes, "time_us": time_us, "wrong": wrong, "mode": mode, "layers": layers,
-                "driver": driver,
+                "driver": driver, "direct_layers": direct,
             }));
             (time_us, wrong)
         });
         let wrong = eager.1 + graph.1;
         rank.row(format_args!(
-            "{strategy:>10} {dtype:>8} {count:>10} {bytes:>10} {:>10.2} {:>10.2} {wrong:>8}",
+            "{strategy:>10} {dtype:>8} {count:>10} {bytes:>10} {:>10.2} {:>10.2} {direct:>8} {wrong:>8}",
             eager.0, graph.0
         ));
         all_wrong += wrong;
@@ -61,13 +65,13 @@ fn measure<T: Element>(
     rank: &mut Rank,
     network: &mut dyn Network,
     count: usize,
-    expected: &Expected,
+    expected: Option<&Expected>,
     first_run: u32,
 ) -> Result<[(f64, u64); 2]> {
     let input = Buffer::<T>::zeroed(count, &rank.stream)?;
     let output = Buffer::<T>::zeroed(count, &rank.stream)?;
     let timer = Timer::new(rank.comm.device())?;
-    network.resize(count, &rank.stream)?;
+    network.resize(count, rank)?;
     // SAFETY: both buffers hold `count` elements.
     let mut enqueue =
         |stream: &Stream| unsafe { network.enqueue(input.memory(), output.memory(), stream) };
@@ -97,7 +101,7 @@ fn measure<T: Element>(
 fn verified_run<T: Element>(
     rank: &mut Rank,
     (input, output): (&Buffer<T>, &Buffer<T>),
-    expected: &Expected,
+    expected: Option<&Expected>,
     run: u32,
     enqueue: &mut dyn FnMut(&Stream) -> Result<()>,
 ) -> Result<u64> {
@@ -112,6 +116,7 @@ fn verified_run<T: Element>(
     enqueue(&rank.stream)?;
     rank.settle()?;
 
+    let Some(expected) = expected else { return Ok(0) };
     output.read(&mut values, &rank.stream)?;
     let is_wrong = |&(i, value): &(usize, &T)| value.to_f32() != f32::from(expected.output(run, i));
     Ok(values.iter().enumerate().filter(is_wrong).count() as u64)

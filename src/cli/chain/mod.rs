@@ -112,12 +112,9 @@ impl Chain<'_> {
         // Ranges within the default one share a plan.
         let max_count = sizes.iter().copied().fold(DEFAULT_RANGE.max, usize::max);
         let of_type = |&dtype: &DType| {
-            self.args.strategy.iter().map(move |&strategy| Blueprint {
-                dtype,
-                strategy,
-                layers,
-                max_count,
-            })
+            let strategies = self.args.strategy.iter().copied().map(Some);
+            let strategies = strategies.chain(self.args.baseline.then_some(None));
+            strategies.map(move |strategy| Blueprint { dtype, strategy, layers, max_count })
         };
         let blueprints: Vec<_> = self.args.dtype.iter().flat_map(of_type).collect();
         let plans = match self.driver {
@@ -130,8 +127,8 @@ impl Chain<'_> {
         let mut wrong = 0;
         for (index, blueprint) in blueprints.iter().enumerate() {
             let mut network: Box<dyn Network> = match plans.get(index) {
-                Some(plan) => Box::new(Engine::load(plan)?),
-                None => Box::new(Vtables::new(blueprint, &self.creators, self.args.inject, rank)?),
+                Some(plan) => Box::new(Engine::load(plan, rank, self.args.registered)?),
+                None => Box::new(Vtables::new(blueprint, &self.creators, self.args, rank)?),
             };
             let driver = self.driver.name();
             wrong += with_element!(

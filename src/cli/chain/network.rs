@@ -2,13 +2,14 @@
 
 use super::step::Step;
 use crate::abi::trtar_layer_spec;
+use crate::cli::rank::Rank;
 use crate::device::Memory;
 use crate::error::{Result, bail};
 use crate::plugin::{Creator, Field, Interface, all_reduce_creator};
 use crate::{DType, Strategy, Stream};
 
 pub(super) trait Network {
-    fn resize(&mut self, count: usize, stream: &Stream) -> Result<()>;
+    fn resize(&mut self, count: usize, rank: &Rank) -> Result<()>;
 
     /// # Safety
     /// Both tensors hold as many elements as the last `resize` said.
@@ -35,22 +36,27 @@ impl Creators {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Blueprint {
     pub dtype: DType,
-    pub strategy: Strategy,
+    /// `None` puts an empty kernel in the place of each all-reduce.
+    pub strategy: Option<Strategy>,
     pub layers: u32,
     pub max_count: usize,
 }
 
 impl Blueprint {
+    pub fn name(&self) -> String {
+        self.strategy.map_or("empty".into(), |strategy| strategy.to_string())
+    }
+
     /// Lends `body` the `2 * layers - 1` plugin layers, in order.
     pub fn with_specs<T>(
         &self,
         creators: &Creators,
         body: impl FnOnce(&[trtar_layer_spec]) -> T,
     ) -> T {
-        let strategy = self.strategy.to_string();
+        let strategy = self.name();
         let numbers: Vec<i32> = (1..=self.layers as i32).collect();
         let fields: Vec<_> = numbers
             .iter()
@@ -67,9 +73,11 @@ impl Blueprint {
             fields: fields.as_ptr(),
             field_count: fields.len() as i32,
         };
-        let specs = fields
-            .iter()
-            .flat_map(|(sum, step)| [spec(creators.all_reduce, sum), spec(creators.step, step)]);
+        let empty = [Field::integer(c"layer", Some(&0))];
+        let specs = fields.iter().flat_map(|(sum, step)| match self.strategy {
+            Some(_) => [spec(creators.all_reduce, sum), spec(creators.step, step)],
+            None => [spec(creators.step, &empty), spec(creators.step, step)],
+        });
         body(&specs.take(2 * fields.len() - 1).collect::<Vec<_>>())
     }
 }

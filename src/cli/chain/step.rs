@@ -26,7 +26,7 @@ pub(super) fn without_steps<T>(body: impl FnOnce() -> T) -> T {
 
 #[derive(Clone)]
 pub(super) struct Step {
-    /// The all-reduce that it follows, from 1.
+    /// The all-reduce that it follows, from 1. Layer 0 stands in for one, with an empty kernel.
     layer: u32,
 }
 
@@ -35,7 +35,7 @@ impl Plugin for Step {
     const FIELDS: &[trtar_field] = &[Field::integer(c"layer", None)];
 
     fn from_fields(fields: &Fields) -> Result<Self> {
-        Ok(Self { layer: fields.integer("layer", 1..=u32::MAX)?.unwrap_or(1) })
+        Ok(Self { layer: fields.integer("layer", 0..=u32::MAX)?.unwrap_or(1) })
     }
 
     fn to_bytes(&self) -> Vec<u8> {
@@ -52,7 +52,7 @@ impl Plugin for Step {
     }
 
     unsafe fn enqueue(&self, comm: &Communicator, tensor: Tensor, io: &trtar_io) -> Result<()> {
-        if IDLE.get() {
+        if self.layer > 0 && IDLE.get() {
             return Ok(());
         }
         let device = comm.device();
@@ -69,15 +69,12 @@ impl Plugin for Step {
             layer: self.layer,
             rank: comm.rank() as u32,
         };
+        let (kernel, grid) = match self.layer {
+            0 => (Kernel::Empty, Grid { blocks: 1, ..grid }),
+            _ => (Kernel::ChainStep(tensor.dtype), grid),
+        };
         // SAFETY: the caller's promise.
-        unsafe {
-            device.launch(
-                Kernel::ChainStep(tensor.dtype),
-                grid,
-                &args,
-                RawStream::from_ptr(io.stream),
-            )
-        }
+        unsafe { device.launch(kernel, grid, &args, RawStream::from_ptr(io.stream)) }
     }
 }
 

@@ -2,8 +2,9 @@
 //! injected here, around layers that know nothing of them.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-use super::args::{Fault, FaultKind};
+use super::args::{Args, Fault, FaultKind};
 use super::network::{Blueprint, Creators, Network};
 use crate::abi::{self, trtar_io, trtar_layer};
 use crate::cli::rank::Rank;
@@ -42,17 +43,18 @@ pub(super) struct Vtables {
     layers: Vec<Layer>,
     dtype: DType,
     fault: Option<Fault>,
+    registered: bool,
     bytes: usize,
     /// What a step makes, and what an all-reduce makes.
-    terms: Memory,
-    sums: Memory,
+    terms: Arc<Memory>,
+    sums: Arc<Memory>,
 }
 
 impl Vtables {
     pub fn new(
         blueprint: &Blueprint,
         creators: &Creators,
-        fault: Option<Fault>,
+        args: &Args,
         rank: &Rank,
     ) -> Result<Self> {
         let (dtype, max_count) = (trt_type(blueprint.dtype), blueprint.max_count as i64);
@@ -67,20 +69,21 @@ impl Vtables {
         Ok(Self {
             layers: layers.ok_or_else(|| refused("load"))?,
             dtype: blueprint.dtype,
-            fault: fault.filter(|fault| is_last || fault.kind == FaultKind::Skip),
+            registered: args.registered,
+            fault: args.inject.filter(|fault| is_last || fault.kind == FaultKind::Skip),
             bytes: 0,
-            terms: Memory::allocate(rank.comm.device(), 0)?,
-            sums: Memory::allocate(rank.comm.device(), 0)?,
+            terms: rank.allocate(0, false)?,
+            sums: rank.allocate(0, false)?,
         })
     }
 }
 
 impl Network for Vtables {
-    fn resize(&mut self, count: usize, stream: &Stream) -> Result<()> {
+    fn resize(&mut self, count: usize, rank: &Rank) -> Result<()> {
         self.bytes = count * self.dtype.size();
         for tensor in [&mut self.terms, &mut self.sums] {
-            *tensor = Memory::allocate(stream.device(), self.bytes)?;
-            tensor.fill(0..self.bytes, 0, stream)?;
+            *tensor = rank.allocate(self.bytes, self.registered)?;
+            tensor.fill(0..self.bytes, 0, &rank.stream)?;
         }
         // SAFETY: the layers live.
         let resize =
@@ -95,8 +98,8 @@ impl Network for Vtables {
                 .filter(|fault| fault.layer as usize == index / 2 + 1)
                 .map(|fault| fault.kind);
             let stale = fault == Some(FaultKind::Stale);
-            let terms = if index == 0 && !stale { input } else { &self.terms };
-            let sums = if index + 1 == self.layers.len() { output } else { &self.sums };
+            let terms = if index == 0 && !stale { input } else { &*self.terms };
+            let sums = if index + 1 == self.layers.len() { output } else { &*self.sums };
             if index > 0 && !stale {
                 // SAFETY: `resize` sized both tensors.
                 unsafe { self.layers[index - 1].enqueue(&self.sums, terms, stream) }?;

@@ -1,12 +1,14 @@
 //! What the driver says of the GPUs themselves.
 
 use cudarc::driver::sys::CUdevice;
+use cudarc::driver::sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
 use cudarc::driver::sys::CUdevice_attribute::*;
 
 use super::driver::{self, cu, cu_get};
 use crate::abi::{TRTAR_BLOCKS_PER_MULTIPROCESSOR, TRTAR_MAX_LANES};
 use crate::device::backend::{DeviceInfo, DeviceKind};
 use crate::error::{Error, Result, bail, error};
+use crate::select::Link;
 
 pub(in crate::device) fn gpu_count() -> Result<usize> {
     driver::load()?;
@@ -60,22 +62,47 @@ pub(super) fn describe(gpu: CUdevice) -> Result<DeviceInfo> {
         uuid: uuid(gpu)?,
         resident_blocks: multiprocessors * TRTAR_BLOCKS_PER_MULTIPROCESSOR,
         max_lanes: TRTAR_MAX_LANES,
+        min_lanes: TRTAR_MAX_LANES / 2,
         // Drivers before 12.3 do not know the attribute.
         concurrent_processes: attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED).is_ok_and(|on| on != 0),
     })
 }
 
-/// Passes a peer that this process cannot see: only opening its memory will tell.
-pub(super) fn check_peer_access(gpu: CUdevice, own: &DeviceInfo, peer: &DeviceInfo) -> Result<()> {
-    for other in (0..gpu_count()?).map(by_index) {
-        let other = other?;
-        // SAFETY: both come from a loaded driver.
-        let reachable = || unsafe { cu_get!(cuDeviceCanAccessPeer(gpu, other)) };
-        if other != gpu && uuid(other)? == peer.uuid && reachable()? == 0 {
-            return Err(no_peer_access(own, peer));
+/// `None` if this process cannot see it.
+fn find(peer: &DeviceInfo) -> Result<Option<CUdevice>> {
+    for index in 0..gpu_count()? {
+        let gpu = by_index(index)?;
+        if uuid(gpu)? == peer.uuid {
+            return Ok(Some(gpu));
         }
     }
-    Ok(())
+    Ok(None)
+}
+
+/// Passes a peer that this process cannot see: only opening its memory will tell.
+pub(super) fn check_peer_access(gpu: CUdevice, own: &DeviceInfo, peer: &DeviceInfo) -> Result<()> {
+    match find(peer)? {
+        // SAFETY: both come from a loaded driver.
+        Some(other)
+            if other != gpu && unsafe { cu_get!(cuDeviceCanAccessPeer(gpu, other)) }? == 0 =>
+        {
+            Err(no_peer_access(own, peer))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Atomics between GPUs work over NVLink only. A peer that cannot be seen is taken to be on NVLink.
+pub(super) fn link(gpu: CUdevice, peer: &DeviceInfo) -> Result<Link> {
+    let atomics = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+    Ok(match find(peer)? {
+        Some(other) if other == gpu => Link::Shared,
+        // SAFETY: both come from a loaded driver.
+        Some(other) if unsafe { cu_get!(cuDeviceGetP2PAttribute(atomics, gpu, other)) }? == 0 => {
+            Link::Pcie
+        }
+        _ => Link::NvLink,
+    })
 }
 
 pub(super) fn no_peer_access(own: &DeviceInfo, peer: &DeviceInfo) -> Error {

@@ -20,7 +20,7 @@ use self::objects::{Events, Graph, Module};
 use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
 use super::kernel::Kernel;
 use crate::error::{Result, bail};
-use crate::select::Grid;
+use crate::select::{Grid, Link};
 
 pub(super) struct Cuda {
     context: Arc<Context>,
@@ -54,6 +54,10 @@ fn native(stream: RawStream) -> sys::CUstream {
 impl Backend for Cuda {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn link_to(&self, peer: &DeviceInfo) -> Result<Link> {
+        gpu::link(self.context.gpu, peer)
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {

@@ -14,7 +14,7 @@ use super::backend::{Backend, DeviceInfo, DeviceKind, Origin, RawStream, Replay,
 use super::kernel::Kernel;
 use crate::abi::{trtar_host_find_kernel, trtar_host_pool_run};
 use crate::error::{Result, bail, error, lock};
-use crate::select::Grid;
+use crate::select::{Grid, Link};
 
 /// With one lane a block, a missing block barrier would go unseen.
 const LANES: u32 = 2;
@@ -54,6 +54,7 @@ impl Host {
             uuid: "host".into(),
             resident_blocks: RESIDENT_BLOCKS,
             max_lanes: LANES,
+            min_lanes: LANES,
             concurrent_processes: true,
         };
         let streams = Arc::<Streams>::default();
@@ -65,6 +66,10 @@ impl Host {
 impl Backend for Host {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn link_to(&self, _: &DeviceInfo) -> Result<Link> {
+        Ok(Link::Shared)
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {

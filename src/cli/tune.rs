@@ -1,0 +1,157 @@
+//! `trt-allreduce tune`: times every algorithm on this node, and saves where each takes over.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::Outcome;
+use super::bench::{Size, Tensors};
+use super::job::{Job, JobArgs};
+use super::rank::Rank;
+use super::timing::{self, Repeats};
+use crate::comm::read_table;
+use crate::error::{Result, bail, error};
+use crate::select::{Entry, Thresholds};
+use crate::{AllReduce, DType, Options, Strategy, Stream, f16};
+
+const SMALLEST: usize = 4 << 10;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The table to add to [default: TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The largest size to time [default: 64M, or 256K on the host device]
+    #[arg(short = 'e', long, value_name = "BYTES")]
+    maxbytes: Option<Size>,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+/// The ways to run a call: a name, a strategy, and whether it is staged and registered.
+const WAYS: [(&str, Strategy, bool, bool); 5] = [
+    ("oneshot", Strategy::OneShot, false, false),
+    ("twoshot", Strategy::TwoShot, false, false),
+    ("staged", Strategy::TwoShot, true, false),
+    ("direct", Strategy::TwoShot, true, true),
+    ("ring", Strategy::Ring, false, false),
+];
+
+/// A size, and each way's microseconds.
+type Row = (u64, [f64; WAYS.len()]);
+
+pub(super) fn run(args: &Args) -> Result<Outcome> {
+    let path = args.output.clone().or(Options::default().tuning_table);
+    let path =
+        path.ok_or_else(|| error!(InvalidArgument, "there is no home folder: pass --output"))?;
+    read_table(&path)?;
+    let job = Job::new(&args.job)?;
+    let largest =
+        args.maxbytes.map_or(if job.on_gpu() { 64 << 20 } else { 256 << 10 }, |size| size.0);
+    if largest < SMALLEST {
+        bail!(InvalidArgument, "--maxbytes must be at least {SMALLEST}");
+    }
+    job.run(|rank: &mut Rank| {
+        let Some(rows) = measure(rank, largest)? else { return Ok(false) };
+        let (card, ranks) = (rank.comm.device().name().into(), rank.comm.world_size() as u32);
+        let entry = Entry { card, link: rank.comm.link(), ranks, thresholds: fit(&rows) };
+        rank.note(format_args!("saving {} to {}", json!(entry), path.display()));
+        if rank.comm.rank() == 0 {
+            save(entry, &path)?;
+        }
+        Ok(true)
+    })
+}
+
+/// `None` if a sum was wrong.
+fn measure(rank: &mut Rank, largest: usize) -> Result<Option<Vec<Row>>> {
+    let count = largest / size_of::<f16>();
+    let tensors = [Tensors::<f16>::new(rank, count, false)?, Tensors::new(rank, count, true)?];
+    rank.row(format_args!(
+        "#      bytes{}  (us)",
+        WAYS.map(|way| format!("{:>10}", way.0)).concat()
+    ));
+    let comm = rank.comm.clone();
+    let mut rows = Vec::new();
+    for bytes in (0..).map(|power| SMALLEST << power).take_while(|&bytes| bytes <= largest) {
+        let mut times = [0.0; WAYS.len()];
+        for (time, (name, strategy, staged, registered)) in times.iter_mut().zip(WAYS) {
+            let forced = Thresholds {
+                one_shot_up_to: 0,
+                staged_above: staged.then_some(0),
+                direct_above: None,
+                ring_above: None,
+            };
+            let call = AllReduce::new(bytes / size_of::<f16>(), DType::Float16).strategy(strategy);
+            let tensors = &tensors[usize::from(registered)];
+            let (input, output) = tensors.pointers(false);
+            // SAFETY: the tensors are of the largest size.
+            let enqueue =
+                |on: &Stream| unsafe { comm.enqueue_under(&forced, call, input, output, on.raw()) };
+            let wrong = tensors.count_wrong(rank, call.count, false, &enqueue)?;
+            let calls = ((16 << 20) / bytes).clamp(2, 50) as u32;
+            *time = timing::time(rank, Repeats { warmups: 1, calls, replays: 3 }, &enqueue)?
+                .percentile(50);
+            rank.record(json!({
+                "dtype": "float16", "strategy": name, "count": call.count, "bytes": bytes,
+                "time_us": *time, "wrong": wrong,
+            }));
+            if wrong > 0 {
+                rank.note(format_args!(
+                    "FAILED: {name} got {wrong} elements of {bytes} bytes wrong"
+                ));
+                return Ok(None);
+            }
+        }
+        rank.row(format_args!("{bytes:>12}{}", times.map(|time| format!("{time:>10.2}")).concat()));
+        rows.push((bytes as u64, times));
+    }
+    Ok(Some(rows))
+}
+
+fn fit(rows: &[Row]) -> Thresholds {
+    let crossover = |pair: fn([f64; WAYS.len()]) -> (f64, f64)| {
+        best_switch(&rows.iter().map(|&(bytes, times)| (bytes, pair(times))).collect::<Vec<_>>())
+    };
+    Thresholds {
+        one_shot_up_to: crossover(|[one, two, staged, ..]| (one, two.min(staged)))
+            .unwrap_or(u64::MAX),
+        staged_above: crossover(|[_, two, staged, ..]| (two, staged)),
+        direct_above: crossover(|[one, two, staged, direct, _]| (one.min(two).min(staged), direct)),
+        ring_above: crossover(|[one, two, staged, _, ring]| (one.min(two).min(staged), ring)),
+    }
+}
+
+/// The size above which taking the second time of each pair gives the least product of times. One
+/// noisy size so moves it only if that is worth it. `None` if the first is best throughout.
+fn best_switch(rows: &[(u64, (f64, f64))]) -> Option<u64> {
+    let gain_from =
+        |first: usize| rows[first..].iter().map(|(_, (old, new))| (old / new).ln()).sum::<f64>();
+    let first = (0..=rows.len()).max_by(|&a, &b| gain_from(a).total_cmp(&gain_from(b)))?;
+    // Sizes double, so this is halfway to the one before.
+    rows.get(first).map(|&(bytes, _)| if first == 0 { 0 } else { bytes / 4 * 3 })
+}
+
+fn save(entry: Entry, path: &Path) -> Result<()> {
+    let mut table = read_table(path)?;
+    table.insert(entry);
+    let partial = path.with_extension(format!("partial-{}", std::process::id()));
+    (path.parent().map_or(Ok(()), std::fs::create_dir_all))
+        .and_then(|()| std::fs::write(&partial, table.to_json()))
+        .and_then(|()| std::fs::rename(&partial, path))
+        .map_err(|cause| error!(System, "cannot write {}: {cause}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_switch_is_where_the_lasting_gain_begins() {
+        let switch =
+            |new: [f64; 4]| best_switch(&[0, 1, 2, 3].map(|i| (1024 << i, (10.0, new[i]))));
+        assert_eq!(switch([9.9, 20.0, 5.0, 5.0]), Some(3072));
+        assert_eq!(switch([5.0, 10.1, 5.0, 5.0]), Some(0));
+        assert_eq!(switch([11.0; 4]), None);
+    }
+}

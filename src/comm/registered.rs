@@ -1,0 +1,47 @@
+//! Registered memory, on which two-shot needs no staging.
+
+use std::sync::Arc;
+
+use super::Communicator;
+use crate::device::{Buffer, Memory, Stream};
+use crate::dtype::Element;
+use crate::error::Result;
+
+/// Which path a communicator's calls took. Replays of a graph count too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CallCounts {
+    /// All calls.
+    pub total: u64,
+    /// Those that worked directly on registered memory. The rest went through the workspace.
+    pub direct: u64,
+}
+
+impl Communicator {
+    /// `len` zeros that the peers can address. Every rank must call this, each with a length of its
+    /// own.
+    ///
+    /// Where all ranks' tensors lie in such memory, at whatever offsets, [`Strategy::TwoShot`] works
+    /// on them directly, and so does [`Strategy::Auto`] at the sizes where that is faster. Given to
+    /// TensorRT as context memory, it does that for an engine's inner layers.
+    ///
+    /// The memory goes back once every rank has dropped its buffer, at the group's next allocation
+    /// or its end. After a failure, a slow peer may still write to it.
+    ///
+    /// [`Strategy::TwoShot`]: crate::Strategy::TwoShot
+    /// [`Strategy::Auto`]: crate::Strategy::Auto
+    pub fn allocate<T: Element>(&self, len: usize, stream: &Stream) -> Result<Buffer<T>> {
+        Buffer::zeroed_in(len, stream, |bytes| self.allocate_bytes(bytes))
+    }
+
+    pub(crate) fn allocate_bytes(&self, bytes: usize) -> Result<Arc<Memory>> {
+        self.status()?;
+        self.0.workspace.allocate_registered(bytes)
+    }
+
+    /// The counts after the stream's earlier work.
+    pub fn call_counts(&self, stream: &Stream) -> Result<CallCounts> {
+        let (total, direct) = self.0.workspace.call_counts(stream)?;
+        Ok(CallCounts { total, direct })
+    }
+}

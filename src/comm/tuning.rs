@@ -1,0 +1,44 @@
+//! Finds the thresholds that a group's `auto` uses: rank 0's tuning table, else the defaults.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Result, error};
+use crate::select::{Link, Table, Thresholds};
+use crate::workspace::Workspace;
+
+/// `TRTAR_TUNING`, else a file in the user's configuration folder.
+pub(crate) fn default_table_path() -> Option<PathBuf> {
+    let named = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+    named("TRTAR_TUNING").or_else(|| {
+        let folder =
+            named("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")))?;
+        Some(folder.join("trt-allreduce/tuning.json"))
+    })
+}
+
+/// A file that is not there is an empty table.
+pub(crate) fn read_table(path: &Path) -> Result<Table> {
+    let mut bytes = Vec::new();
+    let limit = Table::MAX_BYTES as u64 + 1;
+    let table =
+        match std::fs::File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)) {
+            Ok(_) => Table::parse(&bytes),
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(Table::default()),
+            Err(cause) => Err(error!(System, "{cause}")),
+        };
+    table.map_err(|cause| {
+        cause.context(format!("mend or delete the tuning table {}", path.display()))
+    })
+}
+
+/// Collective. Rank 0 brings the table.
+pub(super) fn agree(workspace: &Workspace, link: Link, table: Option<&Path>) -> Result<Thresholds> {
+    let world_size = workspace.fabric().world_size;
+    let find = |path| Ok(read_table(path)?.find(workspace.device().name(), link, world_size));
+    let own = table.map_or(Ok(None), find);
+    let tuned = workspace.all_gather("reading the tuning table", own)?[0];
+    let thresholds = tuned.unwrap_or(Thresholds::default_for(link, world_size));
+    tracing::debug!(tuned = tuned.is_some(), "{link:?} link, {thresholds:?}");
+    Ok(thresholds)
+}

@@ -1,0 +1,115 @@
+//! The tuning table: thresholds measured on a user's own node. docs/tuning.md has the format.
+
+use serde::{Deserialize, Serialize};
+
+use super::thresholds::{Link, Thresholds};
+use crate::error::{Result, bail, error};
+
+/// Tables outlive releases: a new format gets a new number, and every old one keeps its reader.
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub card: String,
+    pub link: Link,
+    pub ranks: u32,
+    #[serde(flatten)]
+    pub thresholds: Thresholds,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Table {
+    format: u32,
+    entries: Vec<Entry>,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { format: FORMAT, entries: Vec::new() }
+    }
+}
+
+impl Table {
+    pub const MAX_BYTES: usize = 1 << 20;
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u32,
+        }
+        if bytes.len() > Self::MAX_BYTES {
+            bail!(InvalidArgument, "it is over {} bytes long", Self::MAX_BYTES);
+        }
+        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+            bail!(InvalidArgument, "it is UTF-16: save it as UTF-8");
+        }
+        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let malformed = |cause| error!(InvalidArgument, "{cause}");
+        match serde_json::from_slice(json).map_err(malformed)? {
+            Version { format: FORMAT } => serde_json::from_slice(json).map_err(malformed),
+            Version { format } => {
+                bail!(InvalidArgument, "it has format {format}, and this version reads {FORMAT}")
+            }
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
+    }
+
+    pub fn find(&self, card: &str, link: Link, ranks: u32) -> Option<Thresholds> {
+        self.entries
+            .iter()
+            .find(|entry| entry.is_for(card, link, ranks))
+            .map(|entry| entry.thresholds)
+    }
+
+    /// Replaces the entry for the same group, and keeps the rest.
+    pub fn insert(&mut self, new: Entry) {
+        self.entries.retain(|old| !old.is_for(&new.card, new.link, new.ranks));
+        self.entries.push(new);
+    }
+}
+
+impl Entry {
+    fn is_for(&self, card: &str, link: Link, ranks: u32) -> bool {
+        self.card.trim().eq_ignore_ascii_case(card) && self.link == link && self.ranks == ranks
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT_1: &str = r#"{"format": 1, "entries": [{"card": "NVIDIA H200", "link": "nvlink",
+        "ranks": 4, "one_shot_up_to": 1, "staged_above": 2, "direct_above": null, "ring_above": 4}]}"#;
+
+    #[test]
+    fn format_1_is_read_as_an_editor_may_save_it() {
+        let expected = Thresholds {
+            one_shot_up_to: 1,
+            staged_above: Some(2),
+            direct_above: None,
+            ring_above: Some(4),
+        };
+        for text in [FORMAT_1.into(), format!("\u{feff}{}\r\n", FORMAT_1.replace('\n', "\r\n"))] {
+            let table = Table::parse(text.as_bytes()).unwrap();
+            assert_eq!(table.find("NVIDIA H200", Link::NvLink, 4), Some(expected));
+            assert_eq!(table.find("NVIDIA H200", Link::NvLink, 8), None);
+            assert_eq!(Table::parse(table.to_json().as_bytes()), Ok(table));
+        }
+    }
+
+    #[test]
+    fn other_formats_and_damage_are_refused() {
+        for (text, cause) in [
+            (r#"{"format": 2, "rows": []}"#.into(), "format 2"),
+            (FORMAT_1.replace("nvlink", "wire"), "unknown variant `wire`"),
+            (FORMAT_1.replace("one_shot_up_to", "one_shot"), "missing field `one_shot_up_to`"),
+            (FORMAT_1[..40].into(), "EOF"),
+        ] {
+            let message = Table::parse(text.as_bytes()).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Memory beyond the workspace that every peer has mapped, so that calls need not stage it.
+
+use std::sync::{Arc, PoisonError, RwLock, Weak};
+
+use super::neighbours::{self, Card};
+use crate::abi::{TRTAR_HEADER_PAYLOAD_BITS, TRTAR_MAX_RANKS, trtar_offer};
+use crate::bootstrap::Mesh;
+use crate::device::{Device, Memory};
+use crate::error::{Result, bail};
+
+/// Keeps the list of regions within one message of the mesh.
+const MAX_REGIONS: usize = 1024;
+
+pub(crate) type Offers = [trtar_offer; TRTAR_MAX_RANKS as usize];
+
+/// One allocation on every rank.
+struct Region {
+    own: Arc<Memory>,
+    /// What the user holds of it.
+    lease: Weak<Memory>,
+    /// Where each rank has mapped `own`.
+    address_on: Vec<usize>,
+    peers: Vec<Arc<Memory>>,
+}
+
+#[derive(Default)]
+pub(super) struct Regions(RwLock<Vec<Region>>);
+
+impl Regions {
+    /// Collective. It first frees the regions that every rank has dropped.
+    pub fn allocate(
+        &self,
+        device: &Device,
+        bytes: usize,
+        cards: &[Card],
+        mesh: &mut Mesh,
+    ) -> Result<Arc<Memory>> {
+        const STEP: &str = "allocating registered memory";
+        let rank = mesh.member().rank;
+        let dropped: Vec<_> =
+            self.read().iter().map(|region| region.lease.strong_count() == 0).collect();
+        let dropped = mesh.all_gather(STEP, Ok(dropped))?;
+        let mut is_dead =
+            (0..).map(|index| dropped.iter().all(|of_rank| of_rank.get(index) == Some(&true)));
+        let dead: Vec<_> = self.write().extract_if(.., |_| is_dead.next() == Some(true)).collect();
+        let unmapped: Vec<_> = dead.into_iter().map(|region| region.own).collect();
+        mesh.all_gather(STEP, Ok(()))?;
+        drop(unmapped);
+        if self.read().len() == MAX_REGIONS {
+            bail!(
+                InvalidArgument,
+                "a group holds at most {MAX_REGIONS} registered allocations: make fewer, larger ones"
+            );
+        }
+
+        let own = Memory::allocate(device, bytes).map(Arc::new);
+        let mapped = neighbours::map_all(own.clone(), cards, mesh)?;
+        let addresses: Vec<_> = mapped.iter().map(|memory| memory.address()).collect();
+        let address_on: Vec<_> =
+            mesh.all_gather(STEP, Ok(addresses))?.iter().map(|on| on[rank]).collect();
+        let own = own?;
+        let lease = Arc::new(Memory::view(&own));
+        self.write().push(Region { own, lease: Arc::downgrade(&lease), address_on, peers: mapped });
+        Ok(lease)
+    }
+
+    /// What to tell each rank, if both tensors are registered.
+    pub fn offers(&self, input: usize, output: usize, bytes: usize) -> Option<Offers> {
+        let regions = self.read();
+        let find = |address: usize| {
+            regions.iter().find_map(|region| {
+                let offset = address.checked_sub(region.own.address())?;
+                (offset + bytes <= region.own.bytes()).then_some((&region.address_on, offset))
+            })
+        };
+        let ((input_on, input), (output_on, output)) = (find(input)?, find(output)?);
+        let halved = |address: usize| {
+            Some(address as u64 / 2).filter(|half| half >> TRTAR_HEADER_PAYLOAD_BITS == 0)
+        };
+        let mut offers = Offers::default();
+        for (offer, (input_base, output_base)) in
+            offers.iter_mut().zip(input_on.iter().zip(output_on))
+        {
+            *offer = trtar_offer {
+                input: halved(input_base + input)?,
+                output: halved(output_base + output)?,
+            };
+        }
+        Some(offers)
+    }
+
+    /// Unmaps the peers' memory, and gives this rank's, which they may still have mapped.
+    pub fn unmap(&self) -> Vec<Arc<Memory>> {
+        let own = |Region { own, peers, .. }| {
+            drop(peers);
+            own
+        };
+        std::mem::take(&mut *self.write()).into_iter().map(own).collect()
+    }
+
+    fn read(&self) -> std::sync::RwLockReadGuard<'_, Vec<Region>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> std::sync::RwLockWriteGuard<'_, Vec<Region>> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,57 @@
+//! What the test files share.
+#![allow(dead_code)]
+
+pub mod group;
+pub mod native;
+pub mod process;
+
+use std::io::Write;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// What a test may find missing. `TRTAR_REQUIRE` lists those whose absence is a failure.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    Gpu,
+    TensorRt,
+    Tools,
+}
+
+/// Says, past the harness's capture, that this test or a part of it did not run.
+pub fn skip(need: Need, why: impl std::fmt::Display) {
+    let test = std::thread::current().name().unwrap_or("?").to_owned();
+    let required = std::env::var("TRTAR_REQUIRE").unwrap_or_default();
+    assert!(!required.contains(&format!("{need:?}").to_lowercase()), "{test} cannot run: {why}");
+    let line = format!("SKIPPED {test}: {why}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+    if let Some(log) = std::env::var_os("TRTAR_SKIP_LOG") {
+        let mut log = std::fs::File::options().append(true).create(true).open(log).unwrap();
+        log.write_all(line.as_bytes()).unwrap();
+    }
+}
+
+/// The GPU to this test alone, or a skip.
+pub fn gpu() -> Option<MutexGuard<'static, ()>> {
+    static GPU: Mutex<()> = Mutex::new(());
+    match trt_allreduce::Device::cuda_count() {
+        Ok(_) => Some(GPU.lock().unwrap_or_else(PoisonError::into_inner)),
+        Err(_) => {
+            skip(Need::Gpu, "needs a GPU");
+            None
+        }
+    }
+}
+
+/// Defines `host::$test` and `gpu::$test` for each function that takes a `DeviceKind`.
+#[macro_export]
+macro_rules! on_both_devices {
+    ($($test:ident),* $(,)?) => {
+        mod host {
+            $(#[test] fn $test() { super::$test(trt_allreduce::DeviceKind::Host) })*
+        }
+        mod gpu {
+            $(#[test] fn $test() {
+                if let Some(_alone) = $crate::common::gpu() { super::$test(trt_allreduce::DeviceKind::Cuda) }
+            })*
+        }
+    };
+}

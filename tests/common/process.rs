@@ -1,0 +1,122 @@
+//! Running programs with a deadline.
+
+use std::ffi::OsStr;
+use std::io::{Read, Seek};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+use wait_timeout::ChildExt;
+
+use super::{Need, skip};
+
+/// Where the command and the library lie: in a GPU bundle, or else where Cargo put them.
+pub fn artifact(name: &str) -> PathBuf {
+    match std::env::var_os("TRTAR_BUNDLE") {
+        Some(bundle) => PathBuf::from(bundle).join(name),
+        // `cargo test` refreshes the library only in `deps`.
+        None if name.ends_with(".so") => std::env::current_exe().unwrap().with_file_name(name),
+        None => PathBuf::from(env!("CARGO_BIN_EXE_trt-allreduce")).with_file_name(name),
+    }
+}
+
+/// A program with these space-separated arguments, and no tuning table.
+pub fn command(program: impl AsRef<OsStr>, args: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(args.split_whitespace()).env("TRTAR_TUNING", "/nonexistent/tuning.json");
+    command
+}
+
+pub fn cli(args: &str) -> Command {
+    command(artifact("trt-allreduce"), args)
+}
+
+pub fn installed(program: &str, need: Need) -> bool {
+    let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())
+        .any(|bin| bin.join(program).exists());
+    if !found {
+        skip(need, format!("needs {program}"));
+    }
+    found
+}
+
+/// `inner` under Open MPI's launcher, on this node and over loopback only.
+pub fn mpirun(ranks: usize, inner: &Command) -> Command {
+    let flags = "--oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo";
+    let mut mpirun = wrapped("mpirun", &format!("-n {ranks} {flags}"), inner);
+    mpirun.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+    mpirun
+}
+
+pub fn wrapped(program: &str, args: &str, inner: &Command) -> Command {
+    let mut outer = command(program, args);
+    outer.arg(inner.get_program()).args(inner.get_args());
+    outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// On expiry it sends SIGTERM, which lets ranks drain their GPU, and fails the test.
+pub fn run(command: &mut Command) -> Ended {
+    let mut files = [(); 2].map(|()| tempfile::tempfile().unwrap());
+    command
+        .stdin(Stdio::null())
+        .stdout(files[0].try_clone().unwrap())
+        .stderr(files[1].try_clone().unwrap());
+    let mut child = command.spawn().unwrap_or_else(|cause| panic!("{command:?}: {cause}"));
+    let status = child.wait_timeout(Duration::from_secs(600)).unwrap();
+    if status.is_none() {
+        rustix::process::kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+        child.wait_timeout(Duration::from_secs(30)).unwrap();
+    }
+    let [stdout, stderr] = files.each_mut().map(|file| {
+        let mut text = String::new();
+        file.rewind().and_then(|()| file.read_to_string(&mut text)).unwrap();
+        text
+    });
+    let status = status.unwrap_or_else(|| panic!("{command:?} hung:\n{stdout}{stderr}"));
+    Ended { code: status.code(), stdout, stderr }
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "{}{}", self.stdout, self.stderr);
+        assert!(!self.stderr.contains("panicked"), "{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert!(
+            self.stdout.contains(text) || self.stderr.contains(text),
+            "no {text:?} in:\n{}{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    pub fn json(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Success, with this many measurements and none wrong.
+    #[track_caller]
+    pub fn all_right(self, measurements: usize) -> Vec<Value> {
+        let rows = self.exits(0).json();
+        assert_eq!(rows.len(), measurements, "{rows:?}");
+        for row in &rows {
+            assert!(row["wrong"] == 0 && row["time_us"].as_f64().unwrap() > 0.0, "{row}");
+        }
+        rows
+    }
+}

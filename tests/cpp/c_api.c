@@ -1,0 +1,103 @@
+/* Every function of the C API, from C, on the host device. */
+#define _POSIX_C_SOURCE 200809L
+#include <pthread.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "check.h"
+#include "trt_allreduce.h"
+
+#define OK(call) CHECK((call) == TRTAR_OK)
+#define FAILS(call, status, text) CHECK((call) == (status) && strstr(trtar_last_error(), text))
+
+static const trtar_options options = {
+    .struct_size = sizeof options, .timeout_seconds = 30, .workspace_bytes = 1 << 20, .tuning_table = ""};
+
+/* On two ranks, in registered memory. */
+static void use_and_destroy(trtar_comm* comm) {
+  void* memory;
+  OK(trtar_comm_alloc(comm, 4 * sizeof(float), &memory));
+  float* values = memory;
+  for (int i = 0; i < 4; ++i) values[i] = (float)(i * (trtar_comm_rank(comm) + 1));
+  OK(trtar_all_reduce(comm, values, values, 4, TRTAR_FLOAT32, TRTAR_TWOSHOT, 7, NULL));
+  OK(trtar_comm_synchronize(comm, NULL));
+  CHECK(values[0] == 0 && values[3] == 9 && trtar_comm_world_size(comm) == 2);
+  uint64_t total, direct;
+  OK(trtar_comm_call_counts(comm, &total, &direct));
+  CHECK(total == 1 && direct == 1);
+  OK(trtar_free(memory));
+  FAILS(trtar_free(memory), TRTAR_INVALID_ARGUMENT, "freed already");
+  trtar_comm_destroy(comm);
+}
+
+static void across_processes(void) {
+  trtar_unique_id id;
+  OK(trtar_unique_id_create(&id));
+  pid_t child = fork();
+  trtar_comm* comm;
+  OK(trtar_comm_create(&comm, TRTAR_DEVICE_HOST, 2, &id, child == 0, &options));
+  use_and_destroy(comm);
+  if (child == 0) _exit(0);
+  int status;
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static pthread_barrier_t everyone;
+static char gathered[1024];
+
+static int all_gather(void* rank, const void* own, void* all, size_t bytes_each) {
+  memcpy(gathered + *(int*)rank * bytes_each, own, bytes_each);
+  pthread_barrier_wait(&everyone);
+  memcpy(all, gathered, 2 * bytes_each);
+  return 0;
+}
+
+static void* join_by_callback(void* rank) {
+  trtar_comm* comm;
+  OK(trtar_comm_create_from_all_gather(&comm, TRTAR_DEVICE_HOST, 2, *(int*)rank, all_gather, rank, &options));
+  use_and_destroy(comm);
+  return NULL;
+}
+
+static void through_a_callback(void) {
+  int ranks[] = {0, 1};
+  pthread_t other;
+  pthread_barrier_init(&everyone, NULL, 2);
+  pthread_create(&other, NULL, join_by_callback, &ranks[1]);
+  join_by_callback(&ranks[0]);
+  pthread_join(other, NULL);
+}
+
+static void failures(void) {
+  trtar_comm* comms[2];
+  trtar_unique_id blank = {{0}};
+  FAILS(trtar_comm_create(comms, TRTAR_DEVICE_HOST, 2, &blank, 0, NULL), TRTAR_INVALID_ARGUMENT, "unique id");
+  CHECK(comms[0] == NULL && trtar_comm_rank(NULL) == -1);
+  FAILS(trtar_comm_create_from_env(comms, TRTAR_DEVICE_HOST, NULL), TRTAR_INVALID_ARGUMENT, "mpirun");
+  FAILS(trtar_comm_status(NULL), TRTAR_INVALID_ARGUMENT, "`comm` is null");
+
+  const int devices[] = {TRTAR_DEVICE_HOST, TRTAR_DEVICE_HOST};
+  FAILS(trtar_comm_create_all(comms, devices, 9, NULL), TRTAR_INVALID_ARGUMENT, "1 to 8");
+  OK(trtar_comm_create_all(comms, devices, 2, &options));
+  float x[2] = {1, 2};
+  FAILS(trtar_all_reduce(comms[0], x, x, 1, 9, TRTAR_AUTO, 0, NULL), TRTAR_INVALID_ARGUMENT, "dtype 9");
+  FAILS(trtar_all_reduce(comms[0], x, x, 1, TRTAR_FLOAT32, -1, 0, NULL), TRTAR_INVALID_ARGUMENT, "strategy");
+  OK(trtar_all_reduce(comms[0], &x[0], &x[0], 1, TRTAR_FLOAT16, TRTAR_ONESHOT, 0, NULL));
+  OK(trtar_all_reduce(comms[1], &x[1], &x[1], 1, TRTAR_BFLOAT16, TRTAR_RING, 0, NULL));
+  FAILS(trtar_comm_synchronize(comms[0], NULL), TRTAR_MISMATCH, "1 bfloat16, ring");
+  FAILS(trtar_comm_synchronize(comms[1], NULL), TRTAR_MISMATCH, "type and the strategy");
+  for (int i = 0; i < 2; ++i) trtar_comm_destroy(comms[i]);
+
+  OK(trtar_comm_create_all(comms, devices, 1, NULL));
+  OK(trtar_comm_abort(comms[0]));
+  FAILS(trtar_comm_status(comms[0]), TRTAR_ABORTED, "aborted");
+  trtar_comm_destroy(comms[0]);
+}
+
+int main(void) {
+  across_processes();
+  through_a_callback();
+  failures();
+  printf("done with %s\n", trtar_version());
+}

@@ -1,0 +1,60 @@
+// load_plugin RUNTIME LIBRARY STEP...: loads the library into a real TensorRT by those steps, and
+// then creates a plugin.
+#include <NvInferRuntime.h>
+#include <dlfcn.h>
+
+#include <cstring>
+#include <memory>
+#include <string>
+
+#include "check.h"
+
+using namespace nvinfer1;
+
+struct Logger : ILogger {
+  void log(Severity severity, const char* message) noexcept override {
+    printf("log %d: %s\n", int(severity), message);
+  }
+} logger;
+
+template <typename Function>
+Function* symbol(void* library, const char* name) {
+  CHECK(library && dlsym(library, name));
+  return reinterpret_cast<Function*>(dlsym(library, name));
+}
+
+IPluginV3* create(IPluginCreatorV3One& creator, const char* strategy) {
+  PluginField field("strategy", strategy, PluginFieldType::kCHAR, std::strlen(strategy));
+  PluginFieldCollection fields{1, &field};
+  return creator.createPlugin("layer", &fields, TensorRTPhase::kBUILD);
+}
+
+int main(int argc, char** argv) {
+  void* tensorrt = dlopen(argv[1], RTLD_LAZY);
+  const char* path = argv[2];
+  // Creating a runtime is how TensorRT learns of a logger.
+  int32_t version = symbol<int32_t()>(tensorrt, "getInferLibVersion")();
+  auto* runtime = static_cast<IRuntime*>(symbol<void*(void*, int32_t)>(tensorrt, "createInferRuntime_INTERNAL")(&logger, version));
+  IPluginRegistry* registry = symbol<IPluginRegistry*()>(tensorrt, "getPluginRegistry")();
+  CHECK(!registry->getCreator("AllReduce", "1", "trt_allreduce"));
+
+  for (int i = 3; i < argc; ++i) {
+    std::string step = argv[i];
+    if (step == "load") CHECK(registry->loadLibrary(path));
+    if (step == "dlopen") CHECK(dlopen(path, RTLD_LAZY));
+    if (step == "register") CHECK(symbol<int()>(dlopen(path, RTLD_LAZY), "trtar_register_plugins")() == 0);
+    if (step == "local") {
+      CHECK(runtime && runtime->getPluginRegistry().loadLibrary(path));
+      CHECK(runtime->getPluginRegistry().getCreator("AllReduce", "1", "trt_allreduce"));
+    }
+  }
+
+  IPluginCreatorInterface* found = registry->getCreator("AllReduce", "1", "trt_allreduce");
+  CHECK(found && std::string(found->getInterfaceInfo().kind) == "PLUGIN CREATOR_V3ONE");
+  auto& creator = static_cast<IPluginCreatorV3One&>(*found);
+  CHECK(creator.getFieldNames()->nbFields == 4);
+  std::unique_ptr<IPluginV3> plugin(create(creator, "RING"));
+  CHECK(plugin && !create(creator, "tree"));
+  auto* core = static_cast<IPluginV3OneCore*>(plugin->getCapabilityInterface(PluginCapabilityType::kCORE));
+  CHECK(std::string(core->getPluginNamespace()) == "trt_allreduce");
+}

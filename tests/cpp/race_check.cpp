@@ -1,0 +1,115 @@
+// Runs a seeded mix of algorithms, sizes, grids and builds on one workspace, with nothing between
+// the ranks but the kernels' own synchronisation. Meant for ThreadSanitizer.
+#include <cstdio>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "abi/host.h"
+#include "collectives/frame.h"
+#include "collectives/oneshot.h"
+#include "collectives/ring.h"
+#include "collectives/staged.h"
+#include "collectives/twoshot.h"
+
+using namespace trtar;
+
+constexpr uint32_t kCalls = 150, kLanes = 2, kMaxCount = 6000, kMaxSpan = 96;
+enum Algorithm { kOneShot, kTwoShot, kStaged, kRing };
+
+template <int kRanks>
+trtar_host_kernel kernel_for(Algorithm algorithm) {
+  using Args = const trtar_call_args*;
+  const trtar_host_kernel kernels[] = {
+      [](const void* args) { run_call<OneShot<Float32>, kRanks>(*Args(args)); },
+      [](const void* args) { run_call<TwoShot<Float32>, kRanks>(*Args(args)); },
+      [](const void* args) { run_call<Staged<Float32>, kRanks>(*Args(args)); },
+      [](const void* args) { run_call<Ring<Float32>, kRanks>(*Args(args)); },
+  };
+  return kernels[algorithm];
+}
+
+struct Rank {
+  trtar_control control{};
+  trtar_report report{};
+  std::vector<Packet> mail = std::vector(TRTAR_MAIL_BANKS * 2 * TRTAR_MAX_RANKS * kMaxSpan, poison());
+  std::vector<Packet> stage = std::vector<Packet>(TRTAR_STAGE_BANKS * TRTAR_MAX_RANKS * 3 * TRTAR_TILE_GRANULE);
+  alignas(16) float input[kMaxCount + 1], output[kMaxCount + 1];
+  uint32_t wrong = 0;
+};
+
+trtar_group group_of(std::vector<Rank>& ranks, uint32_t own) {
+  trtar_group group{};
+  group.rank = own;
+  group.world_size = ranks.size();
+  group.mail_bank_packets = 2 * TRTAR_MAX_RANKS * kMaxSpan;
+  group.stage_place_packets = 3 * TRTAR_TILE_GRANULE;
+  group.report = &ranks[own].report;
+  group.timeout_ns = 120'000'000'000;
+  for (uint32_t i = 0; i < ranks.size(); ++i) {
+    group.controls[i] = &ranks[i].control;
+    group.mail[i] = ranks[(own + i) % ranks.size()].mail.data();
+    group.stage[i] = ranks[(own + i) % ranks.size()].stage.data();
+  }
+  return group;
+}
+
+template <uint32_t kRanks>
+void play(std::vector<Rank>& ranks, uint32_t own, bool shared_output) {
+  trtar_host_pool* pool = trtar_host_pool_create();
+  std::mt19937 agreed(kRanks), mine(100 + own);
+  for (uint32_t call = 0; call < (shared_output ? 5 : kCalls); ++call) {
+    const auto algorithm = Algorithm(agreed() % 4);
+    const uint32_t limit = agreed() % 2 ? 40 : kMaxCount;
+    const uint32_t count = agreed() % limit & (agreed() % 4 ? ~3 : ~0), workers = 1 + agreed() % 3;
+    const uint32_t shards = algorithm == kOneShot ? 1 : kRanks, shard = (count + 4 * shards - 1) / (4 * shards);
+    const bool one_pass = algorithm != kStaged && shard <= workers * kLanes;
+    const bool registered = agreed() % 3 == 0 && mine() % 8 != 0 && algorithm != kRing && count > 0;
+
+    float* input = ranks[own].input + (mine() % 4 == 0);
+    float* output = shared_output ? ranks[0].output : mine() % 2 ? input : ranks[own].output;
+    trtar_call_args args{};
+    args.input = input;
+    args.output = output;
+    args.bytes = count * sizeof(float);
+    args.span = algorithm == kStaged ? workers * TRTAR_TILE_GRANULE : one_pass ? workers * kLanes : 32 + agreed() % 3 * 32;
+    args.rounds = std::max((shard + args.span - 1) / args.span, 1u);
+    args.one_pass = one_pass && !registered;
+    args.signature = {{count, algorithm}};
+    args.group = group_of(ranks, own);
+    for (trtar_offer& offer : args.offers) {
+      if (registered) offer = {uintptr_t(input) / 2, uintptr_t(output) / 2};
+    }
+
+    for (uint32_t i = 0; i < count; ++i) input[i] = (own + 1) * (i + call);
+    const bool whole = (uintptr_t(input) | uintptr_t(output) | args.bytes) % sizeof(Packet) == 0;
+    auto kernel = whole ? kernel_for<kRanks>(algorithm) : kernel_for<kAnyRanks>(algorithm);
+    ranks[own].wrong += !trtar_host_pool_run(pool, kernel, &args, workers + 1, kLanes);
+    for (uint32_t i = 0; i < count; ++i) {
+      ranks[own].wrong += output[i] != kRanks * (kRanks + 1) / 2 * (i + call);
+    }
+  }
+  trtar_host_pool_destroy(pool);
+}
+
+template <uint32_t kRanks>
+uint32_t count_wrong(bool shared_output) {
+  std::vector<Rank> ranks(kRanks);
+  std::vector<std::thread> threads;
+  for (uint32_t own = 0; own < kRanks; ++own) {
+    threads.emplace_back(play<kRanks>, std::ref(ranks), own, shared_output);
+  }
+  for (std::thread& thread : threads) thread.join();
+  uint32_t wrong = 0;
+  for (const Rank& rank : ranks) {
+    wrong += rank.wrong + rank.report.fault + (!shared_output && rank.control.direct_calls == 0);
+  }
+  return wrong;
+}
+
+// With an argument, all ranks write one output: a race that the sanitizer must report.
+int main(int argc, char**) {
+  uint32_t wrong = argc > 1 ? count_wrong<2>(true) : count_wrong<2>(false) + count_wrong<3>(false) + count_wrong<8>(false);
+  std::printf("wrong %u\n", wrong);
+  return wrong != 0;
+}

@@ -1,0 +1,187 @@
+//! A group that cannot give the sum says why, in time.
+
+mod common;
+
+use std::time::Duration;
+
+use common::group::*;
+use trt_allreduce::{
+    AllReduce, Buffer, Communicator, DType, Device, DeviceKind, Error, ErrorKind, Strategy, Stream,
+    UniqueId,
+};
+
+on_both_devices!(
+    ranks_that_disagree_are_all_told_how,
+    a_silent_rank_is_named_by_everyone,
+    abort_ends_a_wait_on_every_rank,
+    a_call_that_overlaps_another_is_refused,
+    bad_calls_are_refused_and_harm_nothing,
+);
+
+#[track_caller]
+fn assert_error(error: Error, kind: ErrorKind, text: &str) {
+    assert!(
+        error.kind() == kind && error.to_string().contains(text),
+        "wanted {kind:?} {text:?}: {error:?}"
+    );
+}
+
+fn ones(ranks: &[Rank], count: usize) -> Vec<Buffer<f32>> {
+    ranks.iter().map(|rank| rank.buffer(&vec![1.0; count])).collect()
+}
+
+fn ranks_that_disagree_are_all_told_how(kind: DeviceKind) {
+    let usual = AllReduce::new(1000, DType::Float32);
+    for (odd, what) in [
+        (AllReduce::new(100_000, DType::Float32), "count"),
+        (AllReduce::new(0, DType::Float32), "count"),
+        (AllReduce::new(1000, DType::BFloat16), "type"),
+        (usual.strategy(Strategy::Ring), "strategy"),
+        (usual.tag(u32::MAX), "tag"),
+    ] {
+        let ranks = group(kind, 4);
+        let tensors = ones(&ranks, 100_000);
+        for (r, rank) in ranks.iter().enumerate() {
+            rank.enqueue(if r == 2 { odd } else { usual }, (&tensors[r], 0), (&tensors[r], 0))
+                .unwrap();
+        }
+        for (r, rank) in ranks.iter().enumerate() {
+            let error = rank.comm.synchronize(&rank.stream).unwrap_err();
+            let other =
+                if r == 2 { format!("called {usual}") } else { format!("rank 2 called {odd}") };
+            assert_error(error.clone(), ErrorKind::Mismatch, &format!("disagree on the {what}:"));
+            assert_error(error.clone(), ErrorKind::Mismatch, &other);
+            assert_eq!(rank.enqueue(usual, (&tensors[r], 0), (&tensors[r], 0)), Err(error));
+        }
+    }
+}
+
+/// In a ring most ranks wait for a stalled neighbour. Each also has calls queued behind the first.
+fn a_silent_rank_is_named_by_everyone(kind: DeviceKind) {
+    let mut options = options();
+    options.timeout = Duration::from_secs(2);
+    for (strategy, count) in
+        [(Strategy::Ring, 1000), (Strategy::OneShot, 1000), (Strategy::TwoShot, 600_000)]
+    {
+        let ranks = group_with(kind, 4, &options);
+        assert_exact(&ranks, &random_inputs::<f32>(4, 10, 1), Strategy::Auto);
+        let mut tensors = ones(&ranks, count);
+        for r in [0, 2, 3] {
+            (0..5).for_each(|_| {
+                ranks[r]
+                    .comm
+                    .all_reduce_in_place(&mut tensors[r], strategy, &ranks[r].stream)
+                    .unwrap()
+            });
+        }
+        for r in [0, 2, 3] {
+            let error = ranks[r].comm.synchronize(&ranks[r].stream).unwrap_err();
+            assert_error(
+                error.clone(),
+                ErrorKind::Timeout,
+                &format!("call 1 (all-reduce of {count} float32"),
+            );
+            assert_error(error, ErrorKind::Timeout, ": rank 1 stayed silent");
+            assert!(
+                tensors[r].to_vec(&ranks[r].stream).unwrap().iter().all(|x| x.is_nan()),
+                "{strategy} is poisoned"
+            );
+        }
+    }
+    assert_exact(&group(kind, 4), &random_inputs::<f32>(4, 10, 1), Strategy::Auto);
+}
+
+fn abort_ends_a_wait_on_every_rank(kind: DeviceKind) {
+    let ranks = group(kind, 3);
+    let mut tensors = ones(&ranks, 1000);
+    for r in 0..2 {
+        ranks[r]
+            .comm
+            .all_reduce_in_place(&mut tensors[r], Strategy::Auto, &ranks[r].stream)
+            .unwrap();
+    }
+    let comm = ranks[1].comm.clone();
+    std::thread::spawn(move || comm.abort()).join().unwrap();
+    for rank in &ranks[..2] {
+        assert_error(
+            rank.comm.synchronize(&rank.stream).unwrap_err(),
+            ErrorKind::Aborted,
+            "rank 1 aborted",
+        );
+    }
+}
+
+/// Rank 1 stays away, so rank 0's first call is still running when its second starts.
+fn a_call_that_overlaps_another_is_refused(kind: DeviceKind) {
+    let ranks = group(kind, 2);
+    let Rank { comm, stream } = &ranks[0];
+    let other_stream = Stream::new(comm.device()).unwrap();
+    let (mut first, mut second) = (ranks[0].buffer(&[1f32; 8]), ranks[0].buffer(&[1f32; 8]));
+    comm.all_reduce_in_place(&mut first, Strategy::Auto, stream).unwrap();
+    std::thread::sleep(Duration::from_millis(300));
+    comm.all_reduce_in_place(&mut second, Strategy::Auto, &other_stream).unwrap();
+    assert_error(
+        comm.synchronize(&other_stream).unwrap_err(),
+        ErrorKind::InvalidArgument,
+        "two calls at once",
+    );
+}
+
+fn bad_calls_are_refused_and_harm_nothing(kind: DeviceKind) {
+    let ranks = group(kind, 2);
+    let Rank { comm, stream } = &ranks[0];
+    let (tensor, mut shorter) = (ranks[0].buffer(&[1f32; 100]), ranks[0].buffer(&[1f32; 99]));
+    let (call, at) = (AllReduce::new(50, DType::Float32), tensor.as_ptr());
+    // SAFETY: each of these is refused before anything is launched.
+    let raw = |call, output| unsafe { comm.enqueue(call, at, output, stream.raw()) };
+    let foreign = Stream::new(&Device::host().unwrap()).unwrap();
+    for (outcome, text) in [
+        (raw(call, std::ptr::null_mut()), "the output is null"),
+        (raw(call, at.wrapping_byte_add(202)), "not aligned"),
+        (raw(call, at.wrapping_byte_add(196)), "overlap"),
+        (raw(AllReduce::new(usize::MAX, DType::Float32), at), "too many"),
+        (comm.all_reduce(&tensor, &mut shorter, Strategy::Auto, stream), "100 elements"),
+        (comm.all_reduce_in_place(&mut shorter, Strategy::Auto, &foreign), "own Device"),
+    ] {
+        assert_error(outcome.unwrap_err(), ErrorKind::InvalidArgument, text);
+    }
+    assert_exact(&ranks, &random_inputs::<f32>(2, 10, 1), Strategy::Auto);
+}
+
+#[test]
+fn impossible_groups_are_refused() {
+    let (device, id) = (Device::host().unwrap(), UniqueId::new().unwrap());
+    for (world_size, rank, text) in
+        [(9, 0, "1 to 8"), (0, 0, "1 to 8"), (2, 2, "rank 2 is outside")]
+    {
+        let error = Communicator::new(&device, world_size, id, rank, &options()).unwrap_err();
+        assert_error(error, ErrorKind::InvalidArgument, text);
+    }
+}
+
+#[test]
+fn ranks_with_different_settings_are_told_so() {
+    let id = UniqueId::new().unwrap();
+    let join = move |rank: usize| {
+        let mut options = options();
+        options.workspace_bytes <<= rank;
+        Communicator::new(&Device::host().unwrap(), 2, id, rank, &options).unwrap_err()
+    };
+    for thread in [0, 1].map(|rank| std::thread::spawn(move || join(rank))) {
+        assert_error(
+            thread.join().unwrap(),
+            ErrorKind::Mismatch,
+            "workspace size: rank 0 has 1048576 bytes",
+        );
+    }
+}
+
+#[test]
+fn set_up_can_be_aborted() {
+    let mut options = options();
+    options.abort_setup = Some(std::sync::Arc::new(true.into()));
+    let error =
+        Communicator::new(&Device::host().unwrap(), 2, UniqueId::new().unwrap(), 0, &options)
+            .unwrap_err();
+    assert_error(error, ErrorKind::Aborted, "aborted");
+}

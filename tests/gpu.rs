@@ -1,0 +1,155 @@
+//! The command on a real GPU, with and without real TensorRT. docs/testing.md says how to run these.
+
+mod common;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::MutexGuard;
+
+use common::process::*;
+use common::{Need, gpu, skip};
+use trt_allreduce::{Communicator, Device, Options};
+
+/// A private MPS daemon, so that processes on one GPU run side by side.
+struct Mps {
+    folder: tempfile::TempDir,
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl Mps {
+    fn start() -> Option<Self> {
+        let alone = gpu()?;
+        installed("nvidia-cuda-mps-control", Need::Gpu).then(|| {
+            let mps = Self { folder: tempfile::tempdir().unwrap(), _alone: alone };
+            mps.run(&mut command("nvidia-cuda-mps-control", "-d")).exits(0);
+            mps
+        })
+    }
+
+    /// The short deadline ends a stall long before anything would have to be killed.
+    fn run(&self, command: &mut Command) -> Ended {
+        let folder = self.folder.path();
+        command.env("CUDA_MPS_PIPE_DIRECTORY", folder).env("CUDA_MPS_LOG_DIRECTORY", folder);
+        let ended = run(command.env("TRTAR_TIMEOUT", "10"));
+        print!("{}", ended.stdout);
+        ended
+    }
+}
+
+impl Drop for Mps {
+    fn drop(&mut self) {
+        self.run(Command::new("sh").args(["-c", "echo quit | nvidia-cuda-mps-control"]));
+    }
+}
+
+/// A program of the bundle that was built for the TensorRT on this machine.
+fn for_tensorrt(name: &str) -> Option<PathBuf> {
+    let path = Some(artifact(&format!("tensorrt/{name}"))).filter(|path| path.exists());
+    if path.is_none() {
+        skip(Need::TensorRt, "needs a bundle built with TensorRT's headers");
+    }
+    path
+}
+
+#[track_caller]
+fn assert_real_engine(ended: Ended, sizes: usize, types: usize) {
+    for row in ended.all_right(3 * types * sizes * 2) {
+        assert!(
+            row["layers"] == 1000 && row["driver"].as_str().unwrap().starts_with("TensorRT"),
+            "{row}"
+        );
+    }
+}
+
+#[test]
+fn a_real_engine_of_a_thousand_layers_is_right() {
+    let Some(mps) = Mps::start() else { return };
+    let Some(program) = for_tensorrt("trt-allreduce") else { return };
+    let chain = |args: &str| {
+        command(&program, &format!("chain --json --driver tensorrt -t float16,float32 {args}"))
+    };
+    // The most ranks come first, since each builds one of the six plans.
+    for ranks in [8, 4, 3] {
+        assert_real_engine(mps.run(&mut chain(&format!("--ranks {ranks} -r 256,256000,10"))), 4, 2);
+    }
+    assert_real_engine(mps.run(&mut chain("--ranks 2")), 6, 2);
+    assert_real_engine(mps.run(&mut chain("--ranks 4 --in-process -r 256,256000,10")), 4, 2);
+    if installed("mpirun", Need::Gpu) {
+        assert_real_engine(mps.run(&mut mpirun(4, &chain("-r 256,256000,10"))), 4, 2);
+    }
+    let registered =
+        mps.run(&mut chain("--ranks 4 --registered --strategy twoshot -r 256,2560000,100"));
+    assert!(registered.all_right(2 * 3 * 2).iter().all(|row| row["direct_layers"] == 998));
+}
+
+/// As `mpirun trtexec --dynamicPlugins=...` does it: TensorRT loads the library, and nothing is bound.
+#[test]
+fn a_real_engine_needs_no_code_under_a_launcher() {
+    let Some(mps) = Mps::start() else { return };
+    let Some(program) = for_tensorrt("launched_engine") else { return };
+    let mut user = Command::new(program);
+    user.arg(artifact("tensorrt/libtrt_allreduce.so"));
+    if installed("mpirun", Need::Gpu) {
+        let ended = mps.run(&mut mpirun(3, &user)).exits(0);
+        assert_eq!(ended.stdout.matches("sum 6").count(), 3, "{ended:?}");
+    }
+    mps.run(&mut user).exits(1).says("no communicator for group \"tp\"");
+}
+
+#[test]
+fn the_v3_vtables_pass_the_chain_in_every_type() {
+    let Some(mps) = Mps::start() else { return };
+    let chain =
+        |args| cli(&format!("chain --device cuda --json --driver v3 -t fp16,bf16,fp32 {args}"));
+    mps.run(&mut chain("--ranks 2")).all_right(3 * 3 * 6 * 2);
+    for args in
+        ["--ranks 3 -r 256,256000,10", "--ranks 4 -r 256,256000,10", "--ranks 8 -r 256,256000,10"]
+    {
+        mps.run(&mut chain(args)).all_right(3 * 3 * 4 * 2);
+    }
+}
+
+#[test]
+fn time_sliced_ranks_shrink_the_chain_and_pass() {
+    let Some(_alone) = gpu() else { return };
+    let mut chain = cli("chain --device cuda --json --driver v3 --ranks 2 --layers 10");
+    run(chain.env("CUDA_VISIBLE_DEVICES", "0"))
+        .says("sizes cut")
+        .says("time slices")
+        .all_right(3 * 3 * 2);
+}
+
+#[test]
+fn memcheck_is_clean() {
+    let Some(_alone) = gpu() else { return };
+    if installed("compute-sanitizer", Need::Gpu) {
+        // The sizes reach the one-pass, looping, staged and direct kernels, whole and ragged.
+        let chain = cli(
+            "chain --device cuda --driver v3 --ranks 2 --layers 3 --registered -r 1001,2300000,48",
+        );
+        let flags = "--tool memcheck --target-processes all --error-exitcode 9";
+        run(&mut wrapped("compute-sanitizer", flags, &chain))
+            .exits(0)
+            .says("# all right")
+            .says("ERROR SUMMARY: 0 errors");
+    }
+}
+
+#[test]
+fn the_current_context_is_left_as_found() {
+    use cudarc::driver::result::{ctx, device, primary_ctx};
+    let Some(_alone) = gpu() else { return };
+    let use_a_communicator =
+        |device: Device| drop(Communicator::new_all(&[device], &Options::default()).unwrap());
+
+    use_a_communicator(Device::cuda(0).unwrap());
+    assert_eq!(ctx::get_current().unwrap(), None);
+
+    // SAFETY: GPU 0 exists, and its context is never released.
+    let own = unsafe { primary_ctx::retain(device::get(0).unwrap()) }.unwrap();
+    // SAFETY: as above.
+    unsafe { ctx::set_current(own) }.unwrap();
+    use_a_communicator(Device::current_cuda().unwrap());
+    assert_eq!(ctx::get_current().unwrap(), Some(own));
+    ctx::synchronize().expect("the context is still alive");
+}

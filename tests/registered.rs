@@ -1,0 +1,102 @@
+//! Registered memory: the same sums with no staging, and staging wherever it is needed.
+
+mod common;
+
+use common::group::*;
+use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, f16};
+
+on_both_devices!(
+    offsets_may_differ_between_ranks,
+    one_unregistered_rank_makes_all_stage,
+    auto_goes_direct_only_at_size,
+    memory_is_reused_and_may_outlive_its_group,
+);
+
+/// Allocation is collective, so each rank needs a thread.
+fn allocate(ranks: &[Rank], len: impl Fn(usize) -> usize + Sync) -> Vec<Buffer<f16>> {
+    std::thread::scope(|scope| {
+        let start = |rank| {
+            let (Rank { comm, stream }, len): (&Rank, _) = (rank, &len);
+            scope.spawn(move || comm.allocate(len(comm.rank()), stream).unwrap())
+        };
+        let threads: Vec<_> = ranks.iter().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Runs and checks one call within each rank's buffer, and says whether it ran directly.
+fn runs_directly(
+    ranks: &[Rank],
+    buffers: &mut [Buffer<f16>],
+    (count, strategy): (usize, Strategy),
+    offsets: impl Fn(usize) -> (usize, usize),
+) -> bool {
+    let inputs = random_inputs::<f16>(ranks.len(), count, count as u64);
+    let counts = |rank: &Rank| rank.comm.call_counts(&rank.stream).unwrap();
+    let before = counts(&ranks[0]);
+    let mut contents: Vec<_> =
+        buffers.iter().map(|buffer| vec![f16::from_f32(-7.0); buffer.len()]).collect();
+    for (r, rank) in ranks.iter().enumerate() {
+        contents[r][offsets(r).0..][..count].copy_from_slice(&inputs[r]);
+        buffers[r].write(&contents[r], &rank.stream).unwrap();
+    }
+    let call = AllReduce::new(count, f16::DTYPE).strategy(strategy);
+    for (r, rank) in ranks.iter().enumerate() {
+        rank.enqueue(call, (&buffers[r], offsets(r).0), (&buffers[r], offsets(r).1)).unwrap();
+    }
+    for (r, rank) in ranks.iter().enumerate() {
+        contents[r][offsets(r).1..][..count].copy_from_slice(&exact_sum(&inputs));
+        assert_same(&rank.result(&buffers[r]), &contents[r], (call, r));
+    }
+    let after = counts(&ranks[0]);
+    assert!(ranks.iter().all(|rank| counts(rank) == after) && after.total == before.total + 1);
+    after.direct > before.direct
+}
+
+fn offsets_may_differ_between_ranks(kind: DeviceKind) {
+    for world_size in [2, 3, 8] {
+        let ranks = group(kind, world_size);
+        let mut buffers = allocate(&ranks, |rank| 90_000 + 100 * rank);
+        for count in [1, 8, 1001, 40_000] {
+            // Whole packets apart, and then any elements apart.
+            for unit in [8, 1] {
+                let call = (count, Strategy::TwoShot);
+                assert!(runs_directly(&ranks, &mut buffers, call, |r| (r * unit, r * unit)));
+                assert!(runs_directly(&ranks, &mut buffers, call, |r| (
+                    r * unit,
+                    48_000 + 3 * r * unit
+                )));
+            }
+        }
+    }
+}
+
+fn one_unregistered_rank_makes_all_stage(kind: DeviceKind) {
+    let ranks = group(kind, 5);
+    let mut buffers = allocate(&ranks, |_| 400_000);
+    let registered =
+        std::mem::replace(&mut buffers[3], Buffer::zeroed(400_000, &ranks[3].stream).unwrap());
+    for count in [8, 4096, 400_000] {
+        assert!(!runs_directly(&ranks, &mut buffers, (count, Strategy::TwoShot), |_| (0, 0)));
+    }
+    buffers[3] = registered;
+    assert!(runs_directly(&ranks, &mut buffers, (400_000, Strategy::TwoShot), |_| (0, 0)));
+}
+
+fn auto_goes_direct_only_at_size(kind: DeviceKind) {
+    let ranks = group(kind, 2);
+    let mut buffers = allocate(&ranks, |_| 4_200_000);
+    assert!(!runs_directly(&ranks, &mut buffers, (4096, Strategy::Auto), |_| (0, 0)));
+    assert!(runs_directly(&ranks, &mut buffers, (4_200_000, Strategy::Auto), |_| (0, 0)));
+}
+
+/// More allocations than a group may hold at once.
+fn memory_is_reused_and_may_outlive_its_group(kind: DeviceKind) {
+    let ranks = group(kind, 2);
+    let mut first = allocate(&ranks, |_| 64);
+    (0..1100).for_each(|_| drop(allocate(&ranks, |_| 64)));
+    assert!(runs_directly(&ranks, &mut first, (64, Strategy::TwoShot), |_| (0, 0)));
+    let sum = ranks[0].result(&first[0]);
+    let streams: Vec<_> = ranks.into_iter().map(|rank| rank.stream).collect();
+    assert_eq!(first[0].to_vec(&streams[0]).unwrap(), sum);
+}

@@ -1,0 +1,175 @@
+//! The sums themselves: every type, rank count, shape and bit pattern.
+
+mod common;
+
+use common::group::*;
+use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, bf16, f16};
+
+on_both_devices!(
+    small_tensors_are_exact_on_every_rank_count,
+    large_tensors_stream_through_the_workspace,
+    every_bit_pattern_survives,
+    terms_are_added_in_rank_order,
+    the_ring_agrees_with_itself_within_its_bound,
+    pointers_may_be_misaligned_and_differ_between_ranks,
+    graphs_replay_among_eager_calls_of_other_sizes,
+    groups_in_one_process_are_independent,
+);
+
+fn small_tensors_are_exact_on_every_rank_count(kind: DeviceKind) {
+    fn check<T: Element>(ranks: &[Rank]) {
+        for count in [0, 1, 7, 8, 16, 33, 64, 300, 4104] {
+            for strategy in EXACT {
+                assert_exact(
+                    ranks,
+                    &random_inputs::<T>(ranks.len(), count, count as u64),
+                    strategy,
+                );
+            }
+        }
+    }
+    for world_size in 1..=8 {
+        let ranks = group(kind, world_size);
+        check::<f16>(&ranks);
+        check::<bf16>(&ranks);
+        check::<f32>(&ranks);
+    }
+}
+
+/// Two-shot is mailed at the smaller sizes, and staged at the larger.
+fn large_tensors_stream_through_the_workspace(kind: DeviceKind) {
+    for (world_size, count) in
+        [(2, 300_000), (2, 1_100_000), (3, 600_001), (4, 600_000), (5, 190_000), (8, 200_000)]
+    {
+        let ranks = group(kind, world_size);
+        for strategy in [Strategy::OneShot, Strategy::TwoShot] {
+            assert_exact(&ranks, &random_inputs::<f32>(world_size, count, 1), strategy);
+        }
+        assert_exact(&ranks, &random_inputs::<bf16>(world_size, 2 * count, 2), Strategy::Auto);
+    }
+}
+
+fn every_bit_pattern_survives(kind: DeviceKind) {
+    fn check<T: Element>(ranks: &[Rank], patterns: Vec<T>) {
+        let negated = patterns.iter().map(|x| T::from_f32(-x.to_f32())).collect();
+        let reversed = patterns.iter().rev().copied().collect();
+        let negative_zeros = vec![T::from_f32(-0.0); patterns.len()];
+        for other in [patterns.clone(), negated, reversed, negative_zeros] {
+            for strategy in [Strategy::OneShot, Strategy::TwoShot, Strategy::Ring] {
+                assert_exact(ranks, &[patterns.clone(), other.clone()], strategy);
+            }
+        }
+    }
+    let ranks = group(kind, 2);
+    // Twice each, so that all ones fill a whole word.
+    let halves = || (0..=u16::MAX).flat_map(|bits| [bits; 2]);
+    check(&ranks, halves().map(f16::from_bits).collect());
+    check(&ranks, halves().map(bf16::from_bits).collect());
+    let words = [0, 1, 0x8000_0000, 0x8000_0001, 0x7f80_0000, 0xff80_0000, 0xffbf_ffff, u32::MAX];
+    check(&ranks, words.map(f32::from_bits).into());
+}
+
+fn terms_are_added_in_rank_order(kind: DeviceKind) {
+    for (world_size, sum) in [(3, 0.0), (4, 1.0), (8, 1.0)] {
+        let inputs: Vec<_> = [1e8f32, 1.0, -1e8, 1.0]
+            .iter()
+            .cycle()
+            .take(world_size)
+            .map(|&x| vec![x; 1000])
+            .collect();
+        for strategy in EXACT {
+            assert_eq!(
+                reduce(&group(kind, world_size), &inputs, strategy),
+                vec![vec![sum; 1000]; world_size]
+            );
+        }
+    }
+}
+
+fn the_ring_agrees_with_itself_within_its_bound(kind: DeviceKind) {
+    fn check<T: Element>(ranks: &[Rank], count: usize, unit_roundoff: f64) {
+        let inputs = random_inputs::<T>(ranks.len(), count, 3);
+        let outputs = reduce(ranks, &inputs, Strategy::Ring);
+        outputs.iter().for_each(|output| assert_same(output, &outputs[0], "against rank 0"));
+        let hops = ranks.len() as f64 - 1.0;
+        for (i, got) in outputs[0].iter().enumerate() {
+            let terms = inputs.iter().map(|input| f64::from(input[i].to_f32()));
+            let bound = hops * unit_roundoff / (1.0 - hops * unit_roundoff)
+                * terms.clone().map(f64::abs).sum::<f64>();
+            assert!(
+                (f64::from(got.to_f32()) - terms.sum::<f64>()).abs() <= bound,
+                "element {i} of {count}"
+            );
+        }
+    }
+    for world_size in 1..=8 {
+        let ranks = group(kind, world_size);
+        for count in [0, 5, 4096, 70_001] {
+            check::<f16>(&ranks, count, 2f64.powi(-11));
+            check::<bf16>(&ranks, count, 2f64.powi(-8));
+            check::<f32>(&ranks, count, 2f64.powi(-24));
+        }
+    }
+}
+
+/// Rank 0 is aligned and so runs another build of the kernel than its peers.
+fn pointers_may_be_misaligned_and_differ_between_ranks(kind: DeviceKind) {
+    let ranks = group(kind, 5);
+    let guard = f16::from_f32(-7.0);
+    let padded =
+        |offset: usize, values: &[f16]| [&vec![guard; offset], values, &[guard; 16]].concat();
+    for (count, strategy) in
+        [8, 1003, 400_000].into_iter().flat_map(|count| EXACT.map(|s| (count, s)))
+    {
+        for in_place in [false, true] {
+            let inputs = random_inputs::<f16>(5, count, 4);
+            let at = |r: usize| (r, if in_place { r } else { 3 * r });
+            let sources: Vec<_> =
+                (0..5).map(|r| ranks[r].buffer(&padded(at(r).0, &inputs[r]))).collect();
+            let apart: Vec<_> =
+                (0..5).map(|r| ranks[r].buffer(&padded(at(r).1, &vec![f16::NAN; count]))).collect();
+            let targets = if in_place { &sources } else { &apart };
+            let call = AllReduce::new(count, f16::DTYPE).strategy(strategy);
+            (0..5).for_each(|r| {
+                ranks[r].enqueue(call, (&sources[r], at(r).0), (&targets[r], at(r).1)).unwrap()
+            });
+            let sum = exact_sum(&inputs);
+            (0..5).for_each(|r| {
+                assert_same(&ranks[r].result(&targets[r]), &padded(at(r).1, &sum), (call, r))
+            });
+        }
+    }
+}
+
+fn graphs_replay_among_eager_calls_of_other_sizes(kind: DeviceKind) {
+    let ranks = group(kind, 3);
+    for calls in 1..=3 {
+        let mut tensors: Vec<_> =
+            ranks.iter().map(|rank| Buffer::<f32>::zeroed(2000, &rank.stream).unwrap()).collect();
+        let capture = |(rank, tensor): (&Rank, &mut Buffer<f32>)| {
+            let each = |&strategy: &Strategy| {
+                rank.comm.all_reduce_in_place(tensor, strategy, &rank.stream)
+            };
+            rank.stream.capture(|| EXACT[..calls].iter().try_for_each(each)).unwrap()
+        };
+        let graphs: Vec<_> = ranks.iter().zip(&mut tensors).map(capture).collect();
+        for replay in 0..10 {
+            let inputs = random_inputs::<f32>(3, 2000, replay);
+            (0..3).for_each(|r| tensors[r].write(&inputs[r], &ranks[r].stream).unwrap());
+            // SAFETY: the tensors and the communicators live.
+            (0..3).for_each(|r| unsafe { graphs[r].launch(&ranks[r].stream) }.unwrap());
+            let sum = (1..calls).fold(exact_sum(&inputs), |sum, _| exact_sum(&vec![sum; 3]));
+            (0..3).for_each(|r| assert_same(&ranks[r].result(&tensors[r]), &sum, (calls, replay)));
+            assert_exact(&ranks, &random_inputs::<f16>(3, 1 << replay, replay), Strategy::TwoShot);
+        }
+    }
+}
+
+fn groups_in_one_process_are_independent(kind: DeviceKind) {
+    let (pair, trio) = (group(kind, 2), group(kind, 3));
+    assert_exact(&pair, &random_inputs::<f32>(2, 100, 1), Strategy::Auto);
+    assert_exact(&trio, &random_inputs::<f32>(3, 200, 2), Strategy::Auto);
+    pair[0].comm.abort();
+    drop(pair);
+    assert_exact(&trio, &random_inputs::<f32>(3, 300, 3), Strategy::Auto);
+}
