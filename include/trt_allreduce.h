@@ -49,7 +49,8 @@ typedef struct trtar_options {
   const char* name;       /* in errors, and to tell apart groups of one launcher: "tp" */
   double timeout_seconds; /* of any one wait for a peer: 60 */
   size_t workspace_bytes; /* the same on all ranks: 64 MiB */
-  const char* tuning_table; /* "" for none: TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json */
+  const char*
+      tuning_table;  /* "" for none: TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json */
   int allow_inexact; /* lets TRTAR_AUTO choose the ring; the same on all ranks: no */
 } trtar_options;
 
@@ -114,8 +115,9 @@ trtar_status trtar_comm_synchronize(trtar_comm* comm, void* stream);
 /* Fails the group: calls that wait for a peer end, and new ones are refused. */
 trtar_status trtar_comm_abort(trtar_comm* comm);
 
-/* Makes the plugin layers of `group` (null for "tp") use the communicator, in the execution contexts
- * that this thread creates from now on. Where a process holds one rank, its other threads too. */
+/* Makes the plugin layers of `group` (null for "tp") use the communicator, in the execution
+ * contexts that this thread creates from now on. Where a process holds one rank, its other threads
+ * too. */
 trtar_status trtar_comm_bind(trtar_comm* comm, const char* group);
 
 /* The library registers its plugins when opened. Call this if TensorRT could not be found then. */

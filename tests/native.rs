@@ -15,8 +15,10 @@ fn library() -> String {
 }
 
 fn compile_against_library(source: &str, output: &str, flags: &[&str]) -> PathBuf {
-    let rpath =
-        format!("-Wl,--disable-new-dtags,-rpath,{}", artifact("libtrt_allreduce.so").parent().unwrap().display());
+    let rpath = format!(
+        "-Wl,--disable-new-dtags,-rpath,{}",
+        artifact("libtrt_allreduce.so").parent().unwrap().display()
+    );
     compile(source, output, &[flags, &[&library(), &rpath, "-pthread"]].concat())
 }
 
@@ -75,15 +77,10 @@ fn loads_in_lean_runtime(major: u32, headers: &str) {
         &format!("load_plugin_{major}"),
         &["-isystem", headers.to_str().unwrap()],
     );
-    for route in [
-        "load",
-        "dlopen",
-        "dlopen load",
-        "load dlopen",
-        "load register register",
-        "dlopen local",
-        "local",
-    ] {
+    let mut routes = vec!["load", "dlopen", "dlopen load", "load dlopen", "load register register"];
+    // A runtime's own registry exists only where a runtime can.
+    routes.extend(common::gpu().map_or(&[][..], |_| &["local", "dlopen local"]));
+    for route in routes {
         let ended = run(Command::new(&program).arg(&runtime).arg(library()).args(route.split(' ')))
             .exits(0);
         ended

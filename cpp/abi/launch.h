@@ -37,8 +37,8 @@ typedef struct trtar_signature {
   uint64_t words[2];
 } trtar_signature;
 
-// Where a peer finds a rank's tensors in its own address space, halved so as to fit a header. Zero if they
-// are not registered.
+// Where a peer finds a rank's tensors in its own address space, halved so as to fit a header. Zero
+// if they are not registered.
 typedef struct trtar_offer {
   uint64_t input;
   uint64_t output;
@@ -87,7 +87,7 @@ typedef struct trtar_group {
   // By distance round the ring: 0 is this rank, 1 the next. Unrolled loops then index it with
   // constants, and no two ranks start on the same peer.
   void* mail[TRTAR_MAX_RANKS];
-  void* stage[TRTAR_MAX_RANKS];               // by distance
+  void* stage[TRTAR_MAX_RANKS];              // by distance
   trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
   trtar_report* report;
   uint64_t timeout_ns;

@@ -93,8 +93,9 @@ trtar_creator* trtar_creator_create(const trtar_plugin_class* plugin_class, int3
 // ---- The TensorRT in this process.
 
 int32_t trtar_trt_header_major(void);
-// How many registries took the creator or had it already. With `load`, TensorRT is loaded if absent.
-int32_t trtar_trt_register(trtar_creator* creator, const char* space, bool load);
+// How many registries took the creator or had it already. With `load`, TensorRT is loaded if
+// absent.
+int32_t trtar_trt_register(trtar_creator* creator, const trtar_plugin_class* of, bool load);
 void trtar_trt_deregister(trtar_creator* creator);
 void trtar_trt_set_logger_finder(void* finder);
 // False if TensorRT has no logger yet.

@@ -2,8 +2,8 @@
 // output. Nothing is staged. The headers are the opening barrier, as each is sent only once its
 // rank's earlier kernels have ended.
 //
-// Only the ranks together know whether all their tensors are registered. So this is no kernel of its
-// own, but the first thing that an exact one tries.
+// Only the ranks together know whether all their tensors are registered. So this is no kernel of
+// its own, but the first thing that an exact one tries.
 #pragma once
 
 #include "device/barrier.h"
@@ -92,7 +92,8 @@ TRTAR_FN bool try_direct(Call& call) {
   using Index = typename Call::Index;
   if (Call::kOnePass || call.args.offers[call.rank()].input == 0) return false;
   const Index packets = (call.args.bytes - 1) / sizeof(Packet) + 1;
-  const Index shard = ((packets - 1) / (call.world_size() * TRTAR_SPAN_GRANULE) + 1) * TRTAR_SPAN_GRANULE;
+  const Index shard =
+      ((packets - 1) / (call.world_size() * TRTAR_SPAN_GRANULE) + 1) * TRTAR_SPAN_GRANULE;
   const Index start = call.rank() * shard, end = start + shard < packets ? start + shard : packets;
   const Index first = start + call.worker() * lanes() + lane();
 

@@ -1,5 +1,5 @@
-// The frame of every collective's kernel: number the call, split the grid into a herald and workers,
-// and count the call as finished.
+// The frame of every collective's kernel: number the call, split the grid into a herald and
+// workers, and count the call as finished.
 #pragma once
 
 #include "device/call.h"
@@ -8,7 +8,9 @@
 namespace trtar {
 
 // The share of TRTAR_CALL_WEIGHT of one of `parts`. The first makes up the difference.
-TRTAR_FN uint64_t weight_of(bool first, uint32_t parts) { return first ? TRTAR_CALL_WEIGHT - (parts - 1) : 1; }
+TRTAR_FN uint64_t weight_of(bool first, uint32_t parts) {
+  return first ? TRTAR_CALL_WEIGHT - (parts - 1) : 1;
+}
 
 template <typename Collective, typename Call>
 TRTAR_FN void play_role(const trtar_call_args& args, uint64_t ticket) {
@@ -22,7 +24,8 @@ TRTAR_FN void play_role(const trtar_call_args& args, uint64_t ticket) {
   if (Call::kOnePass) {
     const uint32_t warps = blocks() * lanes() / kWarpLanes;
     warp_sync();
-    if (lane() % kWarpLanes == 0) add_local(&call.control.finished, weight_of(block() + lane() == 0, warps));
+    if (lane() % kWarpLanes == 0)
+      add_local(&call.control.finished, weight_of(block() + lane() == 0, warps));
   } else {
     block_sync();
     if (lane() == 0) add_local(&call.control.finished, weight_of(block() == 0, blocks()));
@@ -35,7 +38,8 @@ TRTAR_FN void run_call(const trtar_call_args& args) {
   // The ticket is drawn while the predecessor still runs. No later kernel can draw before this one
   // has: it starts only once every block here has admitted it or ended.
   uint64_t& ticket = block_shared<uint64_t>();
-  if (lane() == 0) ticket = fetch_add_local(&own_control(args.group).started, weight_of(block() == 0, blocks()));
+  if (lane() == 0)
+    ticket = fetch_add_local(&own_control(args.group).started, weight_of(block() == 0, blocks()));
   block_sync();
 
   if constexpr (Collective::kHasOnePass && kRanks != kAnyRanks) {

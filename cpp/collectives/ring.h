@@ -28,7 +28,8 @@ struct Ring {
         return (round * call.world_size() + shard) * call.args.span;
       };
 
-      mail.each_offset([&](uint32_t at) { mail.pass_on(0, at, Letter(input.load(start_of(0) + at))); });
+      mail.each_offset(
+          [&](uint32_t at) { mail.pass_on(0, at, Letter(input.load(start_of(0) + at))); });
       TRTAR_NO_UNROLL
       for (uint32_t hop = 0; hop < hops; ++hop) {
         const Index start = start_of(hop + 1);

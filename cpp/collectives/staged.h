@@ -26,7 +26,8 @@ class Stager {
         },
         [&](uint32_t at, Row& row) {
           call_.each(1, [&](uint32_t distance) {
-            if (call_.healthy) store_system(staged(distance, round, call_.rank(), at), row[distance]);
+            if (call_.healthy)
+              store_system(staged(distance, round, call_.rank(), at), row[distance]);
           });
         });
   }
@@ -51,7 +52,8 @@ class Stager {
         [&](uint32_t at, Row& row) {
           call_.each(1, [&](uint32_t distance) {
             row[distance] = poison();
-            load_system_if(call_.healthy, staged(distance, round, call_.rank_at(distance), at), row[distance]);
+            load_system_if(call_.healthy, staged(distance, round, call_.rank_at(distance), at),
+                           row[distance]);
           });
         },
         [&](uint32_t at, Row& row) {
@@ -73,7 +75,8 @@ class Stager {
     const uint32_t tile = call_.args.span / call_.workers();
     const uint32_t within = lane() % kWarpLanes;
     TRTAR_NO_UNROLL
-    for (uint32_t first = (lane() - within) * kBatch + within; first < tile; first += lanes() * kBatch) {
+    for (uint32_t first = (lane() - within) * kBatch + within; first < tile;
+         first += lanes() * kBatch) {
       const uint32_t at = call_.worker() * tile + first;
       Row rows[kBatch];
       TRTAR_UNROLL
@@ -97,8 +100,9 @@ class Stager {
 };
 
 // Two banks are enough: a step overwrites only what was read in the step before, across a barrier.
-// The next call needs none of its own. Its terms follow this call's last barrier, by which all terms
-// were read, and its sums follow its own first, which peers reach only once this call has ended.
+// The next call needs none of its own. Its terms follow this call's last barrier, by which all
+// terms were read, and its sums follow its own first, which peers reach only once this call has
+// ended.
 template <typename T>
 struct Staged {
   static constexpr bool kHasOnePass = false;

@@ -29,7 +29,9 @@ struct TwoShot {
       Packet row[Call::kWidth];
 
       mail.each_offset([&](uint32_t at) {
-        call.each(Call::kOnePass ? 0 : 1, [&](uint32_t distance) { row[distance] = input.load(index(call.rank_at(distance), at)); });
+        call.each(Call::kOnePass ? 0 : 1, [&](uint32_t distance) {
+          row[distance] = input.load(index(call.rank_at(distance), at));
+        });
         call.check_health();
         call.each(1, [&](uint32_t distance) { mail.send(distance, 0, at, Letter(row[distance])); });
       });

@@ -26,7 +26,8 @@ class Barrier {
       };
       call_.each_peer_of_lane(tell);
       if (lane() == 0) tell(call_.rank());
-      call_.each_peer_of_lane([&](uint32_t peer) { call_.wait_for(peer, [&] { return has_arrived(peer); }); });
+      call_.each_peer_of_lane(
+          [&](uint32_t peer) { call_.wait_for(peer, [&] { return has_arrived(peer); }); });
     }
     call_.healthy = block_all(call_.healthy);
   }
@@ -38,7 +39,9 @@ class Barrier {
     return (acquire_system(&counts(call_.control)[peer]) >= reached_) & !gave_up;
   }
 
-  TRTAR_FN uint64_t* counts(trtar_control& control) const { return control.barriers[call_.worker()]; }
+  TRTAR_FN uint64_t* counts(trtar_control& control) const {
+    return control.barriers[call_.worker()];
+  }
 
   Call& call_;
   uint64_t reached_;

@@ -63,7 +63,8 @@ TRTAR_FN void herald(Call& call) {
     const bool early = read_header(call, peer, theirs);
     if (finished / TRTAR_CALL_WEIGHT < call.number) {
       announce_fault(args, call.number, TRTAR_FAULT_OVERLAP, 1 << call.rank());
-    } else if ((early || receive_header(call, peer, theirs)) && !(theirs.signature == args.signature)) {
+    } else if ((early || receive_header(call, peer, theirs)) &&
+               !(theirs.signature == args.signature)) {
       record_fault(args, call.number, TRTAR_FAULT_MISMATCH, 1 << peer, theirs.signature);
     }
   });

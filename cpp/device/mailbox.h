@@ -2,8 +2,8 @@
 // packet itself. One one-way trip, and no bytes but the payload.
 //
 // A rank's mail is four banks, chosen by the parity of the call and of the round. In a round, each
-// offset of the span has a box for every message that it receives, and is served by the same lane on
-// every rank. A warp's boxes lie side by side, so that their distances are constants.
+// offset of the span has a box for every message that it receives, and is served by the same lane
+// on every rank. A warp's boxes lie side by side, so that their distances are constants.
 #pragma once
 
 #include "device/call.h"
@@ -72,7 +72,8 @@ class Mailbox {
   }
 
   // Into box `first_box + rank` of the rank `distance` places on.
-  TRTAR_FN void send(uint32_t distance, uint32_t first_box, uint32_t at, const Letter& letter) const {
+  TRTAR_FN void send(uint32_t distance, uint32_t first_box, uint32_t at,
+                     const Letter& letter) const {
     Packet* own = Call::kOnePass ? first_boxes_[distance] : locate(distance, at) + own_box();
     if (call_.healthy) store_system(own + first_box * TRTAR_SPAN_GRANULE, letter.packet);
   }
@@ -107,7 +108,8 @@ class Mailbox {
     };
     auto ready = [&] {
       call_.each(0, [&](uint32_t rank) {
-        load_system_if(largest_word(row[rank]) == kEmptyWord, boxes + rank * TRTAR_SPAN_GRANULE, row[rank]);
+        load_system_if(largest_word(row[rank]) == kEmptyWord, boxes + rank * TRTAR_SPAN_GRANULE,
+                       row[rank]);
       });
       uint32_t largest = 0;
       call_.each(0, [&](uint32_t rank) { largest = larger(largest, largest_word(row[rank])); });
@@ -115,7 +117,8 @@ class Mailbox {
     };
     auto late = [&] {
       uint32_t found = 0;
-      call_.each(0, [&](uint32_t rank) { found = largest_word(row[rank]) == kEmptyWord ? rank : found; });
+      call_.each(
+          0, [&](uint32_t rank) { found = largest_word(row[rank]) == kEmptyWord ? rank : found; });
       return found;
     };
     if (!call_.wait(reset, ready, late)) {
@@ -137,7 +140,8 @@ class Mailbox {
   // The first box of an offset.
   TRTAR_FN Packet* locate(uint32_t distance, uint32_t at) const {
     const uint32_t within = at % TRTAR_SPAN_GRANULE;
-    return static_cast<Packet*>(call_.args.group.mail[distance]) + (bank_ + (at - within) * boxes_ + within);
+    return static_cast<Packet*>(call_.args.group.mail[distance]) +
+           (bank_ + (at - within) * boxes_ + within);
   }
 
   TRTAR_FN Packet* inbox(uint32_t box, uint32_t at) const {

@@ -124,9 +124,15 @@ template <bool kStreaming>
 TRTAR_FN Packet load_tensor(const Packet* from) {
   Packet p;
   if (kStreaming) {
-    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];" : TRTAR_WORDS("=r", p) : "l"(from) : "memory");
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : TRTAR_WORDS("=r", p)
+                 : "l"(from)
+                 : "memory");
   } else {
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : TRTAR_WORDS("=r", p) : "l"(from) : "memory");
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : TRTAR_WORDS("=r", p)
+                 : "l"(from)
+                 : "memory");
   }
   return p;
 }
@@ -134,9 +140,11 @@ TRTAR_FN Packet load_tensor(const Packet* from) {
 template <bool kStreaming>
 TRTAR_FN void store_tensor(Packet* to, const Packet& p) {
   if (kStreaming) {
-    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p) : "memory");
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p)
+                 : "memory");
   } else {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p) : "memory");
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p)
+                 : "memory");
   }
 }
 

@@ -36,8 +36,8 @@ class AnyTensor {
   TRTAR_FN AnyTensor(const void* data, uint64_t bytes)
       : data_(static_cast<char*>(const_cast<void*>(data))),
         bytes_(bytes),
-        whole_packets_(reinterpret_cast<uintptr_t>(data) % sizeof(Packet) ? 0
-                                                                          : bytes / sizeof(Packet)) {}
+        whole_packets_(
+            reinterpret_cast<uintptr_t>(data) % sizeof(Packet) ? 0 : bytes / sizeof(Packet)) {}
 
   TRTAR_FN Packet load(uint64_t index) const {
     if (__builtin_expect(index < whole_packets_, 1)) return load_tensor<false>(packets() + index);
@@ -51,10 +51,13 @@ class AnyTensor {
     return p;
   }
 
-  TRTAR_FN Packet load_if(bool wanted, Index index) const { return wanted ? load(index) : Packet{}; }
+  TRTAR_FN Packet load_if(bool wanted, Index index) const {
+    return wanted ? load(index) : Packet{};
+  }
 
   TRTAR_FN void store(uint64_t index, Packet p) const {
-    if (__builtin_expect(index < whole_packets_, 1)) return store_tensor<false>(packets() + index, p);
+    if (__builtin_expect(index < whole_packets_, 1))
+      return store_tensor<false>(packets() + index, p);
     TRTAR_NO_UNROLL
     for (int i = 0, end = pieces_in(index); i < end; ++i) {
       pieces(index)[i] = static_cast<Piece>(p.words[0]);

@@ -47,7 +47,8 @@ struct trtar_host_pool {
   void grow(size_t threads) {
     if (workers_.size() < threads) workers_.resize(threads);
     for (Worker& worker : workers_) {
-      if (!worker.thread.joinable()) worker.thread = std::thread([this, &worker] { serve(worker); });
+      if (!worker.thread.joinable())
+        worker.thread = std::thread([this, &worker] { serve(worker); });
     }
   }
 

@@ -76,9 +76,7 @@ class Logic {
   void attach() { class_.attach(plugin_.get()); }
   void detach() { class_.detach(plugin_.get()); }
 
-  bool accepts(int32_t inputs, int32_t outputs) const {
-    return class_.accepts(inputs, outputs);
-  }
+  bool accepts(int32_t inputs, int32_t outputs) const { return class_.accepts(inputs, outputs); }
 
   bool supports(const nv::PluginTensorDesc& input, const nv::PluginTensorDesc& output) const {
     trtar_tensor in = describe(input), out = describe(output);

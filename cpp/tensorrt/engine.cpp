@@ -32,8 +32,8 @@ template <typename T>
 std::unique_ptr<T> create(const char* factory_name) {
   static auto* logger = new Logger;
   auto* factory = reinterpret_cast<void* (*)(void*, int32_t)>(dlsym(library(), factory_name));
-  return std::unique_ptr<T>(
-      factory ? static_cast<T*>(factory(logger, trtar_engine_open_library())) : nullptr);
+  return std::unique_ptr<T>(factory ? static_cast<T*>(factory(logger, trtar_engine_open_library()))
+                                    : nullptr);
 }
 
 #if TRTAR_HAS_V3
@@ -145,7 +145,9 @@ trtar_engine* trtar_engine_load(trtar_bytes plan) try {
   return nullptr;
 }
 
-size_t trtar_engine_memory_bytes(const trtar_engine* engine) { return memory_bytes(*engine->engine); }
+size_t trtar_engine_memory_bytes(const trtar_engine* engine) {
+  return memory_bytes(*engine->engine);
+}
 
 bool trtar_engine_create_context(trtar_engine* engine, void* memory) {
   engine->context.reset(create_bare_context(*engine->engine));

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -16,15 +17,15 @@ namespace {
 
 struct Slots {
   int major;
-  int register_creator, deregister_creator;  // of IPluginRegistry
-  int log;                                   // of ILogger
-  int find_logger;                           // of ILoggerFinder
+  int register_creator, get_creator, deregister_creator;  // of IPluginRegistry
+  int log;                                                // of ILogger
+  int find_logger;                                        // of ILoggerFinder
 };
 
 #if NV_TENSORRT_MAJOR >= 10
-constexpr Slots kServed[] = {{11, 8, 11, 4, 4}, {10, 12, 15, 0, 0}};
+constexpr Slots kServed[] = {{11, 8, 10, 11, 4, 4}, {10, 12, 14, 15, 0, 0}};
 #else
-constexpr Slots kServed[] = {{8, 0, 7, 0, 0}};
+constexpr Slots kServed[] = {{8, 0, 2, 7, 0, 0}};
 #endif
 
 template <typename Result, typename... Args>
@@ -60,7 +61,8 @@ void add_if_served(void* library, std::vector<Runtime>& found) {
   }
 }
 
-// The full and the lean runtime have a registry each. Handles stay open: registries hold our objects.
+// The full and the lean runtime have a registry each. Handles stay open: registries hold our
+// objects.
 std::vector<Runtime> runtimes(bool load) {
   std::vector<Runtime> found;
   add_if_served(RTLD_DEFAULT, found);
@@ -76,17 +78,36 @@ std::vector<Runtime> runtimes(bool load) {
   return found;
 }
 
+// Looking for libraries goes to the file system, so a log line does it only until one is found.
+std::vector<Runtime> logging_runtimes() {
+  static std::mutex guard;
+  static auto& known = *new std::vector<Runtime>;
+  std::unique_lock lock(guard);
+  if (!known.empty()) return known;
+  lock.unlock();
+  std::vector<Runtime> found = runtimes(false);
+  lock.lock();
+  return known = found;
+}
+
 std::atomic<void*> logger_finder;
 
 }  // namespace
 
 int32_t trtar_trt_header_major() { return NV_TENSORRT_MAJOR; }
 
-int32_t trtar_trt_register(trtar_creator* creator, const char* space, bool load) try {
+int32_t trtar_trt_register(trtar_creator* creator, const trtar_plugin_class* of, bool load) try {
   int32_t registries = 0;
   for (const Runtime& runtime : runtimes(load)) {
     void* registry = runtime.get_registry();
-    registries += call_slot<bool>(registry, runtime.slots->register_creator, creator, space);
+    auto registered = [&] {
+      return call_slot<void*>(registry, runtime.slots->get_creator, of->name, of->version,
+                              of->space);
+    };
+    // TensorRT refuses a creator that it has, and another thread may get there first.
+    if (!registered())
+      call_slot<bool>(registry, runtime.slots->register_creator, creator, of->space);
+    registries += registered() == creator;
   }
   return registries;
 } catch (const std::bad_alloc&) {
@@ -103,7 +124,7 @@ void trtar_trt_deregister(trtar_creator* creator) try {
 void trtar_trt_set_logger_finder(void* finder) { logger_finder = finder; }
 
 bool trtar_trt_log(int32_t severity, const char* message) try {
-  for (const Runtime& runtime : runtimes(false)) {
+  for (const Runtime& runtime : logging_runtimes()) {
     void* finder = logger_finder;
     void* logger = finder ? call_slot<void*>(finder, runtime.slots->find_logger) : nullptr;
     if (!logger && runtime.get_logger) logger = runtime.get_logger();

@@ -29,7 +29,8 @@ TRTAR_FN void chain_step(const trtar_step_args& args) {
     for (int i = 0; i < packet.kCount; ++i) {
       float& value = packet.values[i];
       uint32_t whole = value >= 0 && value <= 256 ? static_cast<uint32_t>(value) : 0;
-      uint32_t salt = chain_salt(args.layer, args.rank, (index * packet.kCount + i) % kChainColumns);
+      uint32_t salt =
+          chain_salt(args.layer, args.rank, (index * packet.kCount + i) % kChainColumns);
       // What cannot be a sum of residues becomes NaN, which no later layer heals.
       value = whole == value ? (whole + salt) % kChainModulus : as_float(0x7fffffff);
     }

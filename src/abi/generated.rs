@@ -496,7 +496,7 @@ unsafe extern "C" {
 unsafe extern "C" {
     pub fn trtar_trt_register(
         creator: *mut trtar_creator,
-        space: *const ::std::os::raw::c_char,
+        of: *const trtar_plugin_class,
         load: bool,
     ) -> i32;
 }

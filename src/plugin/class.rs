@@ -14,7 +14,7 @@ use crate::device::{RawStream, poison_in_current_context};
 use crate::dtype::DType;
 use crate::error::{Result, bail, catch_panic, error};
 
-pub(super) const NAMESPACE: &CStr = c"trt_allreduce";
+const NAMESPACE: &CStr = c"trt_allreduce";
 
 /// Which of TensorRT's plugin interfaces a creator speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,20 +102,22 @@ impl<P: Plugin> Instance<P> {
     }
 
     unsafe fn enqueue(&self, tensor: Tensor, io: &trtar_io) -> Result<()> {
-        if self.building {
+        let (bytes, stream) = (tensor.count * tensor.dtype.size(), RawStream::from_ptr(io.stream));
+        // SAFETY: the caller's promise.
+        let poison = || unsafe { poison_in_current_context(io.output, bytes, stream) };
+        let enqueued = match self.communicator.as_deref() {
             // The builder times layers with no peers alive, and ignores their output. NaN makes sure
             // that nobody else can take it for a sum.
-            let (bytes, stream) =
-                (tensor.count * tensor.dtype.size(), RawStream::from_ptr(io.stream));
-            // SAFETY: the caller's promise.
-            return unsafe { poison_in_current_context(io.output, bytes, stream) };
-        }
-        match self.communicator.as_deref() {
+            _ if self.building => return poison(),
             // SAFETY: the caller's promise.
             Some(Ok(comm)) => unsafe { self.plugin.enqueue(comm, tensor, io) },
             Some(Err(error)) => Err(error.clone()),
-            None => bail!(InvalidArgument, "the plugin is not attached to an execution context"),
-        }
+            None => {
+                Err(error!(InvalidArgument, "the plugin is not attached to an execution context"))
+            }
+        };
+        // For a caller that overlooks the failure. On the host device there is no context to do it.
+        enqueued.inspect_err(|_| drop(poison()))
     }
 }
 

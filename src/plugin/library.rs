@@ -3,46 +3,48 @@
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicPtr;
 
 use super::all_reduce::AllReduceLayer;
-use super::class::{Interface, NAMESPACE, Plugin, class_of};
+use super::class::{Interface, Plugin, class_of};
 use super::logger::forward_tracing;
-use crate::abi::{self, trtar_creator};
+use crate::abi::{self, trtar_creator, trtar_plugin_class};
 use crate::error::{Result, bail, catch_panic};
 
 /// A plugin creator, which lives for ever as registries point at it.
 #[derive(Clone, Copy)]
-#[repr(transparent)]
-pub(crate) struct Creator(*mut trtar_creator);
+pub(crate) struct Creator {
+    raw: *mut trtar_creator,
+    class: &'static trtar_plugin_class,
+}
 
-// SAFETY: a creator never changes.
+// SAFETY: a creator and its class never change.
 unsafe impl Send for Creator {}
 // SAFETY: as above.
 unsafe impl Sync for Creator {}
 
 impl Creator {
     pub fn new<P: Plugin>(interface: Interface) -> Result<Self> {
-        // SAFETY: the class is leaked, so it lives as long as the creator.
-        let raw = unsafe {
-            abi::trtar_creator_create(Box::leak(Box::new(class_of::<P>())), interface as i32)
-        };
+        let class = &*Box::leak(Box::new(class_of::<P>()));
+        // SAFETY: the class lives as long as the creator.
+        let raw = unsafe { abi::trtar_creator_create(class, interface as i32) };
         if raw.is_null() {
             bail!(
                 Unavailable,
                 "this build has no IPlugin{interface:?}: its TensorRT headers are too old"
             );
         }
-        Ok(Self(raw))
+        Ok(Self { raw, class })
     }
 
     pub fn as_ptr(self) -> *mut trtar_creator {
-        self.0
+        self.raw
     }
 
     /// Whether any TensorRT has it now. With `load`, TensorRT is loaded if absent.
     pub fn register(self, load: bool) -> bool {
-        // SAFETY: the creator lives, and the name ends in a zero.
-        unsafe { abi::trtar_trt_register(self.0, NAMESPACE.as_ptr(), load) > 0 }
+        // SAFETY: both live for ever.
+        unsafe { abi::trtar_trt_register(self.raw, self.class, load) > 0 }
     }
 }
 
@@ -84,17 +86,19 @@ extern "C" fn setLoggerFinder(finder: *mut c_void) {
 
 /// `loadLibrary` registers what this returns, and fails on a creator that is there already.
 #[unsafe(no_mangle)]
-extern "C" fn getCreators(count: &mut i32) -> *const Creator {
+extern "C" fn getCreators(count: &mut i32) -> *const AtomicPtr<trtar_creator> {
+    static POINTERS: LazyLock<Vec<AtomicPtr<trtar_creator>>> =
+        LazyLock::new(|| CREATORS.iter().map(|creator| creator.raw.into()).collect());
     for creator in CREATORS.iter() {
         // SAFETY: the creator lives.
-        unsafe { abi::trtar_trt_deregister(creator.0) };
+        unsafe { abi::trtar_trt_deregister(creator.raw) };
     }
-    *count = CREATORS.len() as i32;
-    CREATORS.as_ptr()
+    *count = POINTERS.len() as i32;
+    POINTERS.as_ptr()
 }
 
 /// TensorRT 8.6's name for it.
 #[unsafe(no_mangle)]
-extern "C" fn getPluginCreators(count: &mut i32) -> *const Creator {
+extern "C" fn getPluginCreators(count: &mut i32) -> *const AtomicPtr<trtar_creator> {
     getCreators(count)
 }

@@ -95,9 +95,10 @@ fn mailed(budget: &Budget, shard: u64, shards: u64, boxes: u64) -> Schedule {
     if workers <= one_pass_workers && workers * narrow <= box_packets {
         return Schedule::new(workers, narrow, dependent, workers * narrow, 1);
     }
-    let (workers, lanes) = match shard.div_ceil(2 * narrow) {
-        workers if workers <= one_pass_workers => (workers.max(1), narrow),
-        _ => (budget.workers(wide).min(shard.div_ceil(wide)), wide),
+    let (workers, lanes) = match shard <= 2 * narrow * one_pass_workers {
+        true if boxes > 2 => (one_pass_workers, narrow),
+        true => ((one_pass_workers * narrow / wide).max(1), wide),
+        false => (budget.workers(wide).min(shard.div_ceil(wide)), wide),
     };
 
     // Up to two rounds need no fence, so a call that is short enough uses the whole bank.

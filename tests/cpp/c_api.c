@@ -11,8 +11,10 @@
 #define OK(call) CHECK((call) == TRTAR_OK)
 #define FAILS(call, status, text) CHECK((call) == (status) && strstr(trtar_last_error(), text))
 
-static const trtar_options options = {
-    .struct_size = sizeof options, .timeout_seconds = 30, .workspace_bytes = 1 << 20, .tuning_table = ""};
+static const trtar_options options = {.struct_size = sizeof options,
+                                      .timeout_seconds = 30,
+                                      .workspace_bytes = 1 << 20,
+                                      .tuning_table = ""};
 
 /* On two ranks, in registered memory. */
 static void use_and_destroy(trtar_comm* comm) {
@@ -55,7 +57,8 @@ static int all_gather(void* rank, const void* own, void* all, size_t bytes_each)
 
 static void* join_by_callback(void* rank) {
   trtar_comm* comm;
-  OK(trtar_comm_create_from_all_gather(&comm, TRTAR_DEVICE_HOST, 2, *(int*)rank, all_gather, rank, &options));
+  OK(trtar_comm_create_from_all_gather(&comm, TRTAR_DEVICE_HOST, 2, *(int*)rank, all_gather, rank,
+                                       &options));
   use_and_destroy(comm);
   return NULL;
 }
@@ -72,17 +75,21 @@ static void through_a_callback(void) {
 static void failures(void) {
   trtar_comm* comms[2];
   trtar_unique_id blank = {{0}};
-  FAILS(trtar_comm_create(comms, TRTAR_DEVICE_HOST, 2, &blank, 0, NULL), TRTAR_INVALID_ARGUMENT, "unique id");
+  FAILS(trtar_comm_create(comms, TRTAR_DEVICE_HOST, 2, &blank, 0, NULL), TRTAR_INVALID_ARGUMENT,
+        "unique id");
   CHECK(comms[0] == NULL && trtar_comm_rank(NULL) == -1);
-  FAILS(trtar_comm_create_from_env(comms, TRTAR_DEVICE_HOST, NULL), TRTAR_INVALID_ARGUMENT, "mpirun");
+  FAILS(trtar_comm_create_from_env(comms, TRTAR_DEVICE_HOST, NULL), TRTAR_INVALID_ARGUMENT,
+        "mpirun");
   FAILS(trtar_comm_status(NULL), TRTAR_INVALID_ARGUMENT, "`comm` is null");
 
   const int devices[] = {TRTAR_DEVICE_HOST, TRTAR_DEVICE_HOST};
   FAILS(trtar_comm_create_all(comms, devices, 9, NULL), TRTAR_INVALID_ARGUMENT, "1 to 8");
   OK(trtar_comm_create_all(comms, devices, 2, &options));
   float x[2] = {1, 2};
-  FAILS(trtar_all_reduce(comms[0], x, x, 1, 9, TRTAR_AUTO, 0, NULL), TRTAR_INVALID_ARGUMENT, "dtype 9");
-  FAILS(trtar_all_reduce(comms[0], x, x, 1, TRTAR_FLOAT32, -1, 0, NULL), TRTAR_INVALID_ARGUMENT, "strategy");
+  FAILS(trtar_all_reduce(comms[0], x, x, 1, 9, TRTAR_AUTO, 0, NULL), TRTAR_INVALID_ARGUMENT,
+        "dtype 9");
+  FAILS(trtar_all_reduce(comms[0], x, x, 1, TRTAR_FLOAT32, -1, 0, NULL), TRTAR_INVALID_ARGUMENT,
+        "strategy");
   OK(trtar_all_reduce(comms[0], &x[0], &x[0], 1, TRTAR_FLOAT16, TRTAR_ONESHOT, 0, NULL));
   OK(trtar_all_reduce(comms[1], &x[1], &x[1], 1, TRTAR_BFLOAT16, TRTAR_RING, 0, NULL));
   FAILS(trtar_comm_synchronize(comms[0], NULL), TRTAR_MISMATCH, "1 bfloat16, ring");

@@ -15,7 +15,8 @@ using Plugin = std::unique_ptr<IPluginV3>;
 extern "C" IPluginCreatorInterface* const* getCreators(int32_t& count);
 
 IPluginV3OneRuntime& runtime(const Plugin& plugin) {
-  return static_cast<IPluginV3OneRuntime&>(*plugin->getCapabilityInterface(PluginCapabilityType::kRUNTIME));
+  return static_cast<IPluginV3OneRuntime&>(
+      *plugin->getCapabilityInterface(PluginCapabilityType::kRUNTIME));
 }
 
 // Built, serialised, loaded and attached. Every earlier instance is gone by the end.
@@ -24,7 +25,8 @@ Plugin attached(std::vector<PluginField> fields = {}) {
   auto& creator = static_cast<IPluginCreatorV3One&>(*getCreators(count)[0]);
   PluginFieldCollection given{int32_t(fields.size()), fields.data()};
   Plugin built(creator.createPlugin("layer", &given, TensorRTPhase::kBUILD));
-  Plugin loaded(creator.createPlugin("layer", runtime(built).getFieldsToSerialize(), TensorRTPhase::kRUNTIME));
+  Plugin loaded(creator.createPlugin("layer", runtime(built).getFieldsToSerialize(),
+                                     TensorRTPhase::kRUNTIME));
   return Plugin(runtime(loaded).attachToContext(nullptr));
 }
 

@@ -17,6 +17,10 @@ struct Logger : ILogger {
   }
 } logger;
 
+struct Finder : ILoggerFinder {
+  ILogger* findLogger() override { return &logger; }
+} finder;
+
 template <typename Function>
 Function* symbol(void* library, const char* name) {
   CHECK(library && dlsym(library, name));
@@ -34,7 +38,8 @@ int main(int argc, char** argv) {
   const char* path = argv[2];
   // Creating a runtime is how TensorRT learns of a logger.
   int32_t version = symbol<int32_t()>(tensorrt, "getInferLibVersion")();
-  auto* runtime = static_cast<IRuntime*>(symbol<void*(void*, int32_t)>(tensorrt, "createInferRuntime_INTERNAL")(&logger, version));
+  auto* runtime = static_cast<IRuntime*>(
+      symbol<void*(void*, int32_t)>(tensorrt, "createInferRuntime_INTERNAL")(&logger, version));
   IPluginRegistry* registry = symbol<IPluginRegistry*()>(tensorrt, "getPluginRegistry")();
   CHECK(!registry->getCreator("AllReduce", "1", "trt_allreduce"));
 
@@ -42,10 +47,11 @@ int main(int argc, char** argv) {
     std::string step = argv[i];
     if (step == "load") CHECK(registry->loadLibrary(path));
     if (step == "dlopen") CHECK(dlopen(path, RTLD_LAZY));
-    if (step == "register") CHECK(symbol<int()>(dlopen(path, RTLD_LAZY), "trtar_register_plugins")() == 0);
+    if (step == "register")
+      CHECK(symbol<int()>(dlopen(path, RTLD_LAZY), "trtar_register_plugins")() == 0);
     if (step == "local") {
-      CHECK(runtime && runtime->getPluginRegistry().loadLibrary(path));
-      CHECK(runtime->getPluginRegistry().getCreator("AllReduce", "1", "trt_allreduce"));
+      registry = &runtime->getPluginRegistry();
+      CHECK(registry->loadLibrary(path));
     }
   }
 
@@ -54,7 +60,15 @@ int main(int argc, char** argv) {
   auto& creator = static_cast<IPluginCreatorV3One&>(*found);
   CHECK(creator.getFieldNames()->nbFields == 4);
   std::unique_ptr<IPluginV3> plugin(create(creator, "RING"));
+  CHECK(plugin);
+  // With no GPU there is no runtime, and TensorRT's own finder, asked just now, has no logger to
+  // give. This one has the same vtable, and does.
+  if (!symbol<ILogger*()>(tensorrt, "getLogger")()) {
+    symbol<void(ILoggerFinder*)>(dlopen(path, RTLD_LAZY), "setLoggerFinder")(&finder);
+    plugin.reset(create(creator, "RING"));
+  }
   CHECK(plugin && !create(creator, "tree"));
-  auto* core = static_cast<IPluginV3OneCore*>(plugin->getCapabilityInterface(PluginCapabilityType::kCORE));
+  auto* core =
+      static_cast<IPluginV3OneCore*>(plugin->getCapabilityInterface(PluginCapabilityType::kCORE));
   CHECK(std::string(core->getPluginNamespace()) == "trt_allreduce");
 }

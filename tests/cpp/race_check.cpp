@@ -32,8 +32,10 @@ trtar_host_kernel kernel_for(Algorithm algorithm) {
 struct Rank {
   trtar_control control{};
   trtar_report report{};
-  std::vector<Packet> mail = std::vector(TRTAR_MAIL_BANKS * 2 * TRTAR_MAX_RANKS * kMaxSpan, poison());
-  std::vector<Packet> stage = std::vector<Packet>(TRTAR_STAGE_BANKS * TRTAR_MAX_RANKS * 3 * TRTAR_TILE_GRANULE);
+  std::vector<Packet> mail =
+      std::vector(TRTAR_MAIL_BANKS * 2 * TRTAR_MAX_RANKS * kMaxSpan, poison());
+  std::vector<Packet> stage =
+      std::vector<Packet>(TRTAR_STAGE_BANKS * TRTAR_MAX_RANKS * 3 * TRTAR_TILE_GRANULE);
   alignas(16) float input[kMaxCount + 1], output[kMaxCount + 1];
   uint32_t wrong = 0;
 };
@@ -62,7 +64,8 @@ void play(std::vector<Rank>& ranks, uint32_t own, bool shared_output) {
     const auto algorithm = Algorithm(agreed() % 4);
     const uint32_t limit = agreed() % 2 ? 40 : kMaxCount;
     const uint32_t count = agreed() % limit & (agreed() % 4 ? ~3 : ~0), workers = 1 + agreed() % 3;
-    const uint32_t shards = algorithm == kOneShot ? 1 : kRanks, shard = (count + 4 * shards - 1) / (4 * shards);
+    const uint32_t shards = algorithm == kOneShot ? 1 : kRanks,
+                   shard = (count + 4 * shards - 1) / (4 * shards);
     const bool one_pass = algorithm != kStaged && shard <= workers * kLanes;
     const bool registered = agreed() % 3 == 0 && mine() % 8 != 0 && algorithm != kRing && count > 0;
 
@@ -72,7 +75,9 @@ void play(std::vector<Rank>& ranks, uint32_t own, bool shared_output) {
     args.input = input;
     args.output = output;
     args.bytes = count * sizeof(float);
-    args.span = algorithm == kStaged ? workers * TRTAR_TILE_GRANULE : one_pass ? workers * kLanes : 32 + agreed() % 3 * 32;
+    args.span = algorithm == kStaged ? workers * TRTAR_TILE_GRANULE
+                : one_pass           ? workers * kLanes
+                                     : 32 + agreed() % 3 * 32;
     args.rounds = std::max((shard + args.span - 1) / args.span, 1u);
     args.one_pass = one_pass && !registered;
     args.signature = {{count, algorithm}};
@@ -109,7 +114,8 @@ uint32_t count_wrong(bool shared_output) {
 
 // With an argument, all ranks write one output: a race that the sanitizer must report.
 int main(int argc, char**) {
-  uint32_t wrong = argc > 1 ? count_wrong<2>(true) : count_wrong<2>(false) + count_wrong<3>(false) + count_wrong<8>(false);
+  uint32_t wrong = argc > 1 ? count_wrong<2>(true)
+                            : count_wrong<2>(false) + count_wrong<3>(false) + count_wrong<8>(false);
   std::printf("wrong %u\n", wrong);
   return wrong != 0;
 }

@@ -1,0 +1,59 @@
+# `make run` and `make test` are all that most people need. docs/testing.md has the rest.
+
+PYTHON ?= python3
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+# Builds whose kernels never run need only one architecture.
+QUICK := TRTAR_CUDA_ARCHS=90
+NATIVE := $(shell find include cpp tests benches -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
+SKIPPED := $(CURDIR)/target/skipped.txt
+
+.PHONY: run build test lint format bindings bench gpu-bundle
+
+run: build
+	target/release/trt-allreduce chain $(ARGS)
+
+build:
+	@scripts/setup build
+	cargo build --release --locked
+
+test: export TRTAR_SKIP_LOG := $(SKIPPED)
+test:
+	@scripts/setup build test
+	@mkdir -p target && : >$(SKIPPED)
+	cargo test --release --locked --no-fail-fast
+	@if scripts/setup has-mpi; then \
+	  set -x; $(QUICK) cargo test --release --locked --features mpi --target-dir target/mpi --test chain through_mpi; \
+	else \
+	  echo 'SKIPPED joins_mpirun_through_mpi: needs mpicc and libclang' >>$(SKIPPED); \
+	fi
+	@echo "$$(wc -l <$(SKIPPED)) skipped:" && sort $(SKIPPED)
+
+lint:
+	@scripts/setup build test lint
+	cargo fmt --check
+	$(QUICK) cargo clippy --locked --all-targets --all-features -- -D warnings
+	clang-format --dry-run --Werror $(NATIVE)
+	scripts/bindings | diff -u src/abi/generated.rs - || { echo 'run `make bindings`'; exit 1; }
+	shellcheck scripts/* .ci/run
+	ruff check benches && ruff format --check benches
+	mypy --strict --ignore-missing-imports benches
+
+format:
+	@scripts/setup lint
+	cargo fmt
+	clang-format -i $(NATIVE)
+	ruff format benches
+
+bindings:
+	@scripts/setup lint
+	scripts/bindings >src/abi/generated.rs
+
+bench: build
+	@scripts/setup bench
+	scripts/build-peers target/release
+	.tools/venv/bin/python benches/side_by_side.py measure target/release target/bench.jsonl
+	.tools/venv/bin/python benches/side_by_side.py report target/bench.jsonl
+
+gpu-bundle: build
+	scripts/gpu-bundle dist/gpu $(TENSORRT)
