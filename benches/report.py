@@ -28,7 +28,7 @@ class Results:
     def best(self, wanted: Callable[[Row], bool]) -> Cells:
         cells: Cells = {}
         for row in filter(wanted, self.rows):
-            cell, time = (row["ranks"], row["bytes"]), row.get("median_us", row["time_us"])
+            cell, time = (row["ranks"], row["bytes"]), float(row.get("median_us") or row["time_us"])
             cells[cell] = min(time, cells.get(cell, time))
         return cells
 

@@ -82,12 +82,11 @@ impl Memory {
 
     pub fn copy_from(&self, source: &Self, bytes: usize, stream: &Stream) -> Result<()> {
         let (to, from) = (self.locate(0, bytes, stream)?, source.locate(0, bytes, stream)?);
-        // SAFETY: as for `fill`. Distinct memories do not overlap.
         if to == from {
-            Ok(())
-        } else {
-            unsafe { self.device.0.copy(to, from, bytes, stream.raw()) }
+            return Ok(());
         }
+        // SAFETY: as for `fill`. Distinct memories do not overlap.
+        unsafe { self.device.0.copy(to, from, bytes, stream.raw()) }
     }
 
     /// # Safety

@@ -94,8 +94,8 @@ mod tests {
         };
         for text in [FORMAT_1.into(), format!("\u{feff}{}\r\n", FORMAT_1.replace('\n', "\r\n"))] {
             let table = Table::parse(text.as_bytes()).unwrap();
-            assert_eq!(table.find("NVIDIA H200", Link::NvLink, 4), Some(expected));
-            assert_eq!(table.find("NVIDIA H200", Link::NvLink, 8), None);
+            assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 4), Some(expected));
+            assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 8), None);
             assert_eq!(Table::parse(table.to_json().as_bytes()), Ok(table));
         }
     }

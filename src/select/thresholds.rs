@@ -27,7 +27,7 @@ impl Algorithm {
 pub(crate) enum Link {
     /// One GPU, or the host device.
     Shared,
-    NvLink,
+    Nvlink,
     Pcie,
 }
 
@@ -59,7 +59,7 @@ impl Thresholds {
                 direct_above: Some(by_ranks(1536 * KIB, 768 * KIB, 768 * KIB)),
                 ring_above: None,
             },
-            Link::NvLink => Self {
+            Link::Nvlink => Self {
                 // SGLang's published crossovers on H100.
                 one_shot_up_to: by_ranks(2 * MIB, 128 * KIB, 64 * KIB),
                 // All three forms of two-shot send the same bytes, and mail waits for the fewest

@@ -101,7 +101,7 @@ pub(super) fn link(gpu: CUdevice, peer: &DeviceInfo) -> Result<Link> {
         Some(other) if unsafe { cu_get!(cuDeviceGetP2PAttribute(atomics, gpu, other)) }? == 0 => {
             Link::Pcie
         }
-        _ => Link::NvLink,
+        _ => Link::Nvlink,
     })
 }
 
