@@ -49,7 +49,7 @@ fn a_plugin_finds_the_communicator_bound_on_its_thread() {
         run(&mut command(&*LIFE_CYCLE, "bound")).exits(0).says("no communicator for group \"tp\"");
     ended
         .says("none is bound on this thread")
-        .says("built with world_size=4, but group \"tp\" has 2");
+        .says("built with world_size=4, but group \"tp\" has 1");
 }
 
 #[test]

@@ -9,6 +9,7 @@ on_both_devices!(
     offsets_may_differ_between_ranks,
     one_unregistered_rank_makes_all_stage,
     auto_goes_direct_only_at_size,
+    a_failed_allocation_can_be_tried_again,
     memory_is_reused_and_may_outlive_its_group,
 );
 
@@ -88,6 +89,24 @@ fn auto_goes_direct_only_at_size(kind: DeviceKind) {
     let mut buffers = allocate(&ranks, |_| 4_200_000);
     assert!(!runs_directly(&ranks, &mut buffers, (4096, Strategy::Auto), |_| (0, 0)));
     assert!(runs_directly(&ranks, &mut buffers, (4_200_000, Strategy::Auto), |_| (0, 0)));
+}
+
+fn a_failed_allocation_can_be_tried_again(kind: DeviceKind) {
+    let ranks = group(kind, 3);
+    std::thread::scope(|scope| {
+        for Rank { comm, stream } in &ranks {
+            scope.spawn(|| {
+                let error = comm
+                    .allocate::<f16>(if comm.rank() == 1 { 1 << 50 } else { 8 }, stream)
+                    .err()
+                    .unwrap();
+                assert!(comm.rank() == 1 || error.to_string().contains("rank 1 failed"), "{error}");
+            });
+        }
+    });
+    assert!(runs_directly(&ranks, &mut allocate(&ranks, |_| 8), (8, Strategy::TwoShot), |_| (
+        0, 0
+    )));
 }
 
 /// More allocations than a group may hold at once.

@@ -56,7 +56,7 @@ typedef struct trtar_control {
   uint64_t started __attribute__((aligned(128)));
   uint64_t finished __attribute__((aligned(128)));
   uint32_t failed __attribute__((aligned(128)));
-  uint32_t judging;
+  uint64_t hearing_began_ns;
   uint64_t direct_calls;
 
   // Written by peers. The sender's rank is the last index, but the first of `waits_for`.

@@ -28,6 +28,7 @@ class BasicCall {
       : args(args),
         control(own_control(args.group)),
         number(ticket % kFailedTicket / TRTAR_CALL_WEIGHT),
+        drawn_before(ticket % TRTAR_CALL_WEIGHT),
         healthy(ticket < kFailedTicket) {}
 
   // Until this returns, the stream's previous kernel may still be running.
@@ -102,6 +103,8 @@ class BasicCall {
   const trtar_call_args& args;
   trtar_control& control;
   const uint64_t number;
+  // The weight of the blocks that drew this number before this one did.
+  const uint32_t drawn_before;
   // A lane that is not healthy must write nothing that a peer could consume.
   bool healthy;
 };

@@ -75,19 +75,6 @@ TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
   return silent ? silent : 1 << peer;
 }
 
-// Wipes the record of waits and lets the living write it again, since a rank may have died waiting.
-TRTAR_FN void judge(const trtar_call_args& args, uint64_t call, uint32_t peer) {
-  trtar_control& control = own_control(args.group);
-  TRTAR_NO_UNROLL
-  for (uint32_t i = 0; i < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS; ++i) {
-    store_system(&control.waits_for[i / TRTAR_MAX_RANKS][i % TRTAR_MAX_RANKS], 0u);
-  }
-  for (uint64_t start = now_ns(); now_ns() - start < kHearingNs; relax()) {
-    if (!check_in(args, call, peer)) return;
-  }
-  announce_fault(args, call, TRTAR_FAULT_TIMEOUT, silent_ranks(args.group, peer));
-}
-
 // Returns when the wait began, given 0 the first time, or 0 if it is time to give up.
 TRTAR_COLD uint64_t mind_deadline(const trtar_call_args& args, uint64_t call, uint32_t peer,
                                   uint64_t since) {
@@ -95,9 +82,21 @@ TRTAR_COLD uint64_t mind_deadline(const trtar_call_args& args, uint64_t call, ui
   uint64_t now = now_ns();
   if (since == 0 || now < since) return now;
   if (now - since < args.group.timeout_ns) return since;
-  // One lane judges. The others keep checking in until it has a verdict.
-  if (!claim_local(&own_control(args.group).judging)) return since;
-  judge(args, call, peer);
+
+  // A hearing: one lane wipes the record of waits, since a rank may have died waiting, and the
+  // living write it again. Lanes poll on meanwhile, so a peer that comes at last is still served.
+  trtar_control& control = own_control(args.group);
+  const uint64_t began = load_system(&control.hearing_began_ns);
+  if (began < since) {
+    if (!replace_local(&control.hearing_began_ns, began, now)) return since;
+    TRTAR_NO_UNROLL
+    for (uint32_t i = 0; i < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS; ++i) {
+      store_system(&control.waits_for[i / TRTAR_MAX_RANKS][i % TRTAR_MAX_RANKS], 0u);
+    }
+    return since;
+  }
+  if (now < began + kHearingNs) return since;
+  announce_fault(args, call, TRTAR_FAULT_TIMEOUT, silent_ranks(args.group, peer));
   return 0;
 }
 

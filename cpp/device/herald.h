@@ -21,13 +21,15 @@ template <typename Call>
 TRTAR_FN bool read_header(const Call& call, uint32_t peer, trtar_header& theirs) {
   const trtar_header& header = call.control.headers[call.number % 2][peer];
   uint64_t stamps = 0;
-  auto take = [&](const uint64_t& word) {
-    const uint64_t payload = load_system(&word) ^ stamp_of(call.number);
+  auto open = [&](uint64_t word) {
+    const uint64_t payload = word ^ stamp_of(call.number);
     stamps |= payload;
     return payload;
   };
-  theirs = {{{take(header.signature.words[0]), take(header.signature.words[1])}},
-            {take(header.offer.input), take(header.offer.output)}};
+  // The last load acquires, as a direct call goes on to read the peer's tensor.
+  theirs = {{{open(load_system(&header.signature.words[0])),
+              open(load_system(&header.signature.words[1]))}},
+            {open(load_system(&header.offer.input)), open(acquire_system(&header.offer.output))}};
   return stamps >> TRTAR_HEADER_PAYLOAD_BITS == 0;
 }
 
@@ -55,13 +57,13 @@ TRTAR_FN void herald(Call& call) {
   });
   call.begin();
 
-  // An unfinished predecessor means that two streams use the communicator at once. The load flies
-  // alongside the first poll.
+  // An unfinished predecessor, or a number that more than this launch's workers have drawn, means
+  // that two streams use the communicator at once. The load flies alongside the first poll.
   const uint64_t finished = load_system(&call.control.finished);
   call.each_peer_of_lane([&](uint32_t peer) {
     trtar_header theirs;
     const bool early = read_header(call, peer, theirs);
-    if (finished / TRTAR_CALL_WEIGHT < call.number) {
+    if (finished / TRTAR_CALL_WEIGHT < call.number || call.drawn_before > call.workers()) {
       announce_fault(args, call.number, TRTAR_FAULT_OVERLAP, 1 << call.rank());
     } else if ((early || receive_header(call, peer, theirs)) &&
                !(theirs.signature == args.signature)) {

@@ -118,6 +118,10 @@ TRTAR_FN void add_local(uint64_t* to, uint64_t amount) {
 // Sets the flag, and returns true to the one caller that found it clear.
 TRTAR_FN bool claim_local(uint32_t* flag) { return atomicExch(flag, 1) == 0; }
 
+TRTAR_FN bool replace_local(uint64_t* word, uint64_t expected, uint64_t value) {
+  return atomicCAS(reinterpret_cast<unsigned long long*>(word), expected, value) == expected;
+}
+
 // `kStreaming` makes the line the first to leave L2, so that a large tensor passes through without
 // evicting the workspace.
 template <bool kStreaming>
@@ -254,6 +258,11 @@ inline uint64_t fetch_add_local(uint64_t* to, uint64_t amount) {
 
 inline void add_local(uint64_t* to, uint64_t amount) { fetch_add_local(to, amount); }
 inline bool claim_local(uint32_t* flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_RELAXED); }
+
+inline bool replace_local(uint64_t* word, uint64_t expected, uint64_t value) {
+  return __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED,
+                                     __ATOMIC_RELAXED);
+}
 
 template <bool kStreaming>
 Packet load_tensor(const Packet* from) {

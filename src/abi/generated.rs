@@ -91,9 +91,9 @@ pub struct trtar_control {
     pub finished: u64,
     pub __bindgen_padding_1: [u32; 30usize],
     pub failed: u32,
-    pub judging: u32,
+    pub hearing_began_ns: u64,
     pub direct_calls: u64,
-    pub __bindgen_padding_2: [u64; 14usize],
+    pub __bindgen_padding_2: [u64; 13usize],
     pub headers: [[trtar_header; 8usize]; 2usize],
     pub verdicts: [u32; 8usize],
     pub waits_for: [[u32; 8usize]; 8usize],
@@ -111,10 +111,10 @@ const _: () = {
         [::std::mem::offset_of!(trtar_control, finished) - 128usize];
     ["Offset of field: trtar_control::failed"]
         [::std::mem::offset_of!(trtar_control, failed) - 256usize];
-    ["Offset of field: trtar_control::judging"]
-        [::std::mem::offset_of!(trtar_control, judging) - 260usize];
+    ["Offset of field: trtar_control::hearing_began_ns"]
+        [::std::mem::offset_of!(trtar_control, hearing_began_ns) - 264usize];
     ["Offset of field: trtar_control::direct_calls"]
-        [::std::mem::offset_of!(trtar_control, direct_calls) - 264usize];
+        [::std::mem::offset_of!(trtar_control, direct_calls) - 272usize];
     ["Offset of field: trtar_control::headers"]
         [::std::mem::offset_of!(trtar_control, headers) - 384usize];
     ["Offset of field: trtar_control::verdicts"]

@@ -39,16 +39,20 @@ impl Mesh {
         &self.member
     }
 
-    /// Every rank's value, in rank order. If any rank brings an error, all get one.
+    /// Every rank's value, in rank order. If any rank brings an error, all get one, and stay in
+    /// step for the next exchange.
     pub fn all_gather<T>(&mut self, step: &str, own: Result<T>) -> Result<Vec<T>>
     where
         T: Serialize + DeserializeOwned,
     {
         self.broadcast(&own)?;
-        let own = own?;
-        let mut values = self.receive_all(step).inspect_err(|error| self.report(error))?;
-        values.insert(self.member.rank, own);
-        Ok(values)
+        let mut answers: Vec<_> = self.links.iter().map(|_| None).collect();
+        answers[self.member.rank] = Some(own);
+        let heard = self.receive_all(step, &mut answers).inspect_err(|error| self.report(error));
+        // A rank's own word of its failure says more than the silence that may follow.
+        let own = answers[self.member.rank].as_ref().and_then(|own| own.as_ref().err()).cloned();
+        let values = own.map_or_else(|| answers.into_iter().flatten().collect(), Err)?;
+        heard.map(|()| values)
     }
 
     /// Tells the peers why this rank stops, so that they do not blame it for leaving.
@@ -66,18 +70,22 @@ impl Mesh {
         Ok(())
     }
 
-    fn receive_all<T: DeserializeOwned>(&mut self, step: &str) -> Result<Vec<T>> {
-        let mut values: Vec<(usize, Option<T>)> =
-            self.member.peers().map(|peer| (peer, None)).collect();
+    fn receive_all<T: DeserializeOwned>(
+        &mut self,
+        step: &str,
+        answers: &mut [Option<Result<T>>],
+    ) -> Result<()> {
         let start = Instant::now();
         loop {
-            for (peer, value) in values.iter_mut().filter(|(_, value)| value.is_none()) {
-                *value = self.receive(*peer, step)?;
+            for (peer, answer) in
+                answers.iter_mut().enumerate().filter(|(_, answer)| answer.is_none())
+            {
+                *answer = self.receive(peer, step)?;
             }
             let silent: Vec<_> =
-                values.iter().filter(|entry| entry.1.is_none()).map(|e| e.0).collect();
+                (0..answers.len()).filter(|&peer| answers[peer].is_none()).collect();
             if silent.is_empty() {
-                return Ok(values.into_iter().filter_map(|(_, value)| value).collect());
+                return Ok(());
             }
             if self.limit.expired(start)? {
                 let (ranks, waited) = (name_ranks(silent), self.limit.timeout);
@@ -86,7 +94,11 @@ impl Mesh {
         }
     }
 
-    fn receive<T: DeserializeOwned>(&mut self, peer: usize, step: &str) -> Result<Option<T>> {
+    fn receive<T: DeserializeOwned>(
+        &mut self,
+        peer: usize,
+        step: &str,
+    ) -> Result<Option<Result<T>>> {
         let line = match self.links[peer].as_mut().map(Link::read_line) {
             Some(Ok(Some(line))) => line,
             Some(Ok(None)) => return Ok(None),
@@ -94,10 +106,11 @@ impl Mesh {
             _ => bail!(PeerFailed, "rank {peer} left the group while {step}"),
         };
         match serde_json::from_slice::<Result<T>>(&line) {
-            Ok(Ok(value)) => Ok(Some(value)),
-            // Already another rank's news.
-            Ok(Err(cause)) if cause.kind() == crate::ErrorKind::PeerFailed => Err(cause),
-            Ok(Err(cause)) => bail!(PeerFailed, "rank {peer} failed: {cause}"),
+            // One that is already another rank's news goes on as it is.
+            Ok(answer) => Ok(Some(answer.map_err(|cause| match cause.kind() {
+                crate::ErrorKind::PeerFailed => cause,
+                _ => error!(PeerFailed, "rank {peer} failed: {cause}"),
+            }))),
             Err(_) => bail!(
                 Mismatch,
                 "rank {peer} sent what this rank cannot read while {step}: use one version of \

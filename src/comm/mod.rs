@@ -119,6 +119,8 @@ impl Communicator {
     /// Enqueues an all-reduce of memory that someone else owns. It neither allocates nor waits on a
     /// GPU, so it can be captured in a graph.
     ///
+    /// A call refused for its arguments is a call not made, and can be made again.
+    ///
     /// # Safety
     /// `input` and `output` each hold `call.count` elements on this device, and stay alive until the
     /// call has run. `stream` is a live stream of this device.
@@ -171,7 +173,9 @@ impl Communicator {
         let ranks = Some(group.world_size).filter(|&ranks| whole && ranks > 1);
         let kernel = Kernel::AllReduce { algorithm, dtype: call.dtype, ranks };
         // SAFETY: the caller's promise, and the workspace waits for the device when dropped.
-        unsafe { self.device().launch(kernel, schedule.grid, &args, stream) }
+        let launched = unsafe { self.device().launch(kernel, schedule.grid, &args, stream) };
+        // The peers have made this call, and must not take this rank's next one for it.
+        launched.inspect_err(|_| self.abort())
     }
 
     /// Waits for a stream, which the timeout bounds, and then gives the [`status`](Self::status).

@@ -109,8 +109,12 @@ impl<P: Plugin> Instance<P> {
             // The builder times layers with no peers alive, and ignores their output. NaN makes sure
             // that nobody else can take it for a sum.
             _ if self.building => return poison(),
-            // SAFETY: the caller's promise.
-            Some(Ok(comm)) => unsafe { self.plugin.enqueue(comm, tensor, io) },
+            Some(Ok(comm)) => {
+                // SAFETY: the caller's promise.
+                let enqueued = unsafe { self.plugin.enqueue(comm, tensor, io) };
+                // An engine cannot resume at this layer, so its ranks are out of step for good.
+                enqueued.inspect_err(|_| comm.abort())
+            }
             Some(Err(error)) => Err(error.clone()),
             None => {
                 Err(error!(InvalidArgument, "the plugin is not attached to an execution context"))

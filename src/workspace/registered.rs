@@ -11,6 +11,8 @@ use crate::error::{Result, bail};
 /// Keeps the list of regions within one message of the mesh.
 const MAX_REGIONS: usize = 1024;
 
+const STEP: &str = "allocating registered memory";
+
 pub(crate) type Offers = [trtar_offer; TRTAR_MAX_RANKS as usize];
 
 /// One allocation on every rank.
@@ -35,7 +37,6 @@ impl Regions {
         cards: &[Card],
         mesh: &mut Mesh,
     ) -> Result<Arc<Memory>> {
-        const STEP: &str = "allocating registered memory";
         let rank = mesh.member().rank;
         let dropped: Vec<_> =
             self.read().iter().map(|region| region.lease.strong_count() == 0).collect();
@@ -43,9 +44,11 @@ impl Regions {
         let mut is_dead =
             (0..).map(|index| dropped.iter().all(|of_rank| of_rank.get(index) == Some(&true)));
         let dead: Vec<_> = self.write().extract_if(.., |_| is_dead.next() == Some(true)).collect();
-        let unmapped: Vec<_> = dead.into_iter().map(|region| region.own).collect();
-        mesh.all_gather(STEP, Ok(()))?;
-        drop(unmapped);
+        if !dead.is_empty() {
+            // Calls in flight may still use the peers' parts.
+            let _ = device.wait_for_all();
+            free_once_unmapped(dead.into_iter().map(|region| region.own).collect(), mesh)?;
+        }
         if self.read().len() == MAX_REGIONS {
             bail!(
                 InvalidArgument,
@@ -54,11 +57,14 @@ impl Regions {
         }
 
         let own = Memory::allocate(device, bytes).map(Arc::new);
-        let mapped = neighbours::map_all(own.clone(), cards, mesh)?;
-        let addresses: Vec<_> = mapped.iter().map(|memory| memory.address()).collect();
-        let address_on: Vec<_> =
-            mesh.all_gather(STEP, Ok(addresses))?.iter().map(|on| on[rank]).collect();
-        let own = own?;
+        let mapped = neighbours::map_all(own.clone(), cards, mesh).and_then(|mapped| {
+            let addresses: Vec<_> = mapped.iter().map(|memory| memory.address()).collect();
+            let address_on =
+                mesh.all_gather(STEP, Ok(addresses))?.iter().map(|on| on[rank]).collect();
+            Ok((own.clone()?, mapped, address_on))
+        });
+        let (own, mapped, address_on) =
+            mapped.inspect_err(|_| drop(free_once_unmapped(own.into_iter().collect(), mesh)))?;
         let lease = Arc::new(Memory::view(&own));
         self.write().push(Region { own, lease: Arc::downgrade(&lease), address_on, peers: mapped });
         Ok(lease)
@@ -105,4 +111,10 @@ impl Regions {
     fn write(&self) -> std::sync::RwLockWriteGuard<'_, Vec<Region>> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Collective, once this rank has unmapped the peers' parts. If a peer does not answer, it may still
+/// have the memory mapped, which is then leaked.
+fn free_once_unmapped(memory: Vec<Arc<Memory>>, mesh: &mut Mesh) -> Result<()> {
+    mesh.all_gather(STEP, Ok(())).map(drop).inspect_err(|_| std::mem::forget(memory))
 }

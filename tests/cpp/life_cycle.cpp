@@ -52,10 +52,6 @@ void bound() {
   }
   CHECK(!enqueue(attached(), tensors[0], 2));
 
-  const int32_t four = 4;
-  CHECK(trtar_comm_bind(comms[0], "tp") == TRTAR_OK);
-  CHECK(!enqueue(attached({{"world_size", &four, PluginFieldType::kINT32, 1}}), tensors[0], 2));
-
   // The layers keep their communicators, and the last to go waits for the calls.
   for (trtar_comm* comm : comms) trtar_comm_destroy(comm);
   for (int64_t tokens : {2, 0, 0, 1}) {
@@ -63,6 +59,17 @@ void bound() {
   }
   for (Plugin& layer : layers) layer.reset();
   for (float* tensor : tensors) CHECK(tensor[0] == 22 && tensor[1] == 44 && tensor[3] == 44);
+}
+
+void wrong_world_size() {
+  trtar_comm* comm;
+  const int device = TRTAR_DEVICE_HOST, four = 4;
+  float tensor[2] = {};
+  CHECK(trtar_comm_create_all(&comm, &device, 1, nullptr) == TRTAR_OK);
+  CHECK(trtar_comm_bind(comm, "tp") == TRTAR_OK);
+  CHECK(!enqueue(attached({{"world_size", &four, PluginFieldType::kINT32, 1}}), tensor, 1));
+  CHECK(trtar_comm_status(comm) == TRTAR_ABORTED);
+  trtar_comm_destroy(comm);
 }
 
 void launched() {
@@ -74,4 +81,6 @@ void launched() {
   printf("sum %g\n", tensor[1]);
 }
 
-int main(int, char** argv) { std::string(argv[1]) == "bound" ? bound() : launched(); }
+int main(int, char** argv) {
+  std::string(argv[1]) == "bound" ? (bound(), wrong_world_size()) : launched();
+}
