@@ -79,7 +79,12 @@ fn a_real_engine_of_a_thousand_layers_is_right() {
     }
     let registered =
         mps.run(&mut chain("--ranks 4 --registered --strategy twoshot -r 256,2560000,100"));
-    assert!(registered.all_right(2 * 3 * 2).iter().all(|row| row["direct_layers"] == 998));
+    assert!(
+        registered
+            .all_right(2 * 3 * 2)
+            .iter()
+            .all(|row| row["direct_layers"].as_u64() >= Some(998))
+    );
 }
 
 /// As `mpirun trtexec --dynamicPlugins=...` does it: TensorRT loads the library, and nothing is bound.

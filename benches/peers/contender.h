@@ -37,23 +37,32 @@ struct Setup {
   int dependent_launch;
 };
 
-template <typename T = char>
-T* device_zeros(size_t bytes) {
-  void* memory;
-  CUDA(cudaMalloc(&memory, bytes));
-  CUDA(cudaMemset(memory, 0, bytes));
-  return static_cast<T*>(memory);
-}
+// Zeroed device memory that lasts as long as the arena.
+class Arena {
+ public:
+  ~Arena() {
+    for (void* memory : owned_) CUDA(cudaFree(memory));
+  }
 
-template <typename T>
-T* device_copy(const std::vector<T>& values) {
-  T* memory = device_zeros<T>(values.size() * sizeof(T));
-  CUDA(cudaMemcpy(memory, values.data(), values.size() * sizeof(T), cudaMemcpyDefault));
-  return memory;
-}
+  template <typename T = char>
+  T* device_zeros(size_t bytes) {
+    CUDA(cudaMalloc(&owned_.emplace_back(), bytes));
+    CUDA(cudaMemset(owned_.back(), 0, bytes));
+    return static_cast<T*>(owned_.back());
+  }
 
-// Its memory is never freed: a process times only a few.
-class Contender {
+  template <typename T>
+  T* device_copy(const std::vector<T>& values) {
+    T* memory = device_zeros<T>(values.size() * sizeof(T));
+    CUDA(cudaMemcpy(memory, values.data(), values.size() * sizeof(T), cudaMemcpyDefault));
+    return memory;
+  }
+
+ private:
+  std::vector<void*> owned_;
+};
+
+class Contender : protected Arena {
  public:
   explicit Contender(const Setup& setup) : setup_(setup) {}
   virtual ~Contender() = default;

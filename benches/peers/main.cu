@@ -45,7 +45,7 @@ __global__ void count_wrong(const half* got, size_t count, uint64_t seed, int ra
   }
 }
 
-class Harness {
+class Harness : Arena {
  public:
   explicit Harness(int ranks) : ranks_(ranks), wrong_(device_zeros<unsigned long long>(8)) {
     for (Rank& rank : ranks_) {
@@ -161,7 +161,8 @@ class Harness {
 // The best rate of a large copy, counting bytes read and bytes written.
 double copy_bytes_a_microsecond() {
   constexpr size_t kBytes = size_t{2} << 30;
-  auto *from = device_zeros<half>(kBytes), *to = device_zeros<half>(kBytes);
+  Arena arena;
+  auto *from = arena.device_zeros<half>(kBytes), *to = arena.device_zeros<half>(kBytes);
   fill<<<528, 256>>>(from, kBytes / 2, 0, 0);
   cudaEvent_t start, stop;
   CUDA(cudaEventCreate(&start));
@@ -228,14 +229,12 @@ int main(int argc, char** argv) {
       continue;
     }
     const size_t max_bytes = *std::max_element(sizes.begin(), sizes.end());
-    // Never destroyed, as that would wait for the device.
-    Contender& contender = *make(name.at(0), {ranks, max_bytes, card.multiProcessorCount,
-                                              name.at(1), std::stoi(name.at(2))})
-                                .release();
+    auto contender = make(name.at(0), {ranks, max_bytes, card.multiProcessorCount, name.at(1),
+                                       std::stoi(name.at(2))});
     for (size_t bytes : sizes) {
-      if (!contender.resize(bytes)) continue;
-      const unsigned long long wrong = harness.check(contender, bytes);
-      print(bytes, harness.microseconds(contender, bytes), wrong);
+      if (!contender->resize(bytes)) continue;
+      const unsigned long long wrong = harness.check(*contender, bytes);
+      print(bytes, harness.microseconds(*contender, bytes), wrong);
     }
   }
 }

@@ -27,6 +27,15 @@ class Ours final : public Contender {
     in_place() ? allocate_registered() : allocate_tensors();
   }
 
+  ~Ours() override {
+    for (int rank = 0; rank < setup_.ranks; ++rank) {
+      for (void* tensor : tensors_[rank]) {
+        if (in_place()) check(trtar_free(tensor));
+      }
+      trtar_comm_destroy(comms_[rank]);
+    }
+  }
+
   bool in_place() const override { return setup_.algorithm == "registered"; }
   bool resize(size_t bytes) override { return bytes_ = bytes, true; }
 

@@ -1,5 +1,6 @@
 //! A whole group driven from one thread, and the sums that it should give.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use trt_allreduce::{
@@ -7,6 +8,11 @@ use trt_allreduce::{
 };
 
 pub const EXACT: [Strategy; 3] = [Strategy::Auto, Strategy::OneShot, Strategy::TwoShot];
+
+/// Opened once, as a context takes a while to create.
+static GPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
+    (0..Device::cuda_count().unwrap()).map(|i| Device::cuda(i).unwrap()).collect()
+});
 
 pub struct Rank {
     pub comm: Communicator,
@@ -22,17 +28,16 @@ pub fn options() -> Options {
 }
 
 pub fn group(kind: DeviceKind, world_size: usize) -> Vec<Rank> {
-    group_with(kind, world_size, &options())
+    let mut options = options();
+    if kind == DeviceKind::Cuda {
+        options.timeout = Duration::from_secs(5);
+    }
+    group_with(kind, world_size, &options)
 }
 
 pub fn group_with(kind: DeviceKind, world_size: usize, options: &Options) -> Vec<Rank> {
     let devices: Vec<_> = match kind {
-        DeviceKind::Cuda => {
-            let gpus: Vec<_> = (0..Device::cuda_count().unwrap().min(world_size))
-                .map(|i| Device::cuda(i).unwrap())
-                .collect();
-            gpus.iter().cycle().take(world_size).cloned().collect()
-        }
+        DeviceKind::Cuda => GPUS.iter().cycle().take(world_size).cloned().collect(),
         _ => (0..world_size).map(|_| Device::host().unwrap()).collect(),
     };
     let streams: Vec<_> = devices.iter().map(|device| Stream::new(device).unwrap()).collect();
