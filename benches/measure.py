@@ -30,11 +30,20 @@ CONTENDERS = (
 )
 
 
-def rows_of(command: list[str], env: dict[str, str] | None = None) -> tuple[list[Row], int]:
+def rows_of(command: list[str], ranks: int) -> tuple[list[Row], int]:
     print(" ".join(command), file=sys.stderr)
-    ended = subprocess.run(
-        command, stdout=subprocess.PIPE, text=True, env=env, timeout=900, check=False
-    )
+    libraries = [Path(command[0]).parent, NCCL, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
+    env = os.environ | {
+        "LD_LIBRARY_PATH": ":".join(str(folder) for folder in libraries if folder),
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        "TRTAR_TUNING": "/nonexistent",
+        # What NCCL needs to put several ranks on one GPU, all resident.
+        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+        "NCCL_MAX_CTAS": "16" if ranks > 4 else "32",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+    }
+    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=env, timeout=900)
     lines = [line for line in ended.stdout.splitlines() if line.startswith("{")]
     return [json.loads(line) for line in lines], ended.returncode
 
@@ -45,7 +54,7 @@ def kernels(programs: Path, ranks: int) -> Iterator[Row]:
     while work:
         names, sizes = work.pop()
         harness = [str(programs / "side_by_side"), str(ranks), ",".join(map(str, sizes))]
-        rows, status = rows_of(harness + names)
+        rows, status = rows_of(harness + names, ranks)
         yield from rows
         if status == STALLED:
             name, size = divmod(len(rows), len(sizes))
@@ -58,20 +67,10 @@ def kernels(programs: Path, ranks: int) -> Iterator[Row]:
 
 def bench(programs: Path, ranks: int, suite: str, args: str) -> Iterator[Row]:
     """Through `trt-allreduce bench`, whose rules serve both sides of these comparisons."""
-    env = os.environ | {
-        "LD_LIBRARY_PATH": f"{NCCL}:{os.environ.get('LD_LIBRARY_PATH', '')}",
-        "CUDA_VISIBLE_DEVICES": "0",
-        "TRTAR_TUNING": "/nonexistent",
-        # What NCCL needs to put several ranks on one GPU, all resident.
-        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
-        "NCCL_MAX_CTAS": "16" if ranks > 4 else "32",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-    }
     command = (
         f"bench all-reduce --json --device cuda --in-process --timeout 15 --ranks {ranks} {args}"
     )
-    rows, status = rows_of([str(programs / "trt-allreduce"), *command.split()], env)
+    rows, status = rows_of([str(programs / "trt-allreduce"), *command.split()], ranks)
     if status != 0:
         sys.exit("bench failed")
     yield from (row | {"suite": suite} for row in rows)
