@@ -35,7 +35,18 @@ pub(crate) fn read_table(path: &Path) -> Result<Table> {
 /// Collective. Rank 0 brings the table.
 pub(super) fn agree(workspace: &Workspace, link: Link, table: Option<&Path>) -> Result<Thresholds> {
     let world_size = workspace.fabric().world_size;
-    let find = |path| Ok(read_table(path)?.find(workspace.device().name(), link, world_size));
+    let find = |path| {
+        let (table, card) = (read_table(path)?, workspace.device().name());
+        let found = table.find(card, link, world_size);
+        if found.is_none() && table != Table::default() {
+            tracing::warn!(
+                "{} has no entry for {world_size} ranks on {card:?} ({link:?}), so the defaults hold: \
+                 `trt-allreduce tune` adds one",
+                path.display()
+            );
+        }
+        Ok(found)
+    };
     let own = table.map_or(Ok(None), find);
     let tuned = workspace.all_gather("reading the tuning table", own)?[0];
     let thresholds = tuned.unwrap_or(Thresholds::default_for(link, world_size));
