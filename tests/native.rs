@@ -78,8 +78,10 @@ fn loads_in_lean_runtime(major: u32, headers: &str) {
         &["-isystem", headers.to_str().unwrap()],
     );
     let mut routes = vec!["load", "dlopen", "dlopen load", "load dlopen", "load register register"];
-    // A runtime's own registry exists only where a runtime can.
-    routes.extend(common::gpu().map_or(&[][..], |_| &["local", "dlopen local"]));
+    match trt_allreduce::Device::cuda_count() {
+        Ok(_) => routes.extend(["local", "dlopen local"]),
+        Err(_) => skip(Need::Gpu, "only its routes through a runtime's own registry need a GPU"),
+    }
     for route in routes {
         let ended = run(Command::new(&program).arg(&runtime).arg(library()).args(route.split(' ')))
             .exits(0);
