@@ -18,7 +18,7 @@ NCCL = Path(__file__).parent.parent / ".tools/peers/nvidia/nccl/lib"
 # Every algorithm in every launch mode that it has. The likeliest to stall comes last.
 CONTENDERS = (
     "floor:copy:0",
-    *(f"ours:{name}:1" for name in ("auto", "oneshot", "twoshot", "ring", "registered")),
+    *(f"ours:{name}:1" for name in ("auto", "oneshot", "twoshot", "registered")),
     *(f"vllm:{name}:0" for name in ("oneshot", "twoshot")),
     *(f"tensorrt-llm:oneshot:{mode}" for mode in range(3)),
     *(f"tensorrt-llm:twoshot:{mode}" for mode in range(2)),

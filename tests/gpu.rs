@@ -30,6 +30,8 @@ impl Mps {
     fn run(&self, command: &mut Command) -> Ended {
         let folder = self.folder.path();
         command.env("CUDA_MPS_PIPE_DIRECTORY", folder).env("CUDA_MPS_LOG_DIRECTORY", folder);
+        // MPS has too few hardware queues to give that many to each process.
+        command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
         let ended = run(command.env("TRTAR_TIMEOUT", "10"));
         print!("{}", ended.stdout);
         ended

@@ -1,5 +1,5 @@
 // trt-allreduce through its C API, with its default options. Algorithms: auto, oneshot, twoshot,
-// ring, and registered, which is auto in place on registered memory.
+// and registered, which is auto in place on registered memory.
 #include <map>
 #include <thread>
 
@@ -18,8 +18,7 @@ class Ours final : public Contender {
     const std::map<std::string, trtar_strategy> strategies{{"auto", TRTAR_AUTO},
                                                            {"registered", TRTAR_AUTO},
                                                            {"oneshot", TRTAR_ONESHOT},
-                                                           {"twoshot", TRTAR_TWOSHOT},
-                                                           {"ring", TRTAR_RING}};
+                                                           {"twoshot", TRTAR_TWOSHOT}};
     strategy_ = strategies.at(setup.algorithm);
     const std::vector<int> devices(setup.ranks, 0);
     const trtar_options options{sizeof options, nullptr, 3.0, 0, "", 0};

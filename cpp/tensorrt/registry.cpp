@@ -1,7 +1,8 @@
 // Reaches the registry and the logger of whichever TensorRT the process holds, without linking it.
 //
-// TensorRT 11 moved the vtable slots of both, and one library file serves 10 and 11. So these few
-// calls go by slot number, chosen by the version found at run time.
+// TensorRT 11 moved the vtable slots of both, and 8.6.1 the registry's. One library file serves
+// either side of each move, so these few calls go by slot number, for the version found at run
+// time.
 #include <NvInferVersion.h>
 #include <dlfcn.h>
 
@@ -27,6 +28,7 @@ constexpr Slots kServed[] = {{11, 8, 10, 11, 4, 4}, {10, 12, 14, 15, 0, 0}};
 #else
 constexpr Slots kServed[] = {{8, 0, 2, 7, 0, 0}};
 #endif
+constexpr Slots kOf860{8, 0, 2, 11, 0, 0};
 
 template <typename Result, typename... Args>
 Result call_slot(void* object, int slot, Args... args) {
@@ -57,7 +59,8 @@ void add_if_served(void* library, std::vector<Runtime>& found) {
   int major = version() / (version() < 100000 ? 1000 : 10000);
   for (const Slots& slots : kServed) {
     if (slots.major != major) continue;
-    found.push_back({&slots, get_registry, symbol<void*()>(library, "getLogger")});
+    found.push_back({version() == 8600 ? &kOf860 : &slots, get_registry,
+                     symbol<void*()>(library, "getLogger")});
   }
 }
 

@@ -18,9 +18,17 @@ struct Logger : ILogger {
 void* const tensorrt =
     dlopen(("libnvinfer.so." + std::to_string(NV_TENSORRT_MAJOR)).c_str(), RTLD_LAZY);
 
+const int32_t version = reinterpret_cast<int32_t (*)()>(dlsym(tensorrt, "getInferLibVersion"))();
+
+// 8.6.0 has loadLibrary in another slot than the headers of 8.6.1 say.
+void* load_library(IPluginRegistry* registry, const char* path) {
+  using Method = void* (*)(IPluginRegistry*, const char*);
+  return version == 8600 ? (*reinterpret_cast<Method**>(registry))[5](registry, path)
+                         : registry->loadLibrary(path);
+}
+
 template <typename T>
 T* create(const char* factory) {
-  int32_t version = reinterpret_cast<int32_t (*)()>(dlsym(tensorrt, "getInferLibVersion"))();
   return reinterpret_cast<T* (*)(void*, int32_t)>(dlsym(tensorrt, factory))(&logger, version);
 }
 
@@ -52,10 +60,9 @@ IHostMemory* build(IPluginRegistry& registry) {
 }
 
 int main(int, char** argv) {
-  CHECK(tensorrt);
   auto* runtime = create<IRuntime>("createInferRuntime_INTERNAL");
   auto* registry = reinterpret_cast<IPluginRegistry* (*)()>(dlsym(tensorrt, "getPluginRegistry"))();
-  CHECK(registry->loadLibrary(argv[1]));
+  CHECK(load_library(registry, argv[1]));
   IHostMemory* plan = build(*registry);
   CHECK(plan);
   IExecutionContext* context =
