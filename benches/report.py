@@ -131,7 +131,7 @@ def plot(results: Results, path: Path) -> None:
         axis.set(title=f"{ranks} ranks", xlabel="bytes of float16")
         axis.grid(alpha=0.3)
     axes[0].set(ylabel="time over trt-allreduce's", ylim=(0, None))
-    axes[0].legend()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle(f"All ranks share one {results.card}, so no link is timed. Lower is faster.")
     figure.savefig(path, dpi=110)
 
