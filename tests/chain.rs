@@ -2,8 +2,13 @@
 
 mod common;
 
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
 use common::Need;
 use common::process::*;
+use wait_timeout::ChildExt;
 
 const SHORT: &str = "chain --device host --json --layers 20 --range 1,3000,60";
 
@@ -86,6 +91,42 @@ fn a_rank_that_never_starts_is_named() {
         ("MASTER_PORT", &std::process::id().to_string()),
     ]);
     run(&mut lonely).exits(1).says("rank 1 did not join");
+}
+
+/// Three ranks in the midst of a ring that has many seconds to go.
+fn ranks_at_work() -> Vec<Child> {
+    let id = trt_allreduce::UniqueId::new().unwrap().to_string();
+    let start = |rank: usize| {
+        let mut chain = cli("chain --device host --timeout 3 --strategy ring -r 1,65536,2");
+        chain.envs([
+            ("TRTAR_RANK", &*rank.to_string()),
+            ("TRTAR_WORLD_SIZE", "3"),
+            ("TRTAR_UNIQUE_ID", &id),
+        ]);
+        chain.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let mut ranks: Vec<_> = (0..3).map(start).collect();
+    let mut lines = BufReader::new(ranks[0].stdout.as_mut().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().trim_start().starts_with("ring")));
+    std::thread::sleep(Duration::from_millis(100));
+    ranks
+}
+
+fn last_words(rank: &mut Child) -> String {
+    let status = rank.wait_timeout(Duration::from_secs(60)).unwrap();
+    rank.kill().unwrap();
+    let words = std::io::read_to_string(rank.stderr.take().unwrap()).unwrap();
+    assert_eq!(status.and_then(|status| status.code()), Some(1), "{words}");
+    words
+}
+
+#[test]
+fn a_rank_killed_mid_run_is_named() {
+    let mut ranks = ranks_at_work();
+    ranks[1].kill().and_then(|()| ranks[1].wait()).unwrap();
+    for words in [0, 2].map(|survivor| last_words(&mut ranks[survivor])) {
+        assert!(words.contains("rank 1 stayed silent") || words.contains("rank 1 left"), "{words}");
+    }
 }
 
 #[test]
