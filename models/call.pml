@@ -1,0 +1,136 @@
+/* The frame of a kernel: its ticket, its beginning and its end (call.h, frame.h). */
+
+mtype = { OneShot, TwoShot, Staged, Ring, Direct };
+
+/* What the hosts agree on. The first block to need a field chooses it for all ranks. */
+typedef Plan {
+  byte workers, span, round_count;
+  mtype kernel;
+  byte ranks_ended
+}
+Plan plans[CALLS];
+#define plan plans[call]
+
+/* A rank's stream: the oldest kernel that has not ended, and the one whose blocks may start. */
+byte running[RANKS], admitted[RANKS];
+byte blocks_started[RANKS], blocks_begun[RANKS], blocks_ended[RANKS];
+#define whole_grid ((2 << plan.workers) - 1)
+
+#define CALL_WEIGHT 4
+#define weight (block == 0 -> CALL_WEIGHT - plan.workers : 1)
+#define advance(counter) counter = (counter + weight) % (CALLS * CALL_WEIGHT)
+byte started[RANKS], finished[RANKS];
+
+/* Whether the rank's tensors are registered, and whether it has found that all are. */
+bool offered[RANKS], went_direct[RANKS];
+
+#ifdef BANK_BY_BLOCK_COUNTER
+bit calls_of_block[RANKS * (WORKERS + 1)];
+#endif
+
+#define each_offset for (at : worker .. last_offset)
+
+inline choose_grid() {
+  if
+  :: plan.workers == 0 -> if :: block <= 1 -> plan.workers = 1 :: plan.workers = WORKERS fi
+  :: else
+  fi
+}
+
+inline choose_algorithm_and_size() {
+  if
+#ifdef ONESHOT
+  :: plan.kernel = OneShot
+#endif
+#ifdef TWOSHOT
+  :: plan.kernel = TwoShot
+#endif
+#ifdef STAGED
+  :: plan.kernel = Staged
+#endif
+#ifdef RING
+  :: plan.kernel = Ring
+#endif
+  fi;
+  if
+  /* An empty call is launched as the least of calls, and moves padding. */
+  :: plan.workers == 1 -> plan.span = 1; plan.round_count = 1
+  :: plan.span = SPAN; select (rounds : 1 .. ROUNDS); plan.round_count = rounds
+  fi
+}
+
+inline draw_ticket() {
+  admitted[rank] % 2 == _pid % 2 && !(blocks_started[rank] & 1 << block) &&
+    (plans[admitted[rank]].workers == 0 || block <= plans[admitted[rank]].workers);
+  call = admitted[rank];
+  choose_grid();
+  d_step {
+    blocks_started[rank] = blocks_started[rank] | 1 << block;
+    number = started[rank] / CALL_WEIGHT;
+    forbid(false_overlap, block == 0 && started[rank] % CALL_WEIGHT > plan.workers);
+#ifndef FROZEN_CALL_COUNTER
+    advance(started[rank])
+#endif
+  }
+}
+
+inline admit_successor() {
+  admitted[rank] = (call + 1) % CALLS;
+  blocks_started[rank] = 0
+}
+
+inline begin() {
+  running[rank] == call;
+  if :: plan.span == 0 -> choose_algorithm_and_size() :: else fi;
+#ifdef DIRECT
+  if :: blocks_begun[rank] == 0 -> produce_tensor() :: else fi;
+#endif
+  d_step {
+    algorithm = plan.kernel;
+    rounds = plan.round_count;
+    last_offset = (plan.workers == 1 -> plan.span - 1 : block - 1);
+    blocks_begun[rank] = blocks_begun[rank] | 1 << block;
+#ifdef DEPENDENT
+    if :: blocks_begun[rank] == whole_grid -> admit_successor() :: else fi
+#endif
+  }
+}
+
+/* Wipes the call's labels, which would pass for those of a later call once the numbers wrap. */
+inline retire_call() {
+  each_word {
+    if
+    :: word % RANK_WORDS >= stage_of(0) && call_of(value[word]) == call -> value[word] = EMPTY
+    :: else
+    fi
+  };
+  plan.workers = 0; plan.span = 0; plan.round_count = 0; plan.kernel = 0; plan.ranks_ended = 0
+}
+
+inline end_kernel() {
+  flush(this_kernel);
+#ifdef DIRECT
+  consume_tensor();
+#endif
+#ifndef DEPENDENT
+  admit_successor();
+#endif
+  running[rank] = (call + 1) % CALLS;
+  blocks_begun[rank] = 0;
+  blocks_ended[rank] = 0;
+  plan.ranks_ended++;
+  if :: plan.ranks_ended == RANKS -> retire_call() :: else fi
+}
+
+inline finish() {
+  if :: block > 0 -> yield() :: else fi;
+  d_step {
+    advance(finished[rank]);
+#ifdef BANK_BY_BLOCK_COUNTER
+    calls_of_block[_pid / 2] = !calls_of_block[_pid / 2];
+#endif
+    blocks_ended[rank] = blocks_ended[rank] | 1 << block;
+    if :: blocks_ended[rank] == whole_grid -> end_kernel() :: else fi;
+    call = 0; number = 0; algorithm = 0; rounds = 0; last_offset = 0; round = 0; hop = 0; at = 0
+  }
+}

@@ -1,0 +1,50 @@
+/* Stamped headers in two banks (herald.h).
+ *
+ * A header is only ever polled, so one that lands late is no different from a slow reader. */
+
+typedef Header {
+  byte stamp, signature;
+  bool offer
+}
+Header headers[RANKS * 2 * RANKS];
+
+#ifdef ONE_HEADER_BANK
+#define header_bank 0
+#else
+#define header_bank (number % 2)
+#endif
+#define header(owner, sender) headers[((owner) * 2 + header_bank) * RANKS + (sender)]
+
+#ifdef ONE_BIT_STAMP
+#define STAMPS 2
+#else
+#define STAMPS CALLS
+#endif
+#define own_stamp ((number + 1) % STAMPS)
+#define header_has_arrived(peer) (header(rank, peer).stamp == own_stamp)
+#define header_is_of_this_call(peer) (header(rank, peer).signature == call)
+
+inline receive_headers() {
+  every_peer(header_has_arrived);
+  forbid(wrong_value, !every_peer(header_is_of_this_call))
+}
+
+inline send_headers() {
+  d_step {
+    for (distance : 1 .. RANKS - 1) {
+      header(rank_at(distance), rank).stamp = own_stamp;
+      header(rank_at(distance), rank).signature = call;
+      header(rank_at(distance), rank).offer = offered[rank]
+    };
+    skip
+  }
+}
+
+inline herald() {
+#ifndef HEADER_BEFORE_BEGIN
+  send_headers();
+#endif
+  d_step { forbid(false_overlap, finished[rank] / CALL_WEIGHT < number) };
+  yield();
+  d_step { receive_headers() }
+}

@@ -1,0 +1,97 @@
+/* Memory in which an access takes effect late, and in any order with the others.
+ *
+ * A store is in flight until a poll sees it, its block executes a fence, or its kernel ends. A load
+ * that is not a poll is in flight until that fence or end. Rather than try every moment at which
+ * each could land, the model keeps it in flight for as long as it may, and forbids any access whose
+ * outcome would depend on when it lands.
+ */
+
+#define rank (_pid / 2 / (WORKERS + 1))
+#define block (_pid / 2 % (WORKERS + 1))
+#define worker (block - 1)
+
+#define rank_at(distance) ((rank + (distance)) % RANKS)
+#define every_peer(holds) (holds(rank_at(1)) && holds(rank_at(RANKS - 1)))
+
+/* A failed assertion prints its expression, so each flaw has a name. */
+hidden byte wrong_value, overwritten_unread, unordered_access, false_overlap;
+#define forbid(flaw, condition) flaw = (condition); assert(!flaw)
+
+/* Loop counters, which never outlive an indivisible step. */
+hidden short word, distance;
+
+/* Calls are numbered modulo this, so the counters and the stamp wrap every few calls. */
+#define CALLS 4
+
+/* In place of data, a word holds where it came from. A part is a term, a sum or a ring's hop. */
+#define EMPTY 0
+#define TERM 0
+#define SUM 1
+#define label(round, part, sender, at) \
+  (((((4 + (round)) * 4 + (part)) * RANKS + (sender)) * SPAN + (at)) * CALLS + call)
+#define call_of(value) ((value) % CALLS)
+
+/* Two offsets, so that one passes from worker to worker as the grid varies. */
+#define SPAN WORKERS
+
+#if defined(TWOSHOT) || defined(RING)
+#define BANK_WORDS (2 * RANKS * SPAN)
+#elif defined(ONESHOT)
+#define BANK_WORDS (RANKS * SPAN)
+#else
+#define BANK_WORDS 0
+#endif
+#ifdef STAGED
+#define STAGE_WORDS (2 * RANKS * SPAN)
+#else
+#define STAGE_WORDS 0
+#endif
+#ifdef DIRECT
+#define TENSOR_WORDS (RANKS * SPAN)
+#else
+#define TENSOR_WORDS 0
+#endif
+
+#define RANK_WORDS (4 * BANK_WORDS + STAGE_WORDS + TENSOR_WORDS)
+#define mail_of(owner) ((owner) * RANK_WORDS)
+#define stage_of(owner) (mail_of(owner) + 4 * BANK_WORDS)
+#define tensor_of(owner) (stage_of(owner) + STAGE_WORDS)
+#define each_word for (word : 0 .. RANKS * RANK_WORDS - 1)
+
+/* The last value stored, and a bit for each worker that has a store or a load in flight. */
+short value[RANKS * RANK_WORDS];
+byte storing[RANKS * RANK_WORDS], loading[RANKS * RANK_WORDS];
+
+#define this_block ((1 << block) / 2 << rank * WORKERS)
+#define this_kernel ((1 << WORKERS) - 1 << rank * WORKERS)
+
+inline store(address, content) {
+  forbid(unordered_access, ((storing[address] | loading[address]) & ~this_block) != 0);
+  value[address] = content;
+  storing[address] = this_block
+}
+
+inline load(address, expected) {
+  forbid(wrong_value, value[address] != expected);
+  forbid(unordered_access, (storing[address] & ~this_block) != 0);
+  loading[address] = loading[address] | this_block
+}
+
+/* The poll that succeeds. What it sees has landed, which says nothing of any other store. */
+inline poll(address, expected) {
+  forbid(wrong_value, value[address] != expected);
+  storing[address] = 0
+}
+
+inline flush(blocks) {
+  each_word {
+    storing[word] = storing[word] & ~blocks;
+    loading[word] = loading[word] & ~blocks
+  };
+  skip
+}
+
+inline fence() {
+  yield();
+  d_step { flush(this_block) }
+}

@@ -1,0 +1,43 @@
+/* Staging has a place for each rank's terms in each bank. A rank's own place holds its sums. */
+
+#ifdef ONE_STAGE_BANK
+#define STAGE_BANKS 1
+#else
+#define STAGE_BANKS 2
+#endif
+#define place(owner, sender, round) \
+  (stage_of(owner) + ((sender) * STAGE_BANKS + (round) % STAGE_BANKS) * SPAN + at)
+
+inline scatter(of_round) {
+  for (distance : 1 .. RANKS - 1) {
+    store(place(rank_at(distance), rank, of_round), label(of_round, TERM, rank, at))
+  }
+}
+
+inline reduce(of_round) {
+  for (distance : 1 .. RANKS - 1) {
+    load(place(rank, rank_at(distance), of_round), label(of_round, TERM, rank_at(distance), at))
+  };
+  store(place(rank, rank, of_round), label(of_round, SUM, rank, at))
+}
+
+inline gather(of_round) {
+  for (distance : 1 .. RANKS - 1) {
+    load(place(rank_at(distance), rank_at(distance), of_round),
+         label(of_round, SUM, rank_at(distance), at))
+  }
+}
+
+/* A step can be indivisible: its accesses stay in flight until the next fence, so whatever could
+ * have come between two of them is still caught. */
+inline staged() {
+  for (round : 0 .. rounds + 1) {
+    if :: round > 0 -> sync() :: else fi;
+    d_step {
+      if :: round >= 1 && round <= rounds -> each_offset { reduce(round - 1) } :: else fi;
+      if :: round < rounds -> each_offset { scatter(round) } :: else fi;
+      if :: round >= 2 -> each_offset { gather(round - 2) } :: else fi;
+      at = 0
+    }
+  }
+}
