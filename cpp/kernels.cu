@@ -37,11 +37,10 @@ using namespace trtar;
 
 #ifdef __CUDACC__
 
-#define TRTAR_DEFINE(name, Args, ...)                                                         \
-  extern "C" __global__ __launch_bounds__(                                                    \
-      TRTAR_MAX_LANES,                                                                        \
-      TRTAR_BLOCKS_PER_MULTIPROCESSOR) void trtar_##name(const __grid_constant__ Args args) { \
-    __VA_ARGS__(args);                                                                        \
+#define TRTAR_DEFINE(name, Args, ...)                                            \
+  extern "C" __global__ __launch_bounds__(                                       \
+      TRTAR_MAX_LANES, 1) void trtar_##name(const __grid_constant__ Args args) { \
+    __VA_ARGS__(args);                                                           \
   }
 TRTAR_KERNELS(TRTAR_DEFINE)
 

@@ -12,6 +12,10 @@
 
 #include "contender.h"
 
+// Their header is in a wheel of its own.
+extern "C" cudaError_t cudaProfilerStart();
+extern "C" cudaError_t cudaProfilerStop();
+
 namespace {
 
 constexpr int kCalls = 100, kSamples = 5;
@@ -95,6 +99,11 @@ class Harness : Arena {
       }
       samples.push_back(slowest * 1e3 / (replays * kCalls));
     }
+    // The range for `ncu --replay-mode app-range`, which leaves the ranks running side by side.
+    CUDA(cudaProfilerStart());
+    replay();
+    settle();
+    CUDA(cudaProfilerStop());
     contender.check_status();
     std::sort(samples.begin(), samples.end());
     return samples[samples.size() / 2];

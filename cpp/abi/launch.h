@@ -6,8 +6,8 @@
 
 enum {
   TRTAR_MAX_RANKS = 8,
-  TRTAR_MAX_LANES = 128,
-  TRTAR_BLOCKS_PER_MULTIPROCESSOR = 8,
+  // Every multiprocessor has the registers for this many, in blocks of any size.
+  TRTAR_MAX_LANES = 1024,
   TRTAR_MAX_WORKERS = 1024,
   TRTAR_PACKET_BYTES = 16,
   // Spans are whole warps of packets, and a staged block's tile is whole batches of warps.
@@ -20,6 +20,8 @@ enum {
   // The blocks of a launch add up to this on the `started` and `finished` counters, whatever the
   // grid. So every block reads the same call number, from a counter that no host code advances.
   TRTAR_CALL_WEIGHT = 1 << 16,
+  // Set in the `started` counter once the group has failed.
+  TRTAR_FAILED_BIT = 63,
   // The rest of a header's word holds the call's stamp.
   TRTAR_HEADER_PAYLOAD_BITS = 48,
 };
@@ -54,6 +56,7 @@ typedef struct trtar_header {
 typedef struct trtar_control {
   // Written by this rank alone.
   uint64_t started __attribute__((aligned(128)));
+  uint64_t roll __attribute__((aligned(128)));
   uint64_t finished __attribute__((aligned(128)));
   uint32_t failed __attribute__((aligned(128)));
   uint64_t hearing_began_ns;
@@ -89,6 +92,7 @@ typedef struct trtar_group {
   void* mail[TRTAR_MAX_RANKS];
   void* stage[TRTAR_MAX_RANKS];              // by distance
   trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
+  trtar_control* own;                        // a constant operand, where an index takes registers
   trtar_report* report;
   uint64_t timeout_ns;
 } trtar_group;
@@ -100,10 +104,12 @@ typedef struct trtar_call_args {
   // A round moves `span` packets for each shard of the tensor.
   uint32_t span;
   uint32_t rounds;
-  // Whether the stream's next kernel may take its place on the GPU while this one runs.
-  uint32_t admit_successor;
+  // Whether the stream's next kernel may take its place on the GPU before the peers are heard from.
+  uint32_t admit_at_once;
   // Whether there is one round, and its span has exactly a packet for each worker lane.
   uint32_t one_pass;
+  // Differs between launches that could run at once.
+  uint64_t mark;
   trtar_signature signature;
   trtar_group group;
   trtar_offer offers[TRTAR_MAX_RANKS];  // by the rank that each is for

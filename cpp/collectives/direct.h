@@ -18,33 +18,34 @@ struct Addresses {
   Packet* outputs[TRTAR_MAX_RANKS];
 };
 
-// Begins the call, and says whether every rank offers its tensors for it. All get the same answer.
+enum class Offers { kLacking, kRagged, kAligned };
+
+// Begins the call, and says whether every rank offers its tensors for it. All agree on that.
 template <typename Call>
-TRTAR_FN bool gather_offers(Call& call, Addresses& addresses) {
+TRTAR_FN Offers gather_offers(Call& call, Addresses& addresses) {
+  bool aligned = true;
   auto note = [&](uint32_t rank, const trtar_offer& offer) {
     addresses.inputs[rank] = reinterpret_cast<Packet*>(offer.input * 2);
     addresses.outputs[rank] = reinterpret_cast<Packet*>(offer.output * 2);
+    aligned &= (offer.input | offer.output) * 2 % sizeof(Packet) == 0;
   };
   if (lane() == 0) note(call.rank(), call.args.offers[call.rank()]);
   call.begin();
   if (lane() == lanes() - 1) call.check_health();
   bool offered = call.healthy;
   call.each_peer_of_lane([&](uint32_t peer) {
-    trtar_header header;
-    offered &= receive_header(call, peer, header);
-    offered &= header.signature == call.args.signature && header.offer.input != 0;
-    note(peer, header.offer);
+    const Header& header = header_at(call.control, call.number, peer);
+    Pair signature, offer;
+    offered &= call.wait_for(peer, [&] {
+      signature = stamped(call.number, load_system(&header.signature));
+      offer = stamped(call.number, acquire_system(&header.offer));
+      return is_open(signature) & is_open(offer);
+    });
+    offered &= agrees(signature, call.args.signature) && offer.first != 0;
+    note(peer, {offer.first, offer.second});
   });
-  return block_all(offered);
-}
-
-template <typename Call>
-TRTAR_FN bool all_aligned(const Call& call, const Addresses& addresses) {
-  uintptr_t bits = 0;
-  call.each(0, [&](uint32_t rank) {
-    bits |= uintptr_t(addresses.inputs[rank]) | uintptr_t(addresses.outputs[rank]);
-  });
-  return bits % sizeof(Packet) == 0;
+  if (block_all(offered & aligned)) return Offers::kAligned;
+  return block_all(offered) ? Offers::kRagged : Offers::kLacking;
 }
 
 // Both of these sum packets `first`, `first + stride` and so on, up to `end`.
@@ -98,14 +99,16 @@ TRTAR_FN bool try_direct(Call& call) {
   const Index first = start + call.worker() * lanes() + lane();
 
   Addresses& addresses = block_shared<Addresses>();
-  if (!gather_offers(call, addresses)) return false;
+  const Offers offers = gather_offers(call, addresses);
+  if (offers == Offers::kLacking) return false;
   Barrier barrier(call);
-  if (Call::kWhole && all_aligned(call, addresses)) {
+  if (Call::kWhole && offers == Offers::kAligned) {
     reduce_whole<T>(call, addresses, first, call.workers() * lanes(), end);
   } else {
     reduce_any<T>(call.args, addresses, first, call.workers() * lanes(), end);
   }
   if (call.worker() == 0 && lane() == 0) add_local(&call.control.direct_calls, 1);
+  admit_successor();
   barrier.sync();
   return true;
 }

@@ -7,9 +7,19 @@
 
 namespace trtar {
 
-// The share of TRTAR_CALL_WEIGHT of one of `parts`. The first makes up the difference.
-TRTAR_FN uint64_t weight_of(bool first, uint32_t parts) {
-  return first ? TRTAR_CALL_WEIGHT - (parts - 1) : 1;
+// The share of TRTAR_CALL_WEIGHT of this block. The first makes up the difference.
+TRTAR_FN uint64_t block_weight() { return block() == 0 ? TRTAR_CALL_WEIGHT - (blocks() - 1) : 1; }
+
+// Blocks of two launches that draw in turns could make up one call number between them. So they
+// also answer a roll: a launch's marks add up to nothing, and the low bits count them.
+TRTAR_FN void draw_ticket(const trtar_call_args& args) {
+  trtar_control& control = *args.group.own;
+  const uint64_t mark = args.mark << 16 | 1;
+  const uint64_t ticket = fetch_add_local(&control.started, block_weight());
+  const uint64_t roll = fetch_add_local(&control.roll, block() ? mark : -mark * (blocks() - 1));
+  const bool alone = roll == mark * static_cast<int16_t>(roll);
+  block_ticket() = alone ? ticket : ticket | kFailedTicket;
+  if (!alone) announce_fault(args, TRTAR_FAULT_OVERLAP, 1 << args.group.rank);
 }
 
 template <typename Collective, typename Call>
@@ -20,16 +30,8 @@ TRTAR_FN void play_role(const trtar_call_args& args, uint64_t ticket) {
   } else {
     Collective::work(call);
   }
-  // A short call cannot spare a block barrier, and a long one has too many warps for one counter.
-  if (Call::kOnePass) {
-    const uint32_t warps = blocks() * lanes() / kWarpLanes;
-    warp_sync();
-    if (lane() % kWarpLanes == 0)
-      add_local(&call.control.finished, weight_of(block() + lane() == 0, warps));
-  } else {
-    block_sync();
-    if (lane() == 0) add_local(&call.control.finished, weight_of(block() == 0, blocks()));
-  }
+  block_sync();
+  if (lane() == 0) add_local(&call.control.finished, block_weight());
 }
 
 // `Collective::work` runs on every worker lane, and calls `begin` before it touches a tensor.
@@ -37,10 +39,9 @@ template <typename Collective, int kRanks>
 TRTAR_FN void run_call(const trtar_call_args& args) {
   // The ticket is drawn while the predecessor still runs. No later kernel can draw before this one
   // has: it starts only once every block here has admitted it or ended.
-  uint64_t& ticket = block_shared<uint64_t>();
-  if (lane() == 0)
-    ticket = fetch_add_local(&own_control(args.group).started, weight_of(block() == 0, blocks()));
+  if (lane() == 0) draw_ticket(args);
   block_sync();
+  const uint64_t ticket = block_ticket();
 
   if constexpr (Collective::kHasOnePass && kRanks != kAnyRanks) {
     if (args.one_pass) return play_role<Collective, BasicCall<kRanks, true>>(args, ticket);

@@ -32,6 +32,7 @@ struct OneShot {
         Packet terms[Call::kWidth];
         if (!Call::kOnePass) own = Letter(input.load(start + at));
         mail.receive_from_all(0, at, own, terms);
+        if (!Call::kOnePass) admit_successor();
         output.store(start + at, sum<T>(terms, call.world_size()));
       });
     });

@@ -37,7 +37,9 @@ struct Ring {
           const Packet own = input.load(start + at);
           const Packet partial = sum<T, 2>({mail.receive(previous, hop, at), own});
           mail.pass_on(hop + 1, at, Letter(partial));
-          if (hop + 1 == hops) output.store(start + at, partial);
+          if (hop + 1 < hops) return;
+          admit_successor();
+          output.store(start + at, partial);
         });
       }
       TRTAR_NO_UNROLL

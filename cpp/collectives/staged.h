@@ -44,6 +44,9 @@ class Stager {
           const Packet total = call_.healthy ? sum<T>(row, call_.world_size()) : poison();
           if (call_.healthy) store_system(staged(0, round, call_.rank(), at), total);
           call_.output().store(index(round, call_.rank(), at), total);
+          call_.each(1, [&](uint32_t distance) {
+            discard(staged(0, round, call_.rank_at(distance), at));
+          });
         });
   }
 
@@ -118,6 +121,7 @@ struct Staged {
 
     for (uint32_t step = 0; step < rounds + 2; ++step) {
       if (step > 0) barrier.sync();
+      if (step == rounds) admit_successor();
       if (step >= 1 && step <= rounds) stager.reduce(step - 1);
       if (step < rounds) stager.scatter(step);
       if (step >= 2) stager.gather(step - 2);

@@ -11,7 +11,7 @@ namespace trtar {
 
 template <typename T>
 struct TwoShot {
-  static constexpr bool kHasOnePass = true;
+  static constexpr bool kHasOnePass = false;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
@@ -29,15 +29,15 @@ struct TwoShot {
       Packet row[Call::kWidth];
 
       mail.each_offset([&](uint32_t at) {
-        call.each(Call::kOnePass ? 0 : 1, [&](uint32_t distance) {
+        call.each(1, [&](uint32_t distance) {
           row[distance] = input.load(index(call.rank_at(distance), at));
         });
         call.check_health();
         call.each(1, [&](uint32_t distance) { mail.send(distance, 0, at, Letter(row[distance])); });
       });
       mail.each_offset([&](uint32_t at) {
-        const Letter own(Call::kOnePass ? row[0] : input.load(index(rank, at)));
-        mail.receive_from_all(0, at, own, row);
+        mail.receive_from_all(0, at, Letter(input.load(index(rank, at))), row);
+        admit_successor();
         const Packet total = sum<T>(row, world_size);
         mail.send_to_all(world_size, at, Letter(total));
         output.store(index(rank, at), total);

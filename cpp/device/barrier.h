@@ -17,22 +17,35 @@ class Barrier {
 
   // Afterwards all the block's lanes agree on whether the call is healthy.
   TRTAR_FN void sync() {
+    // The addresses are ready before the fence, behind which everything waits.
+    uint64_t* theirs[kRanksALane] = {};
+    each_rank_of_lane([&](uint32_t i, uint32_t rank) {
+      theirs[i] = &counts(*call_.args.group.controls[rank])[call_.rank()];
+      compute_now(theirs[i]);
+    });
     call_.healthy = block_all(call_.healthy);
     ++reached_;
     if (lane() < call_.world_size() && call_.healthy) {
       fence_system();
-      auto tell = [&](uint32_t rank) {
-        store_system(&counts(*call_.args.group.controls[rank])[call_.rank()], reached_);
-      };
-      call_.each_peer_of_lane(tell);
-      if (lane() == 0) tell(call_.rank());
-      call_.each_peer_of_lane(
-          [&](uint32_t peer) { call_.wait_for(peer, [&] { return has_arrived(peer); }); });
+      each_rank_of_lane([&](uint32_t i, uint32_t) { store_system(theirs[i], reached_); });
+      each_rank_of_lane([&](uint32_t, uint32_t rank) {
+        call_.wait_for(rank, [&] { return has_arrived(rank); });
+      });
     }
     call_.healthy = block_all(call_.healthy);
   }
 
  private:
+  static constexpr uint32_t kRanksALane = (Call::kWidth + kFewestLanes - 1) / kFewestLanes;
+
+  template <typename Body>
+  TRTAR_FN void each_rank_of_lane(Body body) const {
+    TRTAR_UNROLL
+    for (uint32_t i = 0, rank = lane(); i < kRanksALane; ++i, rank += lanes()) {
+      if (rank < call_.world_size()) body(i, rank);
+    }
+  }
+
   // A peer that has given up may be changing memory that this rank has just read.
   TRTAR_FN bool has_arrived(uint32_t peer) const {
     const bool gave_up = load_system(&call_.control.verdicts[peer]);

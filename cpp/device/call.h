@@ -26,15 +26,15 @@ class BasicCall {
 
   TRTAR_FN BasicCall(const trtar_call_args& args, uint64_t ticket)
       : args(args),
-        control(own_control(args.group)),
-        number(ticket % kFailedTicket / TRTAR_CALL_WEIGHT),
+        control(*args.group.own),
+        number(number_of(ticket)),
         drawn_before(ticket % TRTAR_CALL_WEIGHT),
         healthy(ticket < kFailedTicket) {}
 
   // Until this returns, the stream's previous kernel may still be running.
   TRTAR_FN void begin() const {
     await_predecessor();
-    if (args.admit_successor) admit_successor();
+    if (args.admit_at_once) admit_successor();
   }
 
   // The ticket misses a failure of the previous call, so this comes between `begin` and the first
@@ -84,14 +84,13 @@ class BasicCall {
   TRTAR_FN bool wait(Reset reset, Ready ready, Late late) {
     for (uint64_t since = 0;;) {
       reset();
-      uint32_t polls = 0;
       TRTAR_NO_UNROLL
-      do {
-        if (__builtin_expect(ready() & healthy, 1)) return true;
+      for (uint32_t polls = 0; polls < kPollsPerCheck; ++polls) {
+        if (__builtin_expect(ready() | !healthy, 1)) return healthy;
         relax();
-      } while (healthy & (++polls < kPollsPerCheck));
-      since = healthy ? mind_deadline(args, number, late(), since) : 0;
-      if (since == 0) return healthy = false;
+      }
+      since = mind_deadline(args, late(), since);
+      healthy = since != 0;
     }
   }
 

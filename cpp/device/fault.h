@@ -10,21 +10,21 @@ namespace trtar {
 // Long enough for every stalled rank to speak up, even with eight of them time-slicing one GPU.
 constexpr uint64_t kHearingNs = 250'000'000;
 
-// Set in the `started` counter once the group has failed.
-constexpr uint64_t kFailedTicket = uint64_t{1} << 63;
+constexpr uint64_t kFailedTicket = uint64_t{1} << TRTAR_FAILED_BIT;
 
-TRTAR_FN trtar_control& own_control(const trtar_group& group) {
-  return *group.controls[group.rank];
-}
+TRTAR_FN uint64_t number_of(uint64_t ticket) { return ticket % kFailedTicket / TRTAR_CALL_WEIGHT; }
+
+// The block's ticket stays in shared memory, so that failing needs no register kept for it.
+TRTAR_FN uint64_t& block_ticket() { return block_shared<uint64_t>(); }
 
 // Fails the group on this rank, for good. Only the first fault is kept.
-TRTAR_FN void record_fault(const trtar_call_args& args, uint64_t call, uint32_t fault,
-                           uint32_t culprits, trtar_signature theirs = {}) {
-  if (!claim_local(&own_control(args.group).failed)) return;
-  add_local(&own_control(args.group).started, kFailedTicket);
+TRTAR_FN void record_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits,
+                           trtar_signature theirs = {}) {
+  if (!claim_local(&args.group.own->failed)) return;
+  add_local(&args.group.own->started, kFailedTicket);
   trtar_report& report = *args.group.report;
   report.culprits = culprits;
-  report.call = call;
+  report.call = number_of(block_ticket());
   report.ours = args.signature;
   report.theirs = theirs;
   fence_system();
@@ -32,31 +32,30 @@ TRTAR_FN void record_fault(const trtar_call_args& args, uint64_t call, uint32_t 
 }
 
 // Also tells the peers, which would otherwise wait out the deadline and then blame this rank.
-TRTAR_COLD void announce_fault(const trtar_call_args& args, uint64_t call, uint32_t fault,
-                               uint32_t culprits) {
+TRTAR_COLD void announce_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits) {
   const trtar_group& group = args.group;
   TRTAR_NO_UNROLL
   for (uint32_t rank = 0; rank < group.world_size; ++rank) {
     store_system(&group.controls[rank]->verdicts[group.rank], fault << TRTAR_MAX_RANKS | culprits);
   }
-  record_fault(args, call, fault, culprits);
+  record_fault(args, fault, culprits);
 }
 
 // Tells every rank that this one is alive and waits for `peer`. False if the group has failed.
-TRTAR_FN bool check_in(const trtar_call_args& args, uint64_t call, uint32_t peer) {
+TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
   const trtar_group& group = args.group;
-  trtar_control& control = own_control(group);
+  trtar_control& control = *group.own;
   if (load_system(&control.failed)) return false;
   TRTAR_NO_UNROLL
   for (uint32_t rank = 0; rank < group.world_size; ++rank) {
     store_system(&group.controls[rank]->waits_for[group.rank][peer], 1u);
     if (uint32_t verdict = load_system(&control.verdicts[rank])) {
-      record_fault(args, call, verdict >> TRTAR_MAX_RANKS, verdict % (1 << TRTAR_MAX_RANKS));
+      record_fault(args, verdict >> TRTAR_MAX_RANKS, verdict % (1 << TRTAR_MAX_RANKS));
       return false;
     }
   }
   if (!load_system(&group.report->abort_requested)) return true;
-  announce_fault(args, call, TRTAR_FAULT_ABORTED, 1 << group.rank);
+  announce_fault(args, TRTAR_FAULT_ABORTED, 1 << group.rank);
   return false;
 }
 
@@ -66,7 +65,7 @@ TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
   TRTAR_NO_UNROLL
   for (uint32_t step = 0; step < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS * group.world_size; ++step) {
     uint32_t waiter = step / TRTAR_MAX_RANKS % TRTAR_MAX_RANKS, awaited = step % TRTAR_MAX_RANKS;
-    if (reached >> waiter & 1 && load_system(&own_control(group).waits_for[waiter][awaited])) {
+    if (reached >> waiter & 1 && load_system(&group.own->waits_for[waiter][awaited])) {
       stalled |= 1 << waiter;
       reached |= 1 << awaited;
     }
@@ -75,17 +74,17 @@ TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
   return silent ? silent : 1 << peer;
 }
 
-// Returns when the wait began, given 0 the first time, or 0 if it is time to give up.
-TRTAR_COLD uint64_t mind_deadline(const trtar_call_args& args, uint64_t call, uint32_t peer,
-                                  uint64_t since) {
-  if (!check_in(args, call, peer)) return 0;
+// Returns when the wait began, given 0 the first time, or 0 if it is time to give up. Inlined,
+// since the registers that a call reserves would make the polling loops spill.
+TRTAR_FN uint64_t mind_deadline(const trtar_call_args& args, uint32_t peer, uint64_t since) {
+  if (!check_in(args, peer)) return 0;
   uint64_t now = now_ns();
   if (since == 0 || now < since) return now;
   if (now - since < args.group.timeout_ns) return since;
 
   // A hearing: one lane wipes the record of waits, since a rank may have died waiting, and the
   // living write it again. Lanes poll on meanwhile, so a peer that comes at last is still served.
-  trtar_control& control = own_control(args.group);
+  trtar_control& control = *args.group.own;
   const uint64_t began = load_system(&control.hearing_began_ns);
   if (began < since) {
     if (!replace_local(&control.hearing_began_ns, began, now)) return since;
@@ -96,7 +95,7 @@ TRTAR_COLD uint64_t mind_deadline(const trtar_call_args& args, uint64_t call, ui
     return since;
   }
   if (now < began + kHearingNs) return since;
-  announce_fault(args, call, TRTAR_FAULT_TIMEOUT, silent_ranks(args.group, peer));
+  announce_fault(args, TRTAR_FAULT_TIMEOUT, silent_ranks(args.group, peer));
   return 0;
 }
 

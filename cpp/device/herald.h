@@ -10,32 +10,28 @@
 namespace trtar {
 
 // Each word of a header bears its call's stamp, so headers need no clearing and may arrive torn.
-TRTAR_FN uint64_t stamp_of(uint64_t number) { return (number + 1) << TRTAR_HEADER_PAYLOAD_BITS; }
-
-TRTAR_FN bool operator==(const trtar_signature& a, const trtar_signature& b) {
-  return a.words[0] == b.words[0] && a.words[1] == b.words[1];
+// Stamping a stamped pair opens it.
+TRTAR_FN Pair stamped(uint64_t number, Pair pair) {
+  const uint64_t stamp = (number + 1) << TRTAR_HEADER_PAYLOAD_BITS;
+  return {pair.first ^ stamp, pair.second ^ stamp};
 }
 
-// False if the peer's header for this call has not arrived whole.
-template <typename Call>
-TRTAR_FN bool read_header(const Call& call, uint32_t peer, trtar_header& theirs) {
-  const trtar_header& header = call.control.headers[call.number % 2][peer];
-  uint64_t stamps = 0;
-  auto open = [&](uint64_t word) {
-    const uint64_t payload = word ^ stamp_of(call.number);
-    stamps |= payload;
-    return payload;
-  };
-  // The last load acquires, as a direct call goes on to read the peer's tensor.
-  theirs = {{{open(load_system(&header.signature.words[0])),
-              open(load_system(&header.signature.words[1]))}},
-            {open(load_system(&header.offer.input)), open(acquire_system(&header.offer.output))}};
-  return stamps >> TRTAR_HEADER_PAYLOAD_BITS == 0;
+TRTAR_FN bool is_open(Pair pair) {
+  return (pair.first | pair.second) >> TRTAR_HEADER_PAYLOAD_BITS == 0;
 }
 
-template <typename Call>
-TRTAR_FN bool receive_header(Call& call, uint32_t peer, trtar_header& theirs) {
-  return call.wait_for(peer, [&] { return read_header(call, peer, theirs); });
+TRTAR_FN bool agrees(Pair theirs, const trtar_signature& ours) {
+  return theirs.first == ours.words[0] && theirs.second == ours.words[1];
+}
+
+// A header as it crosses a link: two stores.
+struct Header {
+  Pair signature, offer;
+};
+static_assert(sizeof(Header) == sizeof(trtar_header));
+
+TRTAR_FN Header& header_at(trtar_control& receiver, uint64_t number, uint32_t sender) {
+  return reinterpret_cast<Header&>(receiver.headers[number % 2][sender]);
 }
 
 // Whether headers go out was settled by the ticket, before any lane could find a mismatch. So a
@@ -43,17 +39,15 @@ TRTAR_FN bool receive_header(Call& call, uint32_t peer, trtar_header& theirs) {
 template <typename Call>
 TRTAR_FN void herald(Call& call) {
   const trtar_call_args& args = call.args;
-  const uint64_t stamp = stamp_of(call.number);
   call.each_peer_of_lane([&](uint32_t peer) {
-    trtar_header* header = &args.group.controls[peer]->headers[call.number % 2][call.rank()];
-    const trtar_offer offer = args.offers[peer];
+    Header* header = &header_at(*args.group.controls[peer], call.number, call.rank());
+    const Pair signature = stamped(call.number, {args.signature.words[0], args.signature.words[1]});
+    const Pair offer = stamped(call.number, {args.offers[peer].input, args.offers[peer].output});
     compute_now(header);
     call.begin();
     if (!call.healthy) return;
-    store_system(&header->signature.words[0], args.signature.words[0] | stamp);
-    store_system(&header->signature.words[1], args.signature.words[1] | stamp);
-    store_system(&header->offer.input, offer.input | stamp);
-    store_system(&header->offer.output, offer.output | stamp);
+    store_system(&header->signature, signature);
+    store_system(&header->offer, offer);
   });
   call.begin();
 
@@ -61,13 +55,16 @@ TRTAR_FN void herald(Call& call) {
   // that two streams use the communicator at once. The load flies alongside the first poll.
   const uint64_t finished = load_system(&call.control.finished);
   call.each_peer_of_lane([&](uint32_t peer) {
-    trtar_header theirs;
-    const bool early = read_header(call, peer, theirs);
+    Pair theirs;
+    auto arrived = [&] {
+      const Header& header = header_at(call.control, call.number, peer);
+      return is_open(theirs = stamped(call.number, load_system(&header.signature)));
+    };
+    const bool early = arrived();
     if (finished / TRTAR_CALL_WEIGHT < call.number || call.drawn_before > call.workers()) {
-      announce_fault(args, call.number, TRTAR_FAULT_OVERLAP, 1 << call.rank());
-    } else if ((early || receive_header(call, peer, theirs)) &&
-               !(theirs.signature == args.signature)) {
-      record_fault(args, call.number, TRTAR_FAULT_MISMATCH, 1 << peer, theirs.signature);
+      announce_fault(args, TRTAR_FAULT_OVERLAP, 1 << call.rank());
+    } else if ((early || call.wait_for(peer, arrived)) && !agrees(theirs, args.signature)) {
+      record_fault(args, TRTAR_FAULT_MISMATCH, 1 << peer, {{theirs.first, theirs.second}});
     }
   });
 }

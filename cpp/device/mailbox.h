@@ -97,19 +97,19 @@ class Mailbox {
   }
 
   // Fills `row[rank]` from box `first_box + rank` for every peer, all loads in flight at once, and
-  // with `own` for this rank.
-  TRTAR_FN void receive_from_all(uint32_t first_box, uint32_t at, const Letter& own, Row& row) {
+  // with `own` for this rank. A failed call loads nothing, which leaves poison.
+  TRTAR_FN void receive_from_all(uint32_t first_box, uint32_t at, Letter own, Row& row) {
     Packet* boxes = inbox(first_box, at);
     auto reset = [&] {
       call_.each(0, [&](uint32_t rank) {
-        row[rank] = own.packet;
-        row[rank].words[0] |= rank == call_.rank() ? 0 : kEmptyWord;
+        TRTAR_UNROLL
+        for (int i = 0; i < 4; ++i) row[rank].words[i] = own.packet.words[i] | ~ones_if_own(rank);
       });
     };
     auto ready = [&] {
       call_.each(0, [&](uint32_t rank) {
-        load_system_if(largest_word(row[rank]) == kEmptyWord, boxes + rank * TRTAR_SPAN_GRANULE,
-                       row[rank]);
+        load_system_if(call_.healthy & (largest_word(row[rank]) == kEmptyWord),
+                       boxes + rank * TRTAR_SPAN_GRANULE, row[rank]);
       });
       uint32_t largest = 0;
       call_.each(0, [&](uint32_t rank) { largest = larger(largest, largest_word(row[rank])); });
@@ -117,13 +117,16 @@ class Mailbox {
     };
     auto late = [&] {
       uint32_t found = 0;
-      call_.each(
-          0, [&](uint32_t rank) { found = largest_word(row[rank]) == kEmptyWord ? rank : found; });
+      own.packet = {};
+      call_.each(0, [&](uint32_t rank) {
+        if (largest_word(row[rank]) == kEmptyWord) found = rank;
+        // Taken back from the row, it needs no registers of its own while polling.
+        TRTAR_UNROLL
+        for (int i = 0; i < 4; ++i) own.packet.words[i] |= row[rank].words[i] & ones_if_own(rank);
+      });
       return found;
     };
-    if (!call_.wait(reset, ready, late)) {
-      for (Packet& packet : row) packet = poison();
-    }
+    call_.wait(reset, ready, late);
     call_.each(0, [&](uint32_t rank) {
       if (rank != call_.rank()) store_system(boxes + rank * TRTAR_SPAN_GRANULE, poison());
     });
@@ -134,6 +137,10 @@ class Mailbox {
   static TRTAR_FN uint32_t largest_word(const Packet& p) {
     return larger(larger(p.words[0], p.words[1]), larger(p.words[2], p.words[3]));
   }
+
+  // A choice by mask, since the compiler turns one by `if` into an index, and so into a stack
+  // array.
+  TRTAR_FN uint32_t ones_if_own(uint32_t rank) const { return rank == call_.rank() ? ~0u : 0; }
 
   TRTAR_FN uint32_t own_box() const { return call_.rank() * TRTAR_SPAN_GRANULE; }
 

@@ -12,6 +12,10 @@ struct alignas(16) Packet {
   uint32_t words[4];
 };
 
+struct alignas(16) Pair {
+  uint64_t first, second;
+};
+
 }  // namespace trtar
 
 #ifdef __CUDACC__
@@ -33,7 +37,6 @@ TRTAR_FN uint32_t lanes() { return blockDim.x; }
 TRTAR_FN uint32_t block() { return blockIdx.x; }
 TRTAR_FN uint32_t blocks() { return gridDim.x; }
 TRTAR_FN void block_sync() { __syncthreads(); }
-TRTAR_FN void warp_sync() { __syncwarp(); }
 // A block barrier that says whether `vote` holds on every lane.
 TRTAR_FN bool block_all(bool vote) { return __syncthreads_and(vote); }
 
@@ -64,6 +67,15 @@ TRTAR_FN Packet load_system(const Packet* from) {
   return p;
 }
 
+TRTAR_FN Pair load_system(const Pair* from) {
+  Pair p;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(p.first), "=l"(p.second)
+               : "l"(from)
+               : "memory");
+  return p;
+}
+
 // Predicated by hand: left to itself, the compiler branches round each load of a batch.
 TRTAR_FN void load_system_if(bool wanted, const Packet* from, Packet& p) {
   asm volatile(
@@ -85,6 +97,20 @@ TRTAR_FN void store_system(uint64_t* to, uint64_t value) {
 TRTAR_FN void store_system(Packet* to, const Packet& p) {
   asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p)
                : "memory");
+}
+
+TRTAR_FN void store_system(Pair* to, const Pair& p) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(p.first), "l"(p.second)
+               : "memory");
+}
+
+TRTAR_FN Pair acquire_system(const Pair* from) {
+  Pair p;
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(p.first), "=l"(p.second)
+               : "l"(from)
+               : "memory");
+  return p;
 }
 
 TRTAR_FN uint64_t acquire_system(const uint64_t* from) {
@@ -152,6 +178,13 @@ TRTAR_FN void store_tensor(Packet* to, const Packet& p) {
   }
 }
 
+// Declares that a warp's row of packets will not be read again, so that L2 drops it rather than
+// writing it back. It counts as a store of anything.
+TRTAR_FN void discard(Packet* packet) {
+  __syncwarp();
+  if (lane() % 8 == 0) asm volatile("discard.global.L2 [%0], 128;" ::"l"(packet) : "memory");
+}
+
 // Has the value computed here, and not where it is first used.
 template <typename T>
 TRTAR_FN void compute_now(T*& pointer) {
@@ -211,7 +244,6 @@ inline uint32_t block() { return host::current.block; }
 inline uint32_t blocks() { return host::current.blocks; }
 inline bool block_all(bool vote) { return host::current.state->all(lanes(), vote); }
 inline void block_sync() { block_all(true); }
-inline void warp_sync() {}
 
 template <typename T>
 T& block_shared() {
@@ -232,7 +264,6 @@ void store_system(Word* to, Word value) {
   __atomic_store_n(to, value, __ATOMIC_RELEASE);
 }
 
-inline uint64_t acquire_system(const uint64_t* from) { return load_system(from); }
 inline void fence_system() {}
 
 // Word by word, which is all that PTX promises of a vector.
@@ -248,6 +279,20 @@ inline void load_system_if(bool wanted, const Packet* from, Packet& p) {
 
 inline void store_system(Packet* to, const Packet& p) {
   for (int i = 0; i < 4; ++i) store_system(&to->words[i], p.words[i]);
+}
+
+inline Pair load_system(const Pair* from) {
+  return {load_system(&from->first), load_system(&from->second)};
+}
+
+inline void store_system(Pair* to, const Pair& p) {
+  store_system(&to->first, p.first);
+  store_system(&to->second, p.second);
+}
+
+template <typename T>
+T acquire_system(const T* from) {
+  return load_system(from);
 }
 
 inline uint32_t peek_local(const uint32_t* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
@@ -273,6 +318,8 @@ template <bool kStreaming>
 void store_tensor(Packet* to, const Packet& p) {
   *to = p;
 }
+
+inline void discard(Packet* packet) { store_system(packet, Packet{{0xbad, 0xbad, 0xbad, 0xbad}}); }
 
 template <typename T>
 void compute_now(T*&) {}

@@ -26,8 +26,7 @@ unsafe extern "C" {
     ) -> bool;
 }
 pub const TRTAR_MAX_RANKS: _bindgen_ty_1 = 8;
-pub const TRTAR_MAX_LANES: _bindgen_ty_1 = 128;
-pub const TRTAR_BLOCKS_PER_MULTIPROCESSOR: _bindgen_ty_1 = 8;
+pub const TRTAR_MAX_LANES: _bindgen_ty_1 = 1024;
 pub const TRTAR_MAX_WORKERS: _bindgen_ty_1 = 1024;
 pub const TRTAR_PACKET_BYTES: _bindgen_ty_1 = 16;
 pub const TRTAR_SPAN_GRANULE: _bindgen_ty_1 = 32;
@@ -35,6 +34,7 @@ pub const TRTAR_TILE_GRANULE: _bindgen_ty_1 = 128;
 pub const TRTAR_MAIL_BANKS: _bindgen_ty_1 = 4;
 pub const TRTAR_STAGE_BANKS: _bindgen_ty_1 = 2;
 pub const TRTAR_CALL_WEIGHT: _bindgen_ty_1 = 65536;
+pub const TRTAR_FAILED_BIT: _bindgen_ty_1 = 63;
 pub const TRTAR_HEADER_PAYLOAD_BITS: _bindgen_ty_1 = 48;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub const TRTAR_FAULT_NONE: _bindgen_ty_2 = 0;
@@ -88,43 +88,47 @@ const _: () = {
 pub struct trtar_control {
     pub started: u64,
     pub __bindgen_padding_0: [u64; 15usize],
+    pub roll: u64,
+    pub __bindgen_padding_1: [u64; 15usize],
     pub finished: u64,
-    pub __bindgen_padding_1: [u32; 30usize],
+    pub __bindgen_padding_2: [u32; 30usize],
     pub failed: u32,
     pub hearing_began_ns: u64,
     pub direct_calls: u64,
-    pub __bindgen_padding_2: [u64; 13usize],
+    pub __bindgen_padding_3: [u64; 13usize],
     pub headers: [[trtar_header; 8usize]; 2usize],
     pub verdicts: [u32; 8usize],
     pub waits_for: [[u32; 8usize]; 8usize],
     pub probes: [u32; 8usize],
-    pub __bindgen_padding_3: [u64; 8usize],
+    pub __bindgen_padding_4: [u64; 8usize],
     pub barriers: [[u64; 8usize]; 1024usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_control"][::std::mem::size_of::<trtar_control>() - 66816usize];
+    ["Size of trtar_control"][::std::mem::size_of::<trtar_control>() - 66944usize];
     ["Alignment of trtar_control"][::std::mem::align_of::<trtar_control>() - 128usize];
     ["Offset of field: trtar_control::started"]
         [::std::mem::offset_of!(trtar_control, started) - 0usize];
+    ["Offset of field: trtar_control::roll"]
+        [::std::mem::offset_of!(trtar_control, roll) - 128usize];
     ["Offset of field: trtar_control::finished"]
-        [::std::mem::offset_of!(trtar_control, finished) - 128usize];
+        [::std::mem::offset_of!(trtar_control, finished) - 256usize];
     ["Offset of field: trtar_control::failed"]
-        [::std::mem::offset_of!(trtar_control, failed) - 256usize];
+        [::std::mem::offset_of!(trtar_control, failed) - 384usize];
     ["Offset of field: trtar_control::hearing_began_ns"]
-        [::std::mem::offset_of!(trtar_control, hearing_began_ns) - 264usize];
+        [::std::mem::offset_of!(trtar_control, hearing_began_ns) - 392usize];
     ["Offset of field: trtar_control::direct_calls"]
-        [::std::mem::offset_of!(trtar_control, direct_calls) - 272usize];
+        [::std::mem::offset_of!(trtar_control, direct_calls) - 400usize];
     ["Offset of field: trtar_control::headers"]
-        [::std::mem::offset_of!(trtar_control, headers) - 384usize];
+        [::std::mem::offset_of!(trtar_control, headers) - 512usize];
     ["Offset of field: trtar_control::verdicts"]
-        [::std::mem::offset_of!(trtar_control, verdicts) - 896usize];
+        [::std::mem::offset_of!(trtar_control, verdicts) - 1024usize];
     ["Offset of field: trtar_control::waits_for"]
-        [::std::mem::offset_of!(trtar_control, waits_for) - 928usize];
+        [::std::mem::offset_of!(trtar_control, waits_for) - 1056usize];
     ["Offset of field: trtar_control::probes"]
-        [::std::mem::offset_of!(trtar_control, probes) - 1184usize];
+        [::std::mem::offset_of!(trtar_control, probes) - 1312usize];
     ["Offset of field: trtar_control::barriers"]
-        [::std::mem::offset_of!(trtar_control, barriers) - 1280usize];
+        [::std::mem::offset_of!(trtar_control, barriers) - 1408usize];
 };
 impl Default for trtar_control {
     fn default() -> Self {
@@ -169,12 +173,13 @@ pub struct trtar_group {
     pub mail: [*mut ::std::os::raw::c_void; 8usize],
     pub stage: [*mut ::std::os::raw::c_void; 8usize],
     pub controls: [*mut trtar_control; 8usize],
+    pub own: *mut trtar_control,
     pub report: *mut trtar_report,
     pub timeout_ns: u64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_group"][::std::mem::size_of::<trtar_group>() - 224usize];
+    ["Size of trtar_group"][::std::mem::size_of::<trtar_group>() - 232usize];
     ["Alignment of trtar_group"][::std::mem::align_of::<trtar_group>() - 8usize];
     ["Offset of field: trtar_group::rank"][::std::mem::offset_of!(trtar_group, rank) - 0usize];
     ["Offset of field: trtar_group::world_size"]
@@ -187,10 +192,11 @@ const _: () = {
     ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 80usize];
     ["Offset of field: trtar_group::controls"]
         [::std::mem::offset_of!(trtar_group, controls) - 144usize];
+    ["Offset of field: trtar_group::own"][::std::mem::offset_of!(trtar_group, own) - 208usize];
     ["Offset of field: trtar_group::report"]
-        [::std::mem::offset_of!(trtar_group, report) - 208usize];
+        [::std::mem::offset_of!(trtar_group, report) - 216usize];
     ["Offset of field: trtar_group::timeout_ns"]
-        [::std::mem::offset_of!(trtar_group, timeout_ns) - 216usize];
+        [::std::mem::offset_of!(trtar_group, timeout_ns) - 224usize];
 };
 impl Default for trtar_group {
     fn default() -> Self {
@@ -209,15 +215,16 @@ pub struct trtar_call_args {
     pub bytes: u64,
     pub span: u32,
     pub rounds: u32,
-    pub admit_successor: u32,
+    pub admit_at_once: u32,
     pub one_pass: u32,
+    pub mark: u64,
     pub signature: trtar_signature,
     pub group: trtar_group,
     pub offers: [trtar_offer; 8usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_call_args"][::std::mem::size_of::<trtar_call_args>() - 408usize];
+    ["Size of trtar_call_args"][::std::mem::size_of::<trtar_call_args>() - 424usize];
     ["Alignment of trtar_call_args"][::std::mem::align_of::<trtar_call_args>() - 8usize];
     ["Offset of field: trtar_call_args::input"]
         [::std::mem::offset_of!(trtar_call_args, input) - 0usize];
@@ -229,16 +236,18 @@ const _: () = {
         [::std::mem::offset_of!(trtar_call_args, span) - 24usize];
     ["Offset of field: trtar_call_args::rounds"]
         [::std::mem::offset_of!(trtar_call_args, rounds) - 28usize];
-    ["Offset of field: trtar_call_args::admit_successor"]
-        [::std::mem::offset_of!(trtar_call_args, admit_successor) - 32usize];
+    ["Offset of field: trtar_call_args::admit_at_once"]
+        [::std::mem::offset_of!(trtar_call_args, admit_at_once) - 32usize];
     ["Offset of field: trtar_call_args::one_pass"]
         [::std::mem::offset_of!(trtar_call_args, one_pass) - 36usize];
+    ["Offset of field: trtar_call_args::mark"]
+        [::std::mem::offset_of!(trtar_call_args, mark) - 40usize];
     ["Offset of field: trtar_call_args::signature"]
-        [::std::mem::offset_of!(trtar_call_args, signature) - 40usize];
+        [::std::mem::offset_of!(trtar_call_args, signature) - 48usize];
     ["Offset of field: trtar_call_args::group"]
-        [::std::mem::offset_of!(trtar_call_args, group) - 56usize];
+        [::std::mem::offset_of!(trtar_call_args, group) - 64usize];
     ["Offset of field: trtar_call_args::offers"]
-        [::std::mem::offset_of!(trtar_call_args, offers) - 280usize];
+        [::std::mem::offset_of!(trtar_call_args, offers) - 296usize];
 };
 impl Default for trtar_call_args {
     fn default() -> Self {

@@ -10,6 +10,7 @@ mod tuning;
 
 use std::ffi::c_void;
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -25,7 +26,7 @@ use crate::device::{Buffer, Device, Kernel, RawStream, Stream};
 use crate::dtype::Element;
 use crate::error::{Error, Result, bail};
 use crate::layout::PACKET_BYTES;
-use crate::select::{self, Algorithm, Fabric, Link, Thresholds};
+use crate::select::{self, Fabric, Link, Thresholds};
 use crate::strategy::Strategy;
 use crate::workspace::{Sharing, Workspace};
 
@@ -149,9 +150,8 @@ impl Communicator {
         let bytes = call.validate(input, output)?;
         let algorithm = thresholds.algorithm(call.strategy, group.world_size, bytes);
         let schedule = select::schedule(fabric, algorithm, bytes);
-        let may_offer = algorithm != Algorithm::Ring
-            && thresholds.goes_direct(call.strategy, group.world_size, bytes);
-        let offers = may_offer
+        let offers = thresholds
+            .goes_direct(call.strategy, group.world_size, bytes)
             .then(|| workspace.offers(input as usize, output as usize, bytes as usize))
             .flatten();
         let args = trtar_call_args {
@@ -160,8 +160,9 @@ impl Communicator {
             bytes,
             span: schedule.span,
             rounds: schedule.rounds,
-            admit_successor: schedule.grid.dependent.into(),
+            admit_at_once: schedule.admit_at_once.into(),
             one_pass: (schedule.is_one_pass() && offers.is_none()).into(),
+            mark: BuildHasherDefault::<DefaultHasher>::new().hash_one((input, output, stream)),
             signature: call.signature(),
             group: *group,
             offers: offers.unwrap_or_default(),

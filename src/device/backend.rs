@@ -52,8 +52,8 @@ pub(crate) struct DeviceInfo {
     pub name: String,
     /// Every process may call its own GPU 0, so only this tells GPUs apart.
     pub uuid: String,
-    /// How many of our blocks the device holds at once.
-    pub resident_blocks: u32,
+    /// How many lanes of our kernels the device holds at once.
+    pub resident_lanes: u32,
     pub max_lanes: u32,
     pub min_lanes: u32,
     /// Whether kernels of different processes run side by side, rather than in time slices.

@@ -7,8 +7,6 @@ use crate::layout::PACKET_BYTES;
 const SPAN_GRANULE: u64 = TRTAR_SPAN_GRANULE as u64;
 const TILE_GRANULE: u64 = TRTAR_TILE_GRANULE as u64;
 
-/// Up to this many bytes over all ranks, starting early is worth more than twice the blocks.
-const DEPENDENT_UP_TO: u64 = 16 << 20;
 /// The packets of a tensor that a lane moves in a round of a long call. More would spread the cost
 /// of the round's fence, but push the workspace out of L2.
 const PACKETS_A_ROUND: u64 = 8;
@@ -17,10 +15,11 @@ const PACKETS_A_ROUND: u64 = 8;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Fabric {
     pub world_size: u32,
-    /// A rank's share of the blocks of `max_lanes` that its device holds at once.
-    pub resident_blocks: u32,
+    /// A rank's share of the lanes that its device holds at once.
+    pub resident_lanes: u32,
+    /// How many such shares the device has.
+    pub shares: u32,
     pub max_lanes: u32,
-    /// Narrower blocks spread a short call over more multiprocessors.
     pub min_lanes: u32,
     pub mail_bank_packets: u32,
     pub stage_place_packets: u32,
@@ -39,12 +38,14 @@ pub(crate) struct Schedule {
     pub grid: Grid,
     pub span: u32,
     pub rounds: u32,
+    /// Whether the next call's blocks may arrive before this one has heard from its peers.
+    pub admit_at_once: bool,
 }
 
 impl Schedule {
-    fn new(workers: u64, lanes: u64, dependent: bool, span: u64, rounds: u64) -> Self {
-        let grid = Grid { blocks: workers as u32 + 1, lanes: lanes as u32, dependent };
-        Self { grid, span: span as u32, rounds: rounds as u32 }
+    fn new(workers: u64, lanes: u64, span: u64, rounds: u64) -> Self {
+        let grid = Grid { blocks: workers as u32 + 1, lanes: lanes as u32, dependent: true };
+        Self { grid, span: span as u32, rounds: rounds as u32, admit_at_once: false }
     }
 
     pub fn is_one_pass(&self) -> bool {
@@ -52,55 +53,60 @@ impl Schedule {
     }
 }
 
+/// Blocks wait for their peers' blocks, so all must be resident at once, whichever rank is first.
+impl Fabric {
+    /// A long call takes the rank's whole share.
+    fn long(&self, lanes: u32) -> (u64, u64) {
+        self.within(self.resident_lanes, lanes)
+    }
+
+    /// A short call fits even when every other rank of the device has launched it, and a long one
+    /// behind it.
+    fn short(&self, lanes: u32) -> (u64, u64) {
+        self.within(self.resident_lanes / self.shares, lanes)
+    }
+
+    /// The most workers that fit beside a herald, and their lanes: as near to `wanted` as may be.
+    fn within(&self, budget: u32, wanted: u32) -> (u64, u64) {
+        let widest = 1 << (budget / 2).max(1).ilog2();
+        let lanes = wanted.min(widest).clamp(self.min_lanes, self.max_lanes);
+        (((budget / lanes).max(2) - 1).min(TRTAR_MAX_WORKERS).into(), lanes.into())
+    }
+}
+
+/// The least that `parts` can each take of `whole`, and how few of them then cover it.
+fn deal(whole: u64, parts: u64) -> (u64, u64) {
+    let each = whole.div_ceil(parts).max(1);
+    (each, whole.div_ceil(each).max(1))
+}
+
 pub(crate) fn schedule(fabric: &Fabric, algorithm: Algorithm, bytes: u64) -> Schedule {
     let world_size = u64::from(fabric.world_size);
     let shards = if algorithm == Algorithm::OneShot { 1 } else { world_size };
     let shard = bytes.div_ceil(PACKET_BYTES as u64).div_ceil(shards);
-    let budget = Budget { fabric, dependent: bytes * world_size <= DEPENDENT_UP_TO };
-    match algorithm {
-        Algorithm::Staged => staged(&budget, shard),
-        Algorithm::OneShot => mailed(&budget, shard, shards, world_size),
-        Algorithm::TwoShot | Algorithm::Ring => mailed(&budget, shard, shards, 2 * world_size),
-    }
-}
-
-/// Blocks wait for their peers' blocks, so all must be resident at once. A dependent launch leaves
-/// half of the rank's share to the next call's, which arrive while it still runs.
-struct Budget<'a> {
-    fabric: &'a Fabric,
-    dependent: bool,
-}
-
-impl Budget<'_> {
-    fn workers(&self, lanes: u64) -> u64 {
-        let share = u64::from(self.fabric.resident_blocks * self.fabric.max_lanes);
-        let blocks = share / lanes / if self.dependent { 2 } else { 1 };
-        (blocks.max(2) - 1).min(TRTAR_MAX_WORKERS.into())
-    }
-}
-
-fn mailed(budget: &Budget, shard: u64, shards: u64, boxes: u64) -> Schedule {
-    let Budget { fabric, dependent } = *budget;
+    let boxes = if algorithm == Algorithm::OneShot { world_size } else { 2 * world_size };
     let box_packets = u64::from(fabric.mail_bank_packets) / boxes / SPAN_GRANULE * SPAN_GRANULE;
-    let (narrow, wide) = (u64::from(fabric.min_lanes), u64::from(fabric.max_lanes));
-
-    // Lanes that poll many peers crowd out the very stores that they wait for. Past a point, half as
-    // many lanes making two passes are faster.
-    let one_pass_workers = match budget.workers(narrow) {
-        workers if boxes > 8 => (workers / 4).max(1),
-        workers if boxes > 2 => workers,
-        workers => (workers / 2).max(1),
-    };
-    let workers = shard.div_ceil(narrow).max(1);
-    if workers <= one_pass_workers && workers * narrow <= box_packets {
-        return Schedule::new(workers, narrow, dependent, workers * narrow, 1);
+    match algorithm {
+        Algorithm::Staged => staged(fabric, shard),
+        _ => short_mail(fabric, shard, boxes, box_packets)
+            .unwrap_or_else(|| long_mail(fabric, shard, shards, box_packets)),
     }
-    let (workers, lanes) = match shard <= 2 * narrow * one_pass_workers {
-        true if boxes > 2 => (one_pass_workers, narrow),
-        true => ((one_pass_workers * narrow / wide).max(1), wide),
-        false => (budget.workers(wide).min(shard.div_ceil(wide)), wide),
-    };
+}
 
+/// One round of at most two passes, in narrow blocks that spread over many multiprocessors.
+fn short_mail(fabric: &Fabric, shard: u64, boxes: u64, box_packets: u64) -> Option<Schedule> {
+    // With one peer a lane has so little to do that launching blocks is the larger cost.
+    let (workers, lanes) = fabric.short(if boxes <= 2 && shard > 4096 { 256 } else { 0 });
+    let (passes, workers) = deal(shard.div_ceil(lanes), workers);
+    let span = if passes == 1 { workers * lanes } else { shard.next_multiple_of(SPAN_GRANULE) };
+    (passes <= 2 && span <= box_packets)
+        .then_some(Schedule { admit_at_once: true, ..Schedule::new(workers, lanes, span, 1) })
+}
+
+/// In the widest blocks, since each block pays for a fence, here or in a direct call.
+fn long_mail(fabric: &Fabric, shard: u64, shards: u64, box_packets: u64) -> Schedule {
+    let (workers, lanes) = fabric.long(fabric.max_lanes);
+    let (_, workers) = deal(shard.div_ceil(lanes), workers);
     // Up to two rounds need no fence, so a call that is short enough uses the whole bank.
     let streaming = (workers * lanes * (PACKETS_A_ROUND / shards).max(2)).max(box_packets / 8);
     let max_span = match streaming.next_multiple_of(SPAN_GRANULE) {
@@ -108,30 +114,24 @@ fn mailed(budget: &Budget, shard: u64, shards: u64, boxes: u64) -> Schedule {
         _ => box_packets,
     };
     let rounds = shard.div_ceil(max_span).max(1);
-    Schedule::new(
-        workers,
-        lanes,
-        dependent,
-        shard.div_ceil(rounds).next_multiple_of(SPAN_GRANULE),
-        rounds,
-    )
+    Schedule::new(workers, lanes, shard.div_ceil(rounds).next_multiple_of(SPAN_GRANULE), rounds)
 }
 
-/// Each worker has a tile of the span to itself.
-fn staged(budget: &Budget, shard: u64) -> Schedule {
-    let Budget { fabric, dependent } = *budget;
-    let (lanes, place) = (u64::from(fabric.max_lanes), u64::from(fabric.stage_place_packets));
+/// Each worker has a tile of the span to itself. Two share a multiprocessor, so that one moves data
+/// while the other is at a barrier.
+fn staged(fabric: &Fabric, shard: u64) -> Schedule {
+    let (workers, lanes) = fabric.long(fabric.max_lanes / 2);
+    let place = u64::from(fabric.stage_place_packets) / TILE_GRANULE;
     let granules = shard.div_ceil(TILE_GRANULE).max(1);
-    let workers = budget.workers(lanes).min(granules).min(place / TILE_GRANULE);
+    let workers = workers.min(granules).min(place);
 
-    let fitting = place / TILE_GRANULE / workers;
-    let streaming = PACKETS_A_ROUND.div_ceil(fabric.world_size.into());
+    let streaming =
+        PACKETS_A_ROUND.div_ceil(fabric.world_size.into()) * lanes.div_ceil(TILE_GRANULE);
     // A second round costs a barrier more, which a tile of twice the size does not.
     let max_tile = if granules <= 2 * streaming * workers { 2 * streaming } else { streaming };
-    let rounds = granules.div_ceil(workers * max_tile.min(fitting));
-    let tile = granules.div_ceil(workers * rounds);
-    let workers = granules.div_ceil(tile * rounds);
-    Schedule::new(workers, lanes, dependent, workers * tile * TILE_GRANULE, rounds)
+    let rounds = granules.div_ceil(workers * max_tile.min(place / workers));
+    let (tile, workers) = deal(granules.div_ceil(rounds), workers);
+    Schedule::new(workers, lanes, workers * tile * TILE_GRANULE, rounds)
 }
 
 #[cfg(test)]
@@ -145,14 +145,15 @@ mod tests {
         let sizes: Vec<_> = sizes.collect();
         for (world_size, workspace) in (1..=8).flat_map(|n| [(n, 1 << 20), (n, 64 << 20)]) {
             let layout = Layout::new(workspace, world_size as usize).unwrap();
-            for (resident_blocks, max_lanes, min_lanes) in
-                [(6, 2, 2), (14, 128, 64), (528, 128, 64)]
+            for (resident_lanes, shares, max_lanes, min_lanes) in
+                [(12, 1, 2, 2), (2048, 8, 1024, 64), (16896, 8, 1024, 64), (67584, 2, 1024, 64)]
             {
                 let (mail_bank_packets, stage_place_packets) =
                     (layout.mail_bank_packets(), layout.stage_place_packets());
                 let fabric = Fabric {
                     world_size,
-                    resident_blocks,
+                    resident_lanes,
+                    shares,
                     max_lanes,
                     min_lanes,
                     mail_bank_packets,
@@ -166,17 +167,14 @@ mod tests {
     }
 
     fn check(fabric: &Fabric, algorithm: Algorithm, bytes: u64) {
-        let Schedule { grid, span, rounds } = schedule(fabric, algorithm, bytes);
+        let Schedule { grid, span, rounds, admit_at_once } = schedule(fabric, algorithm, bytes);
         let case = format!("{algorithm:?} of {bytes} on {fabric:?}: {grid:?} {span} x {rounds}");
         let (world_size, workers) = (fabric.world_size, grid.blocks - 1);
         let shards = if algorithm == Algorithm::OneShot { 1 } else { world_size };
         assert!(u64::from(span * shards) * u64::from(rounds) * 16 >= bytes, "{case}");
         assert!((1..=TRTAR_MAX_WORKERS).contains(&workers), "{case}");
-        let grids = if grid.dependent { 2 } else { 1 };
-        assert!(
-            grids * grid.blocks * grid.lanes <= fabric.resident_blocks * fabric.max_lanes,
-            "{case}"
-        );
+        let calls = if admit_at_once { fabric.shares } else { 1 };
+        assert!(calls * grid.blocks * grid.lanes <= fabric.resident_lanes, "{case}");
         let (needed, available) = match algorithm {
             Algorithm::Staged => (span, fabric.stage_place_packets),
             Algorithm::OneShot => {

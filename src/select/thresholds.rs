@@ -98,6 +98,7 @@ impl Thresholds {
     /// Whether a rank offers its tensors to its peers, if they are registered.
     pub fn goes_direct(&self, strategy: Strategy, world_size: u32, bytes: u64) -> bool {
         let wanted = match strategy {
+            _ if self.algorithm(strategy, world_size, bytes) == Algorithm::Ring => false,
             Strategy::TwoShot => bytes > 0,
             Strategy::Auto => is_above(bytes, self.direct_above),
             Strategy::OneShot | Strategy::Ring => false,

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use self::neighbours::Card;
 pub(crate) use self::neighbours::Sharing;
 use self::registered::{Offers, Regions};
-use crate::abi::{TRTAR_CALL_WEIGHT, trtar_group, trtar_report};
+use crate::abi::{TRTAR_CALL_WEIGHT, TRTAR_FAILED_BIT, trtar_group, trtar_report};
 use crate::bootstrap::Mesh;
 use crate::device::{Device, Memory, Stream};
 use crate::error::{Result, error, lock};
@@ -111,8 +111,7 @@ impl Workspace {
             // SAFETY: any bytes make a `u64`.
             unsafe { self.own.read(offset, &mut word, stream) }.map(|()| word[0])
         };
-        // The top bit marks a failed group.
-        let started = read(Layout::STARTED)? << 1 >> 1;
+        let started = read(Layout::STARTED)? & !(1 << TRTAR_FAILED_BIT);
         Ok((started / u64::from(TRTAR_CALL_WEIGHT), read(Layout::DIRECT_CALLS)?))
     }
 
@@ -132,6 +131,7 @@ impl Workspace {
             world_size: world_size as u32,
             mail_bank_packets: self.layout.mail_bank_packets(),
             stage_place_packets: self.layout.stage_place_packets(),
+            own: self.own.at(self.layout.control().start),
             report: self.report(),
             ..Default::default()
         };

@@ -90,14 +90,17 @@ pub(super) fn sharing(cards: &[Card]) -> Sharing {
 }
 
 pub(super) fn fabric(cards: &[Card], layout: &Layout) -> Fabric {
-    let share = |card: &Card| {
-        let sharers = cards.iter().filter(|other| card.shares_gpu_with(other)).count();
-        // Half of a GPU saturates any link, and leaves room for what else runs there.
-        card.device.resident_blocks / if sharers == 0 { 1 } else { sharers.max(2) as u32 }
-    };
+    let shares =
+        |card: &Card| match cards.iter().filter(|other| card.shares_gpu_with(other)).count() {
+            0 => 1,
+            // Half of a GPU saturates any link, and leaves room for what else runs there.
+            sharers => sharers.max(2) as u32,
+        };
+    let share = |card: &Card| card.device.resident_lanes / shares(card);
     Fabric {
         world_size: cards.len() as u32,
-        resident_blocks: cards.iter().map(share).min().unwrap_or_default(),
+        resident_lanes: cards.iter().map(share).min().unwrap_or_default(),
+        shares: cards.iter().map(shares).max().unwrap_or(1),
         max_lanes: cards.iter().map(|card| card.device.max_lanes).min().unwrap_or_default(),
         min_lanes: cards.iter().map(|card| card.device.min_lanes).min().unwrap_or_default(),
         mail_bank_packets: layout.mail_bank_packets(),

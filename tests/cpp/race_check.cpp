@@ -46,6 +46,7 @@ trtar_group group_of(std::vector<Rank>& ranks, uint32_t own) {
   group.world_size = ranks.size();
   group.mail_bank_packets = 2 * TRTAR_MAX_RANKS * kMaxSpan;
   group.stage_place_packets = 3 * TRTAR_TILE_GRANULE;
+  group.own = &ranks[own].control;
   group.report = &ranks[own].report;
   group.timeout_ns = 120'000'000'000;
   for (uint32_t i = 0; i < ranks.size(); ++i) {
@@ -80,6 +81,7 @@ void play(std::vector<Rank>& ranks, uint32_t own, bool shared_output) {
                                      : 32 + agreed() % 3 * 32;
     args.rounds = std::max((shard + args.span - 1) / args.span, 1u);
     args.one_pass = one_pass && !registered;
+    args.mark = call;
     args.signature = {{count, algorithm}};
     args.group = group_of(ranks, own);
     for (trtar_offer& offer : args.offers) {

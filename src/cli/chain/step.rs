@@ -56,9 +56,12 @@ impl Plugin for Step {
             return Ok(());
         }
         let device = comm.device();
-        let lanes = device.info().max_lanes;
-        let max_blocks =
-            if device.kind() == DeviceKind::Host { 1 } else { device.info().resident_blocks };
+        let lanes = device.info().max_lanes.min(128);
+        let max_blocks = if device.kind() == DeviceKind::Host {
+            1
+        } else {
+            device.info().resident_lanes / lanes
+        };
         let wanted = (tensor.count * tensor.dtype.size()).div_ceil(PACKET_BYTES * lanes as usize);
         let grid =
             Grid { blocks: wanted.clamp(1, max_blocks as usize) as u32, lanes, dependent: false };

@@ -101,6 +101,13 @@ impl Context {
         Ok(Some(Arc::new(Self { raw, gpu, retained: false })))
     }
 
+    /// Never reused, as an address may be.
+    pub fn id(&self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the context lives.
+        unsafe { cu!(cuCtxGetId(self.raw, &mut id)) }.map(|()| id)
+    }
+
     /// Makes it current until the guard drops.
     pub fn enter(&self) -> Result<Entered> {
         // SAFETY: the driver is loaded, and the context lives.

@@ -24,7 +24,7 @@ use crate::select::{Grid, Link};
 
 pub(super) struct Cuda {
     context: Arc<Context>,
-    module: Module,
+    module: Arc<Module>,
     info: DeviceInfo,
 }
 
@@ -39,7 +39,7 @@ impl Cuda {
 
     fn new(context: Arc<Context>) -> Result<Self> {
         let info = gpu::describe(context.gpu)?;
-        Ok(Self { module: Module::load(&context)?, context, info })
+        Ok(Self { module: Module::of(&context)?, context, info })
     }
 
     pub fn enter(&self) -> Result<Entered> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
@@ -10,7 +10,7 @@ use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 use super::driver::{Context, check, cu, cu_get};
 use crate::device::backend::{RawStream, Replay, Stopwatch};
 use crate::device::kernel::Kernel;
-use crate::error::Result;
+use crate::error::{Result, lock};
 
 #[repr(align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);
@@ -47,8 +47,24 @@ unsafe impl Send for Module {}
 unsafe impl Sync for Module {}
 
 impl Module {
+    /// One for each context. Copies of the code would compete for the instruction caches.
+    pub fn of(context: &Arc<Context>) -> Result<Arc<Self>> {
+        static LOADED: Mutex<Vec<(u64, Weak<Module>)>> = Mutex::new(Vec::new());
+        let (id, mut loaded) = (context.id()?, lock(&LOADED));
+        loaded.retain(|(_, module)| module.strong_count() > 0);
+        let known = loaded.iter().filter(|(of, _)| *of == id).find_map(|(_, it)| it.upgrade());
+        known.map_or_else(
+            || {
+                let module = Arc::new(Self::load(context)?);
+                loaded.push((id, Arc::downgrade(&module)));
+                Ok(module)
+            },
+            Ok,
+        )
+    }
+
     /// Loads every kernel now, as a lazy load would wait behind a spinning one.
-    pub fn load(context: &Arc<Context>) -> Result<Self> {
+    fn load(context: &Arc<Context>) -> Result<Self> {
         let _entered = context.enter()?;
         // SAFETY: the image is a whole fatbin, and the names end in a zero.
         unsafe {

@@ -52,7 +52,7 @@ impl Host {
             kind: DeviceKind::Host,
             name: "host".into(),
             uuid: "host".into(),
-            resident_blocks: RESIDENT_BLOCKS,
+            resident_lanes: RESIDENT_BLOCKS * LANES,
             max_lanes: LANES,
             min_lanes: LANES,
             concurrent_processes: true,
