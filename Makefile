@@ -8,7 +8,7 @@ QUICK := TRTAR_CUDA_ARCHS=90
 NATIVE := $(shell find include cpp tests benches -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
 SKIPPED := $(CURDIR)/target/skipped.txt
 
-.PHONY: run build test lint format bindings bench gpu-bundle
+.PHONY: run build test test-long lint format bindings bench gpu-bundle
 
 run: build
 	target/release/trt-allreduce chain $(ARGS)
@@ -29,13 +29,19 @@ test:
 	fi
 	@echo "$$(wc -l <$(SKIPPED)) skipped:" && sort $(SKIPPED)
 
+test-long:
+	@scripts/setup build test
+	cargo test --release --locked --no-fail-fast -- --ignored --test-threads=1 --show-output
+	TRTAR_TEST_EFFORT=20 cargo test --release --locked --lib --test properties -- fuzzed any_sequence
+	models/check long
+
 lint:
 	@scripts/setup build test lint
 	cargo fmt --check
 	$(QUICK) cargo clippy --locked --all-targets --all-features -- -D warnings
 	clang-format --dry-run --Werror $(NATIVE)
 	scripts/bindings | diff -u src/abi/generated.rs - || { echo 'run `make bindings`'; exit 1; }
-	shellcheck scripts/* .ci/run
+	shellcheck scripts/* models/check .ci/run
 	ruff check benches && ruff format --check benches
 	mypy --strict --ignore-missing-imports benches
 

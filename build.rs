@@ -17,6 +17,9 @@ const SHIM: [&str; 6] = [
     "cpp/tensorrt/vtable_driver.cpp",
 ];
 
+/// The kernels' sources, which ranks must have in common to work together.
+const PROTOCOL: [&str; 3] = ["cpp/abi/launch.h", "cpp/collectives", "cpp/device"];
+
 type Result<T> = std::result::Result<T, String>;
 
 fn main() {
@@ -30,7 +33,11 @@ fn build() -> Result<()> {
     let toolkit = Toolkit::find()?;
     let tensorrt = tensorrt_headers()?;
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    toolkit.build_fatbin(&out.join("kernels.fatbin"))?;
+    toolkit.build_fatbin(&out)?;
+    println!(
+        "cargo::rustc-env=TRTAR_KERNELS_DIGEST={}",
+        kernels_digest().map_err(|e| e.to_string())?
+    );
 
     let host_kernels = out.join("host_kernels.cpp");
     std::fs::write(&host_kernels, "#include \"kernels.cu\"\n").map_err(|e| e.to_string())?;
@@ -52,6 +59,7 @@ fn build() -> Result<()> {
 
     println!("cargo::rustc-env=TRTAR_CUDA_MAJOR={}", toolkit.major);
     // For the tests that compile C++ of their own.
+    println!("cargo::rustc-env=TRTAR_NVCC={}", toolkit.nvcc.display());
     println!("cargo::rustc-env=TRTAR_CUDA_INCLUDE={}", toolkit.include.display());
     println!("cargo::rustc-env=TRTAR_TENSORRT_INCLUDE={}", tensorrt.display());
     // The library registers its plugins when opened. TensorRT then points into it, so it stays.
@@ -83,13 +91,14 @@ impl Toolkit {
     fn at(root: &Path) -> Option<Self> {
         let root = root.canonicalize().ok()?;
         let nvcc = root.join("bin/nvcc");
-        let banner = run(Command::new(&nvcc).arg("--version")).ok()?;
+        let banner = run(Command::new(&nvcc).arg("--version")).ok()?.stdout;
         let major = banner.split_once("release ")?.1.split('.').next()?.parse().ok()?;
         (major >= 12).then(|| Self { nvcc, include: root.join("include"), major })
     }
 
-    fn build_fatbin(&self, fatbin: &Path) -> Result<()> {
-        let known = run(Command::new(&self.nvcc).arg("--list-gpu-code"))?;
+    /// Leaves the PTX and the assembler's report beside it, for tests/ptx.rs.
+    fn build_fatbin(&self, out: &Path) -> Result<()> {
+        let known = run(Command::new(&self.nvcc).arg("--list-gpu-code"))?.stdout;
         let wanted = setting("TRTAR_CUDA_ARCHS").unwrap_or_else(|| {
             let is_known = |arch: &&str| known.lines().any(|line| line == format!("sm_{arch}"));
             ARCHITECTURES.split(',').filter(is_known).collect::<Vec<_>>().join(",")
@@ -102,8 +111,32 @@ impl Toolkit {
         nvcc.arg(format!(
             "-gencode=arch=compute_{PTX_ARCHITECTURE},code=compute_{PTX_ARCHITECTURE}"
         ));
-        run(nvcc.args(["-fatbin", "cpp/kernels.cu", "-o"]).arg(fatbin)).map(drop)
+        let kept = out.join("kept");
+        let _ = std::fs::remove_dir_all(&kept);
+        std::fs::create_dir(&kept).map_err(|e| e.to_string())?;
+        nvcc.args(["-Xptxas=-v", "--keep", "--keep-dir"]).arg(&kept);
+        let report =
+            run(nvcc.args(["-fatbin", "cpp/kernels.cu", "-o"]).arg(out.join("kernels.fatbin")))?
+                .stderr;
+        std::fs::write(kept.join("ptxas.log"), report).map_err(|e| e.to_string())
     }
+}
+
+fn kernels_digest() -> std::io::Result<String> {
+    let mut digest = blake3::Hasher::new();
+    for path in PROTOCOL.map(Path::new) {
+        let mut files = match path.read_dir() {
+            Ok(entries) => {
+                entries.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?
+            }
+            Err(_) => vec![path.to_owned()],
+        };
+        files.sort();
+        for file in files {
+            digest.update(&std::fs::read(file)?);
+        }
+    }
+    Ok(digest.finalize().to_string())
 }
 
 fn tensorrt_headers() -> Result<PathBuf> {
@@ -114,7 +147,7 @@ fn tensorrt_headers() -> Result<PathBuf> {
         return Ok(named);
     }
     let cargo = env::var_os("CARGO").unwrap_or_else(|| "cargo".into());
-    let metadata = run(Command::new(cargo).args(["metadata", "--format-version=1"]))?;
+    let metadata = run(Command::new(cargo).args(["metadata", "--format-version=1"]))?.stdout;
     let metadata: serde_json::Value = serde_json::from_str(&metadata).map_err(|e| e.to_string())?;
     let packages = metadata["packages"].as_array().into_iter().flatten();
     packages
@@ -129,13 +162,19 @@ fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn run(command: &mut Command) -> Result<String> {
+struct Printed {
+    stdout: String,
+    stderr: String,
+}
+
+fn run(command: &mut Command) -> Result<Printed> {
     let program = command.get_program().display().to_string();
     let output = command.output().map_err(|e| format!("cannot run {program}: {e}"))?;
-    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
     if !output.status.success() {
-        let first = String::from_utf8_lossy(&output.stderr);
-        return Err(format!("{program} failed: {}", first.lines().next().unwrap_or_default()));
+        eprint!("{stderr}");
+        return Err(format!("{program} failed: {}", stderr.lines().next().unwrap_or_default()));
     }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    Ok(Printed { stdout, stderr })
 }

@@ -52,6 +52,8 @@ typedef struct trtar_options {
   const char*
       tuning_table;  /* "" for none: TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json */
   int allow_inexact; /* lets TRTAR_AUTO choose the ring; the same on all ranks: no */
+  const int*
+      abort_setup; /* another thread ends set-up by storing non-zero here, atomically: none */
 } trtar_options;
 
 typedef struct trtar_comm trtar_comm;
@@ -112,7 +114,8 @@ trtar_status trtar_comm_status(const trtar_comm* comm);
 /* Waits for the stream, and then gives the status. */
 trtar_status trtar_comm_synchronize(trtar_comm* comm, void* stream);
 
-/* Fails the group: calls that wait for a peer end, and new ones are refused. */
+/* Fails the group, from any thread: waits for a peer end, and new calls are refused. The peers'
+ * calls fail too, without waiting for their deadline. */
 trtar_status trtar_comm_abort(trtar_comm* comm);
 
 /* Makes the plugin layers of `group` (null for "tp") use the communicator, in the execution

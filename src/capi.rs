@@ -4,10 +4,12 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::bootstrap::Member;
+use crate::bootstrap::{Member, watching};
 use crate::comm::timeout_from_seconds;
 use crate::device::Memory;
 use crate::error::{Result, bail, catch_panic, error, lock};
@@ -30,6 +32,7 @@ struct COptions {
     workspace_bytes: usize,
     tuning_table: *const c_char,
     allow_inexact: c_int,
+    abort_setup: *const AtomicI32,
 }
 
 /// What `trtar_comm_alloc` has handed out.
@@ -73,15 +76,26 @@ fn open_device(device: c_int) -> Result<Device> {
     }
 }
 
-unsafe fn read_options(given: *const COptions) -> Result<Options> {
-    let mut options = Options::default();
+/// Fields that the caller's version of the struct lacks are zero.
+unsafe fn read_options(given: *const COptions) -> Result<COptions> {
+    let mut options: COptions = unsafe { std::mem::zeroed() };
     if given.is_null() {
         return Ok(options);
     }
-    if unsafe { given.cast::<usize>().read() } < size_of::<COptions>() {
+    let size = unsafe { given.cast::<usize>().read() };
+    if size < offset_of!(COptions, abort_setup) {
         bail!(InvalidArgument, "set `options.struct_size` to sizeof(trtar_options)");
     }
-    let given = unsafe { &*given };
+    let known = size.min(size_of::<COptions>());
+    unsafe { given.cast::<u8>().copy_to_nonoverlapping((&raw mut options).cast(), known) };
+    Ok(options)
+}
+
+unsafe fn with_options<T>(
+    given: *const COptions,
+    set_up: impl FnOnce(&Options) -> Result<T>,
+) -> Result<T> {
+    let (given, mut options) = (unsafe { read_options(given) }?, Options::default());
     options.name = unsafe { group_name(given.name) }?.into();
     if given.timeout_seconds != 0.0 {
         options.timeout = timeout_from_seconds(given.timeout_seconds)?;
@@ -94,7 +108,13 @@ unsafe fn read_options(given: *const COptions) -> Result<Options> {
         options.tuning_table = (!path.is_empty()).then(|| path.into());
     }
     options.allow_inexact = given.allow_inexact != 0;
-    Ok(options)
+    let Some(theirs) = (unsafe { given.abort_setup.as_ref() }) else { return set_up(&options) };
+    // The caller's flag need not outlive this call, and ours does.
+    let ours = options.abort_setup.insert(Arc::default()).clone();
+    let pass_on = || ours.store(theirs.load(Ordering::Relaxed) != 0, Ordering::Relaxed);
+    let outcome = watching(pass_on, || set_up(&options));
+    ours.store(false, Ordering::Relaxed);
+    outcome
 }
 
 unsafe fn create(
@@ -106,8 +126,9 @@ unsafe fn create(
     status(|| {
         let comm = required(unsafe { comm.as_mut() }, "comm")?;
         *comm = std::ptr::null_mut();
-        let options = unsafe { read_options(options) }?;
-        *comm = Box::into_raw(Box::new(join(&open_device(device)?, &options)?));
+        let joined =
+            unsafe { with_options(options, |options| join(&open_device(device)?, options)) };
+        *comm = Box::into_raw(Box::new(joined?));
         Ok(())
     })
 }
@@ -201,7 +222,8 @@ unsafe extern "C" fn trtar_comm_create_all(
         unsafe { comms.write_bytes(0, world_size) };
         let devices = unsafe { std::slice::from_raw_parts(devices, world_size) };
         let devices: Vec<_> = devices.iter().copied().map(open_device).collect::<Result<_>>()?;
-        let created = Communicator::new_all(&devices, &unsafe { read_options(options) }?)?;
+        let created =
+            unsafe { with_options(options, |options| Communicator::new_all(&devices, options)) }?;
         for (rank, comm) in created.into_iter().enumerate() {
             unsafe { comms.add(rank).write(Box::into_raw(Box::new(comm))) };
         }

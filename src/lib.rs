@@ -28,6 +28,7 @@
 mod error;
 
 mod dtype;
+mod environment;
 mod strategy;
 
 mod abi;
@@ -49,6 +50,17 @@ mod plugin;
 mod capi;
 #[doc(hidden)]
 pub mod cli;
+
+// Tests that need the crate's insides, on the helpers of those that do not.
+#[cfg(test)]
+extern crate self as trt_allreduce;
+#[cfg(test)]
+#[macro_use]
+#[path = "../tests/common/mod.rs"]
+mod common;
+#[cfg(test)]
+#[path = "../tests/inner/mod.rs"]
+mod inner;
 
 pub use bootstrap::UniqueId;
 pub use comm::{AllReduce, CallCounts, Communicator, DEFAULT_GROUP, Options};

@@ -1,30 +1,28 @@
 //! A group that cannot give the sum says why, in time.
 
+#[macro_use]
 mod common;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use common::group::*;
 use trt_allreduce::{
-    AllReduce, Buffer, Communicator, DType, Device, DeviceKind, Error, ErrorKind, Strategy, Stream,
+    AllReduce, Buffer, Communicator, DType, Device, DeviceKind, ErrorKind, Strategy, Stream,
     UniqueId,
 };
 
 on_both_devices!(
     ranks_that_disagree_are_all_told_how,
+    ranks_with_different_settings_are_told_so,
     a_silent_rank_is_named_by_everyone,
+    a_thousand_queued_calls_cost_one_timeout,
     abort_ends_a_wait_on_every_rank,
+    abort_on_an_idle_rank_reaches_its_peers_and_stops_its_replays,
+    abort_ends_a_wait_for_registered_memory,
+    an_allocation_that_timed_out_is_never_resumed,
     a_call_that_overlaps_another_is_refused,
     bad_calls_are_refused_and_harm_nothing,
 );
-
-#[track_caller]
-fn assert_error(error: Error, kind: ErrorKind, text: &str) {
-    assert!(
-        error.kind() == kind && error.to_string().contains(text),
-        "wanted {kind:?} {text:?}: {error:?}"
-    );
-}
 
 fn ones(ranks: &[Rank], count: usize) -> Vec<Buffer<f32>> {
     ranks.iter().map(|rank| rank.buffer(&vec![1.0; count])).collect()
@@ -58,8 +56,7 @@ fn ranks_that_disagree_are_all_told_how(kind: DeviceKind) {
 
 /// In a ring most ranks wait for a stalled neighbour. Each also has calls queued behind the first.
 fn a_silent_rank_is_named_by_everyone(kind: DeviceKind) {
-    let mut options = options();
-    options.timeout = Duration::from_secs(2);
+    let options = within(2.0);
     for (strategy, count) in
         [(Strategy::Ring, 1000), (Strategy::OneShot, 1000), (Strategy::TwoShot, 600_000)]
     {
@@ -89,6 +86,66 @@ fn a_silent_rank_is_named_by_everyone(kind: DeviceKind) {
         }
     }
     assert_exact(&group(kind, 4), &random_inputs::<f32>(4, 10, 1), Strategy::Auto);
+}
+
+fn a_thousand_queued_calls_cost_one_timeout(kind: DeviceKind) {
+    let ranks = group_with(kind, 2, &within(2.0));
+    let (Rank { comm, stream }, mut tensors) = (&ranks[0], ones(&ranks, 1000));
+    let mut call = |strategy| comm.all_reduce_in_place(&mut tensors[0], strategy, stream);
+    let graph = stream
+        .capture(|| Strategy::ALL.iter().copied().cycle().take(1000).try_for_each(&mut call))
+        .unwrap();
+    let start = Instant::now();
+    // SAFETY: the tensor and the communicator live.
+    unsafe { graph.launch(stream) }.unwrap();
+    assert_error(comm.synchronize(stream).unwrap_err(), ErrorKind::Timeout, "call 0 (");
+    assert!(start.elapsed() < Duration::from_secs(4), "two timeouts: {:?}", start.elapsed());
+}
+
+fn abort_on_an_idle_rank_reaches_its_peers_and_stops_its_replays(kind: DeviceKind) {
+    for aborter_replays in [false, true] {
+        let ranks = group(kind, 2);
+        let mut tensors = ones(&ranks, 1000);
+        let capture = |(Rank { comm, stream }, tensor): (&Rank, _)| {
+            stream.capture(|| comm.all_reduce_in_place(tensor, Strategy::Auto, stream)).unwrap()
+        };
+        let graphs: Vec<_> = ranks.iter().zip(&mut tensors).map(capture).collect();
+        ranks[1].comm.abort();
+        let replay = |_| {
+            // SAFETY: the tensors and the communicators live.
+            (0..=usize::from(aborter_replays))
+                .rev()
+                .for_each(|r| unsafe { graphs[r].launch(&ranks[r].stream) }.unwrap());
+            ranks[0].comm.synchronize(&ranks[0].stream).err()
+        };
+        assert_error((0..1000).find_map(replay).unwrap(), ErrorKind::Aborted, "rank 1 aborted");
+        assert_error(
+            ranks[1].comm.status().unwrap_err(),
+            ErrorKind::Aborted,
+            "\"tp\": rank 1 aborted",
+        );
+    }
+}
+
+fn abort_ends_a_wait_for_registered_memory(kind: DeviceKind) {
+    let ranks = group(kind, 2);
+    let Rank { comm, stream } = &ranks[0];
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| comm.allocate::<f32>(8, stream).err().unwrap());
+        std::thread::sleep(Duration::from_millis(100));
+        comm.abort();
+        assert_error(waiting.join().unwrap(), ErrorKind::Aborted, "aborted");
+    });
+}
+
+/// Or the late rank's first allocation would be paired with the other's second.
+fn an_allocation_that_timed_out_is_never_resumed(kind: DeviceKind) {
+    let ranks = group_with(kind, 2, &within(1.0));
+    let allocate = |Rank { comm, stream }: &Rank| comm.allocate::<f32>(8, stream).err().unwrap();
+    assert_error(allocate(&ranks[0]), ErrorKind::Timeout, "rank 1 did not answer");
+    for error in in_parallel(&ranks, allocate) {
+        assert!(error.to_string().contains("rank 1 did not answer"), "{error}");
+    }
 }
 
 fn abort_ends_a_wait_on_every_rank(kind: DeviceKind) {
@@ -159,20 +216,15 @@ fn impossible_groups_are_refused() {
     }
 }
 
-#[test]
-fn ranks_with_different_settings_are_told_so() {
+fn ranks_with_different_settings_are_told_so(kind: DeviceKind) {
     let id = UniqueId::new().unwrap();
-    let join = move |rank: usize| {
+    let join = |rank: usize| {
         let mut options = options();
         options.workspace_bytes <<= rank;
-        Communicator::new(&Device::host().unwrap(), 2, id, rank, &options).unwrap_err()
+        Communicator::new(&device(kind, rank), 2, id, rank, &options).unwrap_err()
     };
-    for thread in [0, 1].map(|rank| std::thread::spawn(move || join(rank))) {
-        assert_error(
-            thread.join().unwrap(),
-            ErrorKind::Mismatch,
-            "workspace size: rank 0 has 1048576 bytes",
-        );
+    for error in in_parallel([0, 1], join) {
+        assert_error(error, ErrorKind::Mismatch, "workspace size: rank 0 has 1048576 bytes");
     }
 }
 

@@ -100,7 +100,55 @@ fn a_real_engine_needs_no_code_under_a_launcher() {
         let ended = mps.run(&mut mpirun(3, &user)).exits(0);
         assert_eq!(ended.stdout.matches("sum 6").count(), 3, "{ended:?}");
     }
-    mps.run(&mut user).exits(1).says("no communicator for group \"tp\"");
+    mps.run(user.arg("for-eight")).exits(1).says("built").says("no communicator for group \"tp\"");
+}
+
+#[test]
+fn two_branches_of_a_real_engine_give_the_sum_or_an_error() {
+    let Some(mps) = Mps::start() else { return };
+    let Some(program) = for_tensorrt("launched_engine") else { return };
+    let mut user = Command::new(program);
+    user.arg(artifact("tensorrt/libtrt_allreduce.so")).arg("branches");
+    if installed("mpirun", Need::Gpu) {
+        let ended = mps.run(&mut mpirun(2, &user)).exits(0);
+        assert_eq!(ended.stdout.matches("branches: ").count(), 2, "{ended:?}");
+    }
+}
+
+fn soak_under_mps(calls: u64) {
+    let Some(mps) = Mps::start() else { return };
+    for ranks in [2, 3, 8] {
+        let mut soak = cli(&format!(
+            "soak --device cuda --json --ranks {ranks} --seed {ranks} --calls {calls}"
+        ));
+        let row = &mps.run(&mut soak).all_right(1)[0];
+        assert!(row["calls"] == calls && row["direct_calls"].as_u64() > Some(calls / 50), "{row}");
+        // In the long run, a leak of one byte a call would be more.
+        for growth in ["host_growth_bytes", "device_growth_bytes"] {
+            assert!(row[growth].as_i64() < Some(8 << 20), "{row}");
+        }
+    }
+    mps.run(&mut cli("soak --device cuda --ranks 2 --inject")).exits(1).says("FAILED in batch 0");
+}
+
+#[test]
+fn a_short_soak_is_right() {
+    soak_under_mps(200_000);
+}
+
+#[test]
+#[ignore = "takes minutes: make test-long runs it"]
+fn ten_million_mixed_calls_are_right_in_flat_memory() {
+    soak_under_mps(10_000_000);
+}
+
+#[test]
+fn the_doctor_passes_a_gpu_named_by_its_uuid() {
+    let Some(_alone) = gpu() else { return };
+    let device = format!("{:?}", Device::cuda(0).unwrap());
+    let uuid = device.rsplit('(').next().unwrap().trim_end_matches(')');
+    let ended = run(cli("doctor --device cuda").env("CUDA_VISIBLE_DEVICES", uuid)).exits(0);
+    print!("{}", ended.says(uuid).says("200 calls right").stdout);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Registered memory: the same sums with no staging, and staging wherever it is needed.
 
+#[macro_use]
 mod common;
 
 use common::group::*;
@@ -12,18 +13,6 @@ on_both_devices!(
     a_failed_allocation_can_be_tried_again,
     memory_is_reused_and_may_outlive_its_group,
 );
-
-/// Allocation is collective, so each rank needs a thread.
-fn allocate(ranks: &[Rank], len: impl Fn(usize) -> usize + Sync) -> Vec<Buffer<f16>> {
-    std::thread::scope(|scope| {
-        let start = |rank| {
-            let (Rank { comm, stream }, len): (&Rank, _) = (rank, &len);
-            scope.spawn(move || comm.allocate(len(comm.rank()), stream).unwrap())
-        };
-        let threads: Vec<_> = ranks.iter().map(start).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
-}
 
 /// Runs and checks one call within each rank's buffer, and says whether it ran directly.
 fn runs_directly(
@@ -57,7 +46,7 @@ fn runs_directly(
 fn offsets_may_differ_between_ranks(kind: DeviceKind) {
     for world_size in [2, 3, 8] {
         let ranks = group(kind, world_size);
-        let mut buffers = allocate(&ranks, |rank| 90_000 + 100 * rank);
+        let mut buffers = allocate::<f16>(&ranks, |rank| 90_000 + 100 * rank);
         for count in [1, 8, 1001, 40_000] {
             // Whole packets apart, and then any elements apart.
             for unit in [8, 1] {
@@ -74,7 +63,7 @@ fn offsets_may_differ_between_ranks(kind: DeviceKind) {
 
 fn one_unregistered_rank_makes_all_stage(kind: DeviceKind) {
     let ranks = group(kind, 5);
-    let mut buffers = allocate(&ranks, |_| 400_000);
+    let mut buffers = allocate::<f16>(&ranks, |_| 400_000);
     let registered =
         std::mem::replace(&mut buffers[3], Buffer::zeroed(400_000, &ranks[3].stream).unwrap());
     for count in [8, 4096, 400_000] {
@@ -86,7 +75,7 @@ fn one_unregistered_rank_makes_all_stage(kind: DeviceKind) {
 
 fn auto_goes_direct_only_at_size(kind: DeviceKind) {
     let ranks = group(kind, 2);
-    let mut buffers = allocate(&ranks, |_| 4_200_000);
+    let mut buffers = allocate::<f16>(&ranks, |_| 4_200_000);
     assert!(!runs_directly(&ranks, &mut buffers, (4096, Strategy::Auto), |_| (0, 0)));
     assert!(runs_directly(&ranks, &mut buffers, (4_200_000, Strategy::Auto), |_| (0, 0)));
 }
@@ -104,16 +93,19 @@ fn a_failed_allocation_can_be_tried_again(kind: DeviceKind) {
             });
         }
     });
-    assert!(runs_directly(&ranks, &mut allocate(&ranks, |_| 8), (8, Strategy::TwoShot), |_| (
-        0, 0
-    )));
+    assert!(runs_directly(
+        &ranks,
+        &mut allocate::<f16>(&ranks, |_| 8),
+        (8, Strategy::TwoShot),
+        |_| (0, 0)
+    ));
 }
 
 /// More allocations than a group may hold at once.
 fn memory_is_reused_and_may_outlive_its_group(kind: DeviceKind) {
     let ranks = group(kind, 2);
-    let mut first = allocate(&ranks, |_| 64);
-    (0..1100).for_each(|_| drop(allocate(&ranks, |_| 64)));
+    let mut first = allocate::<f16>(&ranks, |_| 64);
+    (0..1100).for_each(|_| drop(allocate::<f16>(&ranks, |_| 64)));
     assert!(runs_directly(&ranks, &mut first, (64, Strategy::TwoShot), |_| (0, 0)));
     let sum = ranks[0].result(&first[0]);
     let streams: Vec<_> = ranks.into_iter().map(|rank| rank.stream).collect();

@@ -1,13 +1,24 @@
 //! The sums themselves: every type, rank count, shape and bit pattern.
 
+#[macro_use]
 mod common;
 
+use std::time::Duration;
+
+use common::foreign::Foreign;
 use common::group::*;
+use common::tape::Tape;
+use half::slice::HalfFloatSliceExt;
 use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, bf16, f16};
 
 on_both_devices!(
     small_tensors_are_exact_on_every_rank_count,
+    every_count_to_300_is_exact,
     large_tensors_stream_through_the_workspace,
+    sizes_round_the_capacity_are_exact,
+    #[ignore = "takes 9 GB: make test-long runs it"]
+    a_tensor_may_have_over_2_to_the_31_elements,
+    tensors_may_come_from_any_allocator,
     every_bit_pattern_survives,
     terms_are_added_in_rank_order,
     the_ring_agrees_with_itself_within_its_bound,
@@ -33,6 +44,127 @@ fn small_tensors_are_exact_on_every_rank_count(kind: DeviceKind) {
         check::<f16>(&ranks);
         check::<bf16>(&ranks);
         check::<f32>(&ranks);
+    }
+}
+
+fn every_count_to_300_is_exact(kind: DeviceKind) {
+    for world_size in 1..=8 {
+        let calls = (0..=300).flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
+        Tape::<f16>::new(calls, world_size, 1).run(&group(kind, world_size), |_, _| {});
+    }
+}
+
+/// Of the whole workspace, of a mail bank, of a rank's box in one, and of a staging place.
+fn sizes_round_the_capacity_are_exact(kind: DeviceKind) {
+    let (workspace, ranks) = (options().workspace_bytes / size_of::<f32>(), group(kind, 2));
+    for capacity in
+        [workspace, workspace / 8, workspace / 16, workspace / 32, 27 << 10, 4 * workspace]
+    {
+        let counts = [capacity - 1, capacity, capacity + 1, 3 * capacity];
+        let calls = counts.into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
+        Tape::<f32>::new(calls, 2, 2).run(&ranks, |_, _| {});
+    }
+}
+
+/// The data repeats with an odd period, so that an index cut to 31 or 32 bits shows.
+fn a_tensor_may_have_over_2_to_the_31_elements(kind: DeviceKind) {
+    const COUNT: usize = (1 << 31) + 8;
+    const PERIOD: usize = 8 * 2_000_003;
+    let mut options = options_for(kind);
+    options.workspace_bytes = 64 << 20;
+    let ranks = group_with(kind, 2, &options);
+    let inputs = random_inputs::<bf16>(2, PERIOD, 5);
+    let sum = exact_sum(&inputs);
+    let prepare = |(rank, input): (&Rank, &Vec<bf16>)| {
+        let tensor = Buffer::<bf16>::zeroed(COUNT + 8, &rank.stream).unwrap();
+        (Copier::new(rank), rank.buffer(input), rank.buffer(input), tensor)
+    };
+    let all: Vec<_> = ranks.iter().zip(&inputs).map(prepare).collect();
+    let periods = || (0..COUNT).step_by(PERIOD).map(|start| (start, PERIOD.min(COUNT - start)));
+
+    for strategy in CHOSEN {
+        for (rank, (copier, period, _, tensor)) in ranks.iter().zip(&all) {
+            for (start, count) in periods() {
+                // SAFETY: within both buffers, which wait for their device when dropped.
+                unsafe {
+                    copier.copy::<bf16>(
+                        period.as_ptr(),
+                        tensor.as_ptr().byte_add(2 * start),
+                        count,
+                        &rank.stream,
+                    )
+                };
+            }
+            rank.stream.synchronize().unwrap();
+        }
+        for (rank, (.., tensor)) in ranks.iter().zip(&all) {
+            let call = AllReduce::new(COUNT, bf16::DTYPE).strategy(strategy);
+            rank.enqueue(call, (tensor, 0), (tensor, 0)).unwrap();
+        }
+        ranks.iter().for_each(|rank| rank.comm.synchronize(&rank.stream).unwrap());
+        in_parallel(ranks.iter().zip(&all), |(rank, (copier, _, window, tensor))| {
+            let mut got = vec![bf16::ZERO; PERIOD];
+            for (start, count) in periods().chain([(COUNT, 8)]) {
+                // SAFETY: as above.
+                unsafe {
+                    copier.copy::<bf16>(
+                        tensor.as_ptr().byte_add(2 * start),
+                        window.as_ptr(),
+                        count,
+                        &rank.stream,
+                    )
+                };
+                window.read(&mut got, &rank.stream).unwrap();
+                let wanted = if start == COUNT { &[bf16::ZERO; 8] } else { &sum[..count] };
+                assert!(
+                    got[..count].reinterpret_cast() == wanted.reinterpret_cast(),
+                    "{strategy} from {start}"
+                );
+            }
+        });
+    }
+}
+
+fn tensors_may_come_from_any_allocator(kind: DeviceKind) {
+    const COUNT: usize = 700_001;
+    let ranks = group(kind, 3);
+    let copiers: Vec<_> = ranks.iter().map(Copier::new).collect();
+    let memories: Vec<_> = ranks.iter().map(|rank| Foreign::of_each_kind(rank, 4 << 20)).collect();
+    let middle = |r: usize, turn: usize| {
+        memories[r][(turn + r) % memories[r].len()].address.wrapping_byte_add(4100 * r + 256)
+    };
+    for (turn, strategy) in EXACT.into_iter().enumerate() {
+        let inputs = random_inputs::<f32>(3, COUNT, turn as u64);
+        let buffers: Vec<_> =
+            ranks.iter().zip(&inputs).map(|(rank, input)| rank.buffer(input)).collect();
+        for (r, Rank { comm, stream }) in ranks.iter().enumerate() {
+            let (input, output) = (middle(r, turn), middle(r, turn + 1));
+            // SAFETY: within the allocations, which outlive the waits below.
+            unsafe {
+                copiers[r].copy::<f32>(buffers[r].as_ptr(), input, COUNT, stream);
+                stream.synchronize().unwrap();
+                comm.enqueue(
+                    AllReduce::new(COUNT, f32::DTYPE).strategy(strategy),
+                    input,
+                    output,
+                    stream.raw(),
+                )
+                .unwrap();
+            }
+        }
+        for (r, rank) in ranks.iter().enumerate() {
+            rank.stream.synchronize().unwrap();
+            // SAFETY: as above.
+            unsafe {
+                copiers[r].copy::<f32>(
+                    middle(r, turn + 1),
+                    buffers[r].as_ptr(),
+                    COUNT,
+                    &rank.stream,
+                )
+            };
+            assert_same(&rank.result(&buffers[r]), &exact_sum(&inputs), (strategy, r));
+        }
     }
 }
 
@@ -153,14 +285,21 @@ fn graphs_replay_among_eager_calls_of_other_sizes(kind: DeviceKind) {
             rank.stream.capture(|| EXACT[..calls].iter().try_for_each(each)).unwrap()
         };
         let graphs: Vec<_> = ranks.iter().zip(&mut tensors).map(capture).collect();
-        for replay in 0..10 {
+        for replay in 0..100 {
             let inputs = random_inputs::<f32>(3, 2000, replay);
             (0..3).for_each(|r| tensors[r].write(&inputs[r], &ranks[r].stream).unwrap());
-            // SAFETY: the tensors and the communicators live.
-            (0..3).for_each(|r| unsafe { graphs[r].launch(&ranks[r].stream) }.unwrap());
+            for (order, r) in (0..3).map(|i| (i + replay as usize) % 3).enumerate() {
+                std::thread::sleep(Duration::from_millis(u64::from(order == 2)));
+                // SAFETY: the tensors and the communicators live.
+                unsafe { graphs[r].launch(&ranks[r].stream) }.unwrap();
+            }
             let sum = (1..calls).fold(exact_sum(&inputs), |sum, _| exact_sum(&vec![sum; 3]));
             (0..3).for_each(|r| assert_same(&ranks[r].result(&tensors[r]), &sum, (calls, replay)));
-            assert_exact(&ranks, &random_inputs::<f16>(3, 1 << replay, replay), Strategy::TwoShot);
+            assert_exact(
+                &ranks,
+                &random_inputs::<f16>(3, 1 << (replay % 14), replay),
+                Strategy::TwoShot,
+            );
         }
     }
 }

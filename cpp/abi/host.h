@@ -14,7 +14,8 @@ typedef struct trtar_host_pool trtar_host_pool;
 // Null if no kernel has that name.
 trtar_host_kernel trtar_host_find_kernel(const char* name);
 
-trtar_host_pool* trtar_host_pool_create(void);
+// A seed other than 0 turns on the chaos of host/chaos.h.
+trtar_host_pool* trtar_host_pool_create(uint64_t chaos_seed);
 void trtar_host_pool_destroy(trtar_host_pool* pool);
 
 // Returns when the kernel has ended, or false at once if its threads could not be started.

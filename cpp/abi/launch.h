@@ -46,10 +46,16 @@ typedef struct trtar_offer {
   uint64_t output;
 } trtar_offer;
 
-// What a rank tells each peer at the start of every call.
+// One vector access.
+typedef struct __attribute__((aligned(16))) trtar_pair {
+  uint64_t first;
+  uint64_t second;
+} trtar_pair;
+
+// What a rank tells each peer at the start of every call, stamped.
 typedef struct trtar_header {
-  trtar_signature signature;
-  trtar_offer offer;
+  trtar_pair signature;
+  trtar_pair offer;
 } trtar_header;
 
 // The head of a rank's workspace, zero at first.
@@ -122,3 +128,23 @@ typedef struct trtar_step_args {
   uint32_t layer;
   uint32_t rank;
 } trtar_step_args;
+
+enum { TRTAR_SOAK_FLOAT16 = 0, TRTAR_SOAK_BFLOAT16 = 1, TRTAR_SOAK_FLOAT32 = 2 };
+
+// A block's share of one call's tensors. With no output it is a guard, which must stay as it is.
+typedef struct trtar_soak_piece {
+  void* input;
+  const void* output;
+  uint32_t count;
+  uint16_t dtype;
+  uint16_t any_order;
+} trtar_soak_piece;
+
+typedef struct trtar_soak_args {
+  const trtar_soak_piece* pieces;
+  uint64_t* right;
+  uint32_t piece_count;
+  uint32_t seed;
+  uint32_t rank;
+  uint32_t world_size;
+} trtar_soak_args;

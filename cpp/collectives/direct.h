@@ -34,7 +34,7 @@ TRTAR_FN Offers gather_offers(Call& call, Addresses& addresses) {
   if (lane() == lanes() - 1) call.check_health();
   bool offered = call.healthy;
   call.each_peer_of_lane([&](uint32_t peer) {
-    const Header& header = header_at(call.control, call.number, peer);
+    const trtar_header& header = header_at(call.control, call.number, peer);
     Pair signature, offer;
     offered &= call.wait_for(peer, [&] {
       signature = stamped(call.number, load_system(&header.signature));

@@ -59,6 +59,14 @@ TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
   return false;
 }
 
+// The kernel behind an abort. It reaches the peers even if this rank is in no call, and stops its
+// replays even if they never stall.
+TRTAR_FN void spread_abort(const trtar_call_args& args) {
+  if (lane() != 0) return;
+  block_ticket() = load_system(&args.group.own->started);
+  check_in(args, args.group.rank);
+}
+
 // Follows who waits for whom, from `peer` to the ranks that wait for nobody and yet send nothing.
 TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
   uint32_t reached = 1 << peer, stalled = 0;

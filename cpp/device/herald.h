@@ -24,14 +24,8 @@ TRTAR_FN bool agrees(Pair theirs, const trtar_signature& ours) {
   return theirs.first == ours.words[0] && theirs.second == ours.words[1];
 }
 
-// A header as it crosses a link: two stores.
-struct Header {
-  Pair signature, offer;
-};
-static_assert(sizeof(Header) == sizeof(trtar_header));
-
-TRTAR_FN Header& header_at(trtar_control& receiver, uint64_t number, uint32_t sender) {
-  return reinterpret_cast<Header&>(receiver.headers[number % 2][sender]);
+TRTAR_FN trtar_header& header_at(trtar_control& receiver, uint64_t number, uint32_t sender) {
+  return receiver.headers[number % 2][sender];
 }
 
 // Whether headers go out was settled by the ticket, before any lane could find a mismatch. So a
@@ -40,7 +34,7 @@ template <typename Call>
 TRTAR_FN void herald(Call& call) {
   const trtar_call_args& args = call.args;
   call.each_peer_of_lane([&](uint32_t peer) {
-    Header* header = &header_at(*args.group.controls[peer], call.number, call.rank());
+    trtar_header* header = &header_at(*args.group.controls[peer], call.number, call.rank());
     const Pair signature = stamped(call.number, {args.signature.words[0], args.signature.words[1]});
     const Pair offer = stamped(call.number, {args.offers[peer].input, args.offers[peer].output});
     compute_now(header);
@@ -57,7 +51,7 @@ TRTAR_FN void herald(Call& call) {
   call.each_peer_of_lane([&](uint32_t peer) {
     Pair theirs;
     auto arrived = [&] {
-      const Header& header = header_at(call.control, call.number, peer);
+      const trtar_header& header = header_at(call.control, call.number, peer);
       return is_open(theirs = stamped(call.number, load_system(&header.signature)));
     };
     const bool early = arrived();

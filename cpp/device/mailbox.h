@@ -44,8 +44,9 @@ class Mailbox {
 
   // Runs `body(round)` for each round, of which there is at least one.
   //
-  // Round r + 2 reuses the bank of round r. A peer writes there only after it has received what
-  // this block sent in round r + 1, and the fence puts the clearing of round r before that.
+  // Round r + 2 reuses the bank of round r. A peer writes there only once what this block sent in
+  // round r + 1 has reached it, if only round the ring. The fence completes the clearing of round r
+  // before that is sent.
   template <typename Body>
   TRTAR_FN void each_round(Body body) {
     for (uint32_t round = 0;;) {

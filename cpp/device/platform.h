@@ -6,15 +6,15 @@
 
 #include <cstdint>
 
+#include "abi/launch.h"
+
 namespace trtar {
 
 struct alignas(16) Packet {
   uint32_t words[4];
 };
 
-struct alignas(16) Pair {
-  uint64_t first, second;
-};
+using Pair = trtar_pair;
 
 }  // namespace trtar
 
@@ -253,18 +253,23 @@ T& block_shared() {
   return *reinterpret_cast<T*>(host::current.state->shared + offset);
 }
 
-// ThreadSanitizer ignores fences, so here the accesses carry the ordering.
+// ThreadSanitizer ignores fences, so here the accesses carry the ordering. Under chaos a store is
+// held back, and only a fence orders it.
 template <typename Word>
 Word load_system(const Word* from) {
+  if (host::current.chaos) host::current.chaos->before_load(from);
   return __atomic_load_n(from, __ATOMIC_ACQUIRE);
 }
 
 template <typename Word>
 void store_system(Word* to, Word value) {
+  if (host::current.chaos) return host::current.chaos->store(to, value);
   __atomic_store_n(to, value, __ATOMIC_RELEASE);
 }
 
-inline void fence_system() {}
+inline void fence_system() {
+  if (host::current.chaos) host::current.chaos->flush();
+}
 
 // Word by word, which is all that PTX promises of a vector.
 inline Packet load_system(const Packet* from) {
@@ -329,7 +334,10 @@ inline uint64_t now_ns() {
 }
 
 // There are far more lanes than cores.
-inline void relax() { sched_yield(); }
+inline void relax() {
+  if (host::current.chaos) host::current.chaos->relax();
+  sched_yield();
+}
 
 inline void await_predecessor() {}
 inline void admit_successor() {}

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "host/chaos.h"
+
 namespace trtar::host {
 
 struct BlockState {
@@ -27,6 +29,7 @@ struct BlockState {
 struct Lane {
   uint32_t lane, lanes, block, blocks;
   BlockState* state;
+  Chaos* chaos;  // or null
 };
 
 inline thread_local Lane current;

@@ -3,15 +3,19 @@
 #include <deque>
 #include <mutex>
 #include <new>
+#include <random>
 #include <thread>
 
 #include "abi/host.h"
 #include "host/lane.h"
 
 using trtar::host::BlockState;
+using trtar::host::Chaos;
 using trtar::host::Lane;
 
 struct trtar_host_pool {
+  explicit trtar_host_pool(uint64_t chaos_seed) : chaotic_(chaos_seed), seeds_(chaos_seed) {}
+
   ~trtar_host_pool() {
     {
       std::lock_guard lock(mutex_);
@@ -25,13 +29,17 @@ struct trtar_host_pool {
 
   void run(trtar_host_kernel kernel, const void* args, uint32_t blocks, uint32_t lanes) {
     std::deque<BlockState> states(blocks);
+    std::deque<Chaos> chaos;
+    while (chaotic_ && chaos.size() < blocks) chaos.emplace_back(seeds_());
     std::unique_lock lock(mutex_);
     grow(blocks * lanes);
     kernel_ = kernel;
     args_ = args;
     busy_ = blocks * lanes;
     for (uint32_t i = 0; i < busy_; ++i) {
-      workers_[i].role = {i % lanes, lanes, i / lanes, blocks, &states[i / lanes]};
+      const uint32_t block = i / lanes;
+      workers_[i].role = {i % lanes, lanes,          block,
+                          blocks,    &states[block], chaotic_ ? &chaos[block] : nullptr};
       workers_[i].wake.notify_one();
     }
     done_.wait(lock, [&] { return busy_ == 0; });
@@ -59,13 +67,18 @@ struct trtar_host_pool {
       if (closing_) return;
       trtar::host::current = worker.role;
       lock.unlock();
+      Chaos* chaos = trtar::host::current.chaos;
+      if (chaos) chaos->begin();
       kernel_(args_);
+      if (chaos) chaos->flush();
       lock.lock();
       worker.role = {};
       if (--busy_ == 0) done_.notify_one();
     }
   }
 
+  const bool chaotic_;
+  std::mt19937_64 seeds_;
   std::mutex mutex_;
   std::condition_variable done_;
   std::deque<Worker> workers_;
@@ -75,8 +88,8 @@ struct trtar_host_pool {
   bool closing_ = false;
 };
 
-trtar_host_pool* trtar_host_pool_create() try {
-  return new trtar_host_pool;
+trtar_host_pool* trtar_host_pool_create(uint64_t chaos_seed) try {
+  return new trtar_host_pool(chaos_seed);
 } catch (const std::bad_alloc&) {
   return nullptr;
 }

@@ -11,7 +11,7 @@ unsafe extern "C" {
     pub fn trtar_host_find_kernel(name: *const ::std::os::raw::c_char) -> trtar_host_kernel;
 }
 unsafe extern "C" {
-    pub fn trtar_host_pool_create() -> *mut trtar_host_pool;
+    pub fn trtar_host_pool_create(chaos_seed: u64) -> *mut trtar_host_pool;
 }
 unsafe extern "C" {
     pub fn trtar_host_pool_destroy(pool: *mut trtar_host_pool);
@@ -69,15 +69,30 @@ const _: () = {
     ["Offset of field: trtar_offer::output"][::std::mem::offset_of!(trtar_offer, output) - 8usize];
 };
 #[repr(C)]
+#[repr(align(16))]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct trtar_pair {
+    pub first: u64,
+    pub second: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_pair"][::std::mem::size_of::<trtar_pair>() - 16usize];
+    ["Alignment of trtar_pair"][::std::mem::align_of::<trtar_pair>() - 16usize];
+    ["Offset of field: trtar_pair::first"][::std::mem::offset_of!(trtar_pair, first) - 0usize];
+    ["Offset of field: trtar_pair::second"][::std::mem::offset_of!(trtar_pair, second) - 8usize];
+};
+#[repr(C)]
+#[repr(align(16))]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct trtar_header {
-    pub signature: trtar_signature,
-    pub offer: trtar_offer,
+    pub signature: trtar_pair,
+    pub offer: trtar_pair,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
     ["Size of trtar_header"][::std::mem::size_of::<trtar_header>() - 32usize];
-    ["Alignment of trtar_header"][::std::mem::align_of::<trtar_header>() - 8usize];
+    ["Alignment of trtar_header"][::std::mem::align_of::<trtar_header>() - 16usize];
     ["Offset of field: trtar_header::signature"]
         [::std::mem::offset_of!(trtar_header, signature) - 0usize];
     ["Offset of field: trtar_header::offer"][::std::mem::offset_of!(trtar_header, offer) - 16usize];
@@ -291,22 +306,95 @@ impl Default for trtar_step_args {
         }
     }
 }
-pub const TRTAR_TRT_FLOAT32: _bindgen_ty_3 = 0;
-pub const TRTAR_TRT_FLOAT16: _bindgen_ty_3 = 1;
-pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_3 = 7;
+pub const TRTAR_SOAK_FLOAT16: _bindgen_ty_3 = 0;
+pub const TRTAR_SOAK_BFLOAT16: _bindgen_ty_3 = 1;
+pub const TRTAR_SOAK_FLOAT32: _bindgen_ty_3 = 2;
 pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
-pub const TRTAR_FIELD_INT8: _bindgen_ty_4 = 3;
-pub const TRTAR_FIELD_INT16: _bindgen_ty_4 = 4;
-pub const TRTAR_FIELD_INT32: _bindgen_ty_4 = 5;
-pub const TRTAR_FIELD_CHAR: _bindgen_ty_4 = 6;
-pub const TRTAR_FIELD_BYTES: _bindgen_ty_4 = 8;
-pub const TRTAR_FIELD_INT64: _bindgen_ty_4 = 10;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_soak_piece {
+    pub input: *mut ::std::os::raw::c_void,
+    pub output: *const ::std::os::raw::c_void,
+    pub count: u32,
+    pub dtype: u16,
+    pub any_order: u16,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_soak_piece"][::std::mem::size_of::<trtar_soak_piece>() - 24usize];
+    ["Alignment of trtar_soak_piece"][::std::mem::align_of::<trtar_soak_piece>() - 8usize];
+    ["Offset of field: trtar_soak_piece::input"]
+        [::std::mem::offset_of!(trtar_soak_piece, input) - 0usize];
+    ["Offset of field: trtar_soak_piece::output"]
+        [::std::mem::offset_of!(trtar_soak_piece, output) - 8usize];
+    ["Offset of field: trtar_soak_piece::count"]
+        [::std::mem::offset_of!(trtar_soak_piece, count) - 16usize];
+    ["Offset of field: trtar_soak_piece::dtype"]
+        [::std::mem::offset_of!(trtar_soak_piece, dtype) - 20usize];
+    ["Offset of field: trtar_soak_piece::any_order"]
+        [::std::mem::offset_of!(trtar_soak_piece, any_order) - 22usize];
+};
+impl Default for trtar_soak_piece {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_soak_args {
+    pub pieces: *const trtar_soak_piece,
+    pub right: *mut u64,
+    pub piece_count: u32,
+    pub seed: u32,
+    pub rank: u32,
+    pub world_size: u32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_soak_args"][::std::mem::size_of::<trtar_soak_args>() - 32usize];
+    ["Alignment of trtar_soak_args"][::std::mem::align_of::<trtar_soak_args>() - 8usize];
+    ["Offset of field: trtar_soak_args::pieces"]
+        [::std::mem::offset_of!(trtar_soak_args, pieces) - 0usize];
+    ["Offset of field: trtar_soak_args::right"]
+        [::std::mem::offset_of!(trtar_soak_args, right) - 8usize];
+    ["Offset of field: trtar_soak_args::piece_count"]
+        [::std::mem::offset_of!(trtar_soak_args, piece_count) - 16usize];
+    ["Offset of field: trtar_soak_args::seed"]
+        [::std::mem::offset_of!(trtar_soak_args, seed) - 20usize];
+    ["Offset of field: trtar_soak_args::rank"]
+        [::std::mem::offset_of!(trtar_soak_args, rank) - 24usize];
+    ["Offset of field: trtar_soak_args::world_size"]
+        [::std::mem::offset_of!(trtar_soak_args, world_size) - 28usize];
+};
+impl Default for trtar_soak_args {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const TRTAR_TRT_FLOAT32: _bindgen_ty_4 = 0;
+pub const TRTAR_TRT_FLOAT16: _bindgen_ty_4 = 1;
+pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_4 = 7;
 pub type _bindgen_ty_4 = ::std::os::raw::c_uint;
-pub const TRTAR_LOG_ERROR: _bindgen_ty_5 = 1;
-pub const TRTAR_LOG_WARNING: _bindgen_ty_5 = 2;
-pub const TRTAR_LOG_INFO: _bindgen_ty_5 = 3;
-pub const TRTAR_LOG_VERBOSE: _bindgen_ty_5 = 4;
+pub const TRTAR_FIELD_INT8: _bindgen_ty_5 = 3;
+pub const TRTAR_FIELD_INT16: _bindgen_ty_5 = 4;
+pub const TRTAR_FIELD_INT32: _bindgen_ty_5 = 5;
+pub const TRTAR_FIELD_CHAR: _bindgen_ty_5 = 6;
+pub const TRTAR_FIELD_BYTES: _bindgen_ty_5 = 8;
+pub const TRTAR_FIELD_INT64: _bindgen_ty_5 = 10;
 pub type _bindgen_ty_5 = ::std::os::raw::c_uint;
+pub const TRTAR_LOG_ERROR: _bindgen_ty_6 = 1;
+pub const TRTAR_LOG_WARNING: _bindgen_ty_6 = 2;
+pub const TRTAR_LOG_INFO: _bindgen_ty_6 = 3;
+pub const TRTAR_LOG_VERBOSE: _bindgen_ty_6 = 4;
+pub type _bindgen_ty_6 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_field {

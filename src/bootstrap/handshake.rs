@@ -5,6 +5,7 @@
 //! a silent stranger delays nobody.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Instant;
@@ -18,9 +19,13 @@ use crate::error::{Error, Result, bail, error, name_ranks};
 const GREETING_BYTES: usize = 2 + 16;
 const MAX_PENDING: usize = 64;
 
-/// A socket for every rank but the member's own.
-pub(super) fn connect_all(member: &Member, limit: &Limit) -> Result<Vec<Option<UnixStream>>> {
-    let Member { rank, world_size, .. } = *member;
+/// Gives `links` a socket for every rank but the member's own. On failure it holds those that came.
+pub(super) fn connect_all(
+    member: &Member,
+    limit: &Limit,
+    links: &mut [Option<UnixStream>],
+) -> Result<()> {
+    let rank = member.rank;
     let listener = listen(member).map_err(|cause| match cause.kind() {
         ErrorKind::AddrInUse => {
             error!(
@@ -30,7 +35,6 @@ pub(super) fn connect_all(member: &Member, limit: &Limit) -> Result<Vec<Option<U
         }
         _ => error!(System, "cannot listen for the other ranks: {cause}"),
     })?;
-    let mut links: Vec<_> = (0..world_size).map(|_| None).collect();
     let mut pending: Vec<Handshake> = Vec::new();
     let start = Instant::now();
     loop {
@@ -56,7 +60,7 @@ pub(super) fn connect_all(member: &Member, limit: &Limit) -> Result<Vec<Option<U
         }
         let missing: Vec<_> = member.peers().filter(|&peer| links[peer].is_none()).collect();
         if missing.is_empty() {
-            return Ok(links);
+            return Ok(());
         }
         if !limit.pause(start)? {
             return Err(absent(missing, limit));
@@ -87,6 +91,18 @@ pub(super) fn address(member: &Member, rank: usize) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("trt-allreduce/{user}/{}/{rank}", &group[..32]))
 }
 
+/// The user at the other end. rustix's call fails for one in another PID namespace, whose id is 0.
+fn owner_of(socket: &UnixStream) -> Option<libc::uid_t> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
+    let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+    // SAFETY: the size is the buffer's.
+    let status = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut peer).cast(), &mut size)
+    };
+    (status == 0).then_some(peer.uid)
+}
+
 struct Handshake {
     socket: UnixStream,
     dialled: Option<usize>,
@@ -98,8 +114,7 @@ struct Handshake {
 
 impl Handshake {
     fn begin(member: &Member, mut socket: UnixStream, dialled: Option<usize>) -> Option<Self> {
-        let owner = rustix::net::sockopt::socket_peercred(&socket).ok()?.uid;
-        if owner != rustix::process::geteuid() {
+        if owner_of(&socket)? != rustix::process::geteuid().as_raw() {
             return None;
         }
         let mut greeting: [u8; GREETING_BYTES] = random().ok()?;
@@ -144,4 +159,27 @@ fn check(member: &Member, (rank, world_size): (usize, usize)) -> Result<usize> {
         );
     }
     Ok(rank)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::UniqueId;
+    use crate::common::fuzz::{damaged, for_any};
+
+    #[test]
+    fn no_fuzzed_greeting_is_admitted() {
+        let member = Member::new(UniqueId::new().unwrap(), 0, 2).unwrap();
+        let plausible = [[1, 2].as_slice(), &[0; 48]].concat();
+        for_any(5000, damaged(&plausible), |bytes| {
+            let (ours, mut theirs) = UnixStream::pair().unwrap();
+            theirs.write_all(&bytes).unwrap();
+            let outcome = Handshake::begin(&member, ours, None).unwrap().advance(&member);
+            assert!(if bytes.len() < plausible.len() {
+                outcome.is_ok_and(|peer| peer.is_none())
+            } else {
+                outcome.is_err()
+            });
+        });
+    }
 }

@@ -92,6 +92,7 @@ impl fmt::Debug for UniqueId {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::common::fuzz::{damaged, for_any};
 
     #[test]
     fn survives_bytes_and_text_but_not_damage() {
@@ -101,5 +102,15 @@ mod tests {
         assert_eq!(id.to_string().parse(), Ok(id));
         assert!(UniqueId::from_bytes(&id.to_bytes()[..127]).is_err());
         assert!(UniqueId::from_bytes(&[0; UniqueId::BYTES]).is_err());
+    }
+
+    #[test]
+    fn fuzzed_text_is_refused_or_names_its_own_secret() {
+        for_any(20_000, damaged(UniqueId([7; 32]).to_string().as_bytes()), |bytes| {
+            let text = String::from_utf8_lossy(&bytes);
+            if let Ok(id) = text.parse::<UniqueId>() {
+                assert!(text.to_lowercase().contains(&hex::encode(id.0)));
+            }
+        });
     }
 }

@@ -19,24 +19,34 @@ use crate::error::{Error, Result, bail, error, name_ranks};
 const MAX_MESSAGE_BYTES: usize = 32 << 10;
 /// How often a wait looks at its deadline and its abort flag.
 const POLL: Duration = Duration::from_millis(20);
+/// A rank that waits for the silent one is a step behind, and silent too. This is its time to say so.
+const HEARING: Duration = Duration::from_millis(250);
 
 pub(crate) struct Mesh {
     member: Member,
     limit: Limit,
     links: Vec<Option<Link>>,
+    /// Once an answer has been given up on, it could be taken for the next.
+    out_of_step: Option<Error>,
 }
 
 impl Mesh {
     pub fn join(member: Member, limit: Limit) -> Result<Self> {
-        let sockets = handshake::connect_all(&member, &limit)?;
+        let mut sockets: Vec<_> = (0..member.world_size).map(|_| None).collect();
+        let connected = handshake::connect_all(&member, &limit, &mut sockets);
         let links = sockets.into_iter().map(|socket| socket.map(Link::new).transpose());
         let links = links.collect::<io::Result<_>>();
         let links = links.map_err(|cause| error!(System, "cannot set up a socket: {cause}"))?;
-        Ok(Self { member, limit, links })
+        let mut mesh = Self { member, limit, links, out_of_step: None };
+        connected.inspect_err(|error| mesh.report(error)).map(|()| mesh)
     }
 
     pub fn member(&self) -> &Member {
         &self.member
+    }
+
+    pub fn is_out_of_step(&self) -> bool {
+        self.out_of_step.is_some()
     }
 
     /// Every rank's value, in rank order. If any rank brings an error, all get one, and stay in
@@ -45,14 +55,18 @@ impl Mesh {
     where
         T: Serialize + DeserializeOwned,
     {
+        self.out_of_step.clone().map_or(Ok(()), Err)?;
         self.broadcast(&own)?;
         let mut answers: Vec<_> = self.links.iter().map(|_| None).collect();
         answers[self.member.rank] = Some(own);
-        let heard = self.receive_all(step, &mut answers).inspect_err(|error| self.report(error));
+        let heard = self.receive_all(step, &mut answers);
         // A rank's own word of its failure says more than the silence that may follow.
         let own = answers[self.member.rank].as_ref().and_then(|own| own.as_ref().err()).cloned();
-        let values = own.map_or_else(|| answers.into_iter().flatten().collect(), Err)?;
-        heard.map(|()| values)
+        let values = own.map_or_else(|| answers.into_iter().flatten().collect(), Err);
+        let Err(unheard) = heard else { return values };
+        let error = values.err().unwrap_or(unheard);
+        self.report(&error);
+        Err(self.out_of_step.insert(error).clone())
     }
 
     /// Tells the peers why this rank stops, so that they do not blame it for leaving.
@@ -87,7 +101,8 @@ impl Mesh {
             if silent.is_empty() {
                 return Ok(());
             }
-            if self.limit.expired(start)? {
+            let hearing = if silent.len() > 1 { HEARING } else { Duration::ZERO };
+            if self.limit.expired(start + hearing)? {
                 let (ranks, waited) = (name_ranks(silent), self.limit.timeout);
                 bail!(Timeout, "{ranks} did not answer within {waited:?} while {step}");
             }
@@ -175,10 +190,11 @@ mod tests {
     use std::thread;
 
     use super::*;
+    use crate::common::fuzz::{damaged, for_any};
     use crate::{ErrorKind, UniqueId};
 
     fn join(id: UniqueId, rank: usize, world_size: usize, seconds: f64) -> Result<Mesh> {
-        let limit = Limit { timeout: Duration::from_secs_f64(seconds), abort: None };
+        let limit = Limit { timeout: Duration::from_secs_f64(seconds), aborts: Vec::new() };
         Mesh::join(Member::new(id, rank, world_size)?, limit)
     }
 
@@ -252,6 +268,66 @@ mod tests {
                 join(id, rank, 2, 30.0).unwrap().all_gather("testing", Ok(rank)).unwrap(),
                 [0, 1]
             );
+        });
+    }
+
+    /// Rank 0 hears these bytes from rank 1, which then leaves.
+    fn hear(bytes: &[u8]) -> Result<Vec<(String, usize)>> {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(bytes).unwrap();
+        theirs.shutdown(Shutdown::Write).unwrap();
+        let mut mesh = Mesh {
+            member: Member::new(UniqueId::new()?, 0, 2)?,
+            limit: Limit { timeout: Duration::from_secs(30), aborts: Vec::new() },
+            links: vec![None, Some(Link::new(ours).unwrap())],
+            out_of_step: None,
+        };
+        mesh.all_gather("testing", Ok((String::new(), 0)))
+    }
+
+    #[test]
+    fn fuzzed_messages_are_read_or_blamed_on_their_sender() {
+        let failure = b"{\"Err\":{\"kind\":\"System\",\"message\":\"no\"}}\n";
+        for valid in [b"{\"Ok\":[\"card\",4096]}\n".as_slice(), failure] {
+            for_any(5000, damaged(valid), |bytes| match hear(&bytes) {
+                Ok(values) => assert_eq!(values.len(), 2),
+                Err(error) => assert!(error.to_string().starts_with("rank 1 "), "{error}"),
+            });
+        }
+    }
+
+    #[test]
+    fn an_overlong_message_is_refused() {
+        let message = |bytes| format!("{{\"Ok\":[\"{}\",1]}}\n", "x".repeat(bytes));
+        assert!(hear(message(MAX_MESSAGE_BYTES - 20).as_bytes()).is_ok());
+        assert_eq!(
+            hear(message(2 * MAX_MESSAGE_BYTES).as_bytes()).unwrap_err().kind(),
+            ErrorKind::Mismatch
+        );
+    }
+
+    /// Rank 1 has met rank 0, and never rank 2.
+    #[test]
+    fn a_rank_stalled_by_the_silent_one_is_not_blamed() {
+        on_ranks(2, |id, rank| {
+            let limit =
+                |seconds| Limit { timeout: Duration::from_secs(seconds), aborts: Vec::new() };
+            let member = |rank| Member::new(id, rank, 3).unwrap();
+            if rank == 0 {
+                let error = Mesh::join(member(0), limit(3))
+                    .unwrap()
+                    .all_gather("testing", Ok(()))
+                    .unwrap_err();
+                assert!(
+                    error.to_string().starts_with("rank 2 failed: rank 1 did not join"),
+                    "{error}"
+                );
+                return None;
+            }
+            let mut links = [None, None, UnixStream::pair().ok().map(|pair| pair.0)];
+            handshake::connect_all(&member(1), &limit(30), &mut links).unwrap();
+            assert!(Mesh::join(member(2), limit(1)).is_err());
+            Some(links)
         });
     }
 }

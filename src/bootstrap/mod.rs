@@ -15,7 +15,7 @@ mod mpi;
 pub use id::UniqueId;
 pub(crate) use id::random;
 pub(crate) use launcher::{Launcher, variables};
-pub(crate) use limit::Limit;
+pub(crate) use limit::{Limit, watching};
 pub(crate) use member::Member;
 pub(crate) use mesh::Mesh;
 #[cfg(feature = "mpi")]

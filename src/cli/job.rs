@@ -39,14 +39,31 @@ pub(super) struct JobArgs {
     #[arg(long, conflicts_with = "in_process")]
     mpi: bool,
     /// The deadline of any one wait for a peer [default: TRTAR_TIMEOUT, else 60]
-    #[arg(long, value_name = "SECONDS", value_parser = parse_timeout)]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     timeout: Option<Duration>,
     /// Print one JSON object a measurement, and notes on stderr
     #[arg(long, help_heading = None)]
-    json: bool,
+    pub json: bool,
 }
 
-fn parse_timeout(text: &str) -> Result<Duration> {
+impl JobArgs {
+    pub fn check(&self) -> Result<()> {
+        self.ranks.map(Member::check_world_size).transpose()?;
+        if self.mpi && !cfg!(feature = "mpi") {
+            bail!(
+                InvalidArgument,
+                "this build has no MPI: drop --mpi, or build with `--features mpi`"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn needs_gpu(&self) -> bool {
+        self.device == DeviceChoice::Cuda
+    }
+}
+
+pub(super) fn parse_seconds(text: &str) -> Result<Duration> {
     timeout_from_seconds(
         text.parse().map_err(|_| error!(InvalidArgument, "not a number of seconds"))?,
     )
@@ -68,13 +85,7 @@ pub(super) struct Job {
 
 impl Job {
     pub fn new(args: &JobArgs) -> Result<Self> {
-        args.ranks.map(Member::check_world_size).transpose()?;
-        if args.mpi && !cfg!(feature = "mpi") {
-            bail!(
-                InvalidArgument,
-                "this build has no MPI: drop --mpi, or build with `--features mpi`"
-            );
-        }
+        args.check()?;
         let launcher = if args.in_process { None } else { Launcher::detect()? };
         if let (Some(Launcher { name, member }), Some(ranks)) = (&launcher, args.ranks)
             && member.world_size != ranks

@@ -2,9 +2,12 @@
 
 mod bench;
 mod chain;
+mod doctor;
 mod job;
 mod output;
 mod rank;
+mod size;
+mod soak;
 mod spawn;
 mod timing;
 mod tune;
@@ -26,6 +29,10 @@ enum Command {
     Bench(bench::Collective),
     /// Measure this node, and save the thresholds that `auto` then uses
     Tune(tune::Args),
+    /// Check the driver, the GPUs, their links and TensorRT, and try a short all-reduce
+    Doctor(job::JobArgs),
+    /// Run random calls for as long as you like, and verify every one on the device
+    Soak(soak::Args),
 }
 
 /// How a run ended. The values are the exit codes.
@@ -51,6 +58,8 @@ pub fn main() -> ExitCode {
         Command::Chain(args) => chain::run(&args),
         Command::Bench(bench::Collective::AllReduce(args)) => bench::run(&args),
         Command::Tune(args) => tune::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Soak(args) => soak::run(&args),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| Outcome::report(&error)) as u8)
 }

@@ -1,15 +1,15 @@
 //! What a command has on each rank: a communicator, a stream, a side channel and a voice.
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::output;
-use crate::bootstrap::{Limit, Member, Mesh};
+use crate::bootstrap::{Limit, Member, Mesh, watching};
 use crate::device::Memory;
 use crate::error::{Error, Result};
 use crate::workspace::Sharing;
@@ -43,7 +43,7 @@ impl Rank {
         setting: Setting,
     ) -> Result<Self> {
         let timeout = setting.options.timeout.saturating_add(HOST_WORK);
-        let limit = Limit { timeout, abort: Some(setting.stop.clone()) };
+        let limit = Limit { timeout, aborts: vec![setting.stop.clone()] };
         let mesh = Mesh::join(member.in_group("the command's side channel"), limit)?;
         Ok(Self { comm, stream, setting, mesh })
     }
@@ -53,19 +53,12 @@ impl Rank {
         self.introduce();
         let (comm, stop) = (self.comm.clone(), self.setting.stop.clone());
         let device = comm.device().clone();
-        let outcome = std::thread::scope(|scope| {
-            let (_running, ended) = mpsc::channel::<()>();
-            scope.spawn(move || {
-                while ended.recv_timeout(Duration::from_millis(50))
-                    == Err(mpsc::RecvTimeoutError::Timeout)
-                {
-                    if stop.load(Ordering::Relaxed) {
-                        comm.abort();
-                    }
-                }
-            });
-            device.while_current(|| body(&mut self))
-        });
+        let abort_on_signal = || {
+            if stop.load(Ordering::Relaxed) {
+                comm.abort();
+            }
+        };
+        let outcome = watching(abort_on_signal, || device.while_current(|| body(&mut self)));
         outcome.inspect_err(|error| {
             self.mesh.report(error);
             self.comm.abort();

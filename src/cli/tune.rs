@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::Outcome;
-use super::bench::{Size, Tensors};
+use super::bench::Tensors;
 use super::job::{Job, JobArgs};
 use super::rank::Rank;
+use super::size::Size;
 use super::timing::{self, Repeats};
 use crate::comm::read_table;
 use crate::error::{Result, bail, error};

@@ -1,6 +1,6 @@
 //! The ways to make a communicator. Each is collective: it returns once all ranks have joined.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::options::Options;
 use super::status::Report;
@@ -10,6 +10,21 @@ use crate::bootstrap::{Launcher, Member, Mesh, UniqueId};
 use crate::device::Device;
 use crate::error::{Result, catch_panic, error};
 use crate::workspace::Workspace;
+
+/// Two builds between releases may share a number and yet not a protocol.
+pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
+    let protocol = concat!(
+        env!("TRTAR_KERNELS_DIGEST"),
+        include_str!("../layout.rs"),
+        include_str!("../select/schedule.rs"),
+        include_str!("../select/thresholds.rs")
+    );
+    format!(
+        "{} (protocol {:.8})",
+        env!("CARGO_PKG_VERSION"),
+        blake3::hash(protocol.as_bytes()).to_hex()
+    )
+});
 
 impl Communicator {
     /// Joins the group of those who hold `id`, from any thread or process of this node.
@@ -76,8 +91,13 @@ impl Communicator {
     }
 
     fn set_up(device: &Device, member: Member, options: &Options) -> Result<Self> {
-        let mesh = Mesh::join(member, options.limit()?)?;
-        let terms = vec![("option allow_inexact".into(), options.allow_inexact.to_string())];
+        let (mut limit, aborted) = (options.limit()?, Arc::default());
+        limit.aborts.push(Arc::clone(&aborted));
+        let mesh = Mesh::join(member, limit)?;
+        let terms = vec![
+            ("library version".into(), VERSION.clone()),
+            ("option allow_inexact".into(), options.allow_inexact.to_string()),
+        ];
         let workspace = Workspace::create(device, mesh, options.workspace_bytes, terms)?;
         let link = workspace.link()?;
         let table = options.tuning_table.as_deref().filter(|_| member.rank == 0);
@@ -93,6 +113,7 @@ impl Communicator {
             thresholds,
             // SAFETY: the view and the workspace live and die together.
             report: unsafe { Report::new(workspace.report()) },
+            aborted,
             failure_was_seen: false.into(),
             workspace,
         }));

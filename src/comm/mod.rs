@@ -16,17 +16,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) use self::binding::bound_to;
 pub use self::call::AllReduce;
+pub(crate) use self::create::VERSION;
 pub(crate) use self::options::timeout_from_seconds;
 pub use self::options::{DEFAULT_GROUP, Options};
 pub use self::registered::CallCounts;
-use self::status::Report;
+use self::status::{NO_CALL, Report};
 pub(crate) use self::tuning::read_table;
 use crate::abi::{trtar_call_args, trtar_group};
 use crate::device::{Buffer, Device, Kernel, RawStream, Stream};
 use crate::dtype::Element;
 use crate::error::{Error, Result, bail};
 use crate::layout::PACKET_BYTES;
-use crate::select::{self, Fabric, Link, Thresholds};
+use crate::select::{self, Fabric, Grid, Link, Thresholds};
 use crate::strategy::Strategy;
 use crate::workspace::{Sharing, Workspace};
 
@@ -44,6 +45,8 @@ struct Inner {
     link: Link,
     thresholds: Thresholds,
     report: Report,
+    /// Ends the waits on the host.
+    aborted: Arc<AtomicBool>,
     failure_was_seen: AtomicBool,
     workspace: Workspace,
 }
@@ -197,10 +200,23 @@ impl Communicator {
         })
     }
 
-    /// Fails the group from any thread: calls that wait for a peer end, and new ones are refused.
+    /// Fails the group from any thread: waits for a peer end, and new calls are refused. The peers'
+    /// calls fail too, without waiting for their deadline.
     pub fn abort(&self) {
-        self.0.report.request_abort();
-        self.0.failure_was_seen.store(true, Ordering::Relaxed);
+        let Inner { group, report, aborted, failure_was_seen, workspace, .. } = &*self.0;
+        report.request_abort();
+        failure_was_seen.store(true, Ordering::Relaxed);
+        if aborted.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let args = trtar_call_args { signature: NO_CALL, group: *group, ..Default::default() };
+        let stream = workspace.side_stream().raw();
+        // SAFETY: it touches only the workspace, which waits for the device when dropped.
+        let spread =
+            unsafe { self.device().launch(Kernel::SpreadAbort, Grid::SMALLEST, &args, stream) };
+        if let Err(error) = spread {
+            tracing::debug!("the peers will learn of the abort only at their deadline: {error}");
+        }
     }
 
     pub(crate) fn link(&self) -> Link {

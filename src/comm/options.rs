@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::tuning::default_table_path;
 use crate::bootstrap::Limit;
+use crate::environment::variable;
 use crate::error::{Result, bail, error};
 
 /// The group that a plugin looks for unless told otherwise.
@@ -66,7 +67,7 @@ impl Options {
         if self.timeout.is_zero() {
             bail!(InvalidArgument, "the timeout must be more than zero");
         }
-        Ok(Limit { timeout: self.timeout, abort: self.abort_setup.clone() })
+        Ok(Limit { timeout: self.timeout, aborts: self.abort_setup.iter().cloned().collect() })
     }
 }
 
@@ -78,12 +79,4 @@ pub(crate) fn timeout_from_seconds(seconds: f64) -> Result<Duration> {
             "a timeout of {seconds} is not a positive, finite number of seconds"
         )
     })
-}
-
-fn variable<T: std::str::FromStr>(name: &str) -> Result<Option<T>> {
-    let text = std::env::var(name).ok().filter(|text| !text.is_empty());
-    let parse = |text: String| {
-        text.trim().parse().map_err(|_| error!(InvalidArgument, "{name}={text:?} is not a number"))
-    };
-    text.map(parse).transpose()
 }

@@ -4,8 +4,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use super::call::AllReduce;
-use crate::abi::{self, trtar_report};
+use crate::abi::{self, trtar_report, trtar_signature};
 use crate::error::{Error, error, name_ranks};
+
+/// The signature of the kernel that spreads an abort.
+pub(super) const NO_CALL: trtar_signature = trtar_signature { words: [u64::MAX; 2] };
 
 /// A view of a workspace's report.
 pub(super) struct Report(*mut trtar_report);
@@ -40,16 +43,14 @@ impl Report {
         let (call, culprits, ours, theirs) =
             unsafe { ((*self.0).call, (*self.0).culprits, (*self.0).ours, (*self.0).theirs) };
         let culprits = name_ranks((0..u32::BITS as usize).filter(|rank| culprits >> rank & 1 != 0));
-        let Some(ours) = AllReduce::from_signature(&ours) else {
-            return Some(error!(Internal, "call {call} left a damaged report"));
-        };
+        let ours = AllReduce::from_signature(&ours);
         let cause = match fault {
             abi::TRTAR_FAULT_TIMEOUT => error!(
                 Timeout,
                 "{culprits} stayed silent for {timeout:?}: it has died, is stuck, or never made this call"
             ),
-            abi::TRTAR_FAULT_MISMATCH => match AllReduce::from_signature(&theirs) {
-                Some(theirs) => {
+            abi::TRTAR_FAULT_MISMATCH => match ours.zip(AllReduce::from_signature(&theirs)) {
+                Some((ours, theirs)) => {
                     let what = ours.differences(&theirs).join(" and the ");
                     error!(Mismatch, "ranks disagree on the {what}: {culprits} called {theirs}")
                 }
@@ -65,6 +66,9 @@ impl Report {
             ),
             _ => error!(Internal, "unknown fault {fault}"),
         };
-        Some(cause.context(format!("call {call} ({ours}) failed on rank {rank}")))
+        Some(match ours {
+            Some(ours) => cause.context(format!("call {call} ({ours}) failed on rank {rank}")),
+            None => cause,
+        })
     }
 }

@@ -87,6 +87,8 @@ pub(super) trait Backend: Any + Send + Sync {
     fn info(&self) -> &DeviceInfo;
     fn link_to(&self, peer: &DeviceInfo) -> Result<Link>;
 
+    /// On a GPU, by every process.
+    fn used_bytes(&self) -> Result<usize>;
     fn allocate(&self, bytes: usize) -> Result<usize>;
     fn allocate_pinned(&self, bytes: usize) -> Result<usize>;
     fn export(&self, address: usize) -> Result<Vec<u8>>;

@@ -7,6 +7,7 @@ use super::backend::{Backend, DeviceInfo, DeviceKind, RawStream};
 use super::cuda::{self, Cuda};
 use super::host::Host;
 use super::kernel::Kernel;
+use crate::environment::variable;
 use crate::error::Result;
 use crate::select::{Grid, Link};
 
@@ -33,8 +34,16 @@ impl Device {
     }
 
     /// A host device. Each rank needs its own, as each has one default stream.
+    ///
+    /// `TRTAR_HOST_CHAOS`, if set, is a seed for [`host_with_chaos`](Self::host_with_chaos).
     pub fn host() -> Result<Self> {
-        Ok(Self(Arc::new(Host::new()?)))
+        Self::host_with_chaos(variable("TRTAR_HOST_CHAOS")?.unwrap_or(0))
+    }
+
+    /// A host device that delays blocks, and tears and reorders their stores, as the seed has it.
+    /// Seed 0 does none of that.
+    pub fn host_with_chaos(seed: u64) -> Result<Self> {
+        Ok(Self(Arc::new(Host::new(seed)?)))
     }
 
     /// GPU or host.
@@ -49,6 +58,19 @@ impl Device {
 
     pub(crate) fn info(&self) -> &DeviceInfo {
         self.0.info()
+    }
+
+    /// For a kernel that waits for nobody, and loops over so many items.
+    pub(crate) fn plain_grid(&self, items: usize) -> Grid {
+        let DeviceInfo { kind, max_lanes, resident_lanes, .. } = *self.info();
+        let lanes = max_lanes.min(128);
+        let most = if kind == DeviceKind::Host { 1 } else { resident_lanes / lanes };
+        let blocks = items.div_ceil(lanes as usize).clamp(1, most as usize) as u32;
+        Grid { blocks, lanes, dependent: false }
+    }
+
+    pub(crate) fn used_bytes(&self) -> Result<usize> {
+        self.0.used_bytes()
     }
 
     pub(crate) fn link_to(&self, peer: &DeviceInfo) -> Result<Link> {

@@ -15,13 +15,17 @@ pub(crate) enum Kernel {
         ranks: Option<u32>,
     },
     ChainStep(DType),
+    SoakFill,
+    SoakCheck,
+    SpreadAbort,
     Probe,
     Empty,
 }
 
 impl Kernel {
     pub fn all() -> Vec<Self> {
-        let mut all = vec![Self::Probe, Self::Empty];
+        let mut all =
+            vec![Self::SoakFill, Self::SoakCheck, Self::SpreadAbort, Self::Probe, Self::Empty];
         for &dtype in DType::ALL {
             all.push(Self::ChainStep(dtype));
             for ranks in (2..=TRTAR_MAX_RANKS).map(Some).chain([None]) {
@@ -41,6 +45,9 @@ impl Kernel {
                 format!("{algorithm:?}_{dtype}_{}", ranks.unwrap_or(0)).to_lowercase()
             }
             Self::ChainStep(dtype) => format!("chain_step_{dtype}"),
+            Self::SoakFill => "soak_fill".into(),
+            Self::SoakCheck => "soak_check".into(),
+            Self::SpreadAbort => "spread_abort".into(),
             Self::Probe => "probe".into(),
             Self::Empty => "empty".into(),
         };

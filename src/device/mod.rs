@@ -5,14 +5,18 @@ mod cuda;
 mod handle;
 mod host;
 mod kernel;
+#[cfg(test)]
+mod meddler;
 mod memory;
 mod stream;
 
 pub(crate) use backend::DeviceInfo;
 pub use backend::{DeviceKind, RawStream};
-pub(crate) use cuda::poison_in_current_context;
+pub(crate) use cuda::{describe_gpu, driver_version, link_between, poison_in_current_context};
 pub use handle::Device;
 pub(crate) use kernel::Kernel;
+#[cfg(test)]
+pub(crate) use meddler::{Meddler, Step};
 pub use memory::Buffer;
 pub(crate) use memory::Memory;
 pub(crate) use stream::Timer;

@@ -104,11 +104,12 @@ impl fmt::Display for AllReduceLayer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::common::fuzz::{damaged, for_any};
 
     const FORMAT_1: &[u8] = b"TRAR\x01\x03\x04\x03\x07\x01\x00\x00moe";
 
     fn create(fields: &[trtar_field]) -> Result<AllReduceLayer> {
-        // SAFETY: the tests' fields point at constants.
+        // SAFETY: the tests' fields point at enough live memory.
         let fields =
             unsafe { Fields::read(fields.as_ptr(), fields.len() as i32, AllReduceLayer::FIELDS) };
         AllReduceLayer::from_fields(&fields?)
@@ -174,5 +175,37 @@ mod tests {
             let message = create(&fields).unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");
         }
+    }
+
+    #[test]
+    fn fuzzed_forms_are_refused_or_written_back_alike() {
+        for_any(50_000, damaged(FORMAT_1), |bytes| {
+            if let Ok(layer) = AllReduceLayer::from_bytes(&bytes) {
+                assert_eq!(layer.to_bytes(), bytes);
+            }
+        });
+    }
+
+    #[test]
+    fn fuzzed_fields_are_refused_or_survive_saving() {
+        use proptest::prelude::{any, prop, prop_oneof};
+        let name =
+            prop::sample::select(vec![c"strategy", c"group", c"world_size", c"tag", c"", c"\xff"]);
+        let length = prop_oneof![4 => 1..=1, 4 => 0..8, 1 => 120..140, 1 => any::<i32>()];
+        let data =
+            prop::option::weighted(0.9, prop_oneof![damaged(b"ring\0"), damaged(&[4, 0, 0, 0])]);
+        let fields = prop::collection::vec((name, -1..12, length, data), 0..4);
+        for_any(50_000, fields, |mut fields| {
+            let raw = |(name, type_, length, data): &mut (&CStr, i32, i32, Option<Vec<u8>>)| {
+                // Room for the most that may be read. A wilder length must be refused unread.
+                data.iter_mut().for_each(|data| data.resize(128 * 8, 0));
+                let data = data.as_ref().map_or(std::ptr::null(), |data| data.as_ptr().cast());
+                trtar_field { name: name.as_ptr(), data, type_: *type_, length: *length }
+            };
+            match create(&fields.iter_mut().map(raw).collect::<Vec<_>>()) {
+                Ok(layer) => assert_eq!(AllReduceLayer::from_bytes(&layer.to_bytes()), Ok(layer)),
+                Err(error) => assert_eq!(error.kind(), crate::ErrorKind::InvalidArgument),
+            }
+        });
     }
 }

@@ -33,6 +33,10 @@ pub(crate) struct Grid {
     pub dependent: bool,
 }
 
+impl Grid {
+    pub const SMALLEST: Self = Self { blocks: 1, lanes: 2, dependent: false };
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Schedule {
     pub grid: Grid,

@@ -80,6 +80,7 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::common::fuzz::{damaged, for_any};
 
     const FORMAT_1: &str = r#"{"format": 1, "entries": [{"card": "NVIDIA H200", "link": "nvlink",
         "ranks": 4, "one_shot_up_to": 1, "staged_above": 2, "direct_above": null, "ring_above": 4}]}"#;
@@ -107,9 +108,20 @@ mod tests {
             (FORMAT_1.replace("nvlink", "wire"), "unknown variant `wire`"),
             (FORMAT_1.replace("one_shot_up_to", "one_shot"), "missing field `one_shot_up_to`"),
             (FORMAT_1[..40].into(), "EOF"),
+            (FORMAT_1.to_owned() + &" ".repeat(Table::MAX_BYTES), "over 1048576 bytes"),
+            (FORMAT_1.replace("4,", &format!("4, \"x\": {}", "[".repeat(100_000))), "line 2"),
         ] {
             let message = Table::parse(text.as_bytes()).unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");
         }
+    }
+
+    #[test]
+    fn fuzzed_tables_are_refused_or_survive_saving() {
+        for_any(20_000, damaged(FORMAT_1.as_bytes()), |bytes| {
+            if let Ok(table) = Table::parse(&bytes) {
+                assert_eq!(Table::parse(table.to_json().as_bytes()), Ok(table));
+            }
+        });
     }
 }

@@ -31,15 +31,17 @@ impl Grave {
 /// Ranks of this process need no watching: they hold the memory by reference count.
 pub(super) fn bury(memory: Vec<Arc<Memory>>, mut mesh: Mesh, remote_ranks: Vec<usize>) {
     mesh.leave();
+    // A rank that has just been silent for a whole timeout would only delay the error.
+    let grace = if mesh.is_out_of_step() { Duration::ZERO } else { GRACE };
     let mut grave = Grave { _memory: memory, mesh, still_mapping: remote_ranks };
     let start = Instant::now();
-    while grave.is_mapped() && start.elapsed() < GRACE {}
+    while grave.is_mapped() && start.elapsed() < grace {}
     lock(&GRAVES).push(grave);
     sweep();
 }
 
 pub(super) fn sweep() {
-    let mut graves = std::mem::take(&mut *lock(&GRAVES));
-    graves.retain_mut(Grave::is_mapped);
-    lock(&GRAVES).append(&mut graves);
+    let unmapped: Vec<_> = lock(&GRAVES).extract_if(.., |grave| !grave.is_mapped()).collect();
+    // Freeing waits for the device, so it comes after the lock.
+    drop(unmapped);
 }

@@ -29,6 +29,8 @@ pub(crate) struct Workspace {
     own: Arc<Memory>,
     regions: Regions,
     report: Memory,
+    /// For work beside the caller's.
+    stream: Stream,
     /// Taken on drop.
     mesh: Mutex<Option<Mesh>>,
 }
@@ -58,13 +60,15 @@ impl Workspace {
             own: Arc::new(own),
             regions: Regions::default(),
             report,
+            stream,
             mesh: Mutex::new(Some(mesh)),
         };
         let own = Ok(workspace.own.clone());
         workspace.mapped =
             workspace.with_mesh(|mesh| neighbours::map_all(own, &workspace.cards, mesh))?;
-        workspace
-            .with_mesh(|mesh| self_test::run(&workspace.group(), &workspace.own, mesh, &stream))?;
+        workspace.with_mesh(|mesh| {
+            self_test::run(&workspace.group(), &workspace.own, mesh, &workspace.stream)
+        })?;
         Ok(workspace)
     }
 
@@ -117,6 +121,10 @@ impl Workspace {
 
     pub fn device(&self) -> &Device {
         self.own.device()
+    }
+
+    pub fn side_stream(&self) -> &Stream {
+        &self.stream
     }
 
     pub fn report(&self) -> *mut trtar_report {

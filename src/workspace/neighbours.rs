@@ -30,14 +30,10 @@ impl Card {
     pub fn new(
         device: &Device,
         workspace_bytes: usize,
-        more: Vec<(String, String)>,
+        mut terms: Vec<(String, String)>,
     ) -> Result<Self> {
-        let mut terms = vec![
-            ("library version".into(), env!("CARGO_PKG_VERSION").into()),
-            ("kind of device".into(), device.kind().to_string()),
-            ("workspace size".into(), format!("{workspace_bytes} bytes")),
-        ];
-        terms.extend(more);
+        terms.push(("kind of device".into(), device.kind().to_string()));
+        terms.push(("workspace size".into(), format!("{workspace_bytes} bytes")));
         Ok(Self { terms, device: device.info().clone(), process: this_process()? })
     }
 

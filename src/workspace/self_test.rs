@@ -15,9 +15,8 @@ pub(super) fn run(
     stream: &Stream,
 ) -> Result<()> {
     const STEP: &str = "testing the links";
-    let grid = Grid { blocks: 1, lanes: 2, dependent: false };
     // SAFETY: the probe takes a group, whose memory stays mapped until the stream has been waited for.
-    let sent = unsafe { own.device().launch(Kernel::Probe, grid, group, stream.raw()) };
+    let sent = unsafe { own.device().launch(Kernel::Probe, Grid::SMALLEST, group, stream.raw()) };
     mesh.all_gather(STEP, sent.and_then(|()| stream.synchronize()))?;
 
     let mut probes = [0u32; TRTAR_MAX_RANKS as usize];

@@ -1,13 +1,16 @@
 //! A whole group driven from one thread, and the sums that it should give.
 
+use std::ffi::c_void;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use trt_allreduce::{
-    AllReduce, Buffer, Communicator, Device, DeviceKind, Element, Options, Result, Strategy, Stream,
+    AllReduce, Buffer, Communicator, Device, DeviceKind, Element, Error, ErrorKind, Options,
+    Result, Strategy, Stream, UniqueId,
 };
 
 pub const EXACT: [Strategy; 3] = [Strategy::Auto, Strategy::OneShot, Strategy::TwoShot];
+pub const CHOSEN: [Strategy; 3] = [Strategy::OneShot, Strategy::TwoShot, Strategy::Ring];
 
 /// Opened once, as a context takes a while to create.
 static GPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
@@ -27,25 +30,116 @@ pub fn options() -> Options {
     options
 }
 
-pub fn group(kind: DeviceKind, world_size: usize) -> Vec<Rank> {
+/// On a GPU, where a stall is the likelier fault, the deadline is short.
+pub fn options_for(kind: DeviceKind) -> Options {
+    within(if kind == DeviceKind::Cuda { 5.0 } else { 30.0 })
+}
+
+pub fn within(seconds: f64) -> Options {
     let mut options = options();
-    if kind == DeviceKind::Cuda {
-        options.timeout = Duration::from_secs(5);
+    options.timeout = Duration::from_secs_f64(seconds);
+    options
+}
+
+pub fn gpu_of(rank: usize) -> usize {
+    rank % GPUS.len()
+}
+
+pub fn device(kind: DeviceKind, rank: usize) -> Device {
+    match kind {
+        DeviceKind::Cuda => GPUS[gpu_of(rank)].clone(),
+        _ => Device::host().unwrap(),
     }
-    group_with(kind, world_size, &options)
+}
+
+pub fn group(kind: DeviceKind, world_size: usize) -> Vec<Rank> {
+    group_with(kind, world_size, &options_for(kind))
 }
 
 pub fn group_with(kind: DeviceKind, world_size: usize, options: &Options) -> Vec<Rank> {
-    let devices: Vec<_> = match kind {
-        DeviceKind::Cuda => GPUS.iter().cycle().take(world_size).cloned().collect(),
-        _ => (0..world_size).map(|_| Device::host().unwrap()).collect(),
-    };
+    group_on(&(0..world_size).map(|rank| device(kind, rank)).collect::<Vec<_>>(), options)
+}
+
+/// On the host device, blocks are delayed and stores torn and reordered.
+pub fn chaotic_group(
+    kind: DeviceKind,
+    world_size: usize,
+    seed: u64,
+    options: &Options,
+) -> Vec<Rank> {
+    if kind == DeviceKind::Cuda {
+        return group_with(kind, world_size, options);
+    }
+    let device = |rank| Device::host_with_chaos(seed << 4 | (rank as u64 + 1)).unwrap();
+    group_on(&(0..world_size).map(device).collect::<Vec<_>>(), options)
+}
+
+pub fn group_on(devices: &[Device], options: &Options) -> Vec<Rank> {
     let streams: Vec<_> = devices.iter().map(|device| Stream::new(device).unwrap()).collect();
-    let comms = Communicator::new_all(&devices, options).unwrap();
+    let comms = Communicator::new_all(devices, options).unwrap();
     comms.into_iter().zip(streams).map(|(comm, stream)| Rank { comm, stream }).collect()
 }
 
+/// Runs `body` for each item on a thread of its own.
+pub fn in_parallel<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    body: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let body = &body;
+        let threads: Vec<_> =
+            items.into_iter().map(|item| scope.spawn(move || body(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Registered memory.
+pub fn allocate<T: Element>(ranks: &[Rank], len: impl Fn(usize) -> usize + Sync) -> Vec<Buffer<T>> {
+    in_parallel(ranks, |Rank { comm, stream }| comm.allocate(len(comm.rank()), stream).unwrap())
+}
+
+#[track_caller]
+pub fn assert_error(error: Error, kind: ErrorKind, text: &str) {
+    assert!(
+        error.kind() == kind && error.to_string().contains(text),
+        "wanted {kind:?} {text:?}: {error:?}"
+    );
+}
+
+/// Copies in stream order, as a sum over a group of one.
+pub struct Copier(Communicator);
+
+impl Copier {
+    pub fn new(rank: &Rank) -> Self {
+        Self(Communicator::new_all(&[rank.comm.device().clone()], &options()).unwrap().remove(0))
+    }
+
+    /// # Safety
+    /// Both hold `count` elements until the copy has run.
+    pub unsafe fn copy<T: Element>(
+        &self,
+        from: *mut c_void,
+        to: *mut c_void,
+        count: usize,
+        stream: &Stream,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.enqueue(AllReduce::new(count, T::DTYPE), from, to, stream.raw()) }.unwrap();
+    }
+}
+
 impl Rank {
+    pub fn join(
+        device: &Device,
+        id: UniqueId,
+        rank: usize,
+        world_size: usize,
+        options: &Options,
+    ) -> Result<Self> {
+        let stream = Stream::new(device)?;
+        Ok(Self { comm: Communicator::new(device, world_size, id, rank, options)?, stream })
+    }
+
     pub fn buffer<T: Element>(&self, values: &[T]) -> Buffer<T> {
         Buffer::from_slice(values, &self.stream).unwrap()
     }

@@ -1,12 +1,19 @@
 //! What the test files share.
 #![allow(dead_code)]
 
+pub mod foreign;
+pub mod fuzz;
 pub mod group;
 pub mod native;
 pub mod process;
+pub mod puppet;
+pub mod relay;
+pub mod tape;
 
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use trt_allreduce::DeviceKind;
 
 /// What a test may find missing. `TRTAR_REQUIRE` lists those whose absence is a failure.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +21,7 @@ pub enum Need {
     Gpu,
     TensorRt,
     Tools,
+    Namespaces,
 }
 
 /// Says, past the harness's capture, that this test or a part of it did not run.
@@ -41,17 +49,30 @@ pub fn gpu() -> Option<MutexGuard<'static, ()>> {
     }
 }
 
-/// Defines `host::$test` and `gpu::$test` for each function that takes a `DeviceKind`.
-#[macro_export]
+/// Runs a test on one kind of device, or serves it as a puppet.
+pub fn run_on(kind: DeviceKind, test: fn(DeviceKind)) {
+    if puppet::is_this_process() {
+        puppet::serve(kind);
+    } else if kind == DeviceKind::Host {
+        test(kind);
+    } else if let Some(_alone) = gpu() {
+        test(kind);
+    }
+}
+
+/// Defines `host::$test` and `gpu::$test` for each function that takes a `DeviceKind`. Attributes go
+/// on the first. Those after a semicolon exist on the GPU only.
+#[allow(unused_macros)]
 macro_rules! on_both_devices {
-    ($($test:ident),* $(,)?) => {
+    ($($(#[$on_host:meta])* $test:ident),* $(,)? $(; gpu: $($gpu:ident),* $(,)?)?) => {
         mod host {
-            $(#[test] fn $test() { super::$test(trt_allreduce::DeviceKind::Host) })*
+            use trt_allreduce::DeviceKind::Host;
+            $(#[test] $(#[$on_host])* fn $test() { crate::common::run_on(Host, super::$test) })*
         }
         mod gpu {
-            $(#[test] fn $test() {
-                if let Some(_alone) = $crate::common::gpu() { super::$test(trt_allreduce::DeviceKind::Cuda) }
-            })*
+            use trt_allreduce::DeviceKind::Cuda;
+            $(#[test] fn $test() { crate::common::run_on(Cuda, super::$test) })*
+            $($(#[test] fn $gpu() { crate::common::run_on(Cuda, super::$gpu) })*)?
         }
     };
 }

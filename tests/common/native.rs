@@ -2,21 +2,55 @@
 
 use std::path::{Path, PathBuf};
 
-use super::process::{command, run};
+use super::process::{artifact, command, run};
 
 pub const TENSORRT_INCLUDE: &str = env!("TRTAR_TENSORRT_INCLUDE");
 
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
 /// Builds `source` into a folder of its own, named by `output`.
 pub fn compile(source: &str, output: &str, flags: &[&str]) -> PathBuf {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let output = Path::new(env!("CARGO_TARGET_TMPDIR")).join(output);
+    let (root, output) = (root(), artifact("test-programs").join(output));
     std::fs::create_dir_all(output.parent().unwrap()).unwrap();
     let (compiler, standard) =
         if source.ends_with(".c") { ("cc", "c11") } else { ("c++", "c++17") };
-    let mut build =
-        command(compiler, &format!("-std={standard} -Wall -Wextra -Werror -Iinclude -Icpp"));
+    let mut build = command(compiler, &format!("-std={standard} -Wall -Wextra -Werror -Iinclude"));
     build.current_dir(root).args(["-isystem", env!("TRTAR_CUDA_INCLUDE")]);
-    build.arg(root.join("tests/cpp").join(source)).args(flags).arg("-o").arg(&output);
+    build.arg(root.join("tests/cpp").join(source)).args(flags).args(["-Icpp", "-o"]).arg(&output);
     run(&mut build).exits(0);
     output
+}
+
+pub fn library() -> String {
+    artifact("libtrt_allreduce.so").display().to_string()
+}
+
+pub fn compile_against_library(source: &str, output: &str, flags: &[&str]) -> PathBuf {
+    let library = library();
+    let folder = Path::new(&library).parent().unwrap().display();
+    let rpath = format!("-Wl,--disable-new-dtags,-rpath,{folder}");
+    compile(source, output, &[flags, &[&library, &rpath, "-pthread"]].concat())
+}
+
+/// A file of `cpp/` with one fault in it.
+pub struct Mutant {
+    pub name: &'static str,
+    pub file: &'static str,
+    pub right: &'static str,
+    pub wrong: &'static str,
+}
+
+impl Mutant {
+    /// A folder to search for headers before `cpp/`.
+    pub fn write(&self) -> tempfile::TempDir {
+        let source = std::fs::read_to_string(root().join("cpp").join(self.file)).unwrap();
+        assert!(source.contains(self.right), "{}: {} has changed", self.name, self.file);
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(self.file);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, source.replace(self.right, self.wrong)).unwrap();
+        folder
+    }
 }

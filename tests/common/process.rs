@@ -18,7 +18,7 @@ pub fn artifact(name: &str) -> PathBuf {
         Some(bundle) => PathBuf::from(bundle).join(name),
         // `cargo test` refreshes the library only in `deps`.
         None if name.ends_with(".so") => std::env::current_exe().unwrap().with_file_name(name),
-        None => PathBuf::from(env!("CARGO_BIN_EXE_trt-allreduce")).with_file_name(name),
+        None => std::env::current_exe().unwrap().parent().unwrap().with_file_name(name),
     }
 }
 

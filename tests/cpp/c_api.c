@@ -33,6 +33,20 @@ static void use_and_destroy(trtar_comm* comm) {
   trtar_comm_destroy(comm);
 }
 
+/* The struct of release 0.1 ends before the flag, which is then not read. */
+static void abort_set_up(void) {
+  static const int yes = 1;
+  trtar_options aborted = options;
+  aborted.abort_setup = &yes;
+  trtar_unique_id id;
+  trtar_comm* comm;
+  OK(trtar_unique_id_create(&id));
+  FAILS(trtar_comm_create(&comm, TRTAR_DEVICE_HOST, 2, &id, 0, &aborted), TRTAR_ABORTED, "aborted");
+  aborted.struct_size = offsetof(trtar_options, abort_setup);
+  aborted.timeout_seconds = 0.2;
+  FAILS(trtar_comm_create(&comm, TRTAR_DEVICE_HOST, 2, &id, 0, &aborted), TRTAR_TIMEOUT, "rank 1");
+}
+
 static void across_processes(void) {
   trtar_unique_id id;
   OK(trtar_unique_id_create(&id));
@@ -104,6 +118,7 @@ static void failures(void) {
 
 int main(void) {
   across_processes();
+  abort_set_up();
   through_a_callback();
   failures();
   printf("done with %s\n", trtar_version());

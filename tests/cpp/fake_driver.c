@@ -1,9 +1,29 @@
-/* A CUDA driver with two GPUs that run nothing, and the flaw that FAKE_DRIVER_FLAW names. */
-#include <stdint.h>
+/* A CUDA driver with four GPUs, in two NVLink pairs, and the flaw that FAKE_DRIVER_FLAW names. Of
+ * all kernels they run only the probe. */
+#define _DEFAULT_SOURCE
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/shm.h>
+
+#include "abi/launch.h"
+
+enum { PROBE = 2, MPS_ENABLED = 133 };
 
 static int has(const char* flaw) { return strcmp(getenv("FAKE_DRIVER_FLAW"), flaw) == 0; }
+
+/* The GPU at that place of CUDA_VISIBLE_DEVICES, by number or as GPU-0N. Past the end, -1. */
+static int visible(int index) {
+  const char* entry = getenv("CUDA_VISIBLE_DEVICES");
+  for (; index > 0; --index) {
+    if (!(entry = strchr(entry, ','))) return -1;
+    ++entry;
+  }
+  return atoi(entry + strspn(entry, "GPU-"));
+}
+
+/* A context is its GPU plus one. */
+static _Thread_local intptr_t context;
 
 #define SUCCEEDS(name) \
   int name(void) { return 0; }
@@ -14,32 +34,72 @@ static int has(const char* flaw) { return strcmp(getenv("FAKE_DRIVER_FLAW"), fla
   }
 
 GIVES(cuDriverGetVersion, int, has("old") ? 11080 : 99000)
-GIVES(cuDeviceGetCount, int, 2)
 GIVES(cuDeviceGetName, char, 'G')
-GIVES(cuDeviceGetAttribute, int, 9)
 GIVES(cuDeviceCanAccessPeer, int, !has("isolated"))
-GIVES(cuDevicePrimaryCtxRetain, intptr_t, 1)
-GIVES(cuCtxGetCurrent, intptr_t, 1)
+GIVES(cuCtxGetCurrent, intptr_t, context)
 GIVES(cuModuleLoadData, intptr_t, 1)
-GIVES(cuModuleGetFunction, intptr_t, 1)
 GIVES(cuFuncGetAttribute, int, 90)
 GIVES(cuStreamCreate, intptr_t, 1)
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
 SUCCEEDS(cuCtxEnablePeerAccess)
-SUCCEEDS(cuCtxGetId)
 SUCCEEDS(cuCtxSynchronize)
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuStreamSynchronize)
 SUCCEEDS(cuStreamDestroy_v2)
-SUCCEEDS(cuMemsetD8Async)
-SUCCEEDS(cuMemcpyAsync)
+SUCCEEDS(cuMemGetInfo_v2)
 SUCCEEDS(cuMemFree_v2)
 SUCCEEDS(cuMemFreeHost)
-SUCCEEDS(cuLaunchKernelEx)
+SUCCEEDS(cuIpcCloseMemHandle)
 
 int cuInit(void) { return has("empty") ? 100 : 0; }
 int cuGetErrorString(int error, const char** text) { return *text = error ? "no device" : "", 0; }
-int cuDeviceGet(int* device, int index) { return *device = index, 0; }
-int cuDeviceGetUuid_v2(char* uuid, int device) { return *uuid = (char)device, 0; }
-int cuMemAlloc_v2(void** memory, size_t bytes) { return *memory = malloc(bytes), 0; }
-int cuMemHostAlloc(void** memory, size_t bytes) { return cuMemAlloc_v2(memory, bytes); }
+int cuDeviceGet(int* gpu, int index) { return *gpu = visible(index), 0; }
+int cuDeviceGetUuid_v2(char* uuid, int gpu) { return *uuid = (char)gpu, 0; }
+int cuDeviceGetAttribute(int* value, int which) { return *value = which == MPS_ENABLED ? 0 : 9, 0; }
+int cuDeviceGetP2PAttribute(int* value, int which, int a, int b) {
+  return *value = which && a / 2 == b / 2, 0;
+}
+int cuDevicePrimaryCtxRetain(intptr_t* retained, int gpu) { return *retained = gpu + 1, 0; }
+int cuCtxPushCurrent_v2(intptr_t pushed) { return context = pushed, 0; }
+int cuCtxPopCurrent_v2(void) { return context = 0, 0; }
+int cuCtxGetId(intptr_t of, intptr_t* id) { return *id = of, 0; }
+int cuMemsetD8Async(void* to, int byte, size_t bytes) { return memset(to, byte, bytes), 0; }
+int cuMemcpyAsync(void* to, void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
+
+int cuDeviceGetCount(int* count) {
+  for (*count = 0; visible(*count) >= 0;) ++*count;
+  return 0;
+}
+
+/* A shared segment, whose first page holds its id. */
+int cuMemAlloc_v2(char** memory, size_t bytes) {
+  int id = shmget(IPC_PRIVATE, 4096 + bytes, 0600);
+  *memory = (char*)memcpy(shmat(id, NULL, 0), &id, sizeof id) + 4096;
+  return shmctl(id, IPC_RMID, NULL);
+}
+
+typedef struct {
+  int id, rest[15];
+} Handle;
+
+int cuMemHostAlloc(char** memory, size_t bytes) { return cuMemAlloc_v2(memory, bytes); }
+int cuIpcGetMemHandle(Handle* handle, char* memory) {
+  return memcpy(handle, memory - 4096, sizeof *handle), 0;
+}
+
+int cuIpcOpenMemHandle_v2(char** memory, Handle handle) {
+  return *memory = (char*)shmat(handle.id, NULL, 0) + 4096, has("no-ipc");
+}
+
+int cuModuleGetFunction(intptr_t* function, void* module, const char* name) {
+  return *function = strcmp(name, "trtar_probe") ? 1 : PROBE, !module;
+}
+
+int cuLaunchKernelEx(void* config, intptr_t function, trtar_group** args) {
+  if (function != PROBE || has("lossy")) return !config;
+  fprintf(stderr, "probing from GPU %d\n", (int)context - 1);
+  for (uint32_t rank = 0; rank < args[0]->world_size; ++rank) {
+    args[0]->controls[rank]->probes[args[0]->rank] = rank + 1;
+  }
+  return 0;
+}

@@ -1,9 +1,11 @@
-// launched_engine LIBRARY: a TensorRT program that knows nothing of this library but its path. It
-// builds an engine with no peers, and sums rank + 1 over the ranks that mpirun started.
+// launched_engine LIBRARY [for-eight | branches]: a TensorRT program that knows nothing of this
+// library but its path. It builds an engine with no peers, and sums rank + 1 over the ranks that
+// mpirun started.
 #include <NvInfer.h>
 #include <dlfcn.h>
 
 #include <string>
+#include <vector>
 
 #include "check.h"
 
@@ -12,7 +14,9 @@ using namespace nvinfer1;
 struct Logger : ILogger {
   void log(Severity severity, const char* message) noexcept override {
     if (severity <= Severity::kWARNING) fprintf(stderr, "%s\n", message);
+    errors += severity <= Severity::kERROR;
   }
+  int errors = 0;
 } logger;
 
 void* const tensorrt =
@@ -32,25 +36,37 @@ T* create(const char* factory) {
   return reinterpret_cast<T* (*)(void*, int32_t)>(dlsym(tensorrt, factory))(&logger, version);
 }
 
-IHostMemory* build(IPluginRegistry& registry) {
-  auto* builder = create<IBuilder>("createInferBuilder_INTERNAL");
-  INetworkDefinition* network = builder->createNetworkV2(1);
-  ITensor* input = network->addInput("input", DataType::kFLOAT, Dims2(1, 1));
-  PluginFieldCollection no_fields{};
+void add_layer(IPluginRegistry& registry, INetworkDefinition& network, const char* name, int tag,
+               bool for_eight) {
+  ITensor* input =
+      network.addInput((std::string(name) + " input").c_str(), DataType::kFLOAT, Dims2(1, 1));
+  const int eight = 8;
+  const PluginField given[] = {{"tag", &tag, PluginFieldType::kINT32, 1},
+                               {"world_size", &eight, PluginFieldType::kINT32, 1}};
+  const PluginFieldCollection fields{1 + for_eight, given};
 #if NV_TENSORRT_MAJOR >= 10
   auto* creator =
       static_cast<IPluginCreatorV3One*>(registry.getCreator("AllReduce", "1", "trt_allreduce"));
   CHECK(creator);
-  ILayer* layer = network->addPluginV3(
-      &input, 1, nullptr, 0, *creator->createPlugin("", &no_fields, TensorRTPhase::kBUILD));
+  ILayer* layer = network.addPluginV3(&input, 1, nullptr, 0,
+                                      *creator->createPlugin(name, &fields, TensorRTPhase::kBUILD));
 #else
   IPluginCreator* creator = registry.getPluginCreator("AllReduce", "1", "trt_allreduce");
   CHECK(creator);
-  ILayer* layer = network->addPluginV2(&input, 1, *creator->createPlugin("", &no_fields));
+  ILayer* layer = network.addPluginV2(&input, 1, *creator->createPlugin(name, &fields));
 #endif
-  layer->getOutput(0)->setName("output");
-  network->markOutput(*layer->getOutput(0));
+  layer->getOutput(0)->setName(name);
+  network.markOutput(*layer->getOutput(0));
+}
+
+IHostMemory* build(IPluginRegistry& registry, const std::vector<const char*>& branches,
+                   bool for_eight) {
+  auto* builder = create<IBuilder>("createInferBuilder_INTERNAL");
+  INetworkDefinition* network = builder->createNetworkV2(1);
+  for (size_t i = 0; i < branches.size(); ++i)
+    add_layer(registry, *network, branches[i], i, for_eight);
   IBuilderConfig* config = builder->createBuilderConfig();
+  config->setMaxAuxStreams(branches.size() - 1);
   config->setTacticSources(0);
 #if NV_TENSORRT_MAJOR < 10
   // A choice of types makes the builder run the layer.
@@ -59,24 +75,41 @@ IHostMemory* build(IPluginRegistry& registry) {
   return builder->buildSerializedNetwork(*network, *config);
 }
 
-int main(int, char** argv) {
+int main(int argc, char** argv) {
+  const std::string variant = argc > 2 ? argv[2] : "";
+  std::vector<const char*> branches{"left", "right"};
+  branches.resize(variant == "branches" ? 2 : 1);
   auto* runtime = create<IRuntime>("createInferRuntime_INTERNAL");
   auto* registry = reinterpret_cast<IPluginRegistry* (*)()>(dlsym(tensorrt, "getPluginRegistry"))();
   CHECK(load_library(registry, argv[1]));
-  IHostMemory* plan = build(*registry);
-  CHECK(plan);
-  IExecutionContext* context =
-      runtime->deserializeCudaEngine(plan->data(), plan->size())->createExecutionContext();
+  IHostMemory* plan = build(*registry, branches, variant == "for-eight");
+  CHECK(plan && !logger.errors);
+  puts("built");
+  ICudaEngine* engine = runtime->deserializeCudaEngine(plan->data(), plan->size());
+  IExecutionContext* context = engine->createExecutionContext();
 
+  // An input and an output for each branch, 256 bytes apart.
   const char* rank = getenv("OMPI_COMM_WORLD_RANK");
-  float value = rank ? std::stoi(rank) + 1 : 1;
-  void *input, *output;
-  CHECK(!cudaMalloc(&input, sizeof value) && !cudaMalloc(&output, sizeof value));
-  CHECK(!cudaMemcpy(input, &value, sizeof value, cudaMemcpyDefault));
-  CHECK(context->setTensorAddress("input", input) && context->setTensorAddress("output", output));
-  CHECK(context->enqueueV3(nullptr));
-  CHECK(!cudaMemcpy(&value, output, sizeof value, cudaMemcpyDefault));
-  CHECK(value == value);
-  printf("sum %g\n", value);
+  const float own = rank ? std::stoi(rank) + 1 : 1;
+  float values[4][64] = {{own}, {}, {10 * own}}, (*tensors)[64];
+  CHECK(!cudaMalloc(reinterpret_cast<void**>(&tensors), sizeof values) &&
+        !cudaMemcpy(tensors, values, sizeof values, cudaMemcpyDefault));
+  for (size_t i = 0; i < branches.size(); ++i) {
+    CHECK(context->setTensorAddress((std::string(branches[i]) + " input").c_str(), tensors[2 * i]));
+    CHECK(context->setTensorAddress(branches[i], tensors[2 * i + 1]));
+  }
+  cudaStream_t stream;
+  CHECK(!cudaStreamCreate(&stream));
+  const bool enqueued = context->enqueueV3(stream);
+  CHECK(!cudaDeviceSynchronize() && !cudaMemcpy(values, tensors, sizeof values, cudaMemcpyDefault));
+  // The communicator ends with these, and logs any failure that nobody has seen.
   delete context;
+  delete engine;
+  if (variant == "branches") {
+    CHECK(logger.errors || (values[1][0] == 3 && values[3][0] == 30));
+    printf("branches: %s\n", logger.errors ? "an error" : "the sums");
+  } else {
+    CHECK(enqueued && !logger.errors);
+    printf("sum %g\n", values[1][0]);
+  }
 }

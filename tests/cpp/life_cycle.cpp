@@ -1,6 +1,13 @@
-// Takes the library's IPluginV3 through its life as TensorRT would, on the host device.
+// life_cycle host|cuda CASE [FILE...]: takes the library's IPluginV3 through its life as TensorRT
+// would.
 #include <NvInferRuntime.h>
+#include <dlfcn.h>
+#include <malloc.h>
 
+#include <array>
+#include <cstring>
+#include <fstream>
+#include <iterator>
 #include <memory>
 #include <string>
 #include <thread>
@@ -11,76 +18,237 @@
 
 using namespace nvinfer1;
 using Plugin = std::unique_ptr<IPluginV3>;
+using Fields = std::vector<PluginField>;
 
 extern "C" IPluginCreatorInterface* const* getCreators(int32_t& count);
+
+constexpr int kHidden = 2, kMaxTokens = 128;
+
+// On a GPU, tensors are pinned host memory, so that the same code checks them.
+struct Lane {
+  float* tensor;
+  cudaStream_t stream;
+} lanes[2][2];  // by rank and context
+int device = TRTAR_DEVICE_HOST;
+
+template <typename... Args>
+void driver(const char* name, Args... args) {
+  CHECK(
+      !reinterpret_cast<int (*)(Args...)>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name))(args...));
+}
+
+void open_device(bool gpu) {
+  if (gpu) {
+    void* context;
+    driver("cuInit", 0);
+    driver("cuDevicePrimaryCtxRetain", &context, device = 0);
+    driver("cuCtxSetCurrent", context);
+  }
+  static float on_host[2][2][kMaxTokens * kHidden];
+  for (int i = 0; i < 4; ++i) {
+    Lane& lane = lanes[i / 2][i % 2] = {on_host[i / 2][i % 2], nullptr};
+    if (gpu) driver("cuMemAllocHost_v2", &lane.tensor, sizeof on_host[0][0]);
+    if (gpu) driver("cuStreamCreate", &lane.stream, /*non-blocking*/ 1);
+  }
+}
 
 IPluginV3OneRuntime& runtime(const Plugin& plugin) {
   return static_cast<IPluginV3OneRuntime&>(
       *plugin->getCapabilityInterface(PluginCapabilityType::kRUNTIME));
 }
 
-// Built, serialised, loaded and attached. Every earlier instance is gone by the end.
-Plugin attached(std::vector<PluginField> fields = {}) {
-  int32_t count = 0;
-  auto& creator = static_cast<IPluginCreatorV3One&>(*getCreators(count)[0]);
+Plugin create(Fields fields, TensorRTPhase phase) {
+  static int32_t count = 0;
+  static auto& creator = static_cast<IPluginCreatorV3One&>(*getCreators(count)[0]);
   PluginFieldCollection given{int32_t(fields.size()), fields.data()};
-  Plugin built(creator.createPlugin("layer", &given, TensorRTPhase::kBUILD));
-  Plugin loaded(creator.createPlugin("layer", runtime(built).getFieldsToSerialize(),
-                                     TensorRTPhase::kRUNTIME));
-  return Plugin(runtime(loaded).attachToContext(nullptr));
+  return Plugin(creator.createPlugin("layer", &given, phase));
 }
 
-bool enqueue(const Plugin& plugin, float* tensor, int64_t tokens) {
-  PluginTensorDesc desc{{2, {tokens, 2}}, DataType::kFLOAT, TensorFormat::kLINEAR, 1};
-  void* pointer = tokens ? tensor : nullptr;
-  return runtime(plugin).enqueue(&desc, &desc, &pointer, &pointer, nullptr, nullptr) == 0;
+std::string state_of(const Plugin& plugin) {
+  const PluginField& state = runtime(plugin).getFieldsToSerialize()->fields[0];
+  return {static_cast<const char*>(state.data), size_t(state.length)};
 }
 
-void bound() {
-  float tensors[2][4] = {{1, 2, 3, 4}, {10, 20, 30, 40}};
-  CHECK(!enqueue(attached(), tensors[0], 2));
+Plugin load(const std::string& state) {
+  return create({{"trtar_state", state.data(), PluginFieldType::kUNKNOWN, int32_t(state.size())}},
+                TensorRTPhase::kRUNTIME);
+}
+
+Plugin built(Fields fields = {}) { return load(state_of(create(fields, TensorRTPhase::kBUILD))); }
+Plugin attach(const Plugin& plugin) { return Plugin(runtime(plugin).attachToContext(nullptr)); }
+
+bool enqueue(const Plugin& plugin, const Lane& lane, int64_t tokens) {
+  PluginTensorDesc desc{{2, {tokens, kHidden}}, DataType::kFLOAT, TensorFormat::kLINEAR, 1};
+  void* pointer = tokens ? lane.tensor : nullptr;
+  return runtime(plugin).enqueue(&desc, &desc, &pointer, &pointer, nullptr, lane.stream) == 0;
+}
+
+void fill(int context) {
+  for (int i = 0; i < 2 * kMaxTokens * kHidden; ++i)
+    lanes[i % 2][context].tensor[i / 2] = i + 1000 * context;
+}
+
+// The first `tokens` rows are sums, and the rest untouched.
+void check_sum(int rank, int context, int tokens) {
+  for (int i = 0; i < kMaxTokens * kHidden; ++i) {
+    const float first = 2 * i + 1000 * context;
+    CHECK(lanes[rank][context].tensor[i] == (i < tokens * kHidden ? 2 * first + 1 : first + rank));
+  }
+}
+
+struct Pair {
+  explicit Pair(double seconds = 20) {
+    const int devices[] = {device, device};
+    const trtar_options options{sizeof options, nullptr, seconds, 1 << 20, "", 0, nullptr};
+    CHECK(trtar_comm_create_all(comms, devices, 2, &options) == TRTAR_OK);
+  }
+  ~Pair() {
+    for (trtar_comm* comm : comms) trtar_comm_destroy(comm);
+  }
+
+  // Each on a thread of its own.
+  std::array<Plugin, 2> attach_all(const Plugin& plugin, const char* group = nullptr) {
+    std::array<Plugin, 2> layers;
+    for (int rank : {0, 1}) {
+      std::thread([&] {
+        CHECK(trtar_comm_bind(comms[rank], group) == TRTAR_OK);
+        layers[rank] = attach(plugin);
+      }).join();
+    }
+    return layers;
+  }
+
+  void check(const std::array<Plugin, 2>& layers, int tokens) {
+    fill(0);
+    for (int rank : {0, 1}) CHECK(enqueue(layers[rank], lanes[rank][0], tokens));
+    for (int rank : {0, 1})
+      CHECK(trtar_comm_synchronize(comms[rank], lanes[rank][0].stream) == TRTAR_OK);
+    for (int rank : {0, 1}) check_sum(rank, 0, tokens);
+  }
 
   trtar_comm* comms[2];
-  const int devices[] = {TRTAR_DEVICE_HOST, TRTAR_DEVICE_HOST};
-  CHECK(trtar_comm_create_all(comms, devices, 2, nullptr) == TRTAR_OK);
-  Plugin layers[2];
-  for (int rank : {0, 1}) {
-    std::thread([&] {
-      CHECK(trtar_comm_bind(comms[rank], nullptr) == TRTAR_OK);
-      layers[rank] = attached();
-    }).join();
+};
+
+void bound() {
+  const int eight = 8;
+  const Plugin for_eight = built({{"world_size", &eight, PluginFieldType::kINT32, 1}});
+  CHECK(!enqueue(attach(for_eight), lanes[0][0], 2));
+  if (device == 0) driver("cuCtxSynchronize");
+  {
+    Pair pair;
+    const auto layers = pair.attach_all(built());
+    for (int tokens : {4, 0, 0, 1, 128}) pair.check(layers, tokens);
+    CHECK(!enqueue(attach(built()), lanes[0][0], 2));
   }
-  CHECK(!enqueue(attached(), tensors[0], 2));
 
   // The layers keep their communicators, and the last to go waits for the calls.
-  for (trtar_comm* comm : comms) trtar_comm_destroy(comm);
-  for (int64_t tokens : {2, 0, 0, 1}) {
-    for (int rank : {0, 1}) CHECK(enqueue(layers[rank], tensors[rank], tokens));
+  for (int cycle = 0; cycle < 200; ++cycle) {
+    auto layers = Pair().attach_all(built());
+    fill(0);
+    for (int rank : {0, 1}) CHECK(enqueue(layers[rank], lanes[rank][0], 3));
+    for (int rank : {cycle % 2, 1 - cycle % 2}) layers[rank].reset();
+    for (int rank : {0, 1}) check_sum(rank, 0, 3);
   }
-  for (Plugin& layer : layers) layer.reset();
-  for (float* tensor : tensors) CHECK(tensor[0] == 22 && tensor[1] == 44 && tensor[3] == 44);
-}
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; device != 0 && std::getline(maps, line);)
+    CHECK(line.find("/SYSV") == line.npos);
 
-void wrong_world_size() {
   trtar_comm* comm;
-  const int device = TRTAR_DEVICE_HOST, four = 4;
-  float tensor[2] = {};
   CHECK(trtar_comm_create_all(&comm, &device, 1, nullptr) == TRTAR_OK);
   CHECK(trtar_comm_bind(comm, "tp") == TRTAR_OK);
-  CHECK(!enqueue(attached({{"world_size", &four, PluginFieldType::kINT32, 1}}), tensor, 1));
+  CHECK(!enqueue(attach(for_eight), lanes[0][0], 1));
   CHECK(trtar_comm_status(comm) == TRTAR_ABORTED);
   trtar_comm_destroy(comm);
 }
 
 void launched() {
-  float tensor[2] = {1, 1};
+  lanes[0][0].tensor[1] = 1;
   {
-    Plugin first = attached(), second = attached();
-    CHECK(enqueue(second, tensor, 1));
+    Plugin first = attach(built()), second = attach(built());
+    CHECK(enqueue(second, lanes[0][0], 1));
   }
-  printf("sum %g\n", tensor[1]);
+  printf("sum %g\n", lanes[0][0].tensor[1]);
+}
+
+void save(const char* to) {
+  const int64_t tag = 77;
+  std::ofstream(to) << state_of(built({{"strategy", "ring", PluginFieldType::kCHAR, 4},
+                                       {"group", "moe", PluginFieldType::kCHAR, 3},
+                                       {"tag", &tag, PluginFieldType::kINT64, 1}}));
+}
+
+void reload(const char* from, const char* to) {
+  std::ifstream file(from);
+  const std::string state(std::istreambuf_iterator<char>(file), {});
+  Pair pair;
+  pair.check(pair.attach_all(load(state), "moe"), 5);
+  std::ofstream(to) << state_of(load(state));
+
+  for (size_t length = 0; length < state.size(); ++length) CHECK(!load(state.substr(0, length)));
+  CHECK(
+      !create({{"trtar_state", nullptr, PluginFieldType::kUNKNOWN, 15}}, TensorRTPhase::kRUNTIME));
+  CHECK(!create({{"trtar_state", state.data(), PluginFieldType::kUNKNOWN, -1}},
+                TensorRTPhase::kRUNTIME));
+  CHECK(!create({{nullptr, state.data(), PluginFieldType::kCHAR, 1}}, TensorRTPhase::kRUNTIME));
+  const float seven = 7;
+  CHECK(!create({{"tag", &seven, PluginFieldType::kFLOAT32, 1}}, TensorRTPhase::kBUILD));
+}
+
+void copies() {
+  Pair pair;
+  Plugin original = built();
+  auto first = pair.attach_all(original);
+  Plugin clone(original->clone());
+  original.reset();
+  auto second = pair.attach_all(clone);
+  clone.reset();
+  const std::array<Plugin, 2> third{Plugin(first[0]->clone()), Plugin(first[1]->clone())};
+  pair.check(first, 2);
+  first = {};
+  pair.check(second, 3);
+  pair.check(third, 4);
+
+  // One copy in a cycle left behind would be tens of kilobytes.
+  CHECK(trtar_comm_bind(pair.comms[0], nullptr) == TRTAR_OK);
+  size_t warm = 0;
+  for (int cycle = 0; cycle < 2100; ++cycle) {
+    if (cycle == 100) warm = mallinfo2().uordblks;
+    attach(Plugin(attach(built())->clone()));
+  }
+  CHECK(mallinfo2().uordblks < warm + 2000 * 8);
+}
+
+// Each rank runs two contexts from two threads.
+void contexts() {
+  for (int turn = 0; turn < 20; ++turn) {
+    Pair pair(1);
+    std::array<Plugin, 2> layers[2];
+    for (int context : {0, 1}) {
+      layers[context] = pair.attach_all(built({{"tag", &context, PluginFieldType::kINT32, 1}}));
+      fill(context);
+    }
+    std::vector<std::thread> threads;
+    for (int i : {0, 1, 2 + turn % 2, 3 - turn % 2}) {
+      threads.emplace_back(
+          [&, i] { enqueue(layers[i % 2][i / 2], lanes[i / 2][i % 2], kMaxTokens); });
+    }
+    for (std::thread& thread : threads) thread.join();
+    for (int rank : {0, 1}) {
+      for (const Lane& lane : lanes[rank]) trtar_comm_synchronize(pair.comms[rank], lane.stream);
+      if (trtar_comm_status(pair.comms[rank]) != TRTAR_OK) continue;
+      for (int context : {0, 1}) check_sum(rank, context, kMaxTokens);
+    }
+  }
 }
 
 int main(int, char** argv) {
-  std::string(argv[1]) == "bound" ? (bound(), wrong_world_size()) : launched();
+  open_device(argv[1] == std::string("cuda"));
+  const std::string name = argv[2];
+  if (name == "bound") return bound(), 0;
+  if (name == "launched") return launched(), 0;
+  if (name == "save") return save(argv[3]), 0;
+  if (name == "reload") return reload(argv[3], argv[4]), 0;
+  if (name == "copies") return copies(), 0;
+  if (name == "contexts") return contexts(), 0;
+  return 2;
 }

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <memory>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "check.h"
 
@@ -47,8 +49,15 @@ int main(int argc, char** argv) {
     std::string step = argv[i];
     if (step == "load") CHECK(registry->loadLibrary(path));
     if (step == "dlopen") CHECK(dlopen(path, RTLD_LAZY));
-    if (step == "register")
+    auto register_plugins = [&] {
       CHECK(symbol<int()>(dlopen(path, RTLD_LAZY), "trtar_register_plugins")() == 0);
+    };
+    if (step == "register") register_plugins();
+    if (step == "threads") {
+      std::vector<std::thread> threads;
+      while (threads.size() < 8) threads.emplace_back(register_plugins);
+      for (std::thread& thread : threads) thread.join();
+    }
     if (step == "local") {
       registry = &runtime->getPluginRegistry();
       CHECK(registry->loadLibrary(path));

@@ -1,7 +1,9 @@
 // Runs a seeded mix of algorithms, sizes, grids and builds on one workspace, with nothing between
-// the ranks but the kernels' own synchronisation. Meant for ThreadSanitizer.
+// the ranks but the kernels' own synchronisation. Meant for ThreadSanitizer, or for the host
+// device's chaos.
 #include <cstdio>
 #include <random>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -14,7 +16,7 @@
 
 using namespace trtar;
 
-constexpr uint32_t kCalls = 150, kLanes = 2, kMaxCount = 6000, kMaxSpan = 96;
+constexpr uint32_t kLanes = 2, kMaxCount = 6000, kMaxSpan = 96;
 enum Algorithm { kOneShot, kTwoShot, kStaged, kRing };
 
 template <int kRanks>
@@ -28,6 +30,14 @@ trtar_host_kernel kernel_for(Algorithm algorithm) {
   };
   return kernels[algorithm];
 }
+
+struct Setting {
+  uint32_t calls = 150;
+  uint64_t chaos_seed = 0;
+  uint64_t timeout_ns = 120'000'000'000;
+  // A race, which the sanitizer must report.
+  bool shared_output = false;
+} setting;
 
 struct Rank {
   trtar_control control{};
@@ -48,7 +58,7 @@ trtar_group group_of(std::vector<Rank>& ranks, uint32_t own) {
   group.stage_place_packets = 3 * TRTAR_TILE_GRANULE;
   group.own = &ranks[own].control;
   group.report = &ranks[own].report;
-  group.timeout_ns = 120'000'000'000;
+  group.timeout_ns = setting.timeout_ns;
   for (uint32_t i = 0; i < ranks.size(); ++i) {
     group.controls[i] = &ranks[i].control;
     group.mail[i] = ranks[(own + i) % ranks.size()].mail.data();
@@ -58,10 +68,10 @@ trtar_group group_of(std::vector<Rank>& ranks, uint32_t own) {
 }
 
 template <uint32_t kRanks>
-void play(std::vector<Rank>& ranks, uint32_t own, bool shared_output) {
-  trtar_host_pool* pool = trtar_host_pool_create();
-  std::mt19937 agreed(kRanks), mine(100 + own);
-  for (uint32_t call = 0; call < (shared_output ? 5 : kCalls); ++call) {
+void play(std::vector<Rank>& ranks, uint32_t own) {
+  trtar_host_pool* pool = trtar_host_pool_create(setting.chaos_seed * (own + 1));
+  std::mt19937 agreed(kRanks + setting.chaos_seed), mine(100 + own);
+  for (uint32_t call = 0; call < setting.calls && !ranks[own].report.fault; ++call) {
     const auto algorithm = Algorithm(agreed() % 4);
     const uint32_t limit = agreed() % 2 ? 40 : kMaxCount;
     const uint32_t count = agreed() % limit & (agreed() % 4 ? ~3 : ~0), workers = 1 + agreed() % 3;
@@ -71,7 +81,9 @@ void play(std::vector<Rank>& ranks, uint32_t own, bool shared_output) {
     const bool registered = agreed() % 3 == 0 && mine() % 8 != 0 && algorithm != kRing && count > 0;
 
     float* input = ranks[own].input + (mine() % 4 == 0);
-    float* output = shared_output ? ranks[0].output : mine() % 2 ? input : ranks[own].output;
+    float* output = setting.shared_output ? ranks[0].output
+                    : mine() % 2          ? input
+                                          : ranks[own].output;
     trtar_call_args args{};
     args.input = input;
     args.output = output;
@@ -100,24 +112,44 @@ void play(std::vector<Rank>& ranks, uint32_t own, bool shared_output) {
 }
 
 template <uint32_t kRanks>
-uint32_t count_wrong(bool shared_output) {
+uint32_t count_wrong() {
   std::vector<Rank> ranks(kRanks);
   std::vector<std::thread> threads;
   for (uint32_t own = 0; own < kRanks; ++own) {
-    threads.emplace_back(play<kRanks>, std::ref(ranks), own, shared_output);
+    threads.emplace_back(play<kRanks>, std::ref(ranks), own);
   }
   for (std::thread& thread : threads) thread.join();
   uint32_t wrong = 0;
   for (const Rank& rank : ranks) {
-    wrong += rank.wrong + rank.report.fault + (!shared_output && rank.control.direct_calls == 0);
+    wrong +=
+        rank.wrong + rank.report.fault + (!setting.shared_output && rank.control.direct_calls == 0);
   }
   return wrong;
 }
 
-// With an argument, all ranks write one output: a race that the sanitizer must report.
-int main(int argc, char**) {
-  uint32_t wrong = argc > 1 ? count_wrong<2>(true)
-                            : count_wrong<2>(false) + count_wrong<3>(false) + count_wrong<8>(false);
+// Block 1 of one launch draws its ticket, and then block 1 of another.
+bool sees_launches_draw_in_turns() {
+  std::vector<Rank> ranks(2);
+  host::BlockState state;
+  host::current = {0, kLanes, 1, 3, &state, nullptr};
+  trtar_call_args args{};
+  args.group = group_of(ranks, 0);
+  draw_ticket(args);
+  const bool first_passed = !ranks[0].report.fault;
+  args.mark = 1;
+  draw_ticket(args);
+  return first_passed && ranks[0].report.fault == TRTAR_FAULT_OVERLAP;
+}
+
+// race_check [shared-output | chaos SEED TIMEOUT_MS]
+int main(int argc, char** argv) {
+  uint32_t wrong = !sees_launches_draw_in_turns();
+  if (argc == 2) setting = {5, 0, setting.timeout_ns, true};
+  if (argc == 4) setting = {150, std::stoul(argv[2]), std::stoul(argv[3]) * 1'000'000, false};
+  wrong += count_wrong<2>();
+#ifndef TWO_RANKS_ONLY
+  if (!setting.shared_output) wrong += count_wrong<3>() + count_wrong<8>();
+#endif
   std::printf("wrong %u\n", wrong);
   return wrong != 0;
 }

@@ -7,8 +7,8 @@ mod tensors;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+pub(super) use self::args::Collective;
 use self::args::{Args, Contender};
-pub(super) use self::args::{Collective, Size};
 use self::nccl::Nccl;
 use self::table::{Cell, Measured, Table};
 pub(super) use self::tensors::Tensors;

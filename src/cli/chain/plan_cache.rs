@@ -33,7 +33,7 @@ pub(super) fn get_or_build(
     fs::create_dir_all(folder).map_err(unusable)?;
     let lock = File::create(path.with_extension("lock")).map_err(unusable)?;
     let (limit, start) =
-        (Limit { timeout: LONGEST_BUILD, abort: Some(stop.clone()) }, Instant::now());
+        (Limit { timeout: LONGEST_BUILD, aborts: vec![stop.clone()] }, Instant::now());
     loop {
         match lock.try_lock() {
             Ok(()) => break,

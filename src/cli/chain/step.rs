@@ -10,7 +10,7 @@ use crate::error::{Result, error};
 use crate::layout::PACKET_BYTES;
 use crate::plugin::{Field, Fields, Plugin, Tensor};
 use crate::select::Grid;
-use crate::{Communicator, DEFAULT_GROUP, DeviceKind, RawStream};
+use crate::{Communicator, DEFAULT_GROUP, RawStream};
 
 thread_local! {
     static IDLE: Cell<bool> = const { Cell::new(false) };
@@ -56,15 +56,7 @@ impl Plugin for Step {
             return Ok(());
         }
         let device = comm.device();
-        let lanes = device.info().max_lanes.min(128);
-        let max_blocks = if device.kind() == DeviceKind::Host {
-            1
-        } else {
-            device.info().resident_lanes / lanes
-        };
-        let wanted = (tensor.count * tensor.dtype.size()).div_ceil(PACKET_BYTES * lanes as usize);
-        let grid =
-            Grid { blocks: wanted.clamp(1, max_blocks as usize) as u32, lanes, dependent: false };
+        let grid = device.plain_grid((tensor.count * tensor.dtype.size()).div_ceil(PACKET_BYTES));
         let args = trtar_step_args {
             input: io.input,
             output: io.output,

@@ -45,16 +45,13 @@ fn load_once() -> Result<()> {
     if !unsafe { sys::is_culib_present() } {
         bail!(Unavailable, "no NVIDIA driver (libcuda.so.1) was found: install one, {WITHOUT_GPU}");
     }
-    // SAFETY: every driver has this call, and it needs no cuInit.
-    let version = unsafe { cu_get!(cuDriverGetVersion()) }?;
+    let (major, minor) = supported_cuda()?;
     let needed = env!("TRTAR_CUDA_MAJOR");
-    if needed.parse().is_ok_and(|needed: i32| version / 1000 < needed) {
+    if needed.parse().is_ok_and(|needed: i32| major < needed) {
         bail!(
             Unavailable,
-            "the NVIDIA driver is too old: it supports CUDA {}.{}, and this build needs {needed}.0. \
-             Upgrade the driver, or rebuild with CUDA_HOME naming a toolkit that it supports (12 or later)",
-            version / 1000,
-            version % 1000 / 10
+            "the NVIDIA driver is too old: it supports CUDA {major}.{minor}, and this build needs {needed}.0. \
+             Upgrade the driver, or rebuild with CUDA_HOME naming a toolkit that it supports (12 or later)"
         );
     }
     // SAFETY: takes no pointer.
@@ -64,6 +61,18 @@ fn load_once() -> Result<()> {
             "no usable GPU: {cause}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, {WITHOUT_GPU}"
         )
     })
+}
+
+/// The latest CUDA that a usable driver supports, as major and minor.
+pub(crate) fn version() -> Result<(i32, i32)> {
+    load()?;
+    supported_cuda()
+}
+
+fn supported_cuda() -> Result<(i32, i32)> {
+    // SAFETY: every driver has this call, and it needs no cuInit.
+    let version = unsafe { cu_get!(cuDriverGetVersion()) }?;
+    Ok((version / 1000, version % 1000 / 10))
 }
 
 pub(super) fn current_context() -> Result<CUcontext> {

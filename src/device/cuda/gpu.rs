@@ -69,6 +69,18 @@ pub(super) fn describe(gpu: CUdevice) -> Result<DeviceInfo> {
     })
 }
 
+/// Without making a context on it.
+pub(crate) fn describe_gpu(index: usize) -> Result<DeviceInfo> {
+    describe(by_index(index)?)
+}
+
+/// An error if one cannot write to the other.
+pub(crate) fn link_between(from: usize, to: usize) -> Result<Link> {
+    let (gpu, peer) = (by_index(from)?, describe_gpu(to)?);
+    check_peer_access(gpu, &describe(gpu)?, &peer)?;
+    link(gpu, &peer)
+}
+
 /// `None` if this process cannot see it.
 fn find(peer: &DeviceInfo) -> Result<Option<CUdevice>> {
     for index in 0..gpu_count()? {

@@ -14,8 +14,10 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
+pub(crate) use self::driver::version as driver_version;
 use self::driver::{Context, Entered, check, cu, cu_get};
 pub(super) use self::gpu::gpu_count;
+pub(crate) use self::gpu::{describe_gpu, link_between};
 use self::objects::{Events, Graph, Module};
 use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
 use super::kernel::Kernel;
@@ -58,6 +60,12 @@ impl Backend for Cuda {
 
     fn link_to(&self, peer: &DeviceInfo) -> Result<Link> {
         gpu::link(self.context.gpu, peer)
+    }
+
+    fn used_bytes(&self) -> Result<usize> {
+        let _entered = self.enter()?;
+        let (mut free, mut total) = (0, 0);
+        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| total - free)
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {

@@ -55,7 +55,7 @@ impl Module {
         let known = loaded.iter().filter(|(of, _)| *of == id).find_map(|(_, it)| it.upgrade());
         known.map_or_else(
             || {
-                let module = Arc::new(Self::load(context)?);
+                let module = Arc::new(Self::load(context, &FATBIN.0)?);
                 loaded.push((id, Arc::downgrade(&module)));
                 Ok(module)
             },
@@ -64,11 +64,11 @@ impl Module {
     }
 
     /// Loads every kernel now, as a lazy load would wait behind a spinning one.
-    fn load(context: &Arc<Context>) -> Result<Self> {
+    fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
         let _entered = context.enter()?;
-        // SAFETY: the image is a whole fatbin, and the names end in a zero.
+        // SAFETY: the image is a whole fatbin or text, and the names end in a zero.
         unsafe {
-            let raw = cu_get!(cuModuleLoadData(FATBIN.0.as_ptr().cast::<c_void>()))?;
+            let raw = cu_get!(cuModuleLoadData(image.as_ptr().cast::<c_void>()))?;
             let module = Owned { context: context.clone(), raw, destroy: sys::cuModuleUnload };
             let find = |kernel: Kernel| cu_get!(cuModuleGetFunction(raw, kernel.symbol().as_ptr()));
             let functions = Kernel::all().into_iter().map(|kernel| Ok((kernel, find(kernel)?)));
@@ -146,5 +146,34 @@ impl Stopwatch for Events {
         // SAFETY: both events live.
         let milliseconds = unsafe { cu_get!(cuEventElapsedTime(self.0[0].raw, self.0[1].raw)) }?;
         Ok(Duration::from_secs_f64(f64::from(milliseconds).max(0.0) / 1e3))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::cuda::gpu;
+
+    /// Code for sm_80 has no wait for its predecessor, even when a newer GPU compiles it.
+    #[test]
+    fn dependent_launch_follows_the_ptx_and_not_the_gpu() {
+        let Some(_alone) = crate::common::gpu() else { return };
+        let context = Context::primary(gpu::by_index(0).unwrap()).unwrap();
+        let supports = |target: &str| {
+            let entry = |kernel: Kernel| {
+                format!(".entry {} {{ ret; }}\n", kernel.symbol().to_string_lossy())
+            };
+            let entries: String = Kernel::all().into_iter().map(entry).collect();
+            let ptx = format!(".version 7.8\n.target {target}\n.address_size 64\n{entries}\0");
+            Module::load(&context, ptx.as_bytes()).map(|module| module.supports_dependent_launch)
+        };
+        assert_eq!(supports("sm_80"), Ok(false));
+        match supports("sm_90") {
+            Ok(supported) => assert!(supported),
+            Err(_) => crate::common::skip(
+                crate::common::Need::Gpu,
+                "its second half needs Hopper or later",
+            ),
+        }
     }
 }

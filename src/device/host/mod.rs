@@ -40,14 +40,21 @@ impl Streams {
     }
 }
 
+struct Segment {
+    id: i32,
+    bytes: usize,
+}
+
 pub(super) struct Host {
     info: DeviceInfo,
     streams: Arc<Streams>,
-    segment_ids: Mutex<HashMap<usize, i32>>,
+    segments: Mutex<HashMap<usize, Segment>>,
+    /// 0 for none.
+    chaos_seed: u64,
 }
 
 impl Host {
-    pub fn new() -> Result<Self> {
+    pub fn new(chaos_seed: u64) -> Result<Self> {
         let info = DeviceInfo {
             kind: DeviceKind::Host,
             name: "host".into(),
@@ -58,8 +65,8 @@ impl Host {
             concurrent_processes: true,
         };
         let streams = Arc::<Streams>::default();
-        lock(&streams.0).insert(RawStream::DEFAULT, Arc::new(Queue::new()?));
-        Ok(Self { info, streams, segment_ids: Mutex::default() })
+        lock(&streams.0).insert(RawStream::DEFAULT, Arc::new(Queue::new(chaos_seed)?));
+        Ok(Self { info, streams, segments: Mutex::default(), chaos_seed })
     }
 }
 
@@ -72,9 +79,13 @@ impl Backend for Host {
         Ok(Link::Shared)
     }
 
+    fn used_bytes(&self) -> Result<usize> {
+        Ok(lock(&self.segments).values().map(|segment| segment.bytes).sum())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<usize> {
         let (id, address) = segment::create(bytes)?;
-        lock(&self.segment_ids).insert(address, id);
+        lock(&self.segments).insert(address, Segment { id, bytes });
         Ok(address)
     }
 
@@ -83,7 +94,7 @@ impl Backend for Host {
     }
 
     fn export(&self, address: usize) -> Result<Vec<u8>> {
-        let id = lock(&self.segment_ids).get(&address).copied();
+        let id = lock(&self.segments).get(&address).map(|segment| segment.id);
         let id = id.ok_or_else(|| error!(Internal, "exporting memory that is not ours"))?;
         Ok(id.to_le_bytes().into())
     }
@@ -98,7 +109,7 @@ impl Backend for Host {
     }
 
     unsafe fn release(&self, address: usize, _: Origin) {
-        lock(&self.segment_ids).remove(&address);
+        lock(&self.segments).remove(&address);
         // SAFETY: the caller's promise.
         unsafe { segment::detach(address) };
     }
@@ -106,7 +117,7 @@ impl Backend for Host {
     fn create_stream(&self) -> Result<RawStream> {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         let stream = RawStream(NEXT.fetch_add(1, Ordering::Relaxed));
-        lock(&self.streams.0).insert(stream, Arc::new(Queue::new()?));
+        lock(&self.streams.0).insert(stream, Arc::new(Queue::new(self.chaos_seed)?));
         Ok(stream)
     }
 

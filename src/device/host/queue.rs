@@ -36,9 +36,9 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new() -> Result<Self> {
-        // SAFETY: takes no argument.
-        let pool = NonNull::new(unsafe { trtar_host_pool_create() });
+    pub fn new(chaos_seed: u64) -> Result<Self> {
+        // SAFETY: takes no pointer.
+        let pool = NonNull::new(unsafe { trtar_host_pool_create(chaos_seed) });
         let pool = Pool(pool.ok_or_else(|| error!(System, "out of memory"))?);
         let (sender, receiver) = mpsc::channel();
         let serve = move || {

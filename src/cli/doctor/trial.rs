@@ -1,0 +1,62 @@
+//! A short soak, in processes of its own so that no fault of theirs cuts the report short.
+
+use std::process::Command;
+
+use super::{Finding, Verdict};
+use crate::bootstrap::Launcher;
+
+const CALLS: &str = "200";
+
+pub(super) fn check() -> Vec<Finding> {
+    let all_reduce = |verdict, detail| Finding::new("all-reduce", verdict, detail);
+    let may_change_shape = !given("--in-process") && matches!(Launcher::detect(), Ok(None));
+    match soak(&[]) {
+        Ok(place) => {
+            let ipc = Finding::new("IPC", Verdict::Ok, "the ranks map each other's memory");
+            let crossed = !given("--in-process") && !place.starts_with("1 rank ");
+            let right = all_reduce(Verdict::Ok, format!("{CALLS} calls right, with {place}"));
+            crossed.then_some(ipc).into_iter().chain([right]).collect()
+        }
+        Err(why) => match may_change_shape.then(|| soak(&["--in-process"])) {
+            Some(Ok(place)) => {
+                let remedy = "Give the ranks one user and one IPC and network namespace (docker run \
+                              --ipc=host), or run them as threads of one process";
+                vec![
+                    Finding::new("IPC", Verdict::Failed, format!("{why}. {remedy}")),
+                    all_reduce(
+                        Verdict::Ok,
+                        format!("{CALLS} calls right in one process, with {place}"),
+                    ),
+                ]
+            }
+            _ => vec![all_reduce(Verdict::Failed, why)],
+        },
+    }
+}
+
+fn given(flag: &str) -> bool {
+    std::env::args_os().any(|arg| arg == flag)
+}
+
+/// Says where the ranks ran, or why they failed. The doctor's flags are all the soak's too.
+fn soak(more: &[&str]) -> Result<String, String> {
+    let ended = std::env::current_exe().and_then(|program| {
+        let mut soak = Command::new(program);
+        soak.args(["soak", "--calls", CALLS, "--max-bytes", "1M"]).args(more);
+        soak.args(std::env::args_os().skip(2).filter(|arg| arg != "--json")).arg("--json");
+        if std::env::var_os("TRTAR_TIMEOUT").is_none() {
+            soak.env("TRTAR_TIMEOUT", "20");
+        }
+        soak.output()
+    });
+    let ended = ended.map_err(|cause| format!("cannot start the ranks: {cause}"))?;
+    let notes = String::from_utf8_lossy(&ended.stderr);
+    let said = |prefix| notes.lines().find_map(|line| line.strip_prefix(prefix)).map(str::to_owned);
+    if ended.status.success() {
+        return Ok(said("# ").unwrap_or("the launcher's ranks".into()));
+    }
+    Err(said("error: ").unwrap_or_else(|| {
+        let place = said("# ").unwrap_or("the launcher's ranks".into());
+        format!("wrong sums, with {place}: check the PCIe ACS and IOMMU settings and `nvidia-smi -q -d ECC`, and report it")
+    }))
+}

@@ -1,0 +1,117 @@
+//! A run of random calls, and where each lies in a rank's arenas.
+
+use fastrand::Rng;
+
+use crate::abi::{self, trtar_soak_piece};
+use crate::layout::PACKET_BYTES;
+use crate::{AllReduce, DType, Strategy};
+
+/// One call of a whole batch is large.
+pub(super) const CALLS: usize = 1000;
+pub(super) const SMALL_BYTES: usize = 64 << 10;
+const PIECE_ELEMENTS: usize = 4096;
+/// The most that lies between two tensors.
+const GAP_BYTES: usize = 3 * PACKET_BYTES;
+
+pub(super) struct Scope {
+    pub max_bytes: usize,
+    /// Where they start. The second is registered.
+    pub arenas: [usize; 2],
+    pub allow_inexact: bool,
+}
+
+pub(super) struct Call {
+    pub call: AllReduce,
+    pub input: usize,
+    pub output: usize,
+}
+
+pub(super) struct Batch {
+    pub calls: Vec<Call>,
+    /// As many on every rank, since a piece's index seeds its data.
+    pub pieces: Vec<trtar_soak_piece>,
+    /// Where each arena's used part ends.
+    pub ends: [usize; 2],
+}
+
+impl Batch {
+    pub fn arena_bytes(max_bytes: usize) -> usize {
+        2 * (CALLS * (SMALL_BYTES + GAP_BYTES) + max_bytes) + 2 * GAP_BYTES
+    }
+
+    pub fn max_pieces(max_bytes: usize) -> usize {
+        CALLS * (3 + SMALL_BYTES / 2 / PIECE_ELEMENTS) + max_bytes / 2 / PIECE_ELEMENTS + 3
+    }
+
+    /// `agreed` is alike on every rank, and `own` is not.
+    pub fn draw(calls: usize, scope: &Scope, agreed: &mut Rng, own: &mut Rng) -> Self {
+        let mut batch = Self { calls: Vec::new(), pieces: Vec::new(), ends: scope.arenas };
+        let large = agreed.usize(..CALLS);
+        for index in 0..calls {
+            let sizes =
+                if index == large { (SMALL_BYTES, scope.max_bytes) } else { (1, SMALL_BYTES) };
+            let call = draw_call(sizes, agreed);
+            let arena = usize::from(agreed.bool() && own.u8(..16) != 0);
+            let [input, apart] = [(); 2].map(|()| batch.place(&call, arena, own));
+            let any_order = call.strategy == Strategy::Ring
+                || (call.strategy == Strategy::Auto && scope.allow_inexact);
+            batch.add(
+                Call { call, input, output: if own.bool() { input } else { apart } },
+                any_order,
+            );
+        }
+        (0..2).for_each(|arena| batch.guard(arena, PACKET_BYTES));
+        batch
+    }
+
+    pub fn elements(&self) -> u64 {
+        self.pieces.iter().map(|piece| u64::from(piece.count)).sum()
+    }
+
+    fn place(&mut self, call: &AllReduce, arena: usize, own: &mut Rng) -> usize {
+        let size = call.dtype.size();
+        let skew = if own.u8(..8) == 0 { own.usize(..PACKET_BYTES / size) * size } else { 0 };
+        let start = (self.ends[arena] + 1).next_multiple_of(PACKET_BYTES) + skew;
+        self.guard(arena, start - self.ends[arena]);
+        self.ends[arena] += call.count * size;
+        start
+    }
+
+    fn guard(&mut self, arena: usize, bytes: usize) {
+        let (input, count) = (self.ends[arena] as *mut _, bytes as u32 / 2);
+        let dtype = abi::TRTAR_SOAK_FLOAT16 as u16;
+        self.pieces.push(trtar_soak_piece { input, count, dtype, ..Default::default() });
+        self.ends[arena] += bytes;
+    }
+
+    fn add(&mut self, added: Call, any_order: bool) {
+        let AllReduce { count, dtype, .. } = added.call;
+        let code = match dtype {
+            DType::Float16 => abi::TRTAR_SOAK_FLOAT16,
+            DType::BFloat16 => abi::TRTAR_SOAK_BFLOAT16,
+            DType::Float32 => abi::TRTAR_SOAK_FLOAT32,
+        };
+        self.pieces.extend((0..count).step_by(PIECE_ELEMENTS).map(|first| trtar_soak_piece {
+            input: (added.input + first * dtype.size()) as *mut _,
+            output: (added.output + first * dtype.size()) as *const _,
+            count: PIECE_ELEMENTS.min(count - first) as u32,
+            dtype: code as u16,
+            any_order: any_order.into(),
+        }));
+        self.calls.push(added);
+    }
+}
+
+/// Sizes are even on a logarithmic scale, and most are whole packets.
+fn draw_call((least, most): (usize, usize), agreed: &mut Rng) -> AllReduce {
+    let dtype = DType::ALL[agreed.usize(..DType::ALL.len())];
+    let strategy = Strategy::ALL[agreed.usize(..Strategy::ALL.len())];
+    let power = agreed.u32(least.ilog2()..=(most - 1).ilog2());
+    let bytes = agreed.usize(1 << power..=2 << power).min(most);
+    let bytes = if bytes < PACKET_BYTES || agreed.u8(..4) == 0 {
+        bytes
+    } else {
+        bytes / PACKET_BYTES * PACKET_BYTES
+    };
+    AllReduce::new(bytes / dtype.size(), dtype).strategy(strategy).tag(agreed.u32(..))
+}

@@ -1,0 +1,229 @@
+//! A rank in a process of its own, which obeys the test that started it. It is that same test, run
+//! again, so only tests of `on_both_devices!` can have one.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal};
+use serde::{Deserialize, Serialize};
+use trt_allreduce::{Device, DeviceKind, Error, Result, Strategy, Stream, UniqueId, f16};
+
+use super::group::*;
+use super::process::wrapped;
+use super::relay::Relay;
+use super::tape::Tape;
+
+const VARIABLE: &str = "TRTAR_TEST_PUPPET";
+/// Sets a reply apart from the harness's own output.
+const MARK: &str = "reply: ";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Place {
+    id: String,
+    rank: usize,
+    world_size: usize,
+    seconds: f64,
+}
+
+impl Place {
+    pub fn new(id: UniqueId, rank: usize, world_size: usize, seconds: f64) -> Self {
+        Self { id: id.to_string(), rank, world_size, seconds }
+    }
+
+    pub fn join(&self, device: &Device) -> Result<Rank> {
+        Rank::join(device, self.id.parse()?, self.rank, self.world_size, &within(self.seconds))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Join(Place),
+    /// With this seed.
+    Reduce(u64),
+    Drop,
+    /// Goes through the phases over and over, until one fails.
+    Cycle(Place),
+    /// Runs kernels of 50 ms until it is killed.
+    Hog,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    SetUp,
+    Calls,
+    Replays,
+    Teardown,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Entered(Phase),
+    /// With the time since the start of the step that failed.
+    Failed(Error, Duration),
+}
+
+pub struct Puppet {
+    child: Child,
+    replies: mpsc::Receiver<Reply>,
+}
+
+/// The command that runs the current test again.
+pub fn this_test() -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([
+        "--exact",
+        std::thread::current().name().unwrap(),
+        "--include-ignored",
+        "--nocapture",
+    ]);
+    command
+}
+
+impl Puppet {
+    /// Returns once all have their devices. `wrapper` is a program and its flags, or empty.
+    pub fn start(count: usize, wrapper: &str) -> Vec<Self> {
+        let start = |number: usize| {
+            let mut command = this_test();
+            if let Some((program, flags)) = wrapper.split_once(' ') {
+                command = wrapped(program, flags, &command);
+            }
+            command.env(VARIABLE, number.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+            let mut child = command.spawn().unwrap();
+            let (lines, (sender, replies)) =
+                (BufReader::new(child.stdout.take().unwrap()).lines(), mpsc::channel());
+            let parse = |line: String| serde_json::from_str(line.split_once(MARK)?.1).ok();
+            std::thread::spawn(move || {
+                lines
+                    .map_while(Result::ok)
+                    .filter_map(parse)
+                    .try_for_each(|reply| sender.send(reply))
+            });
+            Self { child, replies }
+        };
+        let puppets: Vec<_> = (0..count).map(start).collect();
+        puppets.iter().for_each(Self::done);
+        puppets
+    }
+
+    pub fn order(&self, order: Order) -> &Self {
+        let mut pipe = self.child.stdin.as_ref().unwrap();
+        writeln!(pipe, "{}", serde_json::to_string(&order).unwrap()).unwrap();
+        self
+    }
+
+    #[track_caller]
+    pub fn reply(&self) -> Reply {
+        self.replies.recv_timeout(Duration::from_secs(60)).expect("the puppet has died or hangs")
+    }
+
+    #[track_caller]
+    pub fn done(&self) {
+        assert_eq!(self.reply(), Reply::Done);
+    }
+
+    #[track_caller]
+    pub fn failure(&self) -> (Error, Duration) {
+        loop {
+            match self.reply() {
+                Reply::Failed(error, after) => return (error, after),
+                reply => assert_ne!(reply, Reply::Done),
+            }
+        }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+}
+
+impl Drop for Puppet {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}
+
+/// What a puppet runs for `Order::Reduce`, and in each phase of a cycle that makes calls.
+pub fn short_tape(world_size: usize, seed: u64) -> Tape<f16> {
+    let calls = [8, 4104].into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
+    Tape::new(calls.chain([(410_000, Strategy::TwoShot)]), world_size, seed)
+}
+
+pub fn reduce_once(rank: &Rank, seed: u64) -> Result<()> {
+    let tape = short_tape(rank.comm.world_size(), seed);
+    let loaded = tape.load(rank);
+    tape.play(rank, &loaded).and_then(|()| tape.check(rank, &loaded))
+}
+
+pub(super) fn is_this_process() -> bool {
+    std::env::var_os(VARIABLE).is_some()
+}
+
+pub(super) fn serve(kind: DeviceKind) {
+    let number = std::env::var(VARIABLE).unwrap().parse().unwrap();
+    let (device, mut joined) = (device(kind, number), None);
+    say(Reply::Done);
+    for line in std::io::stdin().lines() {
+        let mut since = Instant::now();
+        let outcome = match serde_json::from_str(&line.unwrap()).unwrap() {
+            Order::Join(place) => place.join(&device).map(|rank| joined = Some(rank)),
+            Order::Reduce(seed) => reduce_once(joined.as_ref().unwrap(), seed),
+            Order::Drop => {
+                joined = None;
+                Ok(())
+            }
+            Order::Cycle(place) => cycle(&place, &device, &mut joined, &mut since),
+            Order::Hog => hog(&device, gpu_of(number)),
+        };
+        say(outcome.map_or_else(|error| Reply::Failed(error, since.elapsed()), |()| Reply::Done));
+    }
+}
+
+fn say(reply: Reply) {
+    println!("{MARK}{}", serde_json::to_string(&reply).unwrap());
+}
+
+fn cycle(
+    place: &Place,
+    device: &Device,
+    joined: &mut Option<Rank>,
+    since: &mut Instant,
+) -> Result<()> {
+    let tape = short_tape(place.world_size, 1);
+    let mut enter = |phase| {
+        say(Reply::Entered(phase));
+        *since = Instant::now();
+    };
+    loop {
+        enter(Phase::SetUp);
+        let rank = joined.insert(place.join(device)?);
+        let mut loaded = tape.load(rank);
+        let graph = rank.stream.capture(|| tape.play(rank, &loaded))?;
+        for phase in [Phase::Calls, Phase::Replays] {
+            tape.wipe(rank, &mut loaded);
+            enter(phase);
+            // SAFETY: the buffers and the communicator live.
+            if phase == Phase::Calls {
+                tape.play(rank, &loaded)
+            } else {
+                unsafe { graph.launch(&rank.stream) }
+            }?;
+            tape.check(rank, &loaded)?;
+        }
+        drop((graph, loaded));
+        enter(Phase::Teardown);
+        *joined = None;
+    }
+}
+
+fn hog(device: &Device, gpu: usize) -> Result<()> {
+    let (relay, stream) = (Relay::load(gpu), Stream::new(device)?);
+    relay.hog(Duration::from_millis(50), &stream);
+    say(Reply::Done);
+    loop {
+        relay.hog(Duration::from_millis(50), &stream);
+        stream.synchronize()?;
+    }
+}

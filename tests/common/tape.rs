@@ -1,0 +1,112 @@
+//! A run of calls with no wait between them, all checked at the end.
+//!
+//! Each call reads its own window of one long input, so that its data is like no other call's. It
+//! writes its own window of one long output, over NaN and between guards.
+
+use trt_allreduce::{AllReduce, Buffer, Element, Result, Strategy, Stream};
+
+use super::group::*;
+
+const STEP: usize = 8;
+const GUARD: f32 = -1000.0;
+
+pub struct Tape<T> {
+    /// Each with the start of its output.
+    calls: Vec<(AllReduce, usize)>,
+    inputs: Vec<Vec<T>>,
+    blank: Vec<T>,
+    wanted: Vec<T>,
+}
+
+pub struct Loaded<T> {
+    pub input: Buffer<T>,
+    pub output: Buffer<T>,
+}
+
+impl<T: Element> Tape<T> {
+    pub fn new(
+        calls: impl IntoIterator<Item = (usize, Strategy)>,
+        world_size: usize,
+        seed: u64,
+    ) -> Self {
+        let mut end = STEP;
+        let place = |(index, (count, strategy)): (usize, (usize, _))| {
+            let next = (end + count + 1).next_multiple_of(STEP);
+            (
+                AllReduce::new(count, T::DTYPE).strategy(strategy).tag(index as u32),
+                std::mem::replace(&mut end, next),
+            )
+        };
+        let calls: Vec<_> = calls.into_iter().enumerate().map(place).collect();
+        let longest = calls.iter().map(|(call, _)| call.count).max().unwrap();
+        let mut inputs = random_inputs::<T>(world_size, longest + STEP * calls.len(), seed);
+        if world_size > 2 && calls.iter().any(|(call, _)| call.strategy == Strategy::Ring) {
+            inputs.iter_mut().for_each(|input| make_whole(input));
+        }
+        let sum = exact_sum(&inputs);
+        let (mut blank, mut wanted) =
+            (vec![T::from_f32(GUARD); end], vec![T::from_f32(GUARD); end]);
+        for (index, &(AllReduce { count, .. }, start)) in calls.iter().enumerate() {
+            blank[start..][..count].fill(T::from_f32(f32::NAN));
+            wanted[start..][..count].copy_from_slice(&sum[STEP * index..][..count]);
+        }
+        Self { calls, inputs, blank, wanted }
+    }
+
+    pub fn load(&self, rank: &Rank) -> Loaded<T> {
+        Loaded {
+            input: rank.buffer(&self.inputs[rank.comm.rank()]),
+            output: rank.buffer(&self.blank),
+        }
+    }
+
+    pub fn wipe(&self, rank: &Rank, loaded: &mut Loaded<T>) {
+        loaded.output.write(&self.blank, &rank.stream).unwrap();
+    }
+
+    /// `stream_of` is asked before each call, and may take its time.
+    pub fn play_on<'a>(
+        &self,
+        rank: &Rank,
+        loaded: &Loaded<T>,
+        mut stream_of: impl FnMut(usize) -> &'a Stream,
+    ) -> Result<()> {
+        let at =
+            |buffer: &Buffer<T>, start| buffer.as_ptr().wrapping_byte_add(start * size_of::<T>());
+        self.calls.iter().enumerate().try_for_each(|(index, &(call, start))| {
+            let (input, output) = (at(&loaded.input, STEP * index), at(&loaded.output, start));
+            // SAFETY: `new` made room for both, and buffers wait for their device when dropped.
+            unsafe { rank.comm.enqueue(call, input, output, stream_of(index).raw()) }
+        })
+    }
+
+    pub fn play(&self, rank: &Rank, loaded: &Loaded<T>) -> Result<()> {
+        self.play_on(rank, loaded, |_| &rank.stream)
+    }
+
+    /// Either the group has failed, or the output is exact.
+    pub fn check(&self, rank: &Rank, loaded: &Loaded<T>) -> Result<()> {
+        rank.comm.synchronize(&rank.stream)?;
+        assert_same(&loaded.output.to_vec(&rank.stream)?, &self.wanted, &rank.comm);
+        Ok(())
+    }
+
+    /// With a thread for each rank, which calls `before(rank, index)` ahead of each call.
+    pub fn run(&self, ranks: &[Rank], before: impl Fn(usize, usize) + Sync) {
+        let loaded: Vec<_> = ranks.iter().map(|rank| self.load(rank)).collect();
+        in_parallel(ranks.iter().zip(&loaded), |(rank, loaded)| {
+            let stream_of = |index| {
+                before(rank.comm.rank(), index);
+                &rank.stream
+            };
+            self.play_on(rank, loaded, stream_of).and_then(|()| self.check(rank, loaded)).unwrap();
+        });
+    }
+}
+
+/// Small whole numbers, whose sum is exact in any order.
+pub fn make_whole<T: Element>(values: &mut [T]) {
+    for value in values {
+        *value = T::from_f32(((value.to_f32().to_bits() >> 16) % 31) as f32 - 15.0);
+    }
+}

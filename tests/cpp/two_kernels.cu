@@ -1,0 +1,14 @@
+// Between them these use every primitive. A mutant of them builds in seconds.
+#include "collectives/frame.h"
+#include "collectives/staged.h"
+#include "collectives/twoshot.h"
+
+using namespace trtar;
+
+extern "C" __global__ void trtar_twoshot_float32_2(const __grid_constant__ trtar_call_args args) {
+  run_call<TwoShot<Float32>, 2>(args);
+}
+
+extern "C" __global__ void trtar_staged_float32_2(const __grid_constant__ trtar_call_args args) {
+  run_call<Staged<Float32>, 2>(args);
+}

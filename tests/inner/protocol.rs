@@ -1,0 +1,99 @@
+//! Counters that wrap, and peers that speak another protocol.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use super::argument;
+use crate::abi::{
+    TRTAR_CALL_WEIGHT, TRTAR_MAX_RANKS, TRTAR_MAX_WORKERS, trtar_call_args, trtar_control,
+    trtar_group,
+};
+use crate::bootstrap::{Member, Mesh};
+use crate::common::group::*;
+use crate::common::tape::Tape;
+use crate::device::{Kernel, Meddler};
+use crate::workspace::Workspace;
+use crate::{Communicator, DeviceKind, ErrorKind, Strategy, UniqueId, f16};
+
+on_both_devices!(
+    counters_pass_2_to_the_31_and_32,
+    another_operation_is_a_mismatch,
+    another_version_is_a_mismatch
+);
+
+/// The tiny calls are enough to bring the headers' stamp round to the first large call's.
+fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
+    for start in [(1u64 << 31) - 3, (1 << 32) - 3] {
+        let controls = [(); 2].map(|()| Arc::new(AtomicPtr::<trtar_control>::default()));
+        let devices = [0, 1].map(|rank| {
+            let control = controls[rank].clone();
+            let spy = Meddler::new(device(kind, rank), move |step| {
+                if let Some(group) = argument::<trtar_group>(step, |kernel| kernel == Kernel::Probe)
+                {
+                    control.store(group.own, Ordering::Relaxed);
+                }
+                Ok(())
+            });
+            spy.device()
+        });
+        let ranks = group_on(&devices, &options_for(kind));
+        for (device, control) in devices.iter().zip(&controls) {
+            let (control, ticket) =
+                (control.load(Ordering::Relaxed), [start * u64::from(TRTAR_CALL_WEIGHT)]);
+            let barriers = vec![[start; TRTAR_MAX_RANKS as usize]; TRTAR_MAX_WORKERS as usize];
+            // SAFETY: these are fields of the idle workspace.
+            unsafe {
+                device.poke(&raw mut (*control).started, &ticket).unwrap();
+                device.poke(&raw mut (*control).finished, &ticket).unwrap();
+                device.poke((&raw mut (*control).barriers).cast(), &barriers).unwrap();
+            }
+        }
+        let large = [(2_200_000, Strategy::TwoShot), (300_000, Strategy::OneShot)];
+        let tiny = std::iter::repeat_n((8, Strategy::OneShot), (1 << 16) - large.len());
+        Tape::<f16>::new(large.into_iter().chain(tiny).chain(large), 2, 1).run(&ranks, |_, _| {});
+        assert_eq!(
+            ranks[0].comm.call_counts(&ranks[0].stream).unwrap().total,
+            start + (1 << 16) + 2
+        );
+    }
+}
+
+fn another_operation_is_a_mismatch(kind: DeviceKind) {
+    let other = Meddler::new(device(kind, 1), |step| {
+        if let Some(args) =
+            argument::<trtar_call_args>(step, |kernel| matches!(kernel, Kernel::AllReduce { .. }))
+        {
+            args.signature.words[1] |= 0xf << 40;
+        }
+        Ok(())
+    });
+    let usual = Meddler::new(device(kind, 0), |_| Ok(()));
+    let ranks = group_on(&[usual.device(), other.device()], &options_for(kind));
+    let tape = Tape::<f16>::new([(100, Strategy::Auto)], 2, 1);
+    let loaded: Vec<_> = ranks.iter().map(|rank| tape.load(rank)).collect();
+    (0..2).for_each(|r| tape.play(&ranks[r], &loaded[r]).unwrap());
+    for r in 0..2 {
+        let words = format!("disagree on the operation: rank {}", 1 - r);
+        assert_error(tape.check(&ranks[r], &loaded[r]).unwrap_err(), ErrorKind::Mismatch, &words);
+    }
+}
+
+fn another_version_is_a_mismatch(kind: DeviceKind) {
+    let (id, options) = (UniqueId::new().unwrap(), options());
+    let errors = in_parallel([0, 1], |rank| {
+        if rank == 0 {
+            return Communicator::new(&device(kind, 0), 2, id, 0, &options).unwrap_err();
+        }
+        let mesh = Mesh::join(Member::new(id, 1, 2).unwrap(), options.limit().unwrap()).unwrap();
+        let terms = vec![("library version".into(), "99.0.0".into())];
+        Workspace::create(&device(kind, 1), mesh, options.workspace_bytes, terms).err().unwrap()
+    });
+    for error in errors {
+        assert_error(
+            error.clone(),
+            ErrorKind::Mismatch,
+            "disagree on the library version: rank 0 has 0.",
+        );
+        assert_error(error, ErrorKind::Mismatch, "rank 1 has 99.0.0");
+    }
+}

@@ -1,0 +1,170 @@
+//! Each step of set-up is late, fails or misleads.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::{argument, held_after_a_sweep};
+use crate::abi::{trtar_control, trtar_group};
+use crate::common::Need;
+use crate::common::group::*;
+use crate::common::process::{installed, mpirun, run};
+use crate::common::puppet::{Order, Place, Puppet, reduce_once, this_test};
+use crate::device::{Kernel, Meddler, Memory, Step};
+use crate::error::{Result, bail};
+use crate::{Communicator, DeviceKind, ErrorKind, UniqueId};
+
+on_both_devices!(
+    a_rank_may_be_late_at_any_step,
+    any_failed_step_reaches_every_rank_and_leaks_nothing,
+    lost_writes_are_named_by_the_pair,
+    a_failed_exchange_ends_an_mpirun_job,
+);
+
+/// Rank 0 of three. Rank 1 is a thread and rank 2 a process, so every kind of step occurs.
+struct Trio {
+    kind: DeviceKind,
+    puppet: Puppet,
+}
+
+impl Trio {
+    fn new(kind: DeviceKind) -> Self {
+        Self { kind, puppet: Puppet::start(1, "").remove(0) }
+    }
+
+    /// A device that calls `meddle` at its step number `at`, and lists its steps.
+    fn meddler(
+        &self,
+        at: usize,
+        meddle: fn() -> Result<()>,
+    ) -> (Arc<Meddler>, Arc<Mutex<Vec<&'static str>>>) {
+        let steps = Arc::<Mutex<Vec<_>>>::default();
+        let (listed, next) = (steps.clone(), AtomicUsize::new(0));
+        let hook = move |step: Step| {
+            listed.lock().unwrap().push(if let Step::Named(name) = step { name } else { "launch" });
+            if next.fetch_add(1, Ordering::Relaxed) == at { meddle() } else { Ok(()) }
+        };
+        (Meddler::new(device(self.kind, 0), hook), steps)
+    }
+
+    /// The puppet's reply is left to the caller.
+    fn join<T: Send>(
+        &self,
+        first: &Arc<Meddler>,
+        then: impl Fn(Result<Communicator>) -> T + Sync,
+    ) -> Vec<T> {
+        let (id, second) =
+            (UniqueId::new().unwrap(), Meddler::new(device(self.kind, 1), |_| Ok(())));
+        self.puppet.order(Order::Join(Place::new(id, 2, 3, 20.0)));
+        in_parallel([first.device(), second.device()].into_iter().enumerate(), |(rank, device)| {
+            then(Communicator::new(&device, 3, id, rank, &within(20.0)))
+        })
+    }
+
+    fn steps(&self) -> Vec<&'static str> {
+        let (meddler, steps) = self.meddler(usize::MAX, || Ok(()));
+        let comms = self.join(&meddler, Result::unwrap);
+        self.puppet.done();
+        self.puppet.order(Order::Drop);
+        in_parallel(comms, drop);
+        self.puppet.done();
+        let steps = steps.lock().unwrap().clone();
+        for name in [
+            "allocate",
+            "allocate_pinned",
+            "fill",
+            "export",
+            "import",
+            "reach",
+            "launch",
+            "copy",
+            "wait",
+        ] {
+            assert!(steps.contains(&name), "{steps:?}");
+        }
+        steps
+    }
+}
+
+/// The two others are processes, as on a GPU a thread's allocations would wait for their calls.
+fn a_rank_may_be_late_at_any_step(kind: DeviceKind) {
+    let puppets = Puppet::start(2, "");
+    for at in 0.. {
+        let (id, next) = (UniqueId::new().unwrap(), Arc::new(AtomicUsize::new(0)));
+        for (rank, puppet) in puppets.iter().enumerate() {
+            puppet
+                .order(Order::Join(Place::new(id, rank + 1, 3, 20.0)))
+                .order(Order::Reduce(1))
+                .order(Order::Drop);
+        }
+        let taken = next.clone();
+        let late = Meddler::new(device(kind, 0), move |_| {
+            std::thread::sleep(Duration::from_secs(u64::from(
+                next.fetch_add(1, Ordering::Relaxed) == at,
+            )));
+            Ok(())
+        });
+        // Step 0 is the rank's own stream, before it has met anyone.
+        let rank = Place::new(id, 0, 3, 20.0).join(&late.device()).unwrap();
+        let was_the_last = taken.load(Ordering::Relaxed) == at + 1;
+        reduce_once(&rank, 1).unwrap();
+        drop(rank);
+        puppets.iter().for_each(|puppet| (0..3).for_each(|_| puppet.done()));
+        if was_the_last {
+            return assert!(at > 10);
+        }
+    }
+}
+
+fn any_failed_step_reaches_every_rank_and_leaks_nothing(kind: DeviceKind) {
+    let trio = Trio::new(kind);
+    for (at, name) in trio.steps().into_iter().enumerate() {
+        let (meddler, _) = trio.meddler(at, || bail!(System, "out of memory"));
+        let errors = trio.join(&meddler, Result::unwrap_err);
+        let kinds = [ErrorKind::System, ErrorKind::PeerFailed, ErrorKind::PeerFailed];
+        for (error, kind) in errors.into_iter().chain([trio.puppet.failure().0]).zip(kinds) {
+            assert_error(error, kind, "out of memory");
+        }
+        assert_eq!(held_after_a_sweep(&meddler, 0), 0, "after step {at}, {name}");
+    }
+}
+
+fn lost_writes_are_named_by_the_pair(kind: DeviceKind) {
+    let nowhere = Memory::allocate(&device(kind, 2), size_of::<trtar_control>()).unwrap();
+    let address = nowhere.address();
+    let devices = [0, 1, 2].map(|rank| {
+        let lossy = Meddler::new(device(kind, rank), move |step| {
+            if let Some(group) =
+                argument::<trtar_group>(step, |kernel| kernel == Kernel::Probe && rank == 2)
+            {
+                group.controls[1] = address as _;
+            }
+            Ok(())
+        });
+        lossy.device()
+    });
+    let id = UniqueId::new().unwrap();
+    for error in in_parallel(0..3, |rank| {
+        Communicator::new(&devices[rank], 3, id, rank, &options()).unwrap_err()
+    }) {
+        assert_error(error, ErrorKind::Unavailable, "writes from rank 2 to rank 1 are lost");
+    }
+}
+
+/// The job's ranks are this test again. Their deadline is far beyond the 10 seconds allowed.
+fn a_failed_exchange_ends_an_mpirun_job(kind: DeviceKind) {
+    if let Ok(rank) = std::env::var("OMPI_COMM_WORLD_RANK").map(|rank| rank.parse().unwrap()) {
+        let failing = Meddler::new(device(kind, rank), move |step| match step {
+            Step::Named("import") if rank == 1 => bail!(System, "bad handle"),
+            _ => Ok(()),
+        });
+        let error = Communicator::from_env(&failing.device(), &within(60.0)).unwrap_err();
+        eprintln!("{error}");
+        std::process::exit(7);
+    }
+    if installed("mpirun", if kind == DeviceKind::Host { Need::Tools } else { Need::Gpu }) {
+        let start = Instant::now();
+        run(&mut mpirun(3, &this_test())).exits(7).says("mapping the memory of rank 0: bad handle");
+        assert!(start.elapsed() < Duration::from_secs(10), "{:?}", start.elapsed());
+    }
+}

@@ -1,0 +1,117 @@
+//! The plugin's life cycle, and loading it into real TensorRT runtimes.
+
+#[macro_use]
+mod common;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use common::native::*;
+use common::process::*;
+use common::{Need, skip};
+use trt_allreduce::DeviceKind;
+
+on_both_devices!(
+    a_plugin_finds_the_communicator_bound_on_its_thread,
+    a_plugin_makes_its_own_communicator_under_a_launcher,
+    a_plugin_survives_saving_and_refuses_damage,
+    copies_outlive_their_original_and_none_is_left,
+    two_contexts_give_the_sum_or_an_error,
+);
+
+fn life_cycle(kind: DeviceKind, args: &str) -> Command {
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| match artifact("life_cycle") {
+        bundled if bundled.exists() => bundled,
+        _ => {
+            compile_against_library("life_cycle.cpp", "life_cycle", &["-isystem", TENSORRT_INCLUDE])
+        }
+    });
+    command(&*PROGRAM, &format!("{kind} {args}"))
+}
+
+fn a_plugin_finds_the_communicator_bound_on_its_thread(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "bound"))
+        .exits(0)
+        .says("no communicator for group \"tp\"")
+        .says("none is bound on this thread")
+        .says("built with world_size=8, but group \"tp\" has 1");
+}
+
+fn a_plugin_makes_its_own_communicator_under_a_launcher(kind: DeviceKind) {
+    if installed("mpirun", if kind == DeviceKind::Host { Need::Tools } else { Need::Gpu }) {
+        let ended =
+            run(mpirun(3, &life_cycle(kind, "launched")).env("TRTAR_DEVICE", kind.to_string()))
+                .exits(0);
+        assert_eq!(ended.stdout.matches("sum 3").count(), 3, "{ended:?}");
+    }
+}
+
+fn a_plugin_survives_saving_and_refuses_damage(kind: DeviceKind) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = |number: u32| folder.path().join(number.to_string());
+    run(life_cycle(kind, "save").arg(file(0))).exits(0);
+    for number in 0..2 {
+        run(life_cycle(kind, "reload").args([file(number), file(number + 1)]))
+            .exits(0)
+            .says("the serialised plugin is damaged")
+            .says("must be one integer");
+    }
+    assert_eq!(std::fs::read(file(0)).unwrap(), std::fs::read(file(2)).unwrap());
+}
+
+fn copies_outlive_their_original_and_none_is_left(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "copies")).exits(0);
+}
+
+fn two_contexts_give_the_sum_or_an_error(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "contexts")).exits(0);
+}
+
+/// `make test` gets the runtimes. TensorRT-RTX 1.4's headers have the vtables of 10.x.
+fn loads_in_lean_runtime(major: u32, headers: &str) {
+    let runtime = format!(".tools/tensorrt-{major}/tensorrt_lean_libs/libnvinfer_lean.so.{major}");
+    let runtime = root().join(runtime);
+    let headers = Path::new(TENSORRT_INCLUDE).with_file_name(headers);
+    if !runtime.exists() || !headers.exists() {
+        return skip(
+            Need::Tools,
+            format!("needs TensorRT {major}'s lean runtime and the default headers"),
+        );
+    }
+    let program = compile(
+        "load_plugin.cpp",
+        &format!("load_plugin_{major}"),
+        &["-isystem", headers.to_str().unwrap()],
+    );
+    let mut routes = vec![
+        "load",
+        "dlopen",
+        "dlopen load",
+        "load dlopen",
+        "load register register",
+        "threads",
+        "load threads",
+    ];
+    match trt_allreduce::Device::cuda_count() {
+        Ok(_) => routes.extend(["local", "dlopen local"]),
+        Err(_) => skip(Need::Gpu, "only its routes through a runtime's own registry need a GPU"),
+    }
+    for route in routes {
+        let ended = run(Command::new(&program).arg(&runtime).arg(library()).args(route.split(' ')))
+            .exits(0);
+        ended
+            .says("log 4: trt-allreduce: created AllReduce (strategy=ring group=tp)")
+            .says("log 1: trt-allreduce: AllReduce: unknown strategy");
+    }
+}
+
+#[test]
+fn tensorrt_10_loads_the_plugin_by_every_route() {
+    loads_in_lean_runtime(10, "TRT-RTX-1.4");
+}
+
+#[test]
+fn tensorrt_11_loads_the_plugin_by_every_route() {
+    loads_in_lean_runtime(11, "TRT-Enterprise-11.4");
+}

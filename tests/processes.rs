@@ -1,0 +1,121 @@
+//! Ranks in processes of their own: killed, stopped, restarted, and in namespaces.
+
+#[macro_use]
+mod common;
+
+use std::sync::{Mutex, PoisonError};
+use std::thread::sleep;
+use std::time::Duration;
+
+use common::group::*;
+use common::process::{command, installed};
+use common::puppet::{Order, Phase, Place, Puppet, Reply};
+use common::{Need, fuzz, skip};
+use rustix::process::Signal;
+use trt_allreduce::{DeviceKind, ErrorKind, UniqueId};
+
+on_both_devices!(
+    survivors_name_a_rank_that_is_killed_or_stopped,
+    a_crashed_job_restarts_beside_another,
+    ranks_with_one_process_id_are_told_apart,
+);
+
+const DEADLINE: Duration = Duration::from_millis(1500);
+const PHASES: [Phase; 4] = [Phase::SetUp, Phase::Calls, Phase::Replays, Phase::Teardown];
+
+/// These tests hold errors to their deadline, so they do not compete for the cores.
+static ALONE: Mutex<()> = Mutex::new(());
+
+fn join_and_reduce(puppets: &[Puppet], id: UniqueId, seed: u64) {
+    for (rank, puppet) in puppets.iter().enumerate() {
+        puppet
+            .order(Order::Join(Place::new(id, rank, puppets.len(), 30.0)))
+            .order(Order::Reduce(seed));
+    }
+    puppets.iter().for_each(|puppet| (0..2).for_each(|_| puppet.done()));
+}
+
+/// The clock starts with the step that fails, and so no later than the first call never launched.
+fn lose_ranks(trials: usize) {
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let (mut random, mut slowest) = (fastrand::Rng::with_seed(fuzz::seed()), Duration::ZERO);
+    for trial in 0..trials {
+        let (signal, phase) = ([Signal::KILL, Signal::STOP][trial % 2], PHASES[trial / 2 % 4]);
+        let (mut puppets, id, victim) =
+            (Puppet::start(3, ""), UniqueId::new().unwrap(), random.usize(..3));
+        for (rank, puppet) in puppets.iter().enumerate() {
+            puppet.order(Order::Cycle(Place::new(id, rank, 3, DEADLINE.as_secs_f64())));
+        }
+        for awaited in [Phase::Teardown, phase] {
+            while puppets[victim].reply() != Reply::Entered(awaited) {}
+        }
+        let most = 1 << random.u32(..15);
+        sleep(Duration::from_micros(random.u64(..most)));
+        let lost = puppets.remove(victim);
+        lost.signal(signal);
+
+        for (error, after) in puppets.iter().map(Puppet::failure) {
+            let case =
+                format!("{signal:?} of rank {victim} in {phase:?}: after {after:?}, {error}");
+            assert!(blamed(&error.to_string()).contains(&victim), "{case}");
+            assert!(after < DEADLINE + Duration::from_secs(1), "{case}");
+            slowest = slowest.max(after);
+        }
+        drop(lost);
+        join_and_reduce(&puppets, UniqueId::new().unwrap(), 2);
+    }
+    println!(
+        "{trials} ranks lost; with a deadline of {DEADLINE:?}, the slowest error took {slowest:?}"
+    );
+}
+
+/// The ranks that a message calls silent or gone.
+fn blamed(message: &str) -> Vec<usize> {
+    let charges = [" stayed silent", " did not join", " did not answer", " left the group"];
+    let Some((before, _)) = charges.iter().find_map(|charge| message.split_once(charge)) else {
+        return Vec::new();
+    };
+    let ranks = before.rsplit("rank").next().unwrap().trim_start_matches('s');
+    ranks.split(',').filter_map(|rank| rank.trim().parse().ok()).collect()
+}
+
+fn survivors_name_a_rank_that_is_killed_or_stopped(kind: DeviceKind) {
+    lose_ranks(if kind == DeviceKind::Cuda { 10 } else { 8 });
+}
+
+mod on_host {
+    #[test]
+    #[ignore = "takes minutes: make test-long runs it"]
+    fn survivors_name_each_of_a_hundred_lost_ranks() {
+        super::common::run_on(super::DeviceKind::Host, |_| super::lose_ranks(100));
+    }
+}
+
+fn a_crashed_job_restarts_beside_another(_: DeviceKind) {
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let (mut puppets, ids) = (Puppet::start(5, ""), [(); 3].map(|()| UniqueId::new().unwrap()));
+    let crashed = puppets.pop().unwrap();
+    crashed.order(Order::Join(Place::new(ids[0], 0, 2, 30.0)));
+    sleep(Duration::from_millis(200));
+
+    let (error, _) = puppets[0].order(Order::Join(Place::new(ids[2], 1, 2, 0.3))).failure();
+    assert_error(error, ErrorKind::Timeout, "rank 0 did not join");
+    drop(crashed);
+    in_parallel(puppets.chunks_mut(2).zip(ids).zip(0..), |((job, id), seed)| {
+        join_and_reduce(job, id, seed)
+    });
+}
+
+/// Each is process 1 of its namespace.
+fn ranks_with_one_process_id_are_told_apart(_: DeviceKind) {
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let user = if rustix::process::geteuid().is_root() { "" } else { "--map-current-user" };
+    let flags = format!("{user} --pid --fork --kill-child");
+    if !installed("unshare", Need::Namespaces) {
+        return;
+    }
+    if !command("unshare", &format!("{flags} true")).output().unwrap().status.success() {
+        return skip(Need::Namespaces, "needs the right to make a PID namespace");
+    }
+    join_and_reduce(&Puppet::start(2, &format!("unshare {flags}")), UniqueId::new().unwrap(), 1);
+}

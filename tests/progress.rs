@@ -1,0 +1,72 @@
+//! Calls that compete, with each other or for the device, end in a sum or in an error.
+
+#[macro_use]
+mod common;
+
+use std::time::Duration;
+
+use common::group::*;
+use common::process::{cli, run};
+use common::relay::Relay;
+use common::tape::Tape;
+use trt_allreduce::{DeviceKind, ErrorKind, Stream, f16};
+
+on_both_devices!(
+    two_streams_give_the_sum_or_an_error,
+    eight_ranks_finish_at_the_largest_grid,
+    a_fresh_process_needs_no_warm_up,
+);
+
+fn two_streams_give_the_sum_or_an_error(kind: DeviceKind) {
+    for seed in 0..30 {
+        let ranks = chaotic_group(kind, 2, seed, &within(1.0));
+        let calls = (0..2 + seed as usize % 4)
+            .map(|index| ([8, 4104, 40_000][seed as usize % 3], CHOSEN[index / 2]));
+        let tape = Tape::<f16>::new(calls, 2, seed);
+        let prepare = |rank| (rank, tape.load(rank), Stream::new(rank.comm.device()).unwrap());
+        let prepared: Vec<_> = ranks.iter().map(prepare).collect();
+        in_parallel(&prepared, |(rank, loaded, other)| {
+            // With an odd seed, one rank is in order and must not be fooled by the other.
+            let streams = [
+                &rank.stream,
+                if rank.comm.rank() as u64 >= seed % 2 { other } else { &rank.stream },
+            ];
+            let played = tape.play_on(rank, loaded, |index| streams[index % 2]);
+            other.synchronize().unwrap();
+            if let Err(error) = played.and(tape.check(rank, loaded)) {
+                let kinds = [ErrorKind::InvalidArgument, ErrorKind::Mismatch, ErrorKind::Timeout];
+                assert!(kinds.contains(&error.kind()), "{error}");
+            }
+        });
+    }
+}
+
+/// On a GPU, also beside a kernel that holds most of it. Short calls come between the long ones.
+fn eight_ranks_finish_at_the_largest_grid(kind: DeviceKind) {
+    let mut options = options_for(kind);
+    options.workspace_bytes = 64 << 20;
+    let ranks = group_with(kind, 8, &options);
+    let large = if kind == DeviceKind::Cuda { 1 << 21 } else { 1 << 19 };
+    let calls = [large, 16_384, large / 8]
+        .into_iter()
+        .flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
+    let calls: Vec<_> = calls.collect();
+    let tape = Tape::<f16>::new((0..18).map(|index| calls[index * 4 % 9]), 8, 1);
+    tape.run(&ranks, |_, _| {});
+    if kind == DeviceKind::Cuda {
+        let (relay, stream) = (Relay::load(0), Stream::new(ranks[0].comm.device()).unwrap());
+        tape.run(&ranks, |rank, index| {
+            if rank == 0 && index % 6 == 0 {
+                relay.hog(Duration::from_millis(100), &stream);
+            }
+        });
+    }
+}
+
+/// Ranks of one process, where a kernel loaded late would wait behind another rank's.
+fn a_fresh_process_needs_no_warm_up(kind: DeviceKind) {
+    let mut soak = cli(&format!(
+        "soak --device {kind} --in-process --ranks 3 --calls 1000 --timeout 10 --json"
+    ));
+    run(soak.env("CUDA_MODULE_LOADING", "LAZY")).all_right(1);
+}

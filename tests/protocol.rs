@@ -1,0 +1,105 @@
+//! The kernels' protocol under ThreadSanitizer, under chaos and under Spin, and proof that each of
+//! those can fail.
+
+mod common;
+
+use std::path::Path;
+
+use common::native::{Mutant, compile, root};
+use common::process::*;
+use common::{Need, fuzz};
+
+#[test]
+fn the_kernels_are_clean_under_thread_sanitizer() {
+    let program = compile(
+        "race_check.cpp",
+        "race_check",
+        &["cpp/host/pool.cpp", "-O1", "-g", "-fsanitize=thread"],
+    );
+    // Older sanitizers cannot cope with the address randomisation of newer kernels.
+    let sanitized = |args| run(&mut wrapped("setarch", "-R", &command(&program, args)));
+    let ended = sanitized("").exits(0).says("wrong 0");
+    assert!(!ended.stderr.contains("ThreadSanitizer"), "{}", ended.stderr);
+    sanitized("shared-output").says("WARNING: ThreadSanitizer: data race");
+}
+
+fn under_chaos(program: &Path, seed: u64, timeout_ms: u32) -> Ended {
+    run(&mut command(program, &format!("chaos {} {timeout_ms}", 1000 * fuzz::seed() + seed)))
+}
+
+#[test]
+fn the_kernels_are_exact_under_chaos() {
+    let program = compile("race_check.cpp", "chaos_check", &["cpp/host/pool.cpp", "-O1"]);
+    (0..3).for_each(|seed| drop(under_chaos(&program, seed, 120_000).exits(0).says("wrong 0")));
+}
+
+const MUTANTS: [Mutant; 7] = [
+    Mutant {
+        name: "no fence in the barrier",
+        file: "device/barrier.h",
+        right: "fence_system();",
+        wrong: "",
+    },
+    Mutant {
+        name: "no fence between rounds",
+        file: "device/mailbox.h",
+        right: "fence_system();",
+        wrong: "{}",
+    },
+    Mutant {
+        name: "a frozen counter",
+        file: "device/call.h",
+        right: "number(number_of(ticket))",
+        wrong: "number(0)",
+    },
+    Mutant {
+        name: "one mail buffer for all calls",
+        file: "device/mailbox.h",
+        right: "call.number % 2",
+        wrong: "0",
+    },
+    Mutant {
+        name: "one mail buffer for all rounds",
+        file: "device/mailbox.h",
+        right: "bank_ += round % 2 ?",
+        wrong: "bank_ += bank_packets ? 0 : round % 2 ?",
+    },
+    Mutant {
+        name: "one staging buffer",
+        file: "collectives/staged.h",
+        right: "round % TRTAR_STAGE_BANKS",
+        wrong: "round * 0",
+    },
+    Mutant {
+        name: "a packet taken whole",
+        file: "device/mailbox.h",
+        right: "larger(larger(p.words[0], p.words[1]), larger(p.words[2], p.words[3]))",
+        wrong: "p.words[3]",
+    },
+];
+
+/// A mutant may stall, so the deadline is short. It is still some thousand times the longest wait.
+#[test]
+fn chaos_catches_every_mutant() {
+    let build = |headers: &Path| {
+        compile(
+            "race_check.cpp",
+            "mutant",
+            &["cpp/host/pool.cpp", "-DTWO_RANKS_ONLY", "-I", headers.to_str().unwrap()],
+        )
+    };
+    under_chaos(&build(Path::new("cpp")), 0, 3000).exits(0);
+    for mutant in MUTANTS {
+        let program = build(mutant.write().path());
+        let caught =
+            (0..100).find(|&seed| under_chaos(&program, seed, 3000).says("wrong").code == Some(1));
+        println!("{}: caught by seed {}", mutant.name, caught.expect(mutant.name));
+    }
+}
+
+#[test]
+fn spin_passes_the_models_and_catches_their_mutants() {
+    if installed("spin", Need::Tools) {
+        run(&mut command(root().join("models/check"), "")).exits(0);
+    }
+}

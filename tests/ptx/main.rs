@@ -1,0 +1,223 @@
+//! What one GPU cannot show: that the code in the library is right for peers on other GPUs.
+
+#[allow(warnings, clippy::all)]
+#[path = "../../src/abi/generated.rs"]
+mod abi;
+#[path = "../common/mod.rs"]
+mod common;
+mod trace;
+
+use std::mem::offset_of;
+use std::path::{Path, PathBuf};
+
+use abi::{trtar_control, trtar_report};
+use common::native::{Mutant, root};
+use common::process::{command, run};
+use trace::{Base, Function, Instruction};
+
+fn kept() -> PathBuf {
+    Path::new(env!("OUT_DIR")).join("kept")
+}
+
+fn touches(access: &Instruction, bases: &[Base]) -> bool {
+    bases.iter().any(|base| access.origins.contains_key(base))
+}
+
+/// Whether it may touch that part of a control block.
+fn lies_in(access: &Instruction, base: Base, part: std::ops::Range<usize>) -> bool {
+    access.origins.get(&base).is_some_and(|&offset| part.contains(&(offset as usize)))
+}
+
+fn broken_rule(access: &Instruction) -> Option<&'static str> {
+    let own_words = 0..offset_of!(trtar_control, headers);
+    let shared = touches(access, &[Base::Mail, Base::Stage, Base::PeerControl, Base::OwnControl]);
+    let private = lies_in(access, Base::OwnControl, own_words)
+        && !touches(access, &[Base::Mail, Base::Stage, Base::PeerControl]);
+    let flags = lies_in(access, Base::Report, 0..offset_of!(trtar_report, culprits));
+    let narrow_scope =
+        ["cta", "cluster", "gpu", "gl", "volatile"].iter().any(|scope| access.is(scope));
+    match access.opcode.split('.').next().unwrap() {
+        _ if access.is("nc") || access.is("ldu") => Some("a load through the read-only cache"),
+        "atom" | "red" if !private => Some("an atomic on memory that a peer touches"),
+        "fence" | "membar" if !access.is("sys") => Some("a fence without system scope"),
+        "ld" | "st" if (shared || flags || narrow_scope) && !private && !access.is("sys") => {
+            Some("an access without system scope")
+        }
+        "ld" | "st" if access.is("sys") && access.origins.is_empty() => {
+            Some("an address that cannot be traced")
+        }
+        _ => None,
+    }
+}
+
+fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
+    let Function { name, instructions } = function;
+    let mut faults: Vec<_> = instructions
+        .iter()
+        .filter_map(|access| Some(format!("{}: {}", broken_rule(access)?, access.text)))
+        .collect();
+    let has = |test: &dyn Fn(&Instruction) -> bool| instructions.iter().any(test);
+    let headers = offset_of!(trtar_control, headers)..offset_of!(trtar_control, verdicts);
+    let barriers = offset_of!(trtar_control, barriers)..size_of::<trtar_control>();
+
+    let mut fenced = false;
+    for instruction in instructions {
+        fenced = instruction.is("fence") || (fenced && !instruction.is("bar"));
+        if instruction.is("st")
+            && lies_in(instruction, Base::PeerControl, barriers.clone())
+            && !fenced
+        {
+            faults.push("a barrier's flag with no fence before it".into());
+        }
+    }
+    let exact = ["oneshot", "twoshot", "staged"].iter().any(|algorithm| name.contains(algorithm));
+    let data = if name.contains("staged") { Base::Stage } else { Base::Mail };
+    let acquires = |part: &std::ops::Range<usize>| {
+        has(&|load| load.is("acquire") && lies_in(load, Base::OwnControl, part.clone()))
+    };
+    let musts = [
+        (!exact || acquires(&headers), "no acquire of a header"),
+        (!exact || acquires(&barriers), "no acquire of a barrier's flag"),
+        (
+            !exact
+                || has(&|store| {
+                    store.is("st") && lies_in(store, Base::PeerControl, barriers.clone())
+                }),
+            "no barrier's flag",
+        ),
+        (has(&|store| store.is("st") && touches(store, &[data])), "no store of data to a peer"),
+        (
+            has(&|wait| wait.opcode == "griddepcontrol.wait") == dependent_launch,
+            "the wrong wait for its predecessor",
+        ),
+    ];
+    if exact || name.contains("_ring_") {
+        faults.extend(musts.iter().filter(|(holds, _)| !holds).map(|(_, fault)| fault.to_string()));
+    }
+    faults.iter().map(|fault| format!("{name}: {fault}")).collect()
+}
+
+fn faults(ptx: &str) -> Vec<String> {
+    let old = ptx.contains(".target sm_8");
+    trace::functions(ptx).iter().flat_map(|function| faults_of(function, !old)).collect()
+}
+
+/// The kernels for aligned tensors, each with whether it has a stack frame, for every architecture.
+fn hot_kernels(report: &str) -> Vec<(&str, bool)> {
+    let frame = |text| {
+        let (name, rest) = str::split_once(text, '\n')?;
+        let hot = name.starts_with("trtar_")
+            && name.rsplit('_').next()?.parse().is_ok_and(|ranks: u8| ranks > 0);
+        hot.then(|| {
+            (name, !rest.trim_start().starts_with("0 bytes stack frame, 0 bytes spill stores"))
+        })
+    };
+    report.split("Function properties for ").filter_map(frame).collect()
+}
+
+#[test]
+fn the_shipped_ptx_keeps_every_rule() {
+    let files = kept().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let files: Vec<_> =
+        files.filter(|path| path.extension().is_some_and(|it| it == "ptx")).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        let ptx = std::fs::read_to_string(&file).unwrap();
+        assert!(trace::functions(&ptx).len() > 4 * 3 * 8, "{file:?}");
+        let faults = faults(&ptx);
+        assert!(
+            faults.is_empty(),
+            "{} in {file:?}: {:#?}",
+            faults.len(),
+            &faults[..faults.len().min(10)]
+        );
+    }
+}
+
+#[test]
+fn no_hot_kernel_spills() {
+    let report = std::fs::read_to_string(kept().join("ptxas.log")).unwrap();
+    let mut kernels = hot_kernels(&report);
+    assert!(!kernels.is_empty() && kernels.len().is_multiple_of(4 * 3 * 7), "{}", kernels.len());
+    kernels.retain(|(_, spills)| *spills);
+    assert_eq!(kernels, []);
+}
+
+const fn in_platform(name: &'static str, right: &'static str, wrong: &'static str) -> Mutant {
+    Mutant { name, file: "device/platform.h", right, wrong }
+}
+
+/// Each is named by the fault that must be found.
+const MUTANTS: [Mutant; 12] = [
+    in_platform(
+        "an access without system scope: st.relaxed.gpu",
+        "st.relaxed.sys.global.v4",
+        "st.relaxed.gpu.global.v4",
+    ),
+    in_platform(
+        "an access without system scope: @p ld.volatile",
+        "@p ld.relaxed.sys",
+        "@p ld.volatile",
+    ),
+    in_platform(
+        "an access without system scope: st.global.v2",
+        "st.relaxed.sys.global.v2",
+        "st.global.v2",
+    ),
+    in_platform(
+        "an access without system scope: ld.acquire.gpu",
+        "ld.acquire.sys",
+        "ld.acquire.gpu",
+    ),
+    in_platform("a fence without system scope", "fence.acq_rel.sys", "fence.acq_rel.gpu"),
+    in_platform(
+        "no acquire of a barrier's flag",
+        "ld.acquire.sys.global.u64",
+        "ld.relaxed.sys.global.u64",
+    ),
+    in_platform("no acquire of a header", "ld.acquire.sys.global.v2", "ld.relaxed.sys.global.v2"),
+    in_platform("a load through the read-only cache", "ld.global.cs.v4", "ld.global.nc.v4"),
+    in_platform("the wrong wait for its predecessor", "griddepcontrol.wait;", ""),
+    Mutant {
+        name: "a barrier's flag with no fence",
+        file: "device/barrier.h",
+        right: "fence_system();",
+        wrong: "",
+    },
+    Mutant {
+        name: "an atomic on memory that a peer touches",
+        file: "device/barrier.h",
+        right: "store_system(theirs[i], reached_)",
+        wrong: "add_local(theirs[i], 1)",
+    },
+    Mutant {
+        name: "spills",
+        file: "device/mailbox.h",
+        right: "own.packet.words[i] |= row[rank].words[i] & ones_if_own(rank)",
+        wrong: "own.packet.words[i] = row[call_.rank()].words[i]",
+    },
+];
+
+#[test]
+fn every_mutant_is_caught() {
+    for mutant in MUTANTS {
+        let folder = mutant.write();
+        let mut nvcc =
+            command(env!("TRTAR_NVCC"), "-std=c++17 -O3 -arch=sm_90 -cubin -Xptxas=-v --keep -I.");
+        nvcc.arg("-I").arg(root().join("cpp")).arg(root().join("tests/cpp/two_kernels.cu"));
+        let report = run(nvcc.current_dir(&folder)).exits(0).stderr;
+        let mut faults =
+            faults(&std::fs::read_to_string(folder.path().join("two_kernels.ptx")).unwrap());
+        faults.extend(
+            hot_kernels(&report)
+                .iter()
+                .filter(|(_, spills)| *spills)
+                .map(|(name, _)| format!("{name} spills")),
+        );
+        assert!(
+            faults.iter().any(|fault| fault.contains(mutant.name)),
+            "{}: {faults:#?}",
+            mutant.name
+        );
+    }
+}

@@ -1,0 +1,45 @@
+//! `trt-allreduce soak` on the host device. gpu.rs has the long run on a GPU.
+
+mod common;
+
+use common::process::*;
+
+#[test]
+fn mixed_calls_are_right_on_every_path_and_memory_stays_flat() {
+    let row = &run(&mut cli("soak --device host --json --ranks 3 --calls 12345")).all_right(1)[0];
+    assert!(row["calls"] == 12345 && row["replayed_calls"] == 8000, "{row}");
+    assert!(row["direct_calls"].as_u64() > Some(500), "{row}");
+    assert!(
+        row["host_growth_bytes"].as_i64() < Some(4 << 20) && row["device_growth_bytes"] == 0,
+        "{row}"
+    );
+}
+
+#[test]
+fn mixed_calls_are_right_under_chaos() {
+    let mut soak = cli("soak --device host --json --ranks 2 --seconds 0.1 --seed 7");
+    assert_eq!(run(soak.env("TRTAR_HOST_CHAOS", "3")).all_right(1)[0]["calls"], 1000);
+}
+
+#[test]
+fn a_call_left_out_turns_the_check_red() {
+    let rows = run(&mut cli("soak --device host --json --inject"))
+        .exits(1)
+        .says("FAILED in batch 0")
+        .json();
+    assert!(rows[0]["wrong"].as_u64() > Some(0), "{rows:?}");
+}
+
+#[test]
+fn bad_usage_gets_one_message() {
+    for (args, cause) in [
+        ("--max-bytes 1K", "128K to 4G"),
+        ("--seconds 0", "positive"),
+        ("--calls 0", "0 is not in"),
+    ] {
+        run(&mut cli(&format!("soak --device host {args}"))).exits(2).says(cause);
+    }
+    run(cli("soak --device host --in-process").env("TRTAR_HOST_CHAOS", "yes"))
+        .exits(2)
+        .says("not a number");
+}
