@@ -107,10 +107,12 @@ fn a_crashed_job_restarts_beside_another(_: DeviceKind) {
 }
 
 /// Each is process 1 of its namespace.
-fn ranks_with_one_process_id_are_told_apart(_: DeviceKind) {
+fn ranks_with_one_process_id_are_told_apart(kind: DeviceKind) {
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let user = if rustix::process::geteuid().is_root() { "" } else { "--map-current-user" };
-    let flags = format!("{user} --pid --fork --kill-child");
+    // The driver looks itself up in /proc.
+    let proc = if kind == DeviceKind::Cuda { "--mount-proc" } else { "" };
+    let flags = format!("{user} {proc} --pid --fork --kill-child");
     if !installed("unshare", Need::Namespaces) {
         return;
     }

@@ -10,6 +10,8 @@ const TILE_GRANULE: u64 = TRTAR_TILE_GRANULE as u64;
 /// The packets of a tensor that a lane moves in a round of a long call. More would spread the cost
 /// of the round's fence, but push the workspace out of L2.
 const PACKETS_A_ROUND: u64 = 8;
+/// A round of less would not outlast its fence.
+const LEAST_MAIL_SPAN: u64 = 32 << 10;
 
 /// What the group runs on, by its weakest member.
 #[derive(Clone, Copy, Debug)]
@@ -99,8 +101,9 @@ pub(crate) fn schedule(fabric: &Fabric, algorithm: Algorithm, bytes: u64) -> Sch
 
 /// One round of at most two passes, in narrow blocks that spread over many multiprocessors.
 fn short_mail(fabric: &Fabric, shard: u64, boxes: u64, box_packets: u64) -> Option<Schedule> {
-    // With one peer a lane has so little to do that launching blocks is the larger cost.
-    let (workers, lanes) = fabric.short(if boxes <= 2 && shard > 4096 { 256 } else { 0 });
+    // The fewer boxes a lane serves, the more of the time goes to launching blocks.
+    let wanted = (shard / (16 * boxes)).min(256).next_power_of_two();
+    let (workers, lanes) = fabric.short(wanted as u32);
     let (passes, workers) = deal(shard.div_ceil(lanes), workers);
     let span = if passes == 1 { workers * lanes } else { shard.next_multiple_of(SPAN_GRANULE) };
     (passes <= 2 && span <= box_packets)
@@ -111,8 +114,9 @@ fn short_mail(fabric: &Fabric, shard: u64, boxes: u64, box_packets: u64) -> Opti
 fn long_mail(fabric: &Fabric, shard: u64, shards: u64, box_packets: u64) -> Schedule {
     let (workers, lanes) = fabric.long(fabric.max_lanes);
     let (_, workers) = deal(shard.div_ceil(lanes), workers);
+    // Mail is written twice, so half as much of it stays in L2.
+    let streaming = (workers * lanes * (PACKETS_A_ROUND / 2).div_ceil(shards)).max(LEAST_MAIL_SPAN);
     // Up to two rounds need no fence, so a call that is short enough uses the whole bank.
-    let streaming = (workers * lanes * (PACKETS_A_ROUND / shards).max(2)).max(box_packets / 8);
     let max_span = match streaming.next_multiple_of(SPAN_GRANULE) {
         span if shard > 2 * box_packets => span.min(box_packets),
         _ => box_packets,

@@ -52,7 +52,7 @@ impl Thresholds {
             _ => eight,
         };
         match link {
-            // Measured on an H200, where memory traffic is all that there is.
+            // Measured on an H100 and an H200, where memory traffic is all that there is.
             Link::Shared => Self {
                 one_shot_up_to: by_ranks(2 * MIB, 128 * KIB, 48 * KIB),
                 staged_above: Some(by_ranks(4 * MIB, 2 * MIB, 768 * KIB)),
