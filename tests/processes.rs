@@ -119,5 +119,13 @@ fn ranks_with_one_process_id_are_told_apart(kind: DeviceKind) {
     if !command("unshare", &format!("{flags} true")).output().unwrap().status.success() {
         return skip(Need::Namespaces, "needs the right to make a PID namespace");
     }
-    join_and_reduce(&Puppet::start(2, &format!("unshare {flags}")), UniqueId::new().unwrap(), 1);
+    let (puppets, id) = (Puppet::start(2, &format!("unshare {flags}")), UniqueId::new().unwrap());
+    if kind == DeviceKind::Host {
+        return join_and_reduce(&puppets, id, 1);
+    }
+    // The driver does take them for one, and refuses their handles.
+    (0..2).for_each(|rank| _ = puppets[rank].order(Order::Join(Place::new(id, rank, 2, 30.0))));
+    for (error, _) in puppets.iter().map(Puppet::failure) {
+        assert_error(error, ErrorKind::Unavailable, "another process with this one's id");
+    }
 }

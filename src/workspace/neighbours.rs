@@ -146,7 +146,15 @@ impl Locator {
 
     fn open(&self, device: &Device, owner: &Card) -> Result<Arc<Memory>> {
         if !owner.is_in_this_process() {
-            return Memory::import(device, &owner.device, &self.handle, self.bytes).map(Arc::new);
+            let imported = Memory::import(device, &owner.device, &self.handle, self.bytes);
+            return imported.map(Arc::new).map_err(|cause| match owner.process.0 == std::process::id() {
+                true => error!(
+                    Unavailable,
+                    "{cause}. It is another process with this one's id, which the driver takes for the \
+                     same: put the ranks in one PID namespace (docker run --pid=host)"
+                ),
+                false => cause,
+            });
         }
         let is_it = |memory: &&Weak<Memory>| memory.as_ptr() as usize == self.key;
         let memory = lock(&PUBLISHED).iter().find(is_it).and_then(Weak::upgrade);
