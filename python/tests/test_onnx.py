@@ -318,6 +318,7 @@ def test_no_output_replaces_a_part_of_the_input(tmp_path, output):
         (external_model(location="../weights"), "outside the model's folder"),
         (external_model(location="weights", offset=2, length=4), "ends at byte 6"),
         (external_model(location="weights", offset=-1), "malformed offset"),
+        (external_model(location="weights").replace(b"weights", b"weight\xff"), "is missing"),
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )

@@ -52,7 +52,8 @@ def save(model: ModelProto, source: Path, target: Path) -> None:
 
 
 def _extent(tensor: TensorProto, folder: Path) -> Extent:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
+    # In a damaged file, protobuf gives bytes for text that is not UTF-8.
+    entries = {entry.key: str(entry.value) for entry in tensor.external_data}
     location = Path(os.path.normpath(entries.get("location", "")))
     subject = f"the data of tensor {tensor.name!r}"
     if location.is_absolute() or ".." in location.parts:

@@ -8,7 +8,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     # By name, since the order in which a file lists an If's branches means nothing.
-    for attribute in sorted(node.attribute, key=lambda attribute: attribute.name):
+    for attribute in sorted(node.attribute, key=lambda attribute: str(attribute.name)):
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
