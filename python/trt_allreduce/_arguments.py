@@ -1,0 +1,64 @@
+"""Turns plain arguments into what the C API takes. ctypes alone would wrap or cut bad ones."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+from ._errors import InvalidArgumentError
+
+
+class DType(NamedTuple):
+    name: str
+    code: int
+    size: int
+
+
+FLOAT16, BFLOAT16, FLOAT32 = DType("float16", 0, 2), DType("bfloat16", 1, 2), DType("float32", 2, 4)
+
+_DTYPES = {
+    **dict.fromkeys(("float16", "half", "fp16"), FLOAT16),
+    **dict.fromkeys(("bfloat16", "bf16"), BFLOAT16),
+    **dict.fromkeys(("float32", "float", "fp32"), FLOAT32),
+}
+_STRATEGIES = ("auto", "oneshot", "twoshot", "ring", "nccl")
+
+
+@functools.cache
+def parse_dtype(dtype: Any) -> DType:
+    """From a name, or a type of NumPy, CuPy or PyTorch."""
+    # Python's own `float` is 64 bits wide, though the name "float" means 32.
+    name = "float64" if dtype is float else getattr(dtype, "__name__", str(dtype))
+    if known := _DTYPES.get(name.removeprefix("torch.").lower()):
+        return known
+    raise InvalidArgumentError(f"cannot sum the type {name}: use float16, bfloat16 or float32")
+
+
+@functools.cache
+def parse_strategy(strategy: str) -> int:
+    name = str(strategy).lower().replace("-", "").replace("_", "")
+    if name not in _STRATEGIES:
+        raise InvalidArgumentError(f"unknown strategy {strategy!r}: use {', '.join(_STRATEGIES)}")
+    return _STRATEGIES.index(name)
+
+
+def parse_stream(stream: Any) -> int:
+    """From a `cudaStream_t`, or a stream of PyTorch, CuPy or the CUDA stream protocol."""
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    return unsigned(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)), "stream", 64)
+
+
+def unsigned(value: Any, name: str, bits: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"`{name}` is a {type(value).__name__}, not an int") from None
+    if number >> bits:
+        raise InvalidArgumentError(f"`{name}` is {number}: use 0 to 2^{bits} - 1")
+    return number
+
+
+def c_string(text: str, name: str) -> bytes:
+    if not isinstance(text, str) or "\0" in text:
+        raise InvalidArgumentError(f"`{name}` is {text!r}: use a str with no zero byte")
+    return text.encode(errors="surrogateescape")

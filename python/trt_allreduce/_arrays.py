@@ -1,0 +1,107 @@
+"""Views of arrays. PyTorch, CuPy and NumPy are asked directly, which is quicker than a protocol."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+
+from . import _driver
+from ._arguments import parse_dtype
+from ._device import HOST
+from ._dlpack import view_of_dlpack
+from ._errors import InvalidArgumentError
+from ._view import View, is_row_major
+
+Reader = Callable[[Any, int | None], View]
+
+
+def view_of(array: Any, stream: int | None) -> View:
+    kind: type = type(array)
+    return _reader_for(kind)(array, stream)
+
+
+@functools.cache
+def _reader_for(kind: type) -> Reader:
+    # A library whose array we are given has been imported.
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        return _torch_reader(torch)
+    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        return _cupy_reader(cupy)
+    return _read_numpy if issubclass(kind, numpy.ndarray) else _read_by_protocol
+
+
+def _torch_reader(torch: Any) -> Reader:
+    # The public way builds a Stream object on every call. PyTorch's own compiler avoids it too.
+    current_stream = getattr(
+        torch._C,
+        "_cuda_getCurrentRawStream",
+        lambda gpu: torch.cuda.current_stream(gpu).cuda_stream,
+    )
+
+    def read(tensor: Any, _: int | None) -> View:
+        if tensor.layout is not torch.strided:
+            raise InvalidArgumentError(f"a tensor of layout {tensor.layout} is not contiguous")
+        if tensor.is_cuda:
+            gpu = tensor.get_device()
+            device, stream = f"cuda:{gpu}", current_stream(gpu)
+        else:
+            device, stream = HOST if tensor.is_cpu else str(tensor.device), 0
+        dtype = parse_dtype(tensor.dtype)
+        return View(
+            tensor.data_ptr(), tensor.numel(), dtype, device, stream, tensor.is_contiguous()
+        )
+
+    return read
+
+
+def _cupy_reader(cupy: Any) -> Reader:
+    def read(array: Any, _: int | None) -> View:
+        gpu, dtype = array.device.id, parse_dtype(array.dtype)
+        stream = cupy.cuda.get_current_stream(gpu).ptr
+        contiguous = array.flags.c_contiguous
+        return View(array.data.ptr, array.size, dtype, f"cuda:{gpu}", stream, contiguous)
+
+    return read
+
+
+def _read_numpy(array: Any, _: int | None) -> View:
+    return View(
+        array.ctypes.data,
+        array.size,
+        parse_dtype(array.dtype),
+        HOST,
+        contiguous=array.flags.c_contiguous,
+        writable=array.flags.writeable,
+    )
+
+
+def _read_by_protocol(array: Any, stream: int | None) -> View:
+    interface = getattr(array, "__cuda_array_interface__", None)
+    # That interface has no name for bfloat16, which shows as raw bytes.
+    if hasattr(array, "__dlpack__") and (interface is None or "V" in interface["typestr"]):
+        return view_of_dlpack(array, stream)
+    if interface is not None:
+        return _view_of_cuda_interface(interface)
+    raise InvalidArgumentError(
+        f"cannot reduce an object of type {type(array).__name__}: pass an array with DLPack or the "
+        "CUDA array interface, or an address with `count` and `dtype`"
+    )
+
+
+def _view_of_cuda_interface(interface: dict[str, Any]) -> View:
+    if interface.get("mask") is not None:
+        raise InvalidArgumentError("cannot reduce a masked array")
+    (address, read_only), shape = interface["data"], interface["shape"]
+    dtype = parse_dtype(numpy.dtype(interface["typestr"]))
+    return View(
+        address,
+        math.prod(shape),
+        dtype,
+        f"cuda:{_driver.gpu_of(address)}" if address else None,
+        interface.get("stream") or 0,
+        contiguous=is_row_major(shape, interface.get("strides"), dtype.size),
+        writable=not read_only,
+    )

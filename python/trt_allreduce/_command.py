@@ -1,0 +1,16 @@
+"""The `trt-allreduce` command, which lives in the library."""
+
+import os
+import signal
+import sys
+from ctypes import c_char_p
+
+from ._library import library
+
+
+def main() -> int:
+    # The command deals with Ctrl-C itself.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    arguments = [os.fsencode(word) for word in (os.path.abspath(sys.argv[0]), *sys.argv[1:])]
+    argv = (c_char_p * (len(arguments) + 1))(*arguments)
+    return int(library().trtar_main(len(arguments), argv))

@@ -1,0 +1,299 @@
+"""One rank of a group."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from ctypes import c_int, c_uint64, c_void_p
+from typing import Any, NamedTuple, SupportsIndex, TypeVar
+
+import numpy
+
+from ._arguments import c_string, parse_dtype, parse_strategy, parse_stream, unsigned
+from ._arrays import view_of
+from ._device import HOST, Device
+from ._driver import PER_THREAD_STREAM
+from ._errors import InvalidArgumentError
+from ._interrupt import interruptibly
+from ._library import UNIQUE_ID_BYTES, Options, check, library
+from ._memory import Memory, array_over
+from ._view import View
+
+Array = TypeVar("Array")
+
+
+def unique_id(address: str | None = None) -> bytes:
+    """A secret that names a group: made once, in any process, and handed to every rank.
+
+    A group that spans hosts needs `address`, the "host:port" at which rank 0 will listen.
+    """
+    made = ctypes.create_string_buffer(UNIQUE_ID_BYTES)
+    if address is None:
+        check(library().trtar_unique_id_create(made))
+    else:
+        check(library().trtar_unique_id_create_at(made, c_string(address, "address")))
+    return made.raw
+
+
+class CallCounts(NamedTuple):
+    """How many calls have run, and how many of them directly on registered memory."""
+
+    total: int
+    direct: int
+
+
+class _Handle(c_void_p):
+    """Destroyed with its last reference, so that `close` cannot pull it from under a call."""
+
+
+class Communicator:
+    """One rank of a group. Making it waits until all ranks have joined.
+
+    Every rank must make the same calls in the same order, or the group fails for good.
+    """
+
+    rank: int
+    world_size: int
+    device: str  # "host" or "cuda:N"
+
+    def __init__(
+        self,
+        world_size: int,
+        uid: bytes,
+        rank: int,
+        device: str | int = "cuda",
+        timeout: float = 60.0,
+        *,
+        name: str = "tp",
+        workspace_bytes: int | None = None,
+        allow_inexact: bool = False,
+        tuning_table: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(uid, bytes) or len(uid) != UNIQUE_ID_BYTES:
+            raise InvalidArgumentError(f"the id must be the {UNIQUE_ID_BYTES} bytes of unique_id()")
+        member = unsigned(world_size, "world_size", 31), uid, unsigned(rank, "rank", 31)
+        options = _options(timeout, name, workspace_bytes, allow_inexact, tuning_table)
+        self._join(library().trtar_comm_create, Device(device), member, options)
+
+    @classmethod
+    def from_env(
+        cls,
+        device: str | int = "cuda",
+        timeout: float = 60.0,
+        *,
+        name: str = "tp",
+        workspace_bytes: int | None = None,
+        allow_inexact: bool = False,
+        tuning_table: str | os.PathLike[str] | None = None,
+    ) -> Communicator:
+        """Joins the ranks that mpirun, srun or torchrun started."""
+        options = _options(timeout, name, workspace_bytes, allow_inexact, tuning_table)
+        self = cls.__new__(cls)
+        self._join(library().trtar_comm_create_from_env, Device(device), (), options)
+        return self
+
+    def _join(
+        self, create: Callable[..., int], device: Device, member: Iterable[Any], options: Options
+    ) -> None:
+        aborted = c_int()
+        options.abort_setup = ctypes.pointer(aborted)
+
+        def join() -> _Handle:
+            handle = _Handle()
+            with device.entered():
+                check(create(ctypes.byref(handle), device.code, *member, options))
+            weakref.finalize(handle, library().trtar_comm_destroy, handle.value)
+            return handle
+
+        def abort() -> None:
+            aborted.value = 1
+
+        self._owned: _Handle | None = interruptibly(join, abort)
+        self._device, self.device = device, device.name
+        self.rank = library().trtar_comm_rank(self._handle)
+        self.world_size = library().trtar_comm_world_size(self._handle)
+
+    @property
+    def _handle(self) -> _Handle:
+        if (handle := self._owned) is None:
+            raise InvalidArgumentError("the communicator is closed")
+        return handle
+
+    @property
+    def uses_nccl(self) -> bool:
+        """Whether the group hands every call to NCCL."""
+        return bool(library().trtar_comm_uses_nccl(self._handle) == 1)
+
+    def all_reduce(
+        self,
+        x: Array,
+        out: Array | None = None,
+        strategy: str = "auto",
+        stream: Any = None,
+        *,
+        tag: int = 0,
+        count: int | None = None,
+        dtype: Any = None,
+    ) -> Array:
+        """Sums every rank's `x` into `out`, or else in place, and returns the array written.
+
+        On a GPU this only enqueues a kernel, on `stream` or else on the current stream of the
+        array's library, and can be captured in a graph. On the host device it waits.
+
+        With `count` and `dtype`, `x` and `out` are addresses.
+        """
+        if stream is not None:
+            stream = self._parse_stream(stream)
+        if count is None and dtype is None:
+            source = view_of(x, stream)
+            stream = source.stream if stream is None else stream
+            target = source if out is None else view_of(out, stream)
+        else:
+            source = _view_of_address(x, "x", count, dtype)
+            target = source if out is None else _view_of_address(out, "out", count, dtype)
+        source.require("x", self.device, written=out is None)
+        if out is not None:
+            target.require("out", self.device, written=True)
+            _require_alike(source, target)
+        kind = source.dtype.code, parse_strategy(strategy), unsigned(tag, "tag", 32)
+        call = source.address, target.address, source.count, *kind, stream
+        if self.device == HOST:
+            # NumPy has no streams: its arrays may be read or freed as soon as this returns.
+            interruptibly(lambda: self._reduce_and_wait(call), self.abort)
+        else:
+            check(library().trtar_all_reduce(self._handle, *call))
+        return x if out is None else out
+
+    def _reduce_and_wait(self, call: Iterable[Any]) -> None:
+        check(library().trtar_all_reduce(self._handle, *call))
+        self._wait_for(0)
+
+    def _parse_stream(self, stream: Any) -> int:
+        handle = parse_stream(stream)
+        if handle and self.device == HOST:
+            raise InvalidArgumentError("the host device has no streams")
+        return handle
+
+    def allocate(self, nbytes: int) -> Memory:
+        """Registered memory. Every rank must call this, each with a size of its own."""
+        nbytes = unsigned(nbytes, "nbytes", 63)
+
+        def allocate() -> Memory:
+            address = c_void_p()
+            check(library().trtar_comm_alloc(self._handle, nbytes, address))
+            return Memory(address.value or 0, nbytes, self.device)
+
+        return interruptibly(allocate, self.abort)
+
+    def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> Any:
+        """An uninitialised array in registered memory. Every rank must call this.
+
+        A type of PyTorch's gives a tensor. Any other gives a CuPy array, or on the host NumPy's.
+        """
+        given = shape if isinstance(shape, Iterable) else [shape]
+        extents = tuple(unsigned(extent, "shape", 63) for extent in given)
+        element = parse_dtype(dtype)
+        if isinstance(dtype, str):
+            dtype = _numpy_dtype(element.name)
+        return array_over(self.allocate(max(math.prod(extents), 1) * element.size), extents, dtype)
+
+    def call_counts(self) -> CallCounts:
+        """Covers the calls that have ended, replays of a graph included."""
+        total, direct = c_uint64(), c_uint64()
+        check(library().trtar_comm_call_counts(self._handle, total, direct))
+        return CallCounts(total.value, direct.value)
+
+    def bind(self, group: str = "tp") -> None:
+        """Serves the plugin layers of `group`, in the contexts that this thread then makes."""
+        check(library().trtar_comm_bind(self._handle, c_string(group, "group")))
+
+    def synchronize(self, stream: Any = None) -> None:
+        """Waits for `stream`, or else for the whole device, and raises if the group has failed."""
+        handle = None if stream is None else self._parse_stream(stream)
+        # The wait may run on another thread, whose per-thread stream is not the caller's.
+        awaited = None if handle == PER_THREAD_STREAM else handle
+        interruptibly(lambda: self._wait_for(awaited), self.abort)
+
+    def _wait_for(self, stream: int | None) -> None:
+        if stream is None and self.device != HOST and self._owned:
+            self._device.synchronize_gpu()
+            self.check()
+        else:
+            check(library().trtar_comm_synchronize(self._handle, stream))
+
+    def check(self) -> None:
+        """Raises if the group has failed. It does not wait, so it covers the calls that ended."""
+        check(library().trtar_comm_status(self._handle))
+
+    def abort(self) -> None:
+        """Fails the group on every rank, from any thread, and so ends its waits."""
+        if handle := self._owned:
+            check(library().trtar_comm_abort(handle))
+
+    def close(self) -> None:
+        """Waits for the device and leaves the group. Arrays and execution contexts stay valid."""
+        try:
+            # Destroying waits too, but out of Ctrl-C's reach.
+            if self._owned and self.device != HOST:
+                interruptibly(self._device.synchronize_gpu, self.abort)
+        finally:
+            self._owned = None
+
+    def __enter__(self) -> Communicator:
+        return self
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
+        # The peers need not sit out their deadline for a rank that has failed.
+        if isinstance(raised, Exception | KeyboardInterrupt):
+            self.abort()
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "" if self._owned else ", closed"
+        return f"<Communicator: rank {self.rank} of {self.world_size} on {self.device}{state}>"
+
+
+def _options(
+    timeout: float,
+    name: str,
+    workspace_bytes: int | None,
+    allow_inexact: bool,
+    tuning_table: str | os.PathLike[str] | None,
+) -> Options:
+    # The C API would take a zero for the default.
+    if timeout == 0 or workspace_bytes == 0:
+        raise InvalidArgumentError("`timeout` and `workspace_bytes` must be more than zero")
+    table = None if tuning_table is None else c_string(os.fspath(tuning_table), "tuning_table")
+    return Options(
+        struct_size=ctypes.sizeof(Options),
+        name=c_string(name, "name"),
+        timeout_seconds=timeout,
+        workspace_bytes=unsigned(workspace_bytes or 0, "workspace_bytes", 63),
+        tuning_table=table,
+        allow_inexact=bool(allow_inexact),
+    )
+
+
+def _view_of_address(address: Any, name: str, count: int | None, dtype: Any) -> View:
+    if count is None or dtype is None or not isinstance(address, int | numpy.integer):
+        raise InvalidArgumentError("`count` and `dtype` go together, and with addresses only")
+    return View(unsigned(address, name, 64), unsigned(count, "count", 63), parse_dtype(dtype), None)
+
+
+def _require_alike(x: View, out: View) -> None:
+    if x.count != out.count or x.dtype is not out.dtype:
+        raise InvalidArgumentError(
+            f"`x` holds {x.count} {x.dtype.name}, but `out` holds {out.count} {out.dtype.name}"
+        )
+
+
+def _numpy_dtype(name: str) -> Any:
+    try:
+        return numpy.dtype(name)
+    except TypeError:
+        raise InvalidArgumentError(
+            "NumPy has no bfloat16: pass torch.bfloat16 or ml_dtypes.bfloat16"
+        ) from None

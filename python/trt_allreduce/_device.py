@@ -1,0 +1,36 @@
+"""Where a communicator runs."""
+
+import contextlib
+import re
+from ctypes import c_void_p
+
+from . import _driver
+from ._errors import InvalidArgumentError
+from ._library import DEVICE_CURRENT, DEVICE_HOST
+
+HOST = "host"
+
+
+class Device:
+    """Fixed on the caller's thread, since the waits run on others."""
+
+    def __init__(self, given: object) -> None:
+        self._context: c_void_p | None = None
+        text = str(given)
+        if text in (HOST, "cpu"):
+            self.name, self.code = HOST, DEVICE_HOST
+        elif text == "cuda" and (current := _driver.current_context()):
+            self._context, gpu = current
+            self.name, self.code = f"cuda:{gpu}", DEVICE_CURRENT
+        elif named := re.fullmatch(r"cuda|(?:cuda:)?(\d{1,4})", text):
+            gpu = int(named[1] or 0)
+            self.name, self.code = f"cuda:{gpu}", gpu
+        else:
+            raise InvalidArgumentError(f'unknown device {given!r}: use "cuda", "cuda:N" or "host"')
+
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        """Makes `code` mean on this thread what it meant on the caller's."""
+        return _driver.entered(self._context) if self._context else contextlib.nullcontext()
+
+    def synchronize_gpu(self) -> None:
+        _driver.synchronize(self._context or _driver.primary_context(self.code))

@@ -1,0 +1,83 @@
+"""Finds libtrt_allreduce.so and declares its C API. ctypes releases the GIL for every call."""
+
+import ctypes
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from ._errors import BY_STATUS, Error, UnavailableError
+
+DEVICE_CURRENT, DEVICE_HOST = -1, -2
+UNIQUE_ID_BYTES = 128
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("name", c_char_p),
+        ("timeout_seconds", c_double),
+        ("workspace_bytes", c_size_t),
+        ("tuning_table", c_char_p),
+        ("allow_inexact", c_int),
+        ("abort_setup", POINTER(c_int)),
+    )
+
+
+_ARGUMENTS: dict[str, list[Any]] = {
+    "all_reduce": [c_void_p, c_void_p, c_void_p, c_size_t, c_int, c_int, c_uint32, c_void_p],
+    "comm_abort": [c_void_p],
+    "comm_alloc": [c_void_p, c_size_t, POINTER(c_void_p)],
+    "comm_bind": [c_void_p, c_char_p],
+    "comm_call_counts": [c_void_p, POINTER(c_uint64), POINTER(c_uint64)],
+    "comm_create": [POINTER(c_void_p), c_int, c_int, c_char_p, c_int, POINTER(Options)],
+    "comm_create_from_env": [POINTER(c_void_p), c_int, POINTER(Options)],
+    "comm_destroy": [c_void_p],
+    "comm_rank": [c_void_p],
+    "comm_status": [c_void_p],
+    "comm_synchronize": [c_void_p, c_void_p],
+    "comm_uses_nccl": [c_void_p],
+    "comm_world_size": [c_void_p],
+    "free": [c_void_p],
+    "main": [c_int, POINTER(c_char_p)],
+    "register_plugins": [],
+    "unique_id_create": [c_char_p],
+    "unique_id_create_at": [c_char_p, c_char_p],
+}
+
+
+def library_path() -> str:
+    """The shared library, for TensorRT's `load_library`, trtexec, Triton and linkers."""
+    packaged = Path(__file__).parent / "lib" / "libtrt_allreduce.so"
+    return os.path.abspath(os.environ.get("TRTAR_LIBRARY") or packaged)
+
+
+def include_path() -> str:
+    """The folder of `trt_allreduce.h`."""
+    return str(Path(__file__).parent / "include")
+
+
+def version() -> str:
+    """The library's version."""
+    return str(library().trtar_version().decode())
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Opened late, since it looks for TensorRT then, and the caller may yet import its own."""
+    try:
+        opened = ctypes.CDLL(library_path())
+    except OSError as cause:
+        raise UnavailableError(f"{cause}: install the wheel, or set TRTAR_LIBRARY") from None
+    for name, arguments in _ARGUMENTS.items():
+        getattr(opened, f"trtar_{name}").argtypes = arguments
+    opened.trtar_version.restype = opened.trtar_last_error.restype = c_char_p
+    opened.trtar_comm_destroy.restype = None
+    return opened
+
+
+def check(status: int) -> None:
+    """Raises for a failed call. The message is kept by thread, so call this on the same one."""
+    if status:
+        raise BY_STATUS.get(status, Error)(library().trtar_last_error().decode(errors="replace"))

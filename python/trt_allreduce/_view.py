@@ -1,0 +1,40 @@
+"""What a call needs to know of an array, whichever library made it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ._arguments import DType
+from ._errors import InvalidArgumentError
+
+
+@dataclass(slots=True)
+class View:
+    address: int
+    count: int
+    dtype: DType
+    device: str | None  # None where it cannot be told
+    stream: int = 0  # on which the array's library is working
+    contiguous: bool = True
+    writable: bool = True
+    owner: object = None
+
+    def require(self, name: str, device: str, *, written: bool) -> None:
+        if self.device != device and self.device is not None:
+            raise InvalidArgumentError(
+                f"`{name}` is on the wrong device: {self.device}, with a communicator on {device}"
+            )
+        if not self.contiguous:
+            raise InvalidArgumentError(f"`{name}` is not contiguous in row-major order")
+        if written and not self.writable:
+            raise InvalidArgumentError(f"`{name}` is read-only: pass a writable array as `out`")
+
+
+def is_row_major(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> bool:
+    """`unit` is one element, in the strides' measure."""
+    if strides is None or 0 in shape:
+        return True
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent != 1 and stride != unit:
+            return False
+        unit *= extent
+    return True
