@@ -5,10 +5,11 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 # Builds whose kernels never run need only one architecture.
 QUICK := TRTAR_CUDA_ARCHS=90
-NATIVE := $(shell find include cpp tests benches -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
+NATIVE := $(shell find include cpp tests benches examples -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
+PYTHON_FOLDERS := python examples benches
 SKIPPED := $(CURDIR)/target/skipped.txt
 
-.PHONY: run build test test-long lint format bindings bench gpu-bundle
+.PHONY: run build wheel test test-python test-long lint format bindings bench gpu-bundle
 
 run: build
 	target/release/trt-allreduce chain $(ARGS)
@@ -16,6 +17,10 @@ run: build
 build:
 	@scripts/setup build
 	cargo build --release --locked
+
+wheel:
+	@scripts/setup build wheel
+	.tools/venv/bin/pip wheel --no-build-isolation --no-deps --wheel-dir dist .
 
 test: export TRTAR_SKIP_LOG := $(SKIPPED)
 test:
@@ -27,7 +32,13 @@ test:
 	else \
 	  echo 'SKIPPED joins_mpirun_through_mpi: needs mpicc and libclang' >>$(SKIPPED); \
 	fi
+	@# `cargo test` refreshes the library only in `deps`.
+	scripts/test-wheel target/release/deps/libtrt_allreduce.so
 	@echo "$$(wc -l <$(SKIPPED)) skipped:" && sort $(SKIPPED)
+
+test-python: build
+	@scripts/setup test
+	scripts/test-wheel target/release/libtrt_allreduce.so $(ARGS)
 
 test-long:
 	@scripts/setup build test
@@ -42,14 +53,14 @@ lint:
 	clang-format --dry-run --Werror $(NATIVE)
 	scripts/bindings | diff -u src/abi/generated.rs - || { echo 'run `make bindings`'; exit 1; }
 	shellcheck scripts/* models/check .ci/run
-	ruff check benches && ruff format --check benches
-	mypy --strict --ignore-missing-imports benches
+	ruff check $(PYTHON_FOLDERS) && ruff format --check $(PYTHON_FOLDERS)
+	mypy --strict
 
 format:
 	@scripts/setup lint
 	cargo fmt
 	clang-format -i $(NATIVE)
-	ruff format benches
+	ruff format $(PYTHON_FOLDERS)
 
 bindings:
 	@scripts/setup lint

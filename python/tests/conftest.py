@@ -1,0 +1,49 @@
+"""Skips GPU tests where there is none, and treats skips as the Rust tests do."""
+
+import ctypes
+import functools
+import os
+
+import pytest
+
+os.environ["TRTAR_TUNING"] = "/nonexistent/tuning.json"
+
+
+@functools.cache
+def has_gpu():
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip("needs a GPU"))
+
+
+def account_for_skip(report):
+    """`TRTAR_REQUIRE` lists the needs whose absence is a failure."""
+    if not report.skipped or hasattr(report, "wasxfail"):
+        return report
+    reason = report.longrepr[2].removeprefix("Skipped: ")
+    need = "gpu" if "gpu" in report.keywords or "GPU" in reason else "tools"
+    if need in os.environ.get("TRTAR_REQUIRE", ""):
+        report.outcome, report.longrepr = "failed", f"cannot run: {reason}"
+    elif log := os.environ.get("TRTAR_SKIP_LOG"):
+        with open(log, "a") as skipped:
+            print(f"SKIPPED {report.nodeid}: {reason}", file=skipped)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return account_for_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    report.keywords = collector.keywords
+    return account_for_skip(report)

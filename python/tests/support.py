@@ -1,0 +1,58 @@
+"""What several test files share."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trt_allreduce as ta
+
+ROOT = Path(__file__).parents[2]
+
+
+def on_host(world_size, body, timeout=20):
+    """Every rank's `body(comm)`, with a thread for each."""
+    uid = ta.unique_id()
+
+    def rank_main(rank):
+        with ta.Communicator(world_size, uid, rank, "host", timeout) as comm:
+            return body(comm)
+
+    with ThreadPoolExecutor(world_size) as pool:
+        return list(pool.map(rank_main, range(world_size)))
+
+
+def terms(rank, shape, dtype):
+    return np.random.default_rng(rank).standard_normal(shape, np.float32).astype(dtype)
+
+
+def exact_sum(world_size, shape, dtype):
+    """The float32 sum of all ranks' terms in rank order, rounded once."""
+    first, *rest = (terms(rank, shape, dtype).astype(np.float32) for rank in range(world_size))
+    return sum(rest, first).astype(dtype)
+
+
+def run(*command, timeout=120, **variables):
+    """What a program printed, if it succeeded."""
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    ended = subprocess.run(
+        list(map(str, command)), env=environment, timeout=timeout, capture_output=True, text=True
+    )
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+def need_program(name):
+    if not shutil.which(name):
+        pytest.skip(f"needs {name}")
+
+
+def need_module(name):
+    """Unlike `importorskip`, it starts no MPI or CUDA in this process."""
+    if not importlib.util.find_spec(name):
+        pytest.skip(f"needs {name}")

@@ -1,0 +1,97 @@
+"""The examples, under their real launchers."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, need_module, need_program, run
+
+import trt_allreduce as ta
+
+EXAMPLES = ROOT / "examples"
+DEVICES = ["host", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def mpirun(ranks, *command):
+    need_program("mpirun")
+    flags = "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca pml ob1"
+    return run("mpirun", *flags.split(), "-n", ranks, *command)
+
+
+def test_c(tmp_path):
+    need_program("cc")
+    program, folder = tmp_path / "sum", os.path.dirname(ta.library_path())
+    flags = f"-I{ta.include_path()}", f"-L{folder}", f"-Wl,-rpath,{folder}", "-ltrt_allreduce"
+    run("cc", "-std=c11", "-Wall", "-Wextra", "-Werror", EXAMPLES / "sum.c", *flags, "-o", program)
+    assert sorted(mpirun(3, program).splitlines()) == [f"rank {r} of 3: 0 wrong" for r in range(3)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_mpi4py(device):
+    need_module("mpi4py")
+    printed = mpirun(3, sys.executable, EXAMPLES / "mpi4py_sum.py", "--device", device)
+    assert printed == f"3 ranks on {device}: 0 wrong\n"
+
+
+@pytest.mark.gpu
+def test_torchrun():
+    need_module("torch")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port}"
+    printed = run(
+        sys.executable, *torchrun.split(), "--nproc-per-node=2", EXAMPLES / "torchrun_linear.py"
+    )
+    assert printed.count(": 0 wrong") == printed.count("of 2 on cuda") == 2
+
+
+@pytest.fixture
+def private_ray(tmp_path):
+    """Variables that give Ray a cluster of its own, which contacts only 127.0.0.1."""
+    need_module("ray")
+    # Without this file, Ray asks the clouds' metadata services where it is, statistics or not.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": tmp_path,
+        "RAY_ADDRESS": "local",
+        "RAY_USAGE_STATS_ENABLED": 0,
+        # On Linux too, this pins the node to the loopback address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+    }
+
+
+@pytest.fixture
+def mps(tmp_path_factory):
+    """Variables for a private MPS daemon. Ranks that took turns would need minutes for 8 GiB."""
+    need_program("nvidia-cuda-mps-control")
+    folder = str(tmp_path_factory.mktemp("mps"))
+    variables = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+    control = dict(env=os.environ | variables, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["nvidia-cuda-mps-control", "-d"], **control)
+    yield variables
+    subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", **control)
+
+
+def check_ray_table(arguments, variables, mebibytes):
+    example = EXAMPLES / "ray_bandwidth.py"
+    # No rank may be killed under MPS. The example's own deadline ends a stall.
+    printed = run(sys.executable, example, *arguments.split(), timeout=None, **variables)
+    print(printed)
+    rows = [line.split() for line in printed.splitlines() if "  sum  " in line]
+    assert [int(row[0]) for row in rows] == [size << 20 for size in mebibytes]
+    for row in rows:
+        assert row[8] == row[12] == "0"
+        assert float(row[6]) == pytest.approx(int(row[0]) / float(row[5]) / 1e3, 0.01, 0.01)
+    assert "# Out of bounds values : 0 OK" in printed
+
+
+def test_ray_on_the_host(private_ray):
+    check_ray_table("--device host --min-mib 1 --max-mib 2 --iterations 1", private_ray, [1, 2])
+
+
+@pytest.mark.gpu
+def test_ray_up_to_8_gib(private_ray, mps):
+    need_module("cupy")
+    check_ray_table("--timeout 15", private_ray | mps, [512, 1024, 2048, 4096, 8192])

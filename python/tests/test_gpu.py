@@ -1,0 +1,232 @@
+"""PyTorch and CuPy arrays, on two processes that take turns on GPU 0."""
+
+import functools
+import gc
+import importlib
+import multiprocessing
+import signal
+import time
+from concurrent.futures import ProcessPoolExecutor, wait
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import exact_sum, need_module, terms
+
+import trt_allreduce as ta
+
+pytestmark = pytest.mark.gpu
+
+RANKS = 2
+SHAPE = (33, 1000)
+DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+
+
+class Torch:
+    def __init__(self):
+        self.torch = importlib.import_module("torch")
+
+    def dtype(self, name):
+        return getattr(self.torch, name)
+
+    def upload(self, array):
+        return self.torch.from_numpy(array.view(np.uint8)).cuda().view(self.dtype(array.dtype.name))
+
+    def copy(self, target, source):
+        target.copy_(source)
+
+    def bytes(self, tensor):
+        return tensor.view(self.torch.uint8).cpu().numpy().tobytes()
+
+    def stream(self):
+        return self.torch.cuda.Stream()
+
+    def capture(self, work):
+        graph = self.torch.cuda.CUDAGraph()
+        with self.torch.cuda.graph(graph):
+            work()
+        return graph.replay
+
+
+class CuPy:
+    def __init__(self):
+        self.cupy = importlib.import_module("cupy")
+
+    def dtype(self, name):
+        return DTYPES[name]
+
+    def upload(self, array):
+        return self.cupy.asarray(array.view(np.uint8)).view(array.dtype)
+
+    def copy(self, target, source):
+        target.data.copy_from_device(source.data, source.nbytes)
+
+    def bytes(self, array):
+        return array.view(np.uint8).get().tobytes()
+
+    def stream(self):
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def capture(self, work):
+        with self.stream() as stream:
+            stream.begin_capture()
+            work()
+            return stream.end_capture().launch
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class OnlyCudaInterface:
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+
+each_framework = pytest.mark.parametrize("framework", [Torch, CuPy])
+each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+
+
+def rank_main(body, framework, arguments, uid, rank):
+    arrays = framework()
+    with ta.Communicator(RANKS, uid, rank, timeout=20) as comm:
+        return body(comm, arrays, *arguments)
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    """Gives every rank's `body(comm, arrays, ...)`. The processes stay, as PyTorch loads slowly."""
+    need_module("torch")
+    need_module("cupy")
+    with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as pool:
+
+        def run(body, framework, *arguments):
+            main = functools.partial(rank_main, body, framework, arguments, ta.unique_id())
+            outcomes = [pool.submit(main, rank) for rank in range(RANKS)]
+            wait(outcomes)
+            # A rank that fails aborts its peer, whose error then says little.
+            outcomes.sort(key=lambda outcome: isinstance(outcome.exception(), ta.AbortedError))
+            return [outcome.result() for outcome in outcomes]
+
+        yield run
+
+
+def own_terms(comm, arrays, dtype):
+    return arrays.upload(terms(comm.rank, SHAPE, DTYPES[dtype]))
+
+
+def zeros(arrays, dtype):
+    return arrays.upload(np.zeros(SHAPE, DTYPES[dtype]))
+
+
+def is_sum(arrays, array, dtype):
+    return arrays.bytes(array) == exact_sum(RANKS, SHAPE, DTYPES[dtype]).tobytes()
+
+
+def eagerly(comm, arrays, dtype):
+    x, out = own_terms(comm, arrays, dtype), zeros(arrays, dtype)
+    comm.all_reduce(x, out, "oneshot")
+    comm.synchronize()
+    stream = arrays.stream()
+    comm.all_reduce(x, strategy="twoshot", stream=stream)
+    comm.synchronize(stream)
+    return is_sum(arrays, out, dtype), is_sum(arrays, x, dtype)
+
+
+@each_framework
+@each_dtype
+def test_sums_are_exact(on_gpu, framework, dtype):
+    assert on_gpu(eagerly, framework, dtype) == [(True, True)] * RANKS
+
+
+def in_a_graph(comm, arrays, dtype):
+    x, out = zeros(arrays, dtype), zeros(arrays, dtype)
+    replay = arrays.capture(lambda: comm.all_reduce(x, out))
+    arrays.copy(x, own_terms(comm, arrays, dtype))
+    for _ in range(3):
+        comm.synchronize()
+        comm.all_reduce(zeros(arrays, dtype), out)
+        replay()
+    comm.synchronize()
+    return is_sum(arrays, out, dtype), comm.call_counts().total
+
+
+@each_framework
+@each_dtype
+def test_a_graph_captures_the_current_stream_and_mixes_with_eager_calls(on_gpu, framework, dtype):
+    assert on_gpu(in_a_graph, framework, dtype) == [(True, 6)] * RANKS
+
+
+def registered(comm, arrays, dtype):
+    x = comm.empty(SHAPE, arrays.dtype(dtype))
+    gc.collect()
+    comm.empty(0, arrays.dtype(dtype))  # would take back freed memory
+    arrays.copy(x, own_terms(comm, arrays, dtype))
+    comm.all_reduce(x, strategy="twoshot")
+    comm.synchronize()
+    return is_sum(arrays, x, dtype), comm.call_counts().direct
+
+
+@each_framework
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_registered_arrays_are_reduced_directly(on_gpu, framework, dtype):
+    assert on_gpu(registered, framework, dtype) == [(True, 1)] * RANKS
+
+
+def by_protocol(comm, arrays, exporter, dtype):
+    x = own_terms(comm, arrays, dtype)
+    comm.all_reduce(exporter(x))
+    comm.synchronize()
+    return is_sum(arrays, x, dtype)
+
+
+@pytest.mark.parametrize(
+    ("framework", "exporter", "dtype"),
+    [
+        (Torch, OnlyDLPack, "bfloat16"),
+        (CuPy, OnlyDLPack, "float32"),
+        (Torch, OnlyCudaInterface, "float32"),
+        (CuPy, OnlyCudaInterface, "float16"),
+    ],
+)
+def test_other_arrays_go_by_protocol(on_gpu, framework, exporter, dtype):
+    assert on_gpu(by_protocol, framework, exporter, dtype) == [True] * RANKS
+
+
+def refusals(comm, arrays):
+    x = zeros(arrays, "float32")
+    bad = x.T, arrays.upload(np.zeros(4, np.int32)), np.zeros(4, np.float32), OnlyDLPack(x[:, ::2])
+    messages = []
+    for array in bad:
+        try:
+            comm.all_reduce(array)
+        except ta.InvalidArgumentError as error:
+            messages.append(str(error))
+    return messages
+
+
+@each_framework
+def test_bad_arrays_are_named(on_gpu, framework):
+    causes = "not contiguous", "int32", "wrong device: host", "not contiguous"
+    for message, cause in zip(on_gpu(refusals, framework)[0], causes, strict=True):
+        assert cause in message
+
+
+def interrupted(comm, arrays):
+    start = time.monotonic()
+    if comm.rank == 0:
+        comm.all_reduce(zeros(arrays, "float32"))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            comm.synchronize()
+        except KeyboardInterrupt:
+            return time.monotonic() - start
+        return None
+    time.sleep(1)
+    return 0
+
+
+def test_ctrl_c_ends_a_wait_for_the_gpu(on_gpu):
+    assert 0.3 <= on_gpu(interrupted, Torch)[0] < 10

@@ -1,0 +1,69 @@
+"""The helpers, on TensorRT's real lean bindings. Each version needs a process of its own."""
+
+import os
+import sys
+
+import pytest
+from support import ROOT, run
+
+import trt_allreduce as ta
+
+# The lean runtime has no networks. This one keeps what it is given.
+NETWORK = """
+class Network:
+    num_layers = 7
+    def add_plugin_v3(self, inputs, shape_inputs, plugin):
+        return inputs, shape_inputs, plugin
+"""
+
+
+@pytest.fixture(params=[10, 11])
+def with_tensorrt(request):
+    folders = [ROOT / f".tools/tensorrt-{request.param}{part}" for part in ("", "-bindings")]
+    if not all(folder.exists() for folder in folders):
+        pytest.skip(f"needs the lean runtime {request.param} and its bindings")
+    path = os.pathsep.join([*map(str, folders), *sys.path])
+    return lambda code: run(
+        sys.executable, "-c", f"import trt_allreduce as ta\n{code}", PYTHONPATH=path
+    ).splitlines()
+
+
+@pytest.mark.parametrize("first", ["", "ta.unique_id()", "import tensorrt_lean_bindings"])
+def test_the_plugin_loads_in_any_order_and_twice(with_tensorrt, first):
+    printed = with_tensorrt(f"""{first}
+ta.tensorrt.load_plugin()
+creator = ta.tensorrt.load_plugin()
+print(creator.name, creator.plugin_version, creator.plugin_namespace)
+""")
+    assert printed == ["AllReduce 1 trt_allreduce"]
+
+
+def test_a_layer_has_its_fields(with_tensorrt):
+    printed = with_tensorrt(f"""{NETWORK}
+import tensorrt_lean_bindings as trt
+for tag in (None, 2**32 - 1):
+    inputs, shape_inputs, plugin = ta.tensorrt.add_all_reduce(
+        Network(), "x", "two-shot", group="mlp", world_size=4, tag=tag)
+    build = plugin.get_capability_interface(trt.PluginCapabilityType.BUILD)
+    print(inputs, shape_inputs, build.metadata_string)
+""")
+    assert printed == ["['x'] [] strategy=twoshot group=mlp"] * 2
+
+
+@pytest.mark.parametrize("field", ["group='g' * 200", "world_size=2**31 - 1"])
+def test_a_refused_field_raises(with_tensorrt, field):
+    printed = with_tensorrt(f"""
+try:
+    ta.tensorrt.create_all_reduce({field})
+except ta.InvalidArgumentError as error:
+    print(error)
+""")
+    assert printed == ["the plugin refused its fields: TensorRT's log says why"]
+
+
+def test_a_missing_tensorrt_is_named(monkeypatch):
+    for stem in ("tensorrt", "tensorrt_lean"):
+        monkeypatch.setitem(sys.modules, stem, None)
+        monkeypatch.setitem(sys.modules, f"{stem}_bindings", None)
+    with pytest.raises(ta.UnavailableError, match="found no TensorRT"):
+        ta.tensorrt.load_plugin()
