@@ -6,6 +6,7 @@
 #include "collectives/staged.h"
 #include "collectives/twoshot.h"
 #include "device/probe.h"
+#include "device/progress.h"
 #include "workloads/chain_step.h"
 #include "workloads/soak.h"
 
@@ -27,14 +28,15 @@
   TRTAR_KERNELS_FOR(X, type, T, 8)        \
   X(chain_step_##type, trtar_step_args, chain_step<T>)
 
-#define TRTAR_KERNELS(X)                         \
-  TRTAR_KERNELS_OF_TYPE(X, float16, Float16)     \
-  TRTAR_KERNELS_OF_TYPE(X, bfloat16, BFloat16)   \
-  TRTAR_KERNELS_OF_TYPE(X, float32, Float32)     \
-  X(spread_abort, trtar_call_args, spread_abort) \
-  X(soak_fill, trtar_soak_args, soak::fill)      \
-  X(soak_check, trtar_soak_args, soak::check)    \
-  X(probe, trtar_group, probe)                   \
+#define TRTAR_KERNELS(X)                               \
+  TRTAR_KERNELS_OF_TYPE(X, float16, Float16)           \
+  TRTAR_KERNELS_OF_TYPE(X, bfloat16, BFloat16)         \
+  TRTAR_KERNELS_OF_TYPE(X, float32, Float32)           \
+  X(spread_abort, trtar_call_args, spread_abort)       \
+  X(soak_fill, trtar_soak_args, soak::fill)            \
+  X(soak_check, trtar_soak_args, soak::check)          \
+  X(mark_progress, trtar_progress_args, mark_progress) \
+  X(probe, trtar_group, probe)                         \
   X(empty, trtar_step_args, do_nothing)
 
 using namespace trtar;

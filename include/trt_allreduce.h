@@ -30,7 +30,9 @@ typedef enum trtar_strategy {
   TRTAR_AUTO = 0,
   TRTAR_ONESHOT = 1,
   TRTAR_TWOSHOT = 2,
-  TRTAR_RING = 3
+  TRTAR_RING = 3,
+  TRTAR_NCCL =
+      4 /* the first such call starts NCCL: it waits for all ranks, and cannot be captured */
 } trtar_strategy;
 
 /* A `device` is a GPU's index, for its primary context, or one of these. */
@@ -51,7 +53,7 @@ typedef struct trtar_options {
   size_t workspace_bytes; /* the same on all ranks: 64 MiB */
   const char*
       tuning_table;  /* "" for none: TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json */
-  int allow_inexact; /* lets TRTAR_AUTO choose the ring; the same on all ranks: no */
+  int allow_inexact; /* allows the ring and NCCL unasked; the same on all ranks: no */
   const int*
       abort_setup; /* another thread ends set-up by storing non-zero here, atomically: none */
 } trtar_options;
@@ -70,13 +72,17 @@ const char* trtar_last_error(void);
  * the same user can join the group. */
 trtar_status trtar_unique_id_create(trtar_unique_id* id);
 
+/* The same for a group that may span hosts, whose rank 0 will listen at "host:port" during set-up.
+ */
+trtar_status trtar_unique_id_create_at(trtar_unique_id* id, const char* address);
+
 /* Each of these returns once all ranks have joined. On failure it stores null. */
 trtar_status trtar_comm_create(trtar_comm** comm, int device, int world_size,
                                const trtar_unique_id* id, int rank, const trtar_options* options);
 /* From the variables of mpirun, srun or torchrun. */
 trtar_status trtar_comm_create_from_env(trtar_comm** comm, int device,
                                         const trtar_options* options);
-/* Through the caller's own transport, such as an MPI communicator within one node. */
+/* Through the caller's own transport, such as an MPI communicator. */
 trtar_status trtar_comm_create_from_all_gather(trtar_comm** comm, int device, int world_size,
                                                int rank, trtar_all_gather_fn all_gather, void* user,
                                                const trtar_options* options);
@@ -90,6 +96,8 @@ void trtar_comm_destroy(trtar_comm* comm);
 /* -1 for a null communicator. */
 int trtar_comm_rank(const trtar_comm* comm);
 int trtar_comm_world_size(const trtar_comm* comm);
+/* 1 if every call goes to NCCL, as the group spans hosts or its GPUs cannot reach each other. */
+int trtar_comm_uses_nccl(const trtar_comm* comm);
 
 /* Enqueues the sum of every rank's input on `stream`, a cudaStream_t, which may be capturing.
  * `output` may equal `input`. All ranks pass the same count, type, strategy and tag. */
@@ -125,6 +133,10 @@ trtar_status trtar_comm_bind(trtar_comm* comm, const char* group);
 
 /* The library registers its plugins when opened. Call this if TensorRT could not be found then. */
 trtar_status trtar_register_plugins(void);
+
+/* The trt-allreduce command, for a program that does nothing else. It starts its ranks by running
+ * argv[0] again. Returns the exit code. */
+int trtar_main(int argc, const char* const* argv);
 
 #ifdef __cplusplus
 }

@@ -152,6 +152,25 @@ extern "C" fn trtar_unique_id_create(id: Option<&mut IdBytes>) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_unique_id_create_at(
+    id: Option<&mut IdBytes>,
+    address: *const c_char,
+) -> c_int {
+    status(|| {
+        let address = unsafe {
+            CStr::from_ptr(required(Some(address).filter(|text| !text.is_null()), "address")?)
+        };
+        *required(id, "id")? = UniqueId::new()?.at(&address.to_string_lossy())?.to_bytes();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_uses_nccl(comm: Option<&Communicator>) -> c_int {
+    comm.map_or(-1, |comm| comm.uses_nccl().into())
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn trtar_comm_create(
     comm: *mut *mut Communicator,
     device: c_int,

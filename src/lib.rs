@@ -40,6 +40,7 @@ mod select;
 mod device;
 
 mod bootstrap;
+mod nccl;
 
 mod workspace;
 

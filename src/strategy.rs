@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::error::{Error, bail};
+use crate::error::{Error, error};
 
 /// How to run an all-reduce. The values are the C API's, and are stored in engine plans.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -18,14 +18,21 @@ pub enum Strategy {
     TwoShot = 2,
     /// Neighbours only. The same bits on every rank, but rounded at each hop.
     Ring = 3,
+    /// Hands the call to NCCL, which is not exact. The first such call starts NCCL, and so waits for
+    /// every rank and cannot be captured.
+    Nccl = 4,
 }
 
 impl Strategy {
-    /// Every strategy.
+    /// Every strategy that runs our own kernels.
     pub const ALL: &[Self] = &[Self::Auto, Self::OneShot, Self::TwoShot, Self::Ring];
 
     pub(crate) fn from_code(code: u64) -> Option<Self> {
-        Self::ALL.iter().copied().find(|&strategy| strategy as u64 == code)
+        Self::with_nccl().find(|&strategy| strategy as u64 == code)
+    }
+
+    fn with_nccl() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().chain([Self::Nccl])
     }
 }
 
@@ -36,6 +43,7 @@ impl fmt::Display for Strategy {
             Self::OneShot => "oneshot",
             Self::TwoShot => "twoshot",
             Self::Ring => "ring",
+            Self::Nccl => "nccl",
         })
     }
 }
@@ -45,15 +53,13 @@ impl FromStr for Strategy {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        const CHOICES: &str = "use auto, oneshot, twoshot or ring";
         let plain = name.trim().to_ascii_lowercase().replace(['-', '_'], "");
-        match Self::ALL.iter().find(|strategy| strategy.to_string() == plain) {
-            Some(&strategy) => Ok(strategy),
-            None if plain == "nccl" => {
-                bail!(InvalidArgument, "this version cannot hand a call to NCCL: {CHOICES}")
-            }
-            None => bail!(InvalidArgument, "unknown strategy {name:?}: {CHOICES}"),
-        }
+        Self::with_nccl().find(|strategy| strategy.to_string() == plain).ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "unknown strategy {name:?}: use auto, oneshot, twoshot, ring or nccl"
+            )
+        })
     }
 }
 

@@ -132,7 +132,7 @@ fn a_rank_killed_mid_run_is_named() {
 #[test]
 fn bad_usage_gets_one_message() {
     for (args, cause) in [
-        ("--strategy tree", "use auto, oneshot, twoshot or ring"),
+        ("--strategy tree", "use auto, oneshot, twoshot, ring or nccl"),
         ("--dtype int8", "use float16, bfloat16 or float32"),
         ("--ranks 9", "1 to 8"),
         ("--ranks 0", "1 to 8"),

@@ -2,23 +2,17 @@
 
 mod common;
 
-use std::path::PathBuf;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use common::group::in_parallel;
-use common::native::{compile, root};
+use common::native::{root, with_fakes};
 use common::process::*;
 use common::{Need, skip};
 use trt_allreduce::UniqueId;
 
-/// On two of its four GPUs.
 fn on_fake_driver(flaw: &str, args: &str) -> Command {
-    static DRIVER: LazyLock<PathBuf> =
-        LazyLock::new(|| compile("fake_driver.c", "fake_driver/libcuda.so", &["-shared", "-fPIC"]));
     let mut command = cli(args);
-    command.env("LD_LIBRARY_PATH", DRIVER.parent().unwrap()).env("FAKE_DRIVER_FLAW", flaw);
-    command.env("CUDA_VISIBLE_DEVICES", "0,1");
+    with_fakes(&mut command, flaw);
     command
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::MutexGuard;
 
+use common::group::in_parallel;
 use common::process::*;
 use common::{Need, gpu, skip};
 use trt_allreduce::{Communicator, Device, Options};
@@ -113,6 +114,19 @@ fn two_branches_of_a_real_engine_give_the_sum_or_an_error() {
         let ended = mps.run(&mut mpirun(2, &user)).exits(0);
         assert_eq!(ended.stdout.matches("branches: ").count(), 2, "{ended:?}");
     }
+}
+
+/// The plans are those of a single node.
+#[test]
+fn a_real_engine_runs_on_two_nodes_through_nccl() {
+    let Some(mps) = Mps::start() else { return };
+    let Some(program) = for_tensorrt("trt-allreduce") else { return };
+    let address = free_address();
+    let ended = in_parallel(0..4, |rank| {
+        let args = "chain --json --driver tensorrt --layers 20 --strategy oneshot,nccl -r 256,25600,10 --timeout 40";
+        mps.run(as_rank_across_hosts(&mut command(&program, args), rank, &address)).exits(0)
+    });
+    ended.into_iter().next().unwrap().says("every call is handed to NCCL").all_right(2 * 3 * 2);
 }
 
 fn soak_under_mps(calls: u64) {

@@ -8,7 +8,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use common::group::*;
-use common::process::{command, installed};
+use common::process::{command, installed, wrapped};
 use common::puppet::{Order, Phase, Place, Puppet, Reply};
 use common::{Need, fuzz, skip};
 use rustix::process::Signal;
@@ -42,7 +42,7 @@ fn lose_ranks(trials: usize) {
     for trial in 0..trials {
         let (signal, phase) = ([Signal::KILL, Signal::STOP][trial % 2], PHASES[trial / 2 % 4]);
         let (mut puppets, id, victim) =
-            (Puppet::start(3, ""), UniqueId::new().unwrap(), random.usize(..3));
+            (Puppet::start(3), UniqueId::new().unwrap(), random.usize(..3));
         for (rank, puppet) in puppets.iter().enumerate() {
             puppet.order(Order::Cycle(Place::new(id, rank, 3, DEADLINE.as_secs_f64())));
         }
@@ -93,7 +93,7 @@ mod on_host {
 
 fn a_crashed_job_restarts_beside_another(_: DeviceKind) {
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-    let (mut puppets, ids) = (Puppet::start(5, ""), [(); 3].map(|()| UniqueId::new().unwrap()));
+    let (mut puppets, ids) = (Puppet::start(5), [(); 3].map(|()| UniqueId::new().unwrap()));
     let crashed = puppets.pop().unwrap();
     crashed.order(Order::Join(Place::new(ids[0], 0, 2, 30.0)));
     sleep(Duration::from_millis(200));
@@ -119,7 +119,10 @@ fn ranks_with_one_process_id_are_told_apart(kind: DeviceKind) {
     if !command("unshare", &format!("{flags} true")).output().unwrap().status.success() {
         return skip(Need::Namespaces, "needs the right to make a PID namespace");
     }
-    let (puppets, id) = (Puppet::start(2, &format!("unshare {flags}")), UniqueId::new().unwrap());
+    let (puppets, id) = (
+        Puppet::start_with(2, |_, test| wrapped("unshare", &flags, &test)),
+        UniqueId::new().unwrap(),
+    );
     if kind == DeviceKind::Host {
         return join_and_reduce(&puppets, id, 1);
     }

@@ -101,7 +101,7 @@ fn any_call_may_follow_any_two_of_a_million_elements(kind: DeviceKind) {
 
 fn another_process_causes_no_false_timeout(kind: DeviceKind) {
     let ranks = group_with(kind, 3, &within(1.0));
-    let other = Puppet::start(1, "");
+    let other = Puppet::start(1);
     other[0].order(Order::Hog).done();
     let start = Instant::now();
     for seed in (0..).take_while(|_| start.elapsed() < Duration::from_secs(2)) {

@@ -148,3 +148,16 @@ typedef struct trtar_soak_args {
   uint32_t rank;
   uint32_t world_size;
 } trtar_soak_args;
+
+// Host memory that shows how far NCCL's calls have got, replayed ones too.
+typedef struct trtar_progress {
+  // One before and one after each call, so odd while one runs.
+  uint64_t marks;
+  trtar_signature latest;
+} trtar_progress;
+
+typedef struct trtar_progress_args {
+  uint64_t* count;  // on the device, which cannot count in host memory
+  trtar_progress* progress;
+  trtar_signature signature;
+} trtar_progress_args;

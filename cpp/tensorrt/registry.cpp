@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -95,6 +96,14 @@ std::vector<Runtime> logging_runtimes() {
 
 std::atomic<void*> logger_finder;
 
+// Looking up a creator that is not there makes TensorRT 8.6 log an error.
+bool is_first_meeting(void* registry, trtar_creator* creator) {
+  static std::mutex guard;
+  static auto& met = *new std::set<std::pair<void*, void*>>;
+  std::lock_guard lock(guard);
+  return met.emplace(registry, creator).second;
+}
+
 }  // namespace
 
 int32_t trtar_trt_header_major() { return NV_TENSORRT_MAJOR; }
@@ -108,7 +117,7 @@ int32_t trtar_trt_register(trtar_creator* creator, const trtar_plugin_class* of,
                               of->space);
     };
     // TensorRT refuses a creator that it has, and another thread may get there first.
-    if (!registered())
+    if (is_first_meeting(registry, creator) || !registered())
       call_slot<bool>(registry, runtime.slots->register_creator, creator, of->space);
     registries += registered() == creator;
   }
@@ -119,7 +128,8 @@ int32_t trtar_trt_register(trtar_creator* creator, const trtar_plugin_class* of,
 
 void trtar_trt_deregister(trtar_creator* creator) try {
   for (const Runtime& runtime : runtimes(false)) {
-    call_slot<bool>(runtime.get_registry(), runtime.slots->deregister_creator, creator);
+    if (!is_first_meeting(runtime.get_registry(), creator))
+      call_slot<bool>(runtime.get_registry(), runtime.slots->deregister_creator, creator);
   }
 } catch (const std::bad_alloc&) {
 }

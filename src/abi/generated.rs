@@ -379,6 +379,48 @@ impl Default for trtar_soak_args {
         }
     }
 }
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct trtar_progress {
+    pub marks: u64,
+    pub latest: trtar_signature,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_progress"][::std::mem::size_of::<trtar_progress>() - 24usize];
+    ["Alignment of trtar_progress"][::std::mem::align_of::<trtar_progress>() - 8usize];
+    ["Offset of field: trtar_progress::marks"]
+        [::std::mem::offset_of!(trtar_progress, marks) - 0usize];
+    ["Offset of field: trtar_progress::latest"]
+        [::std::mem::offset_of!(trtar_progress, latest) - 8usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_progress_args {
+    pub count: *mut u64,
+    pub progress: *mut trtar_progress,
+    pub signature: trtar_signature,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_progress_args"][::std::mem::size_of::<trtar_progress_args>() - 32usize];
+    ["Alignment of trtar_progress_args"][::std::mem::align_of::<trtar_progress_args>() - 8usize];
+    ["Offset of field: trtar_progress_args::count"]
+        [::std::mem::offset_of!(trtar_progress_args, count) - 0usize];
+    ["Offset of field: trtar_progress_args::progress"]
+        [::std::mem::offset_of!(trtar_progress_args, progress) - 8usize];
+    ["Offset of field: trtar_progress_args::signature"]
+        [::std::mem::offset_of!(trtar_progress_args, signature) - 16usize];
+};
+impl Default for trtar_progress_args {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const TRTAR_TRT_FLOAT32: _bindgen_ty_4 = 0;
 pub const TRTAR_TRT_FLOAT16: _bindgen_ty_4 = 1;
 pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_4 = 7;

@@ -1,7 +1,7 @@
 //! Reading a rank's place from the variables of the launcher that started it.
 
 use super::id::UniqueId;
-use super::member::Member;
+use super::member::{ADDRESS, Member};
 use crate::error::{Result, bail, error};
 
 /// Our own variables, for any launcher that can set three.
@@ -56,7 +56,7 @@ const CONVENTIONS: [Convention; 5] = [
     },
     Convention {
         name: "MPICH",
-        rank: "MPI_LOCALRANKID",
+        rank: MPICH_LOCAL_RANK,
         world_size: "PMI_SIZE",
         extent: Extent::LocalRanks("MPI_LOCALNRANKS"),
         job: &[PARENT],
@@ -69,6 +69,9 @@ const CONVENTIONS: [Convention; 5] = [
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
 ];
+
+/// It is this that tells MPICH from Slurm, which sets `PMI_RANK` too.
+const MPICH_LOCAL_RANK: &str = "MPI_LOCALRANKID";
 
 /// Stands for the parent's process id. MPICH names no job, but one proxy starts a node's ranks.
 const PARENT: &str = "the parent process";
@@ -108,18 +111,23 @@ impl Launcher {
             Some(text) => (text.trim().parse())
                 .map_err(|_| error!(InvalidArgument, "{name}={text:?} is not a whole number")),
         };
-        let (rank, world_size) = (number(convention.rank, 0)?, number(convention.world_size, 0)?);
+        let (mut rank, world_size) =
+            (number(convention.rank, 0)?, number(convention.world_size, 0)?);
+        if convention.rank == MPICH_LOCAL_RANK {
+            rank = number("PMI_RANK", rank)?;
+        }
         let one_node = match convention.extent {
             Extent::LocalRanks(name) => number(name, world_size)? == world_size,
             Extent::Nodes(name) => number(name, 1)? == 1,
             Extent::Unknown => true,
         };
         let name = convention.name;
-        if !one_node {
+        let address = get(ADDRESS);
+        if !one_node && address.is_none() {
             bail!(
                 Unavailable,
-                "this {name} job spans several nodes, and a group lives on one: make a communicator \
-                 for each node from a unique id"
+                "this {name} job spans several nodes, and our kernels one: make a communicator \
+                 for each node from a unique id, or set {ADDRESS} to a host:port of rank 0 and use NCCL"
             );
         }
 
@@ -127,12 +135,17 @@ impl Launcher {
         let id = match get(variables::UNIQUE_ID) {
             // Any shared text serves, so that a shell can make one.
             Some(text) => UniqueId::of_job(text.trim()),
+            None if address.is_some() => bail!(
+                InvalidArgument,
+                "{ADDRESS} opens a port, and a job's own variables can be guessed: set TRTAR_UNIQUE_ID to one secret on all ranks"
+            ),
             None if job.is_empty() => bail!(
                 InvalidArgument,
                 "nothing in {name} names this job: set TRTAR_UNIQUE_ID to one random text on all ranks"
             ),
             None => UniqueId::of_job(&format!("{name} {job:?}")),
         };
+        let id = address.map_or(Ok(id), |address| id.at(&address))?;
         Ok(Some(Self { name, member: Member::new(id, rank, world_size)? }))
     }
 }
@@ -174,6 +187,12 @@ mod tests {
     }
 
     #[test]
+    fn a_job_with_an_address_may_span_nodes() {
+        let job = "MPI_LOCALRANKID=3 MPI_LOCALNRANKS=8 PMI_RANK=11 PMI_SIZE=16 TRTAR_UNIQUE_ID=x";
+        assert_eq!(member(&format!("{job} TRTAR_ADDRESS=127.0.0.1:1")).rank, 11);
+    }
+
+    #[test]
     fn a_batch_script_is_not_a_rank() {
         assert!(read("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=7").unwrap().is_none());
     }
@@ -186,6 +205,11 @@ mod tests {
             ("RANK=0 WORLD_SIZE=9 MASTER_PORT=1", "1 to 8"),
             ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_PORT=1", "several nodes"),
             ("TRTAR_RANK=0 TRTAR_WORLD_SIZE=2", "TRTAR_UNIQUE_ID"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_PORT=1 TRTAR_ADDRESS=127.0.0.1:1", "one secret"),
+            (
+                "RANK=0 WORLD_SIZE=65 TRTAR_UNIQUE_ID=x TRTAR_ADDRESS=127.0.0.1:1",
+                "across hosts is 64",
+            ),
         ] {
             let message = read(environment).unwrap_err().to_string();
             assert!(message.contains(cause), "{environment}: {message}");

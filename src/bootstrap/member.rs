@@ -1,8 +1,15 @@
 //! A rank's place in a group.
 
 use super::id::UniqueId;
+use super::transport::host_name;
 use crate::abi::TRTAR_MAX_RANKS;
 use crate::error::{Result, bail};
+
+/// Across hosts. Every rank has a connection to every other during set-up.
+pub(crate) const MAX_WORLD_SIZE: usize = 64;
+
+/// The variable that names the address for an id that the user does not make.
+pub(super) const ADDRESS: &str = "TRTAR_ADDRESS";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Member {
@@ -13,7 +20,14 @@ pub(crate) struct Member {
 
 impl Member {
     pub fn new(id: UniqueId, rank: usize, world_size: usize) -> Result<Self> {
-        Self::check_world_size(world_size)?;
+        if id.address().is_none() || world_size == 0 {
+            Self::check_world_size(world_size)?;
+        } else if world_size > MAX_WORLD_SIZE {
+            bail!(
+                InvalidArgument,
+                "a group of {world_size} ranks is not possible: the limit across hosts is {MAX_WORLD_SIZE}"
+            );
+        }
         if rank >= world_size {
             let last = world_size - 1;
             bail!(
@@ -24,6 +38,7 @@ impl Member {
         Ok(Self { id, rank, world_size })
     }
 
+    /// On one node.
     pub fn check_world_size(world_size: usize) -> Result<()> {
         if !(1..=TRTAR_MAX_RANKS as usize).contains(&world_size) {
             bail!(
@@ -42,19 +57,30 @@ impl Member {
         all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         const HOST_BYTES: usize = 64;
-        let own = Self::new(UniqueId::new()?, rank, world_size)?;
+        let id = UniqueId::new()?;
+        let own = Self::new(
+            std::env::var(ADDRESS)
+                .ok()
+                .filter(|address| !address.is_empty())
+                .map_or(Ok(id), |address| id.at(&address))?,
+            rank,
+            world_size,
+        )?;
         let mut offer = own.id.to_bytes().to_vec();
-        offer.extend(rustix::system::uname().nodename().to_bytes());
+        offer.extend(host_name().bytes());
         offer.resize(UniqueId::BYTES + HOST_BYTES, 0);
 
         let mut offers = vec![0; world_size * offer.len()];
         all_gather(&offer, &mut offers)?;
         let id = UniqueId::from_bytes(&offers[..UniqueId::BYTES])?;
         let elsewhere = |theirs: &[u8]| theirs[UniqueId::BYTES..] != offer[UniqueId::BYTES..];
-        if let Some(other) = offers.chunks(offer.len()).position(elsewhere) {
+        let Some(other) = offers.chunks(offer.len()).position(elsewhere) else {
+            return Self::new(id.within_a_node(), rank, world_size);
+        };
+        if id.address().is_none() {
             bail!(
                 Unavailable,
-                "ranks {rank} and {other} are on different nodes: make a group for each node"
+                "ranks {rank} and {other} are on different nodes: make a group for each node, or set {ADDRESS} to a host:port of rank 0 and use NCCL"
             );
         }
         Ok(Self { id, ..own })

@@ -7,16 +7,19 @@ mod handshake;
 mod id;
 mod launcher;
 mod limit;
+mod link;
 mod member;
 mod mesh;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod transport;
 
 pub use id::UniqueId;
 pub(crate) use id::random;
 pub(crate) use launcher::{Launcher, variables};
 pub(crate) use limit::{Limit, watching};
-pub(crate) use member::Member;
+pub(crate) use member::{MAX_WORLD_SIZE, Member};
 pub(crate) use mesh::Mesh;
 #[cfg(feature = "mpi")]
 pub(crate) use mpi::member_of;
+pub(crate) use transport::host_name;

@@ -12,11 +12,14 @@ mod spawn;
 mod timing;
 mod tune;
 
+use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
+use std::sync::Mutex;
 
 use clap::Parser;
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, catch_panic, lock};
 
 /// Tensor-parallel all-reduce for TensorRT.
 #[derive(Parser)]
@@ -50,9 +53,42 @@ impl Outcome {
     }
 }
 
+/// The program that runs this same command, and its arguments.
+static INVOCATION: Mutex<Vec<OsString>> = Mutex::new(Vec::new());
+
+/// This program again, and the arguments that it was given.
+fn again() -> (std::process::Command, Vec<OsString>) {
+    let mut words = lock(&INVOCATION).clone().into_iter();
+    (std::process::Command::new(words.next().unwrap_or_default()), words.collect())
+}
+
 /// Runs the command with this process's arguments.
 pub fn main() -> ExitCode {
-    let command = Command::parse();
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if let (Some(first), Ok(program)) = (words.first_mut(), std::env::current_exe()) {
+        *first = program.into();
+    }
+    ExitCode::from(run(words) as u8)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_main(count: c_int, words: *const *const c_char) -> c_int {
+    // SAFETY: the header asks for that many strings.
+    let word =
+        |index| OsStr::from_bytes(unsafe { CStr::from_ptr(*words.add(index)) }.to_bytes()).into();
+    let words = (0..if words.is_null() { 0 } else { count.max(0) as usize }).map(word).collect();
+    catch_panic(|| Ok(run(words))).unwrap_or_else(|error| Outcome::report(&error)) as c_int
+}
+
+fn run(words: Vec<OsString>) -> Outcome {
+    let command = match Command::try_parse_from(&words) {
+        Ok(command) => command,
+        Err(answer) => {
+            let _ = answer.print();
+            return if answer.use_stderr() { Outcome::BadUsage } else { Outcome::Right };
+        }
+    };
+    *lock(&INVOCATION) = words;
     crate::plugin::forward_tracing();
     let outcome = match command {
         Command::Chain(args) => chain::run(&args),
@@ -61,5 +97,5 @@ pub fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(&args),
         Command::Soak(args) => soak::run(&args),
     };
-    ExitCode::from(outcome.unwrap_or_else(|error| Outcome::report(&error)) as u8)
+    outcome.unwrap_or_else(|error| Outcome::report(&error))
 }

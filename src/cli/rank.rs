@@ -89,6 +89,9 @@ impl Rank {
         };
         let ranks = self.comm.world_size();
         self.note(format_args!("{ranks} rank{} on {place}", if ranks == 1 { "" } else { "s" }));
+        if self.comm.uses_nccl() {
+            self.note("every call is handed to NCCL");
+        }
     }
 
     /// Collective if `registered`.

@@ -1,7 +1,7 @@
 //! Starts this same command once for each rank, and sees that none outlives the rest.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, ExitStatus};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -51,8 +51,8 @@ pub(super) fn run_children(world_size: usize, setting: &Setting) -> Result<Outco
 }
 
 fn start(rank: usize, world_size: usize, id: UniqueId) -> std::io::Result<Child> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command.args(std::env::args_os().skip(1));
+    let (mut command, args) = super::again();
+    command.args(args);
     command.env(variables::RANK, rank.to_string());
     command.env(variables::WORLD_SIZE, world_size.to_string());
     command.env(variables::UNIQUE_ID, id.to_string());

@@ -53,9 +53,12 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
         bail!(InvalidArgument, "--maxbytes must be at least {SMALLEST}");
     }
     job.run(|rank: &mut Rank| {
+        let link = rank.comm.link().ok_or_else(|| {
+            error!(InvalidArgument, "this group uses NCCL, so there is nothing to tune")
+        })?;
         let Some(rows) = measure(rank, largest)? else { return Ok(false) };
         let (card, ranks) = (rank.comm.device().name().into(), rank.comm.world_size() as u32);
-        let entry = Entry { card, link: rank.comm.link(), ranks, thresholds: fit(&rows) };
+        let entry = Entry { card, link, ranks, thresholds: fit(&rows) };
         rank.note(format_args!("saving {} to {}", json!(entry), path.display()));
         if rank.comm.rank() == 0 {
             save(entry, &path)?;
@@ -87,8 +90,9 @@ fn measure(rank: &mut Rank, largest: usize) -> Result<Option<Vec<Row>>> {
             let tensors = &tensors[usize::from(registered)];
             let (input, output) = tensors.pointers(false);
             // SAFETY: the tensors are of the largest size.
-            let enqueue =
-                |on: &Stream| unsafe { comm.enqueue_under(&forced, call, input, output, on.raw()) };
+            let enqueue = |on: &Stream| unsafe {
+                comm.enqueue_under(Some(&forced), call, input, output, on.raw())
+            };
             let wrong = tensors.count_wrong(rank, call.count, false, &enqueue)?;
             let calls = ((16 << 20) / bytes).clamp(2, 50) as u32;
             *time = timing::time(rank, Repeats { warmups: 1, calls, replays: 3 }, &enqueue)?

@@ -32,10 +32,6 @@ impl Communicator {
             communicator: Arc::downgrade(&self.0),
         });
     }
-
-    fn has_siblings_in_process(&self) -> bool {
-        self.0.workspace.remote_ranks().count() + 1 < self.world_size()
-    }
 }
 
 /// The communicator that this thread should use for `group`, if one is bound.
@@ -51,7 +47,7 @@ pub(crate) fn bound_to(group: &str) -> Result<Option<Communicator>> {
     let Some((_, first)) = bound.first() else {
         return Ok(None);
     };
-    if first.has_siblings_in_process()
+    if first.0.has_siblings_in_process
         || bound.iter().any(|(_, other)| !Arc::ptr_eq(&other.0, &first.0))
     {
         bail!(

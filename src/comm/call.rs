@@ -39,8 +39,8 @@ impl AllReduce {
         Self { tag, ..self }
     }
 
-    /// Checks the call against its buffers, and gives their size in bytes.
-    pub(super) fn validate(&self, input: *const c_void, output: *mut c_void) -> Result<u64> {
+    /// Checks the call against its buffers.
+    pub(super) fn validate(&self, input: *const c_void, output: *mut c_void) -> Result<()> {
         // No GPU holds this much, and below it the count of rounds fits in 32 bits.
         if self.count >> 38 != 0 {
             bail!(InvalidArgument, "{} elements are too many: the limit is 2^38", self.count);
@@ -64,7 +64,7 @@ impl AllReduce {
                 "the input and the output overlap: pass the same buffer, or two apart"
             );
         }
-        Ok(bytes as u64)
+        Ok(())
     }
 
     /// The second word holds the tag in bits 0 to 31, and then four bits each of the type, the

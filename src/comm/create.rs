@@ -1,33 +1,19 @@
 //! The ways to make a communicator. Each is collective: it returns once all ranks have joined.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 
+use super::kernels::Kernels;
 use super::options::Options;
-use super::status::Report;
-use super::{Communicator, Inner, tuning};
-use crate::abi::trtar_group;
-use crate::bootstrap::{Launcher, Member, Mesh, UniqueId};
+use super::way::Way;
+use super::{Communicator, Inner};
+use crate::bootstrap::{Launcher, Member, UniqueId};
 use crate::device::Device;
 use crate::error::{Result, catch_panic, error};
-use crate::workspace::Workspace;
-
-/// Two builds between releases may share a number and yet not a protocol.
-pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
-    let protocol = concat!(
-        env!("TRTAR_KERNELS_DIGEST"),
-        include_str!("../layout.rs"),
-        include_str!("../select/schedule.rs"),
-        include_str!("../select/thresholds.rs")
-    );
-    format!(
-        "{} (protocol {:.8})",
-        env!("CARGO_PKG_VERSION"),
-        blake3::hash(protocol.as_bytes()).to_hex()
-    )
-});
+use crate::workspace::sharing;
 
 impl Communicator {
-    /// Joins the group of those who hold `id`, from any thread or process of this node.
+    /// Joins the group of those who hold `id`, from any thread or process of this node, or of any
+    /// node if the id [has an address](UniqueId::at).
     pub fn new(
         device: &Device,
         world_size: usize,
@@ -43,7 +29,7 @@ impl Communicator {
         Self::join(device, Launcher::require()?.member.in_group(&options.name), options)
     }
 
-    /// Joins the ranks of an MPI communicator, which must lie within one node.
+    /// Joins the ranks of an MPI communicator. Across nodes it needs `TRTAR_ADDRESS`.
     #[cfg(feature = "mpi")]
     pub fn from_mpi(
         device: &Device,
@@ -93,29 +79,27 @@ impl Communicator {
     fn set_up(device: &Device, member: Member, options: &Options) -> Result<Self> {
         let (mut limit, aborted) = (options.limit()?, Arc::default());
         limit.aborts.push(Arc::clone(&aborted));
-        let mesh = Mesh::join(member, limit)?;
-        let terms = vec![
-            ("library version".into(), VERSION.clone()),
-            ("option allow_inexact".into(), options.allow_inexact.to_string()),
-        ];
-        let workspace = Workspace::create(device, mesh, options.workspace_bytes, terms)?;
-        let link = workspace.link()?;
-        let table = options.tuning_table.as_deref().filter(|_| member.rank == 0);
-        let mut thresholds = tuning::agree(&workspace, link, table)?;
-        thresholds.ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
-
-        let timeout_ns = options.timeout.as_nanos().try_into().unwrap_or(u64::MAX);
+        let (cards, kernels, handoff) = match Way::find(device, member, options, &limit)? {
+            Way::Kernels(workspace) => (
+                workspace.cards().into(),
+                Some(Kernels::new(*workspace, options)?),
+                OnceLock::new(),
+            ),
+            Way::Nccl(cards, handoff) => (cards, None, Ok(handoff).into()),
+        };
         let communicator = Self(Arc::new(Inner {
             options: options.clone(),
-            group: trtar_group { timeout_ns, ..workspace.group() },
-            fabric: workspace.fabric(),
-            link,
-            thresholds,
-            // SAFETY: the view and the workspace live and die together.
-            report: unsafe { Report::new(workspace.report()) },
+            rank: member.rank,
+            world_size: member.world_size,
+            device: device.clone(),
+            sharing: sharing(&cards),
+            has_siblings_in_process: cards.iter().filter(|card| card.is_in_this_process()).count()
+                > 1,
+            limit,
             aborted,
             failure_was_seen: false.into(),
-            workspace,
+            handoff,
+            kernels,
         }));
         tracing::info!("ready: {communicator:?}");
         Ok(communicator)

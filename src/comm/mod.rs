@@ -1,35 +1,37 @@
-//! The communicator: checks a call, chooses how to run it, and launches it.
+//! The communicator: checks a call, and gives it to our kernels or to NCCL.
 
 mod binding;
 mod call;
 mod create;
+mod handoff;
+mod kernels;
 mod options;
 mod registered;
 mod status;
 mod tuning;
+mod way;
 
 use std::ffi::c_void;
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use self::binding::bound_to;
 pub use self::call::AllReduce;
-pub(crate) use self::create::VERSION;
+use self::handoff::Handoff;
+use self::kernels::Kernels;
 pub(crate) use self::options::timeout_from_seconds;
 pub use self::options::{DEFAULT_GROUP, Options};
 pub use self::registered::CallCounts;
-use self::status::{NO_CALL, Report};
 pub(crate) use self::tuning::read_table;
-use crate::abi::{trtar_call_args, trtar_group};
-use crate::device::{Buffer, Device, Kernel, RawStream, Stream};
+pub(crate) use self::way::VERSION;
+use crate::bootstrap::Limit;
+use crate::device::{Buffer, Device, RawStream, Stream};
 use crate::dtype::Element;
-use crate::error::{Error, Result, bail};
-use crate::layout::PACKET_BYTES;
-use crate::select::{self, Fabric, Grid, Link, Thresholds};
+use crate::error::{Error, Result, bail, error};
+use crate::select::{Link, Thresholds};
 use crate::strategy::Strategy;
-use crate::workspace::{Sharing, Workspace};
+use crate::workspace::Sharing;
 
 /// One rank of a group. Clones are the same rank, and the last one to drop waits for the device.
 ///
@@ -40,36 +42,40 @@ pub struct Communicator(Arc<Inner>);
 
 struct Inner {
     options: Options,
-    group: trtar_group,
-    fabric: Fabric,
-    link: Link,
-    thresholds: Thresholds,
-    report: Report,
-    /// Ends the waits on the host.
+    rank: usize,
+    world_size: usize,
+    device: Device,
+    sharing: Sharing,
+    has_siblings_in_process: bool,
+    /// Bounds every wait on the host, and holds `aborted`.
+    limit: Limit,
     aborted: Arc<AtomicBool>,
     failure_was_seen: AtomicBool,
-    workspace: Workspace,
+    /// From set-up if there are no `kernels`, and else from the first call that asks for NCCL.
+    handoff: OnceLock<Result<Handoff>>,
+    kernels: Option<Kernels>,
 }
-
-// SAFETY: the raw pointers name the workspace's memory, and the host touches only its atomics.
-unsafe impl Send for Inner {}
-// SAFETY: as above.
-unsafe impl Sync for Inner {}
 
 impl Communicator {
     /// This rank, from 0.
     pub fn rank(&self) -> usize {
-        self.0.group.rank as usize
+        self.0.rank
     }
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
-        self.0.group.world_size as usize
+        self.0.world_size
     }
 
     /// Where its calls run.
     pub fn device(&self) -> &Device {
-        self.0.workspace.device()
+        &self.0.device
+    }
+
+    /// Whether every call goes to NCCL, since the group spans hosts or its GPUs cannot reach each
+    /// other. Only a group with [`Options::allow_inexact`] does that.
+    pub fn uses_nccl(&self) -> bool {
+        self.0.kernels.is_none()
     }
 
     /// Enqueues the sum of every rank's `input` into `output`.
@@ -136,48 +142,32 @@ impl Communicator {
         stream: RawStream,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.enqueue_under(&self.0.thresholds, call, input, output, stream) }
+        unsafe { self.enqueue_under(None, call, input, output, stream) }
     }
 
-    /// As `enqueue`, under thresholds that must be the same on every rank.
+    /// As `enqueue`, under other thresholds, which must be the same on every rank.
     pub(crate) unsafe fn enqueue_under(
         &self,
-        thresholds: &Thresholds,
+        thresholds: Option<&Thresholds>,
         call: AllReduce,
         input: *const c_void,
         output: *mut c_void,
         stream: RawStream,
     ) -> Result<()> {
         self.status()?;
-        let Inner { group, fabric, workspace, .. } = &*self.0;
-        let bytes = call.validate(input, output)?;
-        let algorithm = thresholds.algorithm(call.strategy, group.world_size, bytes);
-        let schedule = select::schedule(fabric, algorithm, bytes);
-        let offers = thresholds
-            .goes_direct(call.strategy, group.world_size, bytes)
-            .then(|| workspace.offers(input as usize, output as usize, bytes as usize))
-            .flatten();
-        let args = trtar_call_args {
-            input,
-            output,
-            bytes,
-            span: schedule.span,
-            rounds: schedule.rounds,
-            admit_at_once: schedule.admit_at_once.into(),
-            one_pass: (schedule.is_one_pass() && offers.is_none()).into(),
-            mark: BuildHasherDefault::<DefaultHasher>::new().hash_one((input, output, stream)),
-            signature: call.signature(),
-            group: *group,
-            offers: offers.unwrap_or_default(),
+        call.validate(input, output)?;
+        // SAFETY: the caller's promise.
+        let launched = unsafe {
+            match &self.0.kernels {
+                Some(kernels) if call.strategy != Strategy::Nccl => kernels.launch(
+                    thresholds.unwrap_or(&kernels.thresholds),
+                    call,
+                    (input, output),
+                    stream,
+                ),
+                _ => self.0.handoff().and_then(|nccl| nccl.enqueue(call, input, output, stream)),
+            }
         };
-        // The faster builds count packets in 32 bits, with room for a last round's padding.
-        let whole = (input as usize | output as usize | bytes as usize)
-            .is_multiple_of(PACKET_BYTES)
-            && bytes < 32 << 30;
-        let ranks = Some(group.world_size).filter(|&ranks| whole && ranks > 1);
-        let kernel = Kernel::AllReduce { algorithm, dtype: call.dtype, ranks };
-        // SAFETY: the caller's promise, and the workspace waits for the device when dropped.
-        let launched = unsafe { self.device().launch(kernel, schedule.grid, &args, stream) };
         // The peers have made this call, and must not take this rank's next one for it.
         launched.inspect_err(|_| self.abort())
     }
@@ -203,34 +193,48 @@ impl Communicator {
     /// Fails the group from any thread: waits for a peer end, and new calls are refused. The peers'
     /// calls fail too, without waiting for their deadline.
     pub fn abort(&self) {
-        let Inner { group, report, aborted, failure_was_seen, workspace, .. } = &*self.0;
-        report.request_abort();
+        let Inner { aborted, failure_was_seen, kernels, .. } = &*self.0;
+        kernels.iter().for_each(|kernels| kernels.report.request_abort());
         failure_was_seen.store(true, Ordering::Relaxed);
-        if aborted.swap(true, Ordering::Relaxed) {
-            return;
-        }
-        let args = trtar_call_args { signature: NO_CALL, group: *group, ..Default::default() };
-        let stream = workspace.side_stream().raw();
-        // SAFETY: it touches only the workspace, which waits for the device when dropped.
-        let spread =
-            unsafe { self.device().launch(Kernel::SpreadAbort, Grid::SMALLEST, &args, stream) };
-        if let Err(error) = spread {
-            tracing::debug!("the peers will learn of the abort only at their deadline: {error}");
+        if !aborted.swap(true, Ordering::Relaxed) {
+            kernels.iter().for_each(Kernels::spread_abort);
         }
     }
 
-    pub(crate) fn link(&self) -> Link {
-        self.0.link
+    pub(crate) fn link(&self) -> Option<Link> {
+        self.0.kernels.as_ref().map(|kernels| kernels.link)
     }
 
     pub(crate) fn sharing(&self) -> Sharing {
-        self.0.workspace.sharing()
+        self.0.sharing
     }
 }
 
 impl Inner {
+    fn handoff(&self) -> Result<&Handoff> {
+        let start = || {
+            let kernels = self
+                .kernels
+                .as_ref()
+                .ok_or_else(|| error!(Internal, "a group with no way to run"))?;
+            kernels
+                .workspace
+                .with_mesh(|mesh| Handoff::start(&self.device, mesh, self.limit.clone()))
+        };
+        self.handoff.get_or_init(start).as_ref().map_err(Clone::clone)
+    }
+
     fn failure(&self) -> Option<Error> {
-        let failure = self.report.failure(self.group.rank as usize, self.options.timeout)?;
+        let of_nccl = self.handoff.get().and_then(|started| {
+            started.as_ref().map_or_else(|error| Some(error.clone()), Handoff::failure)
+        });
+        let of_kernels = || self.kernels.as_ref()?.report.failure(self.rank, self.options.timeout);
+        let aborted = || {
+            self.aborted
+                .load(Ordering::Relaxed)
+                .then(|| error!(Aborted, "rank {} aborted the group", self.rank))
+        };
+        let failure = of_nccl.or_else(of_kernels).or_else(aborted)?;
         Some(failure.context(format!("group {:?}", self.options.name)))
     }
 }
@@ -238,7 +242,7 @@ impl Inner {
 /// Replays of a graph pass through no host code, so this may be the only word of their failure.
 impl Drop for Inner {
     fn drop(&mut self) {
-        let _ = self.workspace.device().wait_for_all();
+        let _ = self.device.wait_for_all();
         if let Some(failure) =
             self.failure().filter(|_| !self.failure_was_seen.load(Ordering::Relaxed))
         {

@@ -24,7 +24,8 @@ pub struct Options {
     /// Device memory a rank, the same on all ranks. Larger tensors stream through it. 64 MiB by
     /// default.
     pub workspace_bytes: usize,
-    /// Lets `auto` choose the ring, which rounds at every hop. The same on all ranks. Off by default.
+    /// Lets `auto` choose the ring, which rounds at every hop, and lets a group that our kernels
+    /// cannot serve use NCCL. The same on all ranks. Off by default.
     pub allow_inexact: bool,
     /// The table that `trt-allreduce tune` saved, which need not exist. Only rank 0's is read. By
     /// default `TRTAR_TUNING`, else `~/.config/trt-allreduce/tuning.json`.

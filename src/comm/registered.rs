@@ -13,7 +13,7 @@ use crate::error::Result;
 pub struct CallCounts {
     /// All calls.
     pub total: u64,
-    /// Those that worked directly on registered memory. The rest went through the workspace.
+    /// Those that worked directly on registered memory. The rest went through the workspace, or to NCCL.
     pub direct: u64,
 }
 
@@ -26,7 +26,8 @@ impl Communicator {
     /// TensorRT as context memory, it does that for an engine's inner layers.
     ///
     /// The memory goes back once every rank has dropped its buffer, at the group's next allocation
-    /// or its end. After a failure, a slow peer may still write to it.
+    /// or its end. After a failure, a slow peer may still write to it. Where the group
+    /// [uses NCCL](Self::uses_nccl), it is plain memory.
     ///
     /// [`Strategy::TwoShot`]: crate::Strategy::TwoShot
     /// [`Strategy::Auto`]: crate::Strategy::Auto
@@ -36,12 +37,20 @@ impl Communicator {
 
     pub(crate) fn allocate_bytes(&self, bytes: usize) -> Result<Arc<Memory>> {
         self.status()?;
-        self.0.workspace.allocate_registered(bytes)
+        match &self.0.kernels {
+            Some(kernels) => kernels.workspace.allocate_registered(bytes),
+            None => Memory::allocate(self.device(), bytes).map(Arc::new),
+        }
     }
 
     /// The counts after the stream's earlier work.
     pub fn call_counts(&self, stream: &Stream) -> Result<CallCounts> {
-        let (total, direct) = self.0.workspace.call_counts(stream)?;
-        Ok(CallCounts { total, direct })
+        let (own, direct) = match &self.0.kernels {
+            Some(kernels) => kernels.workspace.call_counts(stream)?,
+            None => stream.synchronize().map(|()| (0, 0))?,
+        };
+        let handed =
+            self.0.handoff.get().into_iter().flatten().map(|nccl| nccl.calls()).sum::<u64>();
+        Ok(CallCounts { total: own + handed, direct })
     }
 }

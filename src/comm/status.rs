@@ -33,11 +33,9 @@ impl Report {
     }
 
     pub fn failure(&self, rank: usize, timeout: Duration) -> Option<Error> {
-        let (abort_requested, fault) = self.flags();
-        let fault = fault.load(Ordering::Acquire);
+        let fault = self.flags().1.load(Ordering::Acquire);
         if fault == abi::TRTAR_FAULT_NONE {
-            let aborted = abort_requested.load(Ordering::Relaxed) != 0;
-            return aborted.then(|| error!(Aborted, "rank {rank} aborted the group"));
+            return None;
         }
         // SAFETY: these fields were written once, before `fault`.
         let (call, culprits, ours, theirs) =

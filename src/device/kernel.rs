@@ -18,14 +18,21 @@ pub(crate) enum Kernel {
     SoakFill,
     SoakCheck,
     SpreadAbort,
+    MarkProgress,
     Probe,
     Empty,
 }
 
 impl Kernel {
     pub fn all() -> Vec<Self> {
-        let mut all =
-            vec![Self::SoakFill, Self::SoakCheck, Self::SpreadAbort, Self::Probe, Self::Empty];
+        let mut all = vec![
+            Self::SoakFill,
+            Self::SoakCheck,
+            Self::SpreadAbort,
+            Self::MarkProgress,
+            Self::Probe,
+            Self::Empty,
+        ];
         for &dtype in DType::ALL {
             all.push(Self::ChainStep(dtype));
             for ranks in (2..=TRTAR_MAX_RANKS).map(Some).chain([None]) {
@@ -48,6 +55,7 @@ impl Kernel {
             Self::SoakFill => "soak_fill".into(),
             Self::SoakCheck => "soak_check".into(),
             Self::SpreadAbort => "spread_abort".into(),
+            Self::MarkProgress => "mark_progress".into(),
             Self::Probe => "probe".into(),
             Self::Empty => "empty".into(),
         };

@@ -5,7 +5,8 @@ use std::fmt;
 
 use super::class::{Plugin, Tensor};
 use super::fields::{Field, Fields};
-use crate::abi::{TRTAR_MAX_RANKS, trtar_field, trtar_io};
+use crate::abi::{trtar_field, trtar_io};
+use crate::bootstrap::MAX_WORLD_SIZE;
 use crate::comm::{AllReduce, Communicator, DEFAULT_GROUP};
 use crate::device::RawStream;
 use crate::error::{Result, bail, error};
@@ -13,7 +14,7 @@ use crate::strategy::Strategy;
 
 const MAGIC: &[u8; 4] = b"TRAR";
 /// Plans outlive releases: a new format gets a new number, and every old one keeps its reader.
-const FORMAT: u8 = 1;
+const LATEST_FORMAT: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct AllReduceLayer {
@@ -21,6 +22,13 @@ pub(super) struct AllReduceLayer {
     group: String,
     world_size: Option<u8>,
     tag: u32,
+}
+
+impl AllReduceLayer {
+    /// The earliest that can hold it. Format 2 is format 1 with `nccl`, and groups of over 8.
+    fn format(&self) -> u8 {
+        if self.strategy == Strategy::Nccl || self.world_size > Some(8) { 2 } else { 1 }
+    }
 }
 
 impl Plugin for AllReduceLayer {
@@ -36,15 +44,21 @@ impl Plugin for AllReduceLayer {
         Ok(Self {
             strategy: fields.text("strategy")?.map_or(Ok(Strategy::Auto), str::parse)?,
             group: fields.text("group")?.unwrap_or(DEFAULT_GROUP).into(),
-            world_size: fields.integer("world_size", 1..=TRTAR_MAX_RANKS)?.map(|size| size as u8),
+            world_size: fields
+                .integer("world_size", 1..=MAX_WORLD_SIZE as u32)?
+                .map(|size| size as u8),
             tag: fields.integer("tag", 0..=u32::MAX)?.unwrap_or(0),
         })
     }
 
     /// docs/plugin.md describes the format.
     fn to_bytes(&self) -> Vec<u8> {
-        let head =
-            [FORMAT, self.strategy as u8, self.world_size.unwrap_or(0), self.group.len() as u8];
+        let head = [
+            self.format(),
+            self.strategy as u8,
+            self.world_size.unwrap_or(0),
+            self.group.len() as u8,
+        ];
         [MAGIC, &head, &self.tag.to_le_bytes(), self.group.as_bytes()].concat()
     }
 
@@ -53,7 +67,7 @@ impl Plugin for AllReduceLayer {
             let (&[strategy, world_size, group_bytes], rest) = body.split_first_chunk()?;
             let (&tag, group) = rest.split_first_chunk()?;
             let whole = group.len() == usize::from(group_bytes) && !group.is_empty();
-            (whole && u32::from(world_size) <= TRTAR_MAX_RANKS).then_some(Self {
+            (whole && usize::from(world_size) <= MAX_WORLD_SIZE).then_some(Self {
                 strategy: Strategy::from_code(strategy.into())?,
                 group: String::from_utf8(group.into()).ok()?,
                 world_size: (world_size != 0).then_some(world_size),
@@ -61,11 +75,11 @@ impl Plugin for AllReduceLayer {
             })
         };
         let layer = match bytes.strip_prefix(MAGIC) {
-            Some([FORMAT, body @ ..]) => read(body),
-            Some([newer, ..]) if *newer > FORMAT => bail!(
+            Some([newer, ..]) if *newer > LATEST_FORMAT => bail!(
                 InvalidArgument,
-                "the engine holds format {newer}, and this library reads up to {FORMAT}: upgrade trt-allreduce"
+                "the engine holds format {newer}, and this library reads up to {LATEST_FORMAT}: upgrade trt-allreduce"
             ),
+            Some([format, body @ ..]) => read(body).filter(|layer| layer.format() == *format),
             _ => None,
         };
         layer.ok_or_else(|| {
@@ -137,6 +151,17 @@ mod tests {
     }
 
     #[test]
+    fn format_2_is_used_only_for_what_needs_it() {
+        for (field, bytes) in [
+            (Field::text(c"strategy", b"nccl"), b"TRAR\x02\x04\x00\x02\0\0\0\0tp"),
+            (Field::integer(c"world_size", Some(&16)), b"TRAR\x02\x00\x10\x02\0\0\0\0tp"),
+        ] {
+            assert_eq!(create(&[field]).unwrap().to_bytes(), bytes);
+            assert_eq!(AllReduceLayer::from_bytes(bytes), create(&[field]));
+        }
+    }
+
+    #[test]
     fn absent_and_empty_fields_give_the_defaults() {
         let defaults = AllReduceLayer {
             strategy: Strategy::Auto,
@@ -154,7 +179,7 @@ mod tests {
             assert!(AllReduceLayer::from_bytes(&FORMAT_1[..length]).is_err(), "{length} bytes");
         }
         assert!(AllReduceLayer::from_bytes(&[FORMAT_1, b"x"].concat()).is_err());
-        let newer = AllReduceLayer::from_bytes(b"TRAR\x02").unwrap_err();
+        let newer = AllReduceLayer::from_bytes(b"TRAR\x03").unwrap_err();
         assert!(newer.to_string().contains("upgrade"), "{newer}");
     }
 
@@ -168,7 +193,7 @@ mod tests {
             (vec![Field::text(c"tag", b"7")], "\"tag\" must be one integer"),
             (vec![typed(c"tag", 1, &7f32)], "\"tag\" must be one integer"),
             (vec![Field::integer(c"tag", Some(&-1))], "\"tag\" is -1"),
-            (vec![Field::integer(c"world_size", Some(&9))], "\"world_size\" is 9: use 1 to 8"),
+            (vec![Field::integer(c"world_size", Some(&65))], "\"world_size\" is 65: use 1 to 64"),
             (vec![Field::text(c"group", &[b'g'; 129])], "the limit is 128"),
             (vec![tag, tag], "given twice"),
         ] {

@@ -101,7 +101,7 @@ impl Thresholds {
             _ if self.algorithm(strategy, world_size, bytes) == Algorithm::Ring => false,
             Strategy::TwoShot => bytes > 0,
             Strategy::Auto => is_above(bytes, self.direct_above),
-            Strategy::OneShot | Strategy::Ring => false,
+            Strategy::OneShot | Strategy::Ring | Strategy::Nccl => false,
         };
         wanted && world_size > 1
     }

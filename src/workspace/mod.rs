@@ -10,8 +10,7 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::neighbours::Card;
-pub(crate) use self::neighbours::Sharing;
+pub(crate) use self::neighbours::{Card, Sharing, check_agreement, sharing};
 use self::registered::{Offers, Regions};
 use crate::abi::{TRTAR_CALL_WEIGHT, TRTAR_FAILED_BIT, trtar_group, trtar_report};
 use crate::bootstrap::Mesh;
@@ -36,8 +35,8 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    /// Collective. If a step fails on one rank, it fails on all. `terms` are settings by name that
-    /// must be the same on all.
+    /// Collective. If a step fails on one rank, it fails on all, and as `Unavailable` on all or none.
+    /// `terms` are settings by name that must be the same on all.
     pub fn create(
         device: &Device,
         mut mesh: Mesh,
@@ -87,7 +86,7 @@ impl Workspace {
         Ok((layout, own, Memory::pinned(device, size_of::<trtar_report>())?, stream))
     }
 
-    fn with_mesh<T>(&self, body: impl FnOnce(&mut Mesh) -> Result<T>) -> Result<T> {
+    pub fn with_mesh<T>(&self, body: impl FnOnce(&mut Mesh) -> Result<T>) -> Result<T> {
         body(lock(&self.mesh).as_mut().ok_or_else(|| error!(Internal, "the group has been left"))?)
     }
 
@@ -168,12 +167,12 @@ impl Workspace {
             .unwrap_or(Link::Shared))
     }
 
-    pub fn sharing(&self) -> Sharing {
-        neighbours::sharing(&self.cards)
+    pub fn cards(&self) -> &[Card] {
+        &self.cards
     }
 
     /// The ranks in other processes.
-    pub fn remote_ranks(&self) -> impl Iterator<Item = usize> {
+    fn remote_ranks(&self) -> impl Iterator<Item = usize> {
         (0..self.cards.len()).filter(|&rank| !self.cards[rank].is_in_this_process())
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::{Mesh, random};
 use crate::device::{Device, DeviceInfo, DeviceKind, Memory};
-use crate::error::{Result, bail, error, lock};
+use crate::error::{ErrorKind, Result, bail, error, lock};
 use crate::layout::Layout;
 use crate::select::Fabric;
 
@@ -18,8 +18,8 @@ fn this_process() -> Result<ProcessKey> {
     Ok((std::process::id(), RANDOM.get_or_init(random).clone()?))
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Card {
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Card {
     /// Settings by name, which must be the same on all ranks.
     terms: Vec<(String, String)>,
     device: DeviceInfo,
@@ -50,7 +50,7 @@ impl Card {
     }
 }
 
-pub(super) fn check_agreement(cards: &[Card]) -> Result<()> {
+pub(crate) fn check_agreement(cards: &[Card]) -> Result<()> {
     for (rank, card) in cards.iter().enumerate() {
         for ((what, first), (_, theirs)) in cards[0].terms.iter().zip(&card.terms) {
             if first != theirs {
@@ -75,7 +75,7 @@ pub(crate) enum Sharing {
     TimeSliced,
 }
 
-pub(super) fn sharing(cards: &[Card]) -> Sharing {
+pub(crate) fn sharing(cards: &[Card]) -> Sharing {
     let pairs = cards.iter().enumerate().flat_map(|(i, a)| cards[..i].iter().map(move |b| (a, b)));
     let of_pair = |(a, b): (&Card, &Card)| match a.shares_gpu_with(b) {
         false => Sharing::Dedicated,
@@ -119,8 +119,16 @@ pub(super) fn map_all(
         memory.map_err(|error| error.context(format!("mapping the memory of rank {rank}")))
     };
     let mapped: Result<Vec<_>> = locators.iter().zip(cards).enumerate().map(open).collect();
-    mesh.all_gather("mapping memory", mapped.as_ref().map(drop).map_err(Clone::clone))?;
-    mapped
+    // What is out of one rank's reach is so for the group, which may then go another way.
+    let out_of_reach = match &mapped {
+        Err(error) if error.kind() == ErrorKind::Unavailable => Ok(Some(error.clone())),
+        other => other.as_ref().map(|_| None).map_err(Clone::clone),
+    };
+    mesh.all_gather("mapping memory", out_of_reach)?
+        .into_iter()
+        .flatten()
+        .next()
+        .map_or(mapped, Err)
 }
 
 /// Memory of this process. It cannot open its own IPC handles, so its ranks share pointers.

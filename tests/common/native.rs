@@ -1,6 +1,8 @@
 //! Building the C and C++ programs in `tests/cpp`.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
 
 use super::process::{artifact, command, run};
 
@@ -53,4 +55,16 @@ impl Mutant {
         std::fs::write(path, source.replace(self.right, self.wrong)).unwrap();
         folder
     }
+}
+
+/// Gives the command a fake driver with that flaw and two of its four GPUs, and a fake NCCL.
+pub fn with_fakes<'a>(command: &'a mut Command, flaw: &str) -> &'a mut Command {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        compile("fake_nccl.c", "fakes/libnccl.so.2", &["-shared", "-fPIC", "-O1"]);
+        compile("fake_driver.c", "fakes/libcuda.so", &["-shared", "-fPIC"]).with_file_name("")
+    });
+    command
+        .env("LD_LIBRARY_PATH", &*FOLDER)
+        .env("FAKE_DRIVER_FLAW", flaw)
+        .env("CUDA_VISIBLE_DEVICES", "0,1")
 }

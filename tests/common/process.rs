@@ -120,3 +120,36 @@ impl Ended {
         rows
     }
 }
+
+/// A loopback address whose port nothing holds, below the range that the system hands out.
+pub fn free_address() -> String {
+    let addresses =
+        std::iter::repeat_with(|| format!("127.0.0.1:{}", fastrand::u16(10_000..30_000)));
+    addresses.take(1000).find(|address| std::net::TcpListener::bind(address).is_ok()).unwrap()
+}
+
+/// Ranks 0 and 1 are one node, and 2 and 3 another. NCCL takes each for a host, on loopback.
+pub fn on_two_nodes(command: &mut Command, rank: usize) -> &mut Command {
+    command
+        .env("TRTAR_HOST", format!("node{}", rank / 2))
+        .env("NCCL_HOSTID", format!("host{rank}"));
+    command.envs([
+        ("TRTAR_ALLOW_INEXACT", "1"),
+        ("NCCL_SOCKET_IFNAME", "lo"),
+        ("NCCL_IB_DISABLE", "1"),
+    ])
+}
+
+/// As a launcher would start it on those two nodes.
+pub fn as_rank_across_hosts<'a>(
+    command: &'a mut Command,
+    rank: usize,
+    address: &str,
+) -> &'a mut Command {
+    on_two_nodes(command, rank).env("TRTAR_RANK", rank.to_string());
+    command.envs([
+        ("TRTAR_WORLD_SIZE", "4"),
+        ("TRTAR_ADDRESS", address),
+        ("TRTAR_UNIQUE_ID", address),
+    ])
+}

@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
-use trt_allreduce::{Device, DeviceKind, Error, Result, Strategy, Stream, UniqueId, f16};
+use trt_allreduce::{Device, DeviceKind, Error, Options, Result, Strategy, Stream, UniqueId, f16};
 
 use super::group::*;
-use super::process::wrapped;
 use super::relay::Relay;
 use super::tape::Tape;
 
@@ -33,7 +32,9 @@ impl Place {
     }
 
     pub fn join(&self, device: &Device) -> Result<Rank> {
-        Rank::join(device, self.id.parse()?, self.rank, self.world_size, &within(self.seconds))
+        let mut options = within(self.seconds);
+        options.allow_inexact = Options::from_env()?.allow_inexact;
+        Rank::join(device, self.id.parse()?, self.rank, self.world_size, &options)
     }
 }
 
@@ -42,6 +43,9 @@ pub enum Order {
     Join(Place),
     /// With this seed.
     Reduce(u64),
+    Replay(u64),
+    ReduceThroughNccl(u64),
+    UsesNccl,
     Drop,
     /// Goes through the phases over and over, until one fails.
     Cycle(Place),
@@ -60,6 +64,7 @@ pub enum Phase {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
+    Is(bool),
     Entered(Phase),
     /// With the time since the start of the step that failed.
     Failed(Error, Duration),
@@ -83,13 +88,14 @@ pub fn this_test() -> Command {
 }
 
 impl Puppet {
-    /// Returns once all have their devices. `wrapper` is a program and its flags, or empty.
-    pub fn start(count: usize, wrapper: &str) -> Vec<Self> {
+    /// Returns once all have their devices.
+    pub fn start(count: usize) -> Vec<Self> {
+        Self::start_with(count, |_, command| command)
+    }
+
+    pub fn start_with(count: usize, adapt: impl Fn(usize, Command) -> Command) -> Vec<Self> {
         let start = |number: usize| {
-            let mut command = this_test();
-            if let Some((program, flags)) = wrapper.split_once(' ') {
-                command = wrapped(program, flags, &command);
-            }
+            let mut command = adapt(number, this_test());
             command.env(VARIABLE, number.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
             let mut child = command.spawn().unwrap();
             let (lines, (sender, replies)) =
@@ -152,9 +158,20 @@ pub fn short_tape(world_size: usize, seed: u64) -> Tape<f16> {
 }
 
 pub fn reduce_once(rank: &Rank, seed: u64) -> Result<()> {
-    let tape = short_tape(rank.comm.world_size(), seed);
+    play_once(rank, &short_tape(rank.comm.world_size(), seed))
+}
+
+fn play_once(rank: &Rank, tape: &Tape<f16>) -> Result<()> {
     let loaded = tape.load(rank);
     tape.play(rank, &loaded).and_then(|()| tape.check(rank, &loaded))
+}
+
+fn replay_once(rank: &Rank, seed: u64) -> Result<()> {
+    let tape = short_tape(rank.comm.world_size(), seed);
+    let loaded = tape.load(rank);
+    let graph = rank.stream.capture(|| tape.play(rank, &loaded))?;
+    // SAFETY: the buffers and the communicator live.
+    unsafe { graph.launch(&rank.stream) }.and_then(|()| tape.check(rank, &loaded))
 }
 
 pub(super) fn is_this_process() -> bool {
@@ -163,6 +180,7 @@ pub(super) fn is_this_process() -> bool {
 
 pub(super) fn serve(kind: DeviceKind) {
     let number = std::env::var(VARIABLE).unwrap().parse().unwrap();
+    let kind = if std::env::var_os("FAKE_DRIVER_FLAW").is_some() { DeviceKind::Cuda } else { kind };
     let (device, mut joined) = (device(kind, number), None);
     say(Reply::Done);
     for line in std::io::stdin().lines() {
@@ -170,6 +188,15 @@ pub(super) fn serve(kind: DeviceKind) {
         let outcome = match serde_json::from_str(&line.unwrap()).unwrap() {
             Order::Join(place) => place.join(&device).map(|rank| joined = Some(rank)),
             Order::Reduce(seed) => reduce_once(joined.as_ref().unwrap(), seed),
+            Order::Replay(seed) => replay_once(joined.as_ref().unwrap(), seed),
+            Order::ReduceThroughNccl(seed) => {
+                let tape = Tape::<f16>::new([(4104, Strategy::Nccl); 3], 2, seed);
+                play_once(joined.as_ref().unwrap(), &tape)
+            }
+            Order::UsesNccl => {
+                say(Reply::Is(joined.as_ref().is_some_and(|rank| rank.comm.uses_nccl())));
+                continue;
+            }
             Order::Drop => {
                 joined = None;
                 Ok(())

@@ -47,6 +47,16 @@ static void abort_set_up(void) {
   FAILS(trtar_comm_create(&comm, TRTAR_DEVICE_HOST, 2, &id, 0, &aborted), TRTAR_TIMEOUT, "rank 1");
 }
 
+static void ids_with_addresses(void) {
+  trtar_unique_id id;
+  OK(trtar_unique_id_create_at(&id, "127.0.0.1:29400"));
+  FAILS(trtar_unique_id_create_at(&id, "127.0.0.1"), TRTAR_INVALID_ARGUMENT, "a port");
+  FAILS(trtar_unique_id_create_at(&id, NULL), TRTAR_INVALID_ARGUMENT, "null");
+  CHECK(trtar_comm_uses_nccl(NULL) == -1);
+  CHECK(trtar_main(2, (const char*[]){"trt-allreduce", "--version"}) == 0 &&
+        trtar_main(0, NULL) == 2);
+}
+
 static void across_processes(void) {
   trtar_unique_id id;
   OK(trtar_unique_id_create(&id));
@@ -119,6 +129,7 @@ static void failures(void) {
 int main(void) {
   across_processes();
   abort_set_up();
+  ids_with_addresses();
   through_a_callback();
   failures();
   printf("done with %s\n", trtar_version());

@@ -1,5 +1,5 @@
 /* A CUDA driver with four GPUs, in two NVLink pairs, and the flaw that FAKE_DRIVER_FLAW names. Of
- * all kernels they run only the probe. */
+ * all kernels they run only the probe and the progress mark. */
 #define _DEFAULT_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 
 #include "abi/launch.h"
 
-enum { PROBE = 2, MPS_ENABLED = 133 };
+enum { PROBE = 2, MARK_PROGRESS = 3, MPS_ENABLED = 133 };
 
 static int has(const char* flaw) { return strcmp(getenv("FAKE_DRIVER_FLAW"), flaw) == 0; }
 
@@ -92,10 +92,17 @@ int cuIpcOpenMemHandle_v2(char** memory, Handle handle) {
 }
 
 int cuModuleGetFunction(intptr_t* function, void* module, const char* name) {
-  return *function = strcmp(name, "trtar_probe") ? 1 : PROBE, !module;
+  *function = !strcmp(name, "trtar_probe")           ? PROBE
+              : !strcmp(name, "trtar_mark_progress") ? MARK_PROGRESS
+                                                     : 1;
+  return !module;
 }
 
 int cuLaunchKernelEx(void* config, intptr_t function, trtar_group** args) {
+  if (function == MARK_PROGRESS) {
+    const trtar_progress_args* mark = (const void*)args[0];
+    *mark->progress = (trtar_progress){++*mark->count, mark->signature};
+  }
   if (function != PROBE || has("lossy")) return !config;
   fprintf(stderr, "probing from GPU %d\n", (int)context - 1);
   for (uint32_t rank = 0; rank < args[0]->world_size; ++rank) {

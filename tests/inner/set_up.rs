@@ -29,7 +29,7 @@ struct Trio {
 
 impl Trio {
     fn new(kind: DeviceKind) -> Self {
-        Self { kind, puppet: Puppet::start(1, "").remove(0) }
+        Self { kind, puppet: Puppet::start(1).remove(0) }
     }
 
     /// A device that calls `meddle` at its step number `at`, and lists its steps.
@@ -88,7 +88,7 @@ impl Trio {
 
 /// The two others are processes, as on a GPU a thread's allocations would wait for their calls.
 fn a_rank_may_be_late_at_any_step(kind: DeviceKind) {
-    let puppets = Puppet::start(2, "");
+    let puppets = Puppet::start(2);
     for at in 0.. {
         let (id, next) = (UniqueId::new().unwrap(), Arc::new(AtomicUsize::new(0)));
         for (rank, puppet) in puppets.iter().enumerate() {

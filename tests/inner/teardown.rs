@@ -62,7 +62,7 @@ fn any_drop_order_is_safe_with_a_call_in_flight(kind: DeviceKind) {
 
 fn memory_outlives_a_peers_mapping_and_no_more(kind: DeviceKind) {
     let (meddler, id) = (Meddler::new(device(kind, 0), |_| Ok(())), UniqueId::new().unwrap());
-    let peer = Puppet::start(1, "").remove(0);
+    let peer = Puppet::start(1).remove(0);
     peer.order(Order::Join(Place::new(id, 1, 2, 30.0)));
     drop(Place::new(id, 0, 2, 30.0).join(&meddler.device()).unwrap());
     peer.done();

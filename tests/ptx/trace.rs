@@ -52,7 +52,7 @@ pub fn functions(ptx: &str) -> Vec<Function<'_>> {
             .find_map(|line| line.split_once(".entry ").or(line.split_once(".func ")))?
             .1;
         let name = name.trim_end_matches('(');
-        let others = ["soak_", "chain_step", "trtar_empty"];
+        let others = ["soak_", "chain_step", "trtar_empty", "mark_progress"];
         (!others.iter().any(|other| name.contains(other))).then(|| trace(name, body))
     }
     ptx.split("\n}\n").filter_map(parse).collect()

@@ -103,11 +103,9 @@ impl FromStr for Contender {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        if name.trim().eq_ignore_ascii_case("nccl") {
-            Ok(Self::Nccl)
-        } else {
-            name.parse().map(Self::Ours)
-        }
+        name.parse().map(
+            |strategy| if strategy == Strategy::Nccl { Self::Nccl } else { Self::Ours(strategy) },
+        )
     }
 }
 

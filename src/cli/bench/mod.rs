@@ -1,7 +1,7 @@
 //! `trt-allreduce bench`, with the flags, columns and formulas of nccl-tests.
 
 mod args;
-mod nccl;
+mod baseline;
 mod table;
 mod tensors;
 
@@ -9,7 +9,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 pub(super) use self::args::Collective;
 use self::args::{Args, Contender};
-use self::nccl::Nccl;
 use self::table::{Cell, Measured, Table};
 pub(super) use self::tensors::Tensors;
 use super::Outcome;
@@ -18,6 +17,7 @@ use super::rank::Rank;
 use super::timing::{self, Repeats};
 use crate::dtype::with_element;
 use crate::error::{Result, bail};
+use crate::nccl::{Library, Session};
 use crate::{AllReduce, Element, Stream};
 
 pub(super) fn run(args: &Args) -> Result<Outcome> {
@@ -27,10 +27,10 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
     if wants_nccl && !job.on_gpu() {
         bail!(InvalidArgument, "NCCL runs only on a GPU: drop it from --strategy");
     }
-    let nccl_library = wants_nccl.then(Nccl::load).transpose()?;
+    let nccl_library = wants_nccl.then(Library::get).transpose()?;
 
     job.run(|rank: &mut Rank| {
-        let nccl = nccl_library.map(|library| Nccl::join(library, rank)).transpose()?;
+        let nccl = nccl_library.map(|library| baseline::join(library, rank)).transpose()?;
         let steps = args.strategy.len() * args.datatype.0.len() * sizes.len();
         let bench = Bench { args, sizes: &sizes, nccl, progress: progress_bar(rank, steps) };
         let mut all_right = true;
@@ -58,7 +58,7 @@ fn progress_bar(rank: &Rank, steps: usize) -> ProgressBar {
 struct Bench<'a> {
     args: &'a Args,
     sizes: &'a [usize],
-    nccl: Option<Nccl>,
+    nccl: Option<Session>,
     progress: ProgressBar,
 }
 
@@ -76,7 +76,7 @@ fn sweep<T: Element>(bench: &Bench, rank: &mut Rank, table: &mut Table) -> Resul
             ])
         };
         let measured: Result<_> = match (&bench.nccl, cell.contender) {
-            (Some(nccl), Contender::Nccl) => nccl.within(limit, both),
+            (Some(nccl), Contender::Nccl) => baseline::within(nccl, limit, both),
             _ => both(),
         };
         table.add(rank, cell, &measured?);

@@ -15,7 +15,7 @@ pub(in crate::cli) struct Args {
     /// Elements: MIN, MIN x RATIO and so on, and then MAX [default: 256,25600000,10]
     #[arg(short, long, value_name = "MIN,MAX,RATIO")]
     pub(super) range: Option<Range>,
-    /// A list of auto, oneshot, twoshot and ring
+    /// A list of auto, oneshot, twoshot, ring and nccl
     #[arg(long, value_delimiter = ',', default_value = "ring,oneshot,twoshot")]
     pub(super) strategy: Vec<Strategy>,
     /// AllReduce layers in the network [default: 1000]

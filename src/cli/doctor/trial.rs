@@ -1,9 +1,8 @@
 //! A short soak, in processes of its own so that no fault of theirs cuts the report short.
 
-use std::process::Command;
-
 use super::{Finding, Verdict};
 use crate::bootstrap::Launcher;
+use crate::cli::again;
 
 const CALLS: &str = "200";
 
@@ -35,21 +34,18 @@ pub(super) fn check() -> Vec<Finding> {
 }
 
 fn given(flag: &str) -> bool {
-    std::env::args_os().any(|arg| arg == flag)
+    again().1.iter().any(|arg| arg == flag)
 }
 
 /// Says where the ranks ran, or why they failed. The doctor's flags are all the soak's too.
 fn soak(more: &[&str]) -> Result<String, String> {
-    let ended = std::env::current_exe().and_then(|program| {
-        let mut soak = Command::new(program);
-        soak.args(["soak", "--calls", CALLS, "--max-bytes", "1M"]).args(more);
-        soak.args(std::env::args_os().skip(2).filter(|arg| arg != "--json")).arg("--json");
-        if std::env::var_os("TRTAR_TIMEOUT").is_none() {
-            soak.env("TRTAR_TIMEOUT", "20");
-        }
-        soak.output()
-    });
-    let ended = ended.map_err(|cause| format!("cannot start the ranks: {cause}"))?;
+    let (mut soak, args) = again();
+    soak.args(["soak", "--calls", CALLS, "--max-bytes", "1M"]).args(more);
+    soak.args(args.into_iter().skip(1).filter(|arg| arg != "--json")).arg("--json");
+    if std::env::var_os("TRTAR_TIMEOUT").is_none() {
+        soak.env("TRTAR_TIMEOUT", "20");
+    }
+    let ended = soak.output().map_err(|cause| format!("cannot start the ranks: {cause}"))?;
     let notes = String::from_utf8_lossy(&ended.stderr);
     let said = |prefix| notes.lines().find_map(|line| line.strip_prefix(prefix)).map(str::to_owned);
     if ended.status.success() {

@@ -18,6 +18,7 @@ pub(super) struct Scope {
     /// Where they start. The second is registered.
     pub arenas: [usize; 2],
     pub allow_inexact: bool,
+    pub uses_nccl: bool,
 }
 
 pub(super) struct Call {
@@ -53,7 +54,8 @@ impl Batch {
             let call = draw_call(sizes, agreed);
             let arena = usize::from(agreed.bool() && own.u8(..16) != 0);
             let [input, apart] = [(); 2].map(|()| batch.place(&call, arena, own));
-            let any_order = call.strategy == Strategy::Ring
+            let any_order = scope.uses_nccl
+                || call.strategy == Strategy::Ring
                 || (call.strategy == Strategy::Auto && scope.allow_inexact);
             batch.add(
                 Call { call, input, output: if own.bool() { input } else { apart } },

@@ -78,6 +78,7 @@ fn soak(args: &Args, rank: &mut Rank) -> Result<bool> {
         max_bytes,
         arenas: arenas.starts(),
         allow_inexact: rank.setting.options.allow_inexact,
+        uses_nccl: rank.comm.uses_nccl(),
     };
     let mut agreed = Rng::with_seed(args.seed);
     let mut own = Rng::with_seed(agreed.u64(..) ^ rank.comm.rank() as u64);

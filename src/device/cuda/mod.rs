@@ -10,7 +10,7 @@ mod objects;
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{self, CUresult};
 
@@ -21,7 +21,7 @@ pub(crate) use self::gpu::{describe_gpu, link_between};
 use self::objects::{Events, Graph, Module};
 use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
 use super::kernel::Kernel;
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, lock};
 use crate::select::{Grid, Link};
 
 pub(super) struct Cuda {
@@ -48,6 +48,9 @@ impl Cuda {
         self.context.enter()
     }
 }
+
+/// Two threads that open one handle at once can get "resource already mapped".
+static MAPPING: Mutex<()> = Mutex::new(());
 
 fn native(stream: RawStream) -> sys::CUstream {
     stream.as_ptr().cast()
@@ -94,7 +97,7 @@ impl Backend for Cuda {
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let _entered = self.enter()?;
-        let mut address = 0;
+        let (mut address, _alone) = (0, lock(&MAPPING));
         match unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) } {
             CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => {
                 Err(gpu::no_peer_access(&self.info, owner))
@@ -123,7 +126,10 @@ impl Backend for Cuda {
             match origin {
                 Origin::Device => cu!(cuMemFree_v2(address as u64)),
                 Origin::Pinned => cu!(cuMemFreeHost(address as *mut c_void)),
-                Origin::Imported => cu!(cuIpcCloseMemHandle(address as u64)),
+                Origin::Imported => {
+                    let _alone = lock(&MAPPING);
+                    cu!(cuIpcCloseMemHandle(address as u64))
+                }
             }
         });
     }

@@ -1,0 +1,17 @@
+// Runs before and after each call that is handed to NCCL, whose kernels have no deadline. A thread
+// on the host keeps one by these marks.
+#pragma once
+
+#include "abi/launch.h"
+#include "device/platform.h"
+
+namespace trtar {
+
+TRTAR_FN void mark_progress(const trtar_progress_args& args) {
+  if (lane() != 0) return;
+  for (int i = 0; i < 2; ++i)
+    store_system(&args.progress->latest.words[i], args.signature.words[i]);
+  store_system(&args.progress->marks, fetch_add_local(args.count, 1) + 1);
+}
+
+}  // namespace trtar

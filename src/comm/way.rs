@@ -1,0 +1,93 @@
+//! How a group's calls will run: on our kernels wherever they can, and else through NCCL.
+
+use std::sync::LazyLock;
+
+use super::handoff::Handoff;
+use super::options::Options;
+use crate::bootstrap::{Limit, Member, Mesh, host_name};
+use crate::device::Device;
+use crate::error::{ErrorKind, Result, bail};
+use crate::workspace::{Card, Workspace, check_agreement};
+
+/// Two builds between releases may share a number and yet not a protocol.
+pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
+    let protocol = concat!(
+        env!("TRTAR_KERNELS_DIGEST"),
+        include_str!("../layout.rs"),
+        include_str!("../select/schedule.rs"),
+        include_str!("../select/thresholds.rs")
+    );
+    format!(
+        "{} (protocol {:.8})",
+        env!("CARGO_PKG_VERSION"),
+        blake3::hash(protocol.as_bytes()).to_hex()
+    )
+});
+
+pub(super) enum Way {
+    Kernels(Box<Workspace>),
+    Nccl(Vec<Card>, Handoff),
+}
+
+impl Way {
+    /// Collective, and the same on every rank.
+    pub fn find(
+        device: &Device,
+        mut member: Member,
+        options: &Options,
+        limit: &Limit,
+    ) -> Result<Self> {
+        if member.id.address().is_some() {
+            let mut mesh = Mesh::join(member, limit.clone())?;
+            let hosts = mesh.all_gather("comparing hosts", Ok(host_name()))?;
+            if let Some(other) = hosts.iter().position(|host| *host != hosts[0]) {
+                let why =
+                    format!("rank 0 is on {}, and rank {other} on {}", hosts[0], hosts[other]);
+                return Self::through_nccl(&why, device, mesh, options, limit);
+            }
+            // Memory handles never cross the network.
+            member = Member::new(member.id.within_a_node(), member.rank, member.world_size)?;
+        }
+        let mesh = Mesh::join(member, limit.clone())?;
+        match Workspace::create(device, mesh, options.workspace_bytes, terms(options)) {
+            Err(why) if why.kind() == ErrorKind::Unavailable => {
+                let mesh = Mesh::join(member.in_group("through NCCL"), limit.clone())?;
+                Self::through_nccl(&why.to_string(), device, mesh, options, limit)
+            }
+            workspace => workspace.map(Box::new).map(Self::Kernels),
+        }
+    }
+
+    fn through_nccl(
+        why: &str,
+        device: &Device,
+        mut mesh: Mesh,
+        options: &Options,
+        limit: &Limit,
+    ) -> Result<Self> {
+        let cards = mesh.all_gather(
+            "comparing settings",
+            Card::new(device, options.workspace_bytes, terms(options)),
+        )?;
+        check_agreement(&cards)?;
+        if !options.allow_inexact {
+            bail!(
+                Unavailable,
+                "{why}. NCCL can serve such a group, though not exactly: set the option allow_inexact (TRTAR_ALLOW_INEXACT=1)"
+            );
+        }
+        let handoff = Handoff::start(device, &mut mesh, limit.clone())
+            .map_err(|error| error.context(format!("{why}, so the group needs NCCL")))?;
+        if mesh.member().rank == 0 {
+            tracing::warn!("group {:?} hands every call to NCCL: {why}", options.name);
+        }
+        Ok(Self::Nccl(cards, handoff))
+    }
+}
+
+fn terms(options: &Options) -> Vec<(String, String)> {
+    vec![
+        ("library version".into(), VERSION.clone()),
+        ("option allow_inexact".into(), options.allow_inexact.to_string()),
+    ]
+}

@@ -1,0 +1,139 @@
+//! Groups that NCCL serves. The `gpu::` tests use the real one, which takes each process for a host.
+//! The `host::` tests use a fake driver and a fake NCCL, so they cover all but NCCL itself.
+
+#[macro_use]
+mod common;
+
+use std::process::Command;
+
+use common::group::*;
+use common::native::with_fakes;
+use common::process::*;
+use common::puppet::{Order, Place, Puppet, Reply};
+use common::{Need, skip};
+use trt_allreduce::{AllReduce, DType, DeviceKind, ErrorKind, Strategy, UniqueId};
+
+on_both_devices!(two_nodes_of_two_ranks);
+
+fn join(puppets: &[Puppet], address: Option<String>, seconds: f64) -> Vec<Reply> {
+    let id = UniqueId::new().unwrap();
+    let id = address.map_or(id, |address| id.at(&address).unwrap());
+    for (rank, puppet) in puppets.iter().enumerate() {
+        puppet
+            .order(Order::Drop)
+            .order(Order::Join(Place::new(id, rank, puppets.len(), seconds)))
+            .order(Order::UsesNccl);
+    }
+    puppets
+        .iter()
+        .map(|puppet| [(); 3].map(|()| puppet.reply()))
+        .map(|[_, joined, uses_nccl]| {
+            assert_eq!(joined, Reply::Done);
+            uses_nccl
+        })
+        .collect()
+}
+
+fn all(puppets: &[Puppet], order: impl Fn() -> Order) {
+    puppets.iter().for_each(|puppet| _ = puppet.order(order()));
+    puppets.iter().for_each(Puppet::done);
+}
+
+/// One test, as NCCL takes seconds to start in each process.
+fn two_nodes_of_two_ranks(kind: DeviceKind) {
+    let real = kind == DeviceKind::Cuda;
+    // SAFETY: NCCL is made to be opened.
+    if real && unsafe { libloading::Library::new("libnccl.so.2") }.map(std::mem::forget).is_err() {
+        return skip(Need::Gpu, "needs libnccl.so.2");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let puppets = Puppet::start_with(4, |rank, mut command| {
+        on_two_nodes(&mut command, rank);
+        if !real {
+            with_fakes(&mut command, "").env("FAKE_NCCL_FOLDER", folder.path());
+        }
+        command
+    });
+
+    assert_eq!(join(&puppets, Some(free_address()), 40.0), [const { Reply::Is(true) }; 4]);
+    all(&puppets, || Order::Reduce(1));
+    if real {
+        all(&puppets, || Order::Replay(2));
+    }
+
+    for node in puppets.chunks(2) {
+        assert_eq!(join(node, Some(free_address()), 40.0), [const { Reply::Is(false) }; 2]);
+        all(node, || Order::ReduceThroughNccl(3));
+        if real {
+            all(node, || Order::Reduce(4));
+        }
+    }
+
+    // Rank 1 of this pair stays away. A replay passes through no host code of ours.
+    let apart = &puppets[1..3];
+    join(apart, Some(free_address()), 4.0);
+    let (error, _) =
+        apart[0].order(if real { Order::Replay(5) } else { Order::Reduce(5) }).failure();
+    assert_error(
+        error.clone(),
+        ErrorKind::Timeout,
+        "NCCL call 0 (all-reduce of 8 float16, oneshot, tag 0)",
+    );
+    assert_eq!(apart[0].order(Order::Reduce(6)).failure().0, error);
+    join(apart, Some(free_address()), 40.0);
+    all(apart, || Order::Reduce(7));
+}
+
+fn soak_on_fakes(flaw: &str, folder: &tempfile::TempDir) -> Command {
+    let mut soak = cli("soak --device cuda --calls 1 --seed 2 --max-bytes 128K");
+    with_fakes(&mut soak, flaw).env("FAKE_NCCL_FOLDER", folder.path());
+    soak
+}
+
+/// The fake GPUs check nothing, so each soak fails once it has said how it ran.
+#[test]
+fn gpus_out_of_reach_use_nccl_only_if_allowed_and_say_so_once() {
+    let folder = tempfile::tempdir().unwrap();
+    for flaw in ["isolated", "lossy"] {
+        run(&mut soak_on_fakes(flaw, &folder)).exits(1).says("set the option allow_inexact");
+        let ended = run(soak_on_fakes(flaw, &folder).env("TRTAR_ALLOW_INEXACT", "1"))
+            .says("FAILED in batch 0");
+        assert_eq!(ended.stderr.matches("hands every call to NCCL").count(), 1, "{ended:?}");
+    }
+}
+
+#[test]
+fn a_job_across_hosts_needs_the_option_and_a_gpu() {
+    for (allowed, cause) in
+        [("0", "set the option allow_inexact"), ("1", "NCCL runs only on a GPU")]
+    {
+        let address = free_address();
+        in_parallel(0..4, |rank| {
+            let mut soak = cli("soak --device host");
+            as_rank_across_hosts(&mut soak, rank, &address).env("TRTAR_ALLOW_INEXACT", allowed);
+            run(&mut soak).exits(1).says("rank 0 is on node0, and rank 2 on node1").says(cause);
+        });
+    }
+}
+
+#[test]
+fn a_job_with_an_address_on_one_node_uses_our_kernels() {
+    let address = free_address();
+    in_parallel(0..4, |rank| {
+        let mut soak = cli("soak --device host --calls 100");
+        run(as_rank_across_hosts(&mut soak, rank, &address).env("TRTAR_HOST", "one")).exits(0);
+    });
+}
+
+#[test]
+fn the_nccl_strategy_is_refused_on_the_host_device() {
+    in_parallel(&group(DeviceKind::Host, 2), |rank| {
+        let (call, tensor) =
+            (AllReduce::new(1, DType::Float32).strategy(Strategy::Nccl), rank.buffer(&[1f32]));
+        assert_error(
+            rank.enqueue(call, (&tensor, 0), (&tensor, 0)).unwrap_err(),
+            ErrorKind::Unavailable,
+            "only on a GPU",
+        );
+    });
+}
