@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib
 import multiprocessing
+import os
 import signal
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -211,6 +212,20 @@ def test_bad_arrays_are_named(on_gpu, framework):
     causes = "not contiguous", "int32", "wrong device: host", "not contiguous"
     for message, cause in zip(on_gpu(refusals, framework)[0], causes, strict=True):
         assert cause in message
+
+
+def alone_through_nccl(comm, arrays):
+    # NCCL refuses two ranks on one GPU.
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    x, out = own_terms(comm, arrays, "float32"), zeros(arrays, "float32")
+    with ta.Communicator(1, ta.unique_id(), 0, timeout=20) as alone:
+        alone.all_reduce(x, out, "nccl")
+        alone.synchronize()
+    return arrays.bytes(out) == arrays.bytes(x)
+
+
+def test_the_nccl_strategy(on_gpu):
+    assert on_gpu(alone_through_nccl, Torch) == [True] * RANKS
 
 
 def interrupted(comm, arrays):

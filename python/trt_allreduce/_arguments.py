@@ -21,6 +21,7 @@ _DTYPES = {
     **dict.fromkeys(("float32", "float", "fp32"), FLOAT32),
 }
 _STRATEGIES = ("auto", "oneshot", "twoshot", "ring", "nccl")
+NCCL = _STRATEGIES.index("nccl")
 
 
 @functools.cache

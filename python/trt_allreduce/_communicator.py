@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 import numpy
 
-from ._arguments import c_string, parse_dtype, parse_strategy, parse_stream, unsigned
+from ._arguments import NCCL, c_string, parse_dtype, parse_strategy, parse_stream, unsigned
 from ._arrays import view_of
 from ._device import HOST, Device
 from ._driver import PER_THREAD_STREAM
@@ -113,6 +113,7 @@ class Communicator:
 
         self._owned: _Handle | None = interruptibly(join, abort)
         self._device, self.device = device, device.name
+        self._started_nccl = False
         self.rank = library().trtar_comm_rank(self._handle)
         self.world_size = library().trtar_comm_world_size(self._handle)
 
@@ -158,17 +159,24 @@ class Communicator:
         if out is not None:
             target.require("out", self.device, written=True)
             _require_alike(source, target)
-        kind = source.dtype.code, parse_strategy(strategy), unsigned(tag, "tag", 32)
-        call = source.address, target.address, source.count, *kind, stream
+        code, tag = parse_strategy(strategy), unsigned(tag, "tag", 32)
+        call = source.address, target.address, source.count, source.dtype.code, code, tag, stream
         if self.device == HOST:
             # NumPy has no streams: its arrays may be read or freed as soon as this returns.
-            interruptibly(lambda: self._reduce_and_wait(call), self.abort)
+            interruptibly(lambda: self._enqueue_and_wait(call), self.abort)
+        elif code == NCCL and not self._started_nccl and stream != PER_THREAD_STREAM:
+            # The first such call waits for the peers.
+            interruptibly(lambda: self._enqueue(call), self.abort)
+            self._started_nccl = True
         else:
-            check(library().trtar_all_reduce(self._handle, *call))
+            self._enqueue(call)
         return x if out is None else out
 
-    def _reduce_and_wait(self, call: Iterable[Any]) -> None:
+    def _enqueue(self, call: Iterable[Any]) -> None:
         check(library().trtar_all_reduce(self._handle, *call))
+
+    def _enqueue_and_wait(self, call: Iterable[Any]) -> None:
+        self._enqueue(call)
         self._wait_for(0)
 
     def _parse_stream(self, stream: Any) -> int:
