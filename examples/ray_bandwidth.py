@@ -33,10 +33,13 @@ class Rank:
         self.xp = importlib.import_module("cupy" if device == "cuda" else "numpy")
         self.comm = ta.Communicator(world_size, uid, rank, device, timeout)
 
+    def reserve(self, count: int) -> None:
+        self.buffers = self.xp.empty((2, count), "float32")
+
     def measure(self, count: int, in_place: bool, iterations: int) -> tuple[float, int]:
         """The seconds that a call takes, and how many elements of a sum were wrong."""
-        x = self.xp.empty(count, "float32")
-        out = x if in_place else self.xp.zeros(count, "float32")
+        x, out = self.buffers[0, :count], self.buffers[0 if in_place else 1, :count]
+        out.fill(0)
         for part, ramp in self.slices(x):
             part[:] = ramp * (self.comm.rank + 1)
         self.reduce(x, out, 1)
@@ -70,6 +73,7 @@ class Rank:
 
 def print_table(ranks: list[Any], sizes: list[int], iterations: int) -> bool:
     """Whether every sum was right."""
+    ray.get([rank.reserve.remote(sizes[-1] // 4) for rank in ranks])
     print(HEADING)
     all_wrong, bus_bandwidths = 0, []
     for size in sizes:
