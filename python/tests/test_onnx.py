@@ -129,7 +129,8 @@ def test_a_sum_becomes_the_plugins_node(kind):
         ({"nb_rank": None, "group_size": None, "root": None}, None),
         ({"nb_rank": 1, "group_size": 4}, 4),
         ({"nb_rank": 3, "group_size": 3, "groups": [2, 0, 1]}, 3),
-        ({"nb_rank": 16}, None),
+        ({"nb_rank": 16}, 16),
+        ({"nb_rank": 65}, None),
     ],
 )
 def test_the_world_size_is_pinned_where_the_node_states_it(attributes, world_size):

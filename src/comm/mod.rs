@@ -169,7 +169,7 @@ impl Communicator {
             }
         };
         // The peers have made this call, and must not take this rank's next one for it.
-        launched.inspect_err(|_| self.abort())
+        launched.map_err(|error| self.0.failure().unwrap_or(error)).inspect_err(|_| self.abort())
     }
 
     /// Waits for a stream, which the timeout bounds, and then gives the [`status`](Self::status).

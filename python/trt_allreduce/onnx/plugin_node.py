@@ -5,7 +5,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 NAMESPACE = "trt_allreduce"
 STRATEGIES = ("auto", "oneshot", "twoshot", "ring", "nccl")
 ELEMENT_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)
-MAX_WORLD_SIZE = 8
+MAX_WORLD_SIZE = 64
 MAX_GROUP_BYTES = 128
 # The parser narrows every integer to int32.
 MAX_TAG = 2**31 - 1
