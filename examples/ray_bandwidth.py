@@ -36,23 +36,24 @@ class Rank:
     def reserve(self, count: int) -> None:
         self.buffers = self.xp.empty((2, count), "float32")
 
-    def measure(self, count: int, in_place: bool, iterations: int) -> tuple[float, int]:
-        """The seconds that a call takes, and how many elements of a sum were wrong."""
-        x, out = self.buffers[0, :count], self.buffers[0 if in_place else 1, :count]
-        out.fill(0)
-        for part, ramp in self.slices(x):
+    def fill(self, count: int, in_place: bool) -> None:
+        self.x, self.out = self.buffers[0, :count], self.buffers[0 if in_place else 1, :count]
+        self.out.fill(0)
+        for part, ramp in self.slices(self.x):
             part[:] = ramp * (self.comm.rank + 1)
-        self.reduce(x, out, 1)
+        self.comm.synchronize()
+
+    def count_wrong(self) -> int:
         factor = sum(range(self.comm.world_size + 1))
         # CuPy sums int64 much faster than bool.
-        wrong = sum(
-            (part != ramp * factor).astype("int64").sum() for part, ramp in self.slices(out)
-        )
+        parts = self.slices(self.out)
+        return int(sum((part != ramp * factor).astype("int64").sum() for part, ramp in parts))
 
-        self.reduce(x, out, 1)  # lines the ranks up
+    def seconds_a_call(self, iterations: int) -> float:
+        self.reduce(1)  # lines the ranks up
         start = time.perf_counter()
-        self.reduce(x, out, iterations)
-        return (time.perf_counter() - start) / iterations, int(wrong)
+        self.reduce(iterations)
+        return (time.perf_counter() - start) / iterations
 
     def slices(self, array: Any) -> Iterator[tuple[Any, Any]]:
         ramp = (self.xp.arange(min(SLICE, array.size)) % PERIOD + 1).astype("float32")
@@ -60,7 +61,8 @@ class Rank:
             part = array[start : start + SLICE]
             yield part, ramp[: part.size]
 
-    def reduce(self, x: Any, out: Any, times: int) -> None:
+    def reduce(self, times: int) -> None:
+        x, out = self.x, self.out
         on_host = self.comm.device == "host"
         source, target = (array.ctypes.data if on_host else array.data.ptr for array in (x, out))
         for _ in range(times):
@@ -80,9 +82,11 @@ def print_table(ranks: list[Any], sizes: list[int], iterations: int) -> bool:
         count = size // 4
         row = f"{size:>12}  {count:>12}  {'float':>8}  {'sum':>6}  {-1:>6}"
         for in_place in (False, True):
-            results = ray.get([rank.measure.remote(count, in_place, iterations) for rank in ranks])
-            seconds = max(seconds for seconds, _ in results)
-            wrong = sum(wrong for _, wrong in results)
+            # A step at a time: on a shared GPU, a call that waits can hold up a peer's other work.
+            ray.get([rank.fill.remote(count, in_place) for rank in ranks])
+            ray.get([rank.reduce.remote(1) for rank in ranks])
+            wrong = sum(ray.get([rank.count_wrong.remote() for rank in ranks]))
+            seconds = max(ray.get([rank.seconds_a_call.remote(iterations) for rank in ranks]))
             algbw = size / seconds / 1e9
             busbw = algbw * 2 * (len(ranks) - 1) / len(ranks)
             row += f"  {seconds * 1e6:>9.1f}  {algbw:>7.2f}  {busbw:>7.2f}  {wrong:>6}"

@@ -80,6 +80,8 @@ fn two_nodes_of_two_ranks(kind: DeviceKind) {
         "NCCL call 0 (all-reduce of 8 float16, oneshot, tag 0)",
     );
     assert_eq!(apart[0].order(Order::Reduce(6)).failure().0, error);
+    let (told, _) = apart[1].order(Order::Reduce(6)).failure();
+    assert_error(told, ErrorKind::PeerFailed, "rank 0 failed: NCCL call 0");
     join(apart, Some(free_address()), 40.0);
     all(apart, || Order::Reduce(7));
 }

@@ -154,10 +154,13 @@ typedef struct trtar_progress {
   // One before and one after each call, so odd while one runs.
   uint64_t marks;
   trtar_signature latest;
+  // Set by a call that starts before the last has ended, which would even out the marks.
+  uint64_t overlapped;
 } trtar_progress;
 
 typedef struct trtar_progress_args {
   uint64_t* count;  // on the device, which cannot count in host memory
   trtar_progress* progress;
+  uint64_t ends;  // 0 before the call, and 1 after it
   trtar_signature signature;
 } trtar_progress_args;

@@ -384,33 +384,39 @@ impl Default for trtar_soak_args {
 pub struct trtar_progress {
     pub marks: u64,
     pub latest: trtar_signature,
+    pub overlapped: u64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_progress"][::std::mem::size_of::<trtar_progress>() - 24usize];
+    ["Size of trtar_progress"][::std::mem::size_of::<trtar_progress>() - 32usize];
     ["Alignment of trtar_progress"][::std::mem::align_of::<trtar_progress>() - 8usize];
     ["Offset of field: trtar_progress::marks"]
         [::std::mem::offset_of!(trtar_progress, marks) - 0usize];
     ["Offset of field: trtar_progress::latest"]
         [::std::mem::offset_of!(trtar_progress, latest) - 8usize];
+    ["Offset of field: trtar_progress::overlapped"]
+        [::std::mem::offset_of!(trtar_progress, overlapped) - 24usize];
 };
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_progress_args {
     pub count: *mut u64,
     pub progress: *mut trtar_progress,
+    pub ends: u64,
     pub signature: trtar_signature,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_progress_args"][::std::mem::size_of::<trtar_progress_args>() - 32usize];
+    ["Size of trtar_progress_args"][::std::mem::size_of::<trtar_progress_args>() - 40usize];
     ["Alignment of trtar_progress_args"][::std::mem::align_of::<trtar_progress_args>() - 8usize];
     ["Offset of field: trtar_progress_args::count"]
         [::std::mem::offset_of!(trtar_progress_args, count) - 0usize];
     ["Offset of field: trtar_progress_args::progress"]
         [::std::mem::offset_of!(trtar_progress_args, progress) - 8usize];
+    ["Offset of field: trtar_progress_args::ends"]
+        [::std::mem::offset_of!(trtar_progress_args, ends) - 16usize];
     ["Offset of field: trtar_progress_args::signature"]
-        [::std::mem::offset_of!(trtar_progress_args, signature) - 16usize];
+        [::std::mem::offset_of!(trtar_progress_args, signature) - 24usize];
 };
 impl Default for trtar_progress_args {
     fn default() -> Self {

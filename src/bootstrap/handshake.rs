@@ -44,8 +44,6 @@ pub(super) fn connect(
         for (socket, _) in std::iter::from_fn(|| listener?.accept().ok()).take(MAX_PENDING) {
             pending.extend(Handshake::begin(member, socket, None));
         }
-        pending.drain(..pending.len().saturating_sub(MAX_PENDING));
-
         for mut handshake in std::mem::take(&mut pending) {
             match handshake.advance(member) {
                 Ok(Some(peer)) => {
@@ -57,6 +55,12 @@ pub(super) fn connect(
                 Err(cause) => tracing::debug!("turned a connection away: {cause}"),
             }
         }
+        // The oldest callers make way. Each has been heard once, and this rank's own dials stay.
+        let mut surplus = pending.len().saturating_sub(MAX_PENDING);
+        pending.retain(|handshake| {
+            handshake.dialled.is_some()
+                || surplus.checked_sub(1).map(|less| surplus = less).is_none()
+        });
         let missing: Vec<_> =
             member.peers().filter(wanted).filter(|&peer| links[peer].is_none()).collect();
         if missing.is_empty() {
@@ -104,8 +108,14 @@ impl Handshake {
 
     /// Gives the other end's rank and world size once it has proved itself.
     fn advance(&mut self, member: &Member) -> io::Result<Option<(usize, usize)>> {
-        let sign =
-            |signer: &[u8], checker: &[u8]| member.id.sign(&[b"admit", signer, checker].concat());
+        // On a network anyone can dial two ranks, and pass each the other's words. So a signature
+        // says whether its signer dialled.
+        let sign = |dialled: bool, signer: &[u8], checker: &[u8]| {
+            let purpose =
+                if dialled && member.id.address().is_some() { b"enter" } else { b"admit" };
+            member.id.sign(&[purpose, signer, checker].concat())
+        };
+        let dialled = self.dialled.is_some();
         while self.filled < self.received.len() {
             let before = self.filled;
             self.filled += match self.socket.read(&mut self.received[before..]) {
@@ -114,13 +124,15 @@ impl Handshake {
                 read => read?,
             };
             if before < GREETING_BYTES && self.filled >= GREETING_BYTES {
-                let signature = sign(&self.greeting, &self.received[..GREETING_BYTES]);
+                let signature = sign(dialled, &self.greeting, &self.received[..GREETING_BYTES]);
                 send(&self.socket, signature.as_bytes())?;
             }
         }
         let (greeting, signature) = self.received.split_at(GREETING_BYTES);
         // A stranger that echoes our own bytes gets a valid signature, but under our own rank.
-        if sign(greeting, &self.greeting) != *signature || usize::from(greeting[0]) == member.rank {
+        if sign(!dialled, greeting, &self.greeting) != *signature
+            || usize::from(greeting[0]) == member.rank
+        {
             return Err(io::Error::other("it does not hold the id"));
         }
         Ok(Some((greeting[0].into(), greeting[1].into())))
@@ -147,6 +159,18 @@ mod tests {
     use super::*;
     use crate::UniqueId;
     use crate::common::fuzz::{damaged, for_any};
+
+    #[test]
+    fn two_listeners_cannot_be_relayed_to_each_other() {
+        let id = UniqueId::new().unwrap().at("127.0.0.1:1").unwrap();
+        let members = [1, 2].map(|rank| Member::new(id, rank, 3).unwrap());
+        let (one, other) = UnixStream::pair().unwrap();
+        let mut ends = [(&members[0], one), (&members[1], other)].map(|(member, socket)| {
+            (member, Handshake::begin(member, socket.into(), None).unwrap())
+        });
+        assert!(ends[0].1.advance(ends[0].0).unwrap().is_none());
+        assert!(ends.iter_mut().rev().all(|(member, end)| end.advance(member).is_err()));
+    }
 
     #[test]
     fn no_fuzzed_greeting_is_admitted() {

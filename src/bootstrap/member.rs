@@ -1,7 +1,7 @@
 //! A rank's place in a group.
 
 use super::id::UniqueId;
-use super::transport::host_name;
+use super::transport::{host_name, machine_name};
 use crate::abi::TRTAR_MAX_RANKS;
 use crate::error::{Result, bail};
 
@@ -57,17 +57,13 @@ impl Member {
         all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         const HOST_BYTES: usize = 64;
-        let id = UniqueId::new()?;
-        let own = Self::new(
-            std::env::var(ADDRESS)
-                .ok()
-                .filter(|address| !address.is_empty())
-                .map_or(Ok(id), |address| id.at(&address))?,
-            rank,
-            world_size,
-        )?;
-        let mut offer = own.id.to_bytes().to_vec();
-        offer.extend(host_name().bytes());
+        // Ranks may differ in the variable, and none may stay out of the all-gather on that account.
+        let (id, address) = (UniqueId::new()?, std::env::var(ADDRESS).unwrap_or_default());
+        if rank >= world_size || world_size > MAX_WORLD_SIZE {
+            return Self::new(id, rank, world_size);
+        }
+        let mut offer = id.at(&address).unwrap_or(id).to_bytes().to_vec();
+        offer.extend(if address.is_empty() { machine_name() } else { host_name() }.bytes());
         offer.resize(UniqueId::BYTES + HOST_BYTES, 0);
 
         let mut offers = vec![0; world_size * offer.len()];
@@ -83,7 +79,7 @@ impl Member {
                 "ranks {rank} and {other} are on different nodes: make a group for each node, or set {ADDRESS} to a host:port of rank 0 and use NCCL"
             );
         }
-        Ok(Self { id, ..own })
+        Self::new(id, rank, world_size)
     }
 
     /// The same place in another group of the same ranks.

@@ -177,6 +177,14 @@ impl Mesh {
         }
     }
 
+    /// What a peer has reported, if any has, without waiting. No exchange may follow.
+    pub fn bad_news(&mut self) -> Option<Error> {
+        (0..self.links.len()).find_map(|peer| {
+            self.links[peer].as_ref()?.socket.set_nonblocking(true).ok()?;
+            self.receive::<()>(peer, "running").ok()??.err()
+        })
+    }
+
     /// Tells the peers that this rank is done with their memory.
     pub fn leave(&mut self) {
         for link in self.links.iter().flatten() {

@@ -73,9 +73,12 @@ pub(super) fn admit(socket: &Socket) -> bool {
 
 /// The same on all ranks of a node. NCCL's own way to override it holds for us too.
 pub(crate) fn host_name() -> String {
-    let own = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     let named = |variable| std::env::var(variable).ok().filter(|name| !name.is_empty());
-    named("TRTAR_HOST").or_else(|| named("NCCL_HOSTID")).unwrap_or_else(own)
+    named("TRTAR_HOST").or_else(|| named("NCCL_HOSTID")).unwrap_or_else(machine_name)
+}
+
+pub(super) fn machine_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// With no SIGPIPE for a peer that has gone, which would kill a C program.

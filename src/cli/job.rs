@@ -86,7 +86,12 @@ pub(super) struct Job {
 impl Job {
     pub fn new(args: &JobArgs) -> Result<Self> {
         args.check()?;
-        let launcher = if args.in_process { None } else { Launcher::detect()? };
+        let launcher = match Launcher::detect() {
+            _ if args.in_process => None,
+            // MPI makes an id of its own.
+            detected if args.mpi => detected.unwrap_or_default(),
+            detected => detected?,
+        };
         if let (Some(Launcher { name, member }), Some(ranks)) = (&launcher, args.ranks)
             && member.world_size != ranks
         {

@@ -79,23 +79,22 @@ impl Communicator {
     fn set_up(device: &Device, member: Member, options: &Options) -> Result<Self> {
         let (mut limit, aborted) = (options.limit()?, Arc::default());
         limit.aborts.push(Arc::clone(&aborted));
-        let (cards, kernels, handoff) = match Way::find(device, member, options, &limit)? {
+        let (cards, kernels, handoff) = match Way::find(device, member, options, &limit, &aborted)?
+        {
             Way::Kernels(workspace) => (
                 workspace.cards().into(),
-                Some(Kernels::new(*workspace, options)?),
+                Some(Arc::new(Kernels::new(*workspace, options)?)),
                 OnceLock::new(),
             ),
             Way::Nccl(cards, handoff) => (cards, None, Ok(handoff).into()),
         };
         let communicator = Self(Arc::new(Inner {
             options: options.clone(),
-            rank: member.rank,
-            world_size: member.world_size,
+            member,
             device: device.clone(),
             sharing: sharing(&cards),
             has_siblings_in_process: cards.iter().filter(|card| card.is_in_this_process()).count()
                 > 1,
-            limit,
             aborted,
             failure_was_seen: false.into(),
             handoff,

@@ -81,8 +81,11 @@ impl Kernels {
         unsafe { workspace.device().launch(kernel, schedule.grid, &args, stream) }
     }
 
-    /// Tells the peers of an abort that the report already asks for.
-    pub fn spread_abort(&self) {
+    /// The flag ends the waits of calls that are running, and the kernel tells the peers.
+    pub fn abort(&self) {
+        if self.report.request_abort() {
+            return;
+        }
         let args = trtar_call_args { signature: NO_CALL, group: self.group, ..Default::default() };
         let stream = self.workspace.side_stream();
         // SAFETY: it touches only the workspace, which waits for the device when dropped.

@@ -9,6 +9,7 @@ mod options;
 mod registered;
 mod status;
 mod tuning;
+mod watchdog;
 mod way;
 
 use std::ffi::c_void;
@@ -24,8 +25,9 @@ pub(crate) use self::options::timeout_from_seconds;
 pub use self::options::{DEFAULT_GROUP, Options};
 pub use self::registered::CallCounts;
 pub(crate) use self::tuning::read_table;
+use self::watchdog::Duty;
 pub(crate) use self::way::VERSION;
-use crate::bootstrap::Limit;
+use crate::bootstrap::{Limit, Member, Mesh};
 use crate::device::{Buffer, Device, RawStream, Stream};
 use crate::dtype::Element;
 use crate::error::{Error, Result, bail, error};
@@ -42,29 +44,27 @@ pub struct Communicator(Arc<Inner>);
 
 struct Inner {
     options: Options,
-    rank: usize,
-    world_size: usize,
+    member: Member,
     device: Device,
     sharing: Sharing,
     has_siblings_in_process: bool,
-    /// Bounds every wait on the host, and holds `aborted`.
-    limit: Limit,
+    /// Ends the waits on the host.
     aborted: Arc<AtomicBool>,
     failure_was_seen: AtomicBool,
     /// From set-up if there are no `kernels`, and else from the first call that asks for NCCL.
     handoff: OnceLock<Result<Handoff>>,
-    kernels: Option<Kernels>,
+    kernels: Option<Arc<Kernels>>,
 }
 
 impl Communicator {
     /// This rank, from 0.
     pub fn rank(&self) -> usize {
-        self.0.rank
+        self.0.member.rank
     }
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
-        self.0.world_size
+        self.0.member.world_size
     }
 
     /// Where its calls run.
@@ -194,11 +194,9 @@ impl Communicator {
     /// calls fail too, without waiting for their deadline.
     pub fn abort(&self) {
         let Inner { aborted, failure_was_seen, kernels, .. } = &*self.0;
-        kernels.iter().for_each(|kernels| kernels.report.request_abort());
+        aborted.store(true, Ordering::Relaxed);
         failure_was_seen.store(true, Ordering::Relaxed);
-        if !aborted.swap(true, Ordering::Relaxed) {
-            kernels.iter().for_each(Kernels::spread_abort);
-        }
+        kernels.iter().for_each(|kernels| kernels.abort());
     }
 
     pub(crate) fn link(&self) -> Option<Link> {
@@ -213,13 +211,11 @@ impl Communicator {
 impl Inner {
     fn handoff(&self) -> Result<&Handoff> {
         let start = || {
-            let kernels = self
-                .kernels
-                .as_ref()
-                .ok_or_else(|| error!(Internal, "a group with no way to run"))?;
-            kernels
-                .workspace
-                .with_mesh(|mesh| Handoff::start(&self.device, mesh, self.limit.clone()))
+            let limit = Limit { timeout: self.options.timeout, aborts: vec![self.aborted.clone()] };
+            let member = Member { id: self.member.id.within_a_node(), ..self.member };
+            let mesh = Mesh::join(member.in_group("the nccl strategy"), limit.clone())?;
+            let duty = Duty { aborted: self.aborted.clone(), kernels: self.kernels.clone() };
+            Handoff::start(&self.device, mesh, &limit, duty)
         };
         self.handoff.get_or_init(start).as_ref().map_err(Clone::clone)
     }
@@ -228,11 +224,12 @@ impl Inner {
         let of_nccl = self.handoff.get().and_then(|started| {
             started.as_ref().map_or_else(|error| Some(error.clone()), Handoff::failure)
         });
-        let of_kernels = || self.kernels.as_ref()?.report.failure(self.rank, self.options.timeout);
+        let of_kernels =
+            || self.kernels.as_ref()?.report.failure(self.member.rank, self.options.timeout);
         let aborted = || {
             self.aborted
                 .load(Ordering::Relaxed)
-                .then(|| error!(Aborted, "rank {} aborted the group", self.rank))
+                .then(|| error!(Aborted, "rank {} aborted the group", self.member.rank))
         };
         let failure = of_nccl.or_else(of_kernels).or_else(aborted)?;
         Some(failure.context(format!("group {:?}", self.options.name)))

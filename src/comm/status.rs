@@ -28,8 +28,9 @@ impl Report {
         }
     }
 
-    pub fn request_abort(&self) {
-        self.flags().0.store(1, Ordering::Relaxed);
+    /// Says whether it had been requested before.
+    pub fn request_abort(&self) -> bool {
+        self.flags().0.swap(1, Ordering::Relaxed) != 0
     }
 
     pub fn failure(&self, rank: usize, timeout: Duration) -> Option<Error> {
@@ -57,11 +58,7 @@ impl Report {
                 }
             },
             abi::TRTAR_FAULT_ABORTED => error!(Aborted, "{culprits} aborted the group"),
-            abi::TRTAR_FAULT_OVERLAP => error!(
-                InvalidArgument,
-                "{culprits} ran two calls at once: order the streams, build engines with \
-                 setMaxAuxStreams(0), or give each stream a communicator of its own"
-            ),
+            abi::TRTAR_FAULT_OVERLAP => overlap(culprits),
             _ => error!(Internal, "unknown fault {fault}"),
         };
         Some(match ours {
@@ -69,4 +66,12 @@ impl Report {
             None => cause,
         })
     }
+}
+
+pub(super) fn overlap(culprit: impl std::fmt::Display) -> Error {
+    error!(
+        InvalidArgument,
+        "{culprit} ran two calls at once: order the streams, build engines with setMaxAuxStreams(0), \
+         or give each stream a communicator of its own"
+    )
 }

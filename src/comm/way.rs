@@ -1,9 +1,11 @@
 //! How a group's calls will run: on our kernels wherever they can, and else through NCCL.
 
-use std::sync::LazyLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
 
 use super::handoff::Handoff;
 use super::options::Options;
+use super::watchdog::Duty;
 use crate::bootstrap::{Limit, Member, Mesh, host_name};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, bail};
@@ -36,6 +38,7 @@ impl Way {
         mut member: Member,
         options: &Options,
         limit: &Limit,
+        aborted: &Arc<AtomicBool>,
     ) -> Result<Self> {
         if member.id.address().is_some() {
             let mut mesh = Mesh::join(member, limit.clone())?;
@@ -43,7 +46,7 @@ impl Way {
             if let Some(other) = hosts.iter().position(|host| *host != hosts[0]) {
                 let why =
                     format!("rank 0 is on {}, and rank {other} on {}", hosts[0], hosts[other]);
-                return Self::through_nccl(&why, device, mesh, options, limit);
+                return Self::through_nccl(&why, device, mesh, options, limit, aborted);
             }
             // Memory handles never cross the network.
             member = Member::new(member.id.within_a_node(), member.rank, member.world_size)?;
@@ -52,7 +55,7 @@ impl Way {
         match Workspace::create(device, mesh, options.workspace_bytes, terms(options)) {
             Err(why) if why.kind() == ErrorKind::Unavailable => {
                 let mesh = Mesh::join(member.in_group("through NCCL"), limit.clone())?;
-                Self::through_nccl(&why.to_string(), device, mesh, options, limit)
+                Self::through_nccl(&why.to_string(), device, mesh, options, limit, aborted)
             }
             workspace => workspace.map(Box::new).map(Self::Kernels),
         }
@@ -64,6 +67,7 @@ impl Way {
         mut mesh: Mesh,
         options: &Options,
         limit: &Limit,
+        aborted: &Arc<AtomicBool>,
     ) -> Result<Self> {
         let cards = mesh.all_gather(
             "comparing settings",
@@ -76,9 +80,10 @@ impl Way {
                 "{why}. NCCL can serve such a group, though not exactly: set the option allow_inexact (TRTAR_ALLOW_INEXACT=1)"
             );
         }
-        let handoff = Handoff::start(device, &mut mesh, limit.clone())
+        let (rank, duty) = (mesh.member().rank, Duty { aborted: aborted.clone(), kernels: None });
+        let handoff = Handoff::start(device, mesh, limit, duty)
             .map_err(|error| error.context(format!("{why}, so the group needs NCCL")))?;
-        if mesh.member().rank == 0 {
+        if rank == 0 {
             tracing::warn!("group {:?} hands every call to NCCL: {why}", options.name);
         }
         Ok(Self::Nccl(cards, handoff))

@@ -86,7 +86,7 @@ impl Workspace {
         Ok((layout, own, Memory::pinned(device, size_of::<trtar_report>())?, stream))
     }
 
-    pub fn with_mesh<T>(&self, body: impl FnOnce(&mut Mesh) -> Result<T>) -> Result<T> {
+    fn with_mesh<T>(&self, body: impl FnOnce(&mut Mesh) -> Result<T>) -> Result<T> {
         body(lock(&self.mesh).as_mut().ok_or_else(|| error!(Internal, "the group has been left"))?)
     }
 

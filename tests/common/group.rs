@@ -22,6 +22,8 @@ pub struct Rank {
     pub stream: Stream,
 }
 
+// Outside the crate, the struct cannot be written out.
+#[allow(clippy::field_reassign_with_default)]
 pub fn options() -> Options {
     let mut options = Options::default();
     options.timeout = Duration::from_secs(30);

@@ -231,12 +231,11 @@ fn cycle(
         for phase in [Phase::Calls, Phase::Replays] {
             tape.wipe(rank, &mut loaded);
             enter(phase);
-            // SAFETY: the buffers and the communicator live.
-            if phase == Phase::Calls {
-                tape.play(rank, &loaded)
-            } else {
-                unsafe { graph.launch(&rank.stream) }
-            }?;
+            match phase {
+                Phase::Calls => tape.play(rank, &loaded)?,
+                // SAFETY: the buffers and the communicator live.
+                _ => unsafe { graph.launch(&rank.stream) }?,
+            }
             tape.check(rank, &loaded)?;
         }
         drop((graph, loaded));

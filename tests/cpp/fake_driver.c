@@ -101,7 +101,7 @@ int cuModuleGetFunction(intptr_t* function, void* module, const char* name) {
 int cuLaunchKernelEx(void* config, intptr_t function, trtar_group** args) {
   if (function == MARK_PROGRESS) {
     const trtar_progress_args* mark = (const void*)args[0];
-    *mark->progress = (trtar_progress){++*mark->count, mark->signature};
+    *mark->progress = (trtar_progress){++*mark->count, mark->signature, 0};
   }
   if (function != PROBE || has("lossy")) return !config;
   fprintf(stderr, "probing from GPU %d\n", (int)context - 1);

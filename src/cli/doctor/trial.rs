@@ -5,6 +5,7 @@ use crate::bootstrap::Launcher;
 use crate::cli::again;
 
 const CALLS: &str = "200";
+const BY_NCCL: &str = ", through NCCL";
 
 pub(super) fn check() -> Vec<Finding> {
     let all_reduce = |verdict, detail| Finding::new("all-reduce", verdict, detail);
@@ -12,7 +13,9 @@ pub(super) fn check() -> Vec<Finding> {
     match soak(&[]) {
         Ok(place) => {
             let ipc = Finding::new("IPC", Verdict::Ok, "the ranks map each other's memory");
-            let crossed = !given("--in-process") && !place.starts_with("1 rank ");
+            let crossed = !given("--in-process")
+                && !place.starts_with("1 rank ")
+                && !place.ends_with(BY_NCCL);
             let right = all_reduce(Verdict::Ok, format!("{CALLS} calls right, with {place}"));
             crossed.then_some(ipc).into_iter().chain([right]).collect()
         }
@@ -48,11 +51,16 @@ fn soak(more: &[&str]) -> Result<String, String> {
     let ended = soak.output().map_err(|cause| format!("cannot start the ranks: {cause}"))?;
     let notes = String::from_utf8_lossy(&ended.stderr);
     let said = |prefix| notes.lines().find_map(|line| line.strip_prefix(prefix)).map(str::to_owned);
-    if ended.status.success() {
-        return Ok(said("# ").unwrap_or("the launcher's ranks".into()));
+    let way = if notes.contains("handed to NCCL") { BY_NCCL } else { "" };
+    let place = said("# ").unwrap_or("the launcher's ranks".into()) + way;
+    match (ended.status.code(), said("error: ")) {
+        (Some(0), _) => Ok(place),
+        (_, Some(error)) => Err(error),
+        (None, _) => {
+            Err(format!("the ranks ended with {}: see `dmesg`, and report it", ended.status))
+        }
+        _ => Err(format!(
+            "wrong sums, with {place}: check the PCIe ACS and IOMMU settings and `nvidia-smi -q -d ECC`, and report it"
+        )),
     }
-    Err(said("error: ").unwrap_or_else(|| {
-        let place = said("# ").unwrap_or("the launcher's ranks".into());
-        format!("wrong sums, with {place}: check the PCIe ACS and IOMMU settings and `nvidia-smi -q -d ECC`, and report it")
-    }))
 }

@@ -1,0 +1,126 @@
+//! The thread that holds NCCL's calls to the deadline.
+//!
+//! A small kernel before and after each call leaves a mark in host memory, also when a graph replays
+//! it. Marks that stand still within a call mean that it is stuck.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
+
+use super::call::AllReduce;
+use super::kernels::Kernels;
+use super::status::overlap;
+use crate::abi::{trtar_progress, trtar_signature};
+use crate::bootstrap::Mesh;
+use crate::device::{Device, Memory};
+use crate::error::{Error, Result, error};
+use crate::nccl::Session;
+
+pub(super) const POLL: Duration = Duration::from_millis(5);
+/// An aborted kernel may pass on a partial sum, so the peers get this long to hear of the failure.
+const NOTICE: Duration = Duration::from_millis(250);
+
+/// What ties the watchdog to the rest of its communicator.
+pub(super) struct Duty {
+    pub aborted: Arc<AtomicBool>,
+    /// They must not go on with the output of a call that failed.
+    pub kernels: Option<Arc<Kernels>>,
+}
+
+pub(super) struct Shared {
+    pub session: Session,
+    pub count: Memory,
+    pub progress: Memory,
+    /// As the device's, round each enqueue, which may wait for a peer while no mark runs.
+    pub host_marks: AtomicU64,
+    rank: usize,
+    failure: OnceLock<Error>,
+}
+
+impl Shared {
+    pub fn new(device: &Device, session: Session, rank: usize) -> Result<Self> {
+        let count = Memory::allocate(device, size_of::<u64>())?;
+        let progress = Memory::pinned(device, size_of::<trtar_progress>())?;
+        Ok(Self { session, count, progress, host_marks: 0.into(), rank, failure: OnceLock::new() })
+    }
+
+    /// The fields of `trtar_progress`.
+    fn words(&self) -> &[AtomicU64; 4] {
+        const { assert!(size_of::<trtar_progress>() == size_of::<[AtomicU64; 4]>()) };
+        // SAFETY: the memory lives, and kernels write each of its words atomically.
+        unsafe { &*self.progress.at(0) }
+    }
+
+    pub fn marks(&self) -> &AtomicU64 {
+        &self.words()[0]
+    }
+
+    /// Gives the first failure.
+    pub fn fail(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        if self.words()[3].load(Ordering::Relaxed) != 0 {
+            self.fail(overlap(format_args!("rank {}", self.rank)));
+        }
+        self.failure.get().cloned()
+    }
+
+    /// Every rank has the failure on record before the abort lets a stream go on with a wrong sum.
+    pub fn watch(
+        &self,
+        mut mesh: Mesh,
+        timeout: Duration,
+        duty: Duty,
+        closing: &mpsc::Receiver<()>,
+    ) {
+        let (mut seen, mut since) = ([0; 2], Instant::now());
+        let failure = loop {
+            if let Some(failure) = self.failure() {
+                break failure;
+            }
+            if closing.recv_timeout(POLL) != Err(mpsc::RecvTimeoutError::Timeout) {
+                return self.session.close();
+            }
+            let marks = [self.marks(), &self.host_marks].map(|marks| marks.load(Ordering::Relaxed));
+            let busy = marks.iter().any(|marks| marks % 2 == 1);
+            // A rank that goes on enqueueing is still stuck, if its device is.
+            if marks[0] != seen[0] || (marks[0] % 2 == 0 && marks[1] != seen[1]) || !busy {
+                since = Instant::now();
+            }
+            seen = marks;
+            let aborted = duty
+                .aborted
+                .load(Ordering::Relaxed)
+                .then(|| error!(Aborted, "rank {} aborted the group", self.rank));
+            // Between calls, a connection that closes is only a peer that has finished.
+            let stuck = || {
+                busy.then(|| self.why_stuck(since.elapsed() >= timeout, timeout, marks[0] / 2))?
+            };
+            if let Some(cause) = aborted.or_else(|| mesh.bad_news()).or_else(stuck) {
+                self.fail(cause);
+            }
+        };
+        mesh.report(&failure);
+        duty.kernels.iter().for_each(|kernels| kernels.abort());
+        std::thread::sleep(NOTICE);
+        self.session.abort();
+    }
+
+    fn why_stuck(&self, expired: bool, timeout: Duration, number: u64) -> Option<Error> {
+        let cause = match self.session.status() {
+            Err(cause) => error!(PeerFailed, "{cause}"),
+            Ok(()) if expired => error!(
+                Timeout,
+                "NCCL did not finish it within {timeout:?}: a rank has died, is stuck, or made another call"
+            ),
+            Ok(()) => return None,
+        };
+        let words = [1, 2].map(|word| self.words()[word].load(Ordering::Relaxed));
+        let call = AllReduce::from_signature(&trtar_signature { words })
+            .map(|call| format!(" ({call})"))
+            .unwrap_or_default();
+        Some(cause.context(format!("NCCL call {number}{call} failed on rank {}", self.rank)))
+    }
+}
