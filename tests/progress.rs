@@ -16,6 +16,7 @@ on_both_devices!(
     eight_ranks_finish_at_the_largest_grid,
     a_fresh_process_needs_no_warm_up;
     gpu: a_late_rank_finds_room_behind_its_peers_long_calls,
+    a_late_ranks_own_kernel_runs_beside_its_waiting_peers,
 );
 
 fn two_streams_give_the_sum_or_an_error(kind: DeviceKind) {
@@ -80,6 +81,26 @@ fn a_late_rank_finds_room_behind_its_peers_long_calls(kind: DeviceKind) {
                 std::thread::sleep(Duration::from_millis(3));
             }
         });
+    }
+}
+
+/// The others' blocks are then on every multiprocessor, so none is idle to change its carve-out.
+fn a_late_ranks_own_kernel_runs_beside_its_waiting_peers(kind: DeviceKind) {
+    let mut options = within(1.0);
+    options.workspace_bytes = 64 << 20;
+    for world_size in [3, 8] {
+        let (ranks, relay) = (group_with(kind, world_size, &options), Relay::load(0));
+        let counts = [12_800, 128_000, 256_000, 1 << 21].repeat(3);
+        let calls = counts.into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
+        let tape = Tape::<f32>::new(calls, world_size, 1);
+        for shared_bytes in [0, 32 << 10] {
+            tape.run(&ranks, |rank, _| {
+                if rank == 1 {
+                    std::thread::sleep(Duration::from_millis(3));
+                    relay.pass_through(shared_bytes, &ranks[rank].stream);
+                }
+            });
+        }
     }
 }
 

@@ -73,6 +73,18 @@ impl Kernel {
         all
     }
 
+    /// Whether its blocks may stay on the device until a peer's have run.
+    pub fn waits_for_peers(self) -> bool {
+        matches!(
+            self,
+            Self::AllReduce { .. }
+                | Self::Norm { .. }
+                | Self::Exchange { .. }
+                | Self::Plan(_)
+                | Self::BriefPlan(_)
+        )
+    }
+
     pub fn symbol(self) -> CString {
         let name = match self {
             Self::AllReduce { algorithm, dtype, ranks } => {

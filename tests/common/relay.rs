@@ -54,6 +54,13 @@ pub fn on_gpu<T>(index: usize, calls: impl FnOnce(sys::CUdevice) -> T) -> T {
     }
 }
 
+struct Shape {
+    blocks: u32,
+    lanes: u32,
+    shared_bytes: u32,
+    dependent: bool,
+}
+
 pub struct Relay {
     gpu: usize,
     function: usize,
@@ -86,23 +93,24 @@ impl Relay {
 
     pub fn copy(&self, from: &Buffer<f32>, to: &Buffer<f32>, delay: Duration, stream: &Stream) {
         let bytes = 4 * from.len().min(to.len()) as u64;
-        self.launch(
-            (1, 256),
-            [from.as_ptr() as u64, to.as_ptr() as u64, bytes, delay.as_nanos() as u64],
-            stream,
-        );
+        let shape = Shape { blocks: 1, lanes: 256, shared_bytes: 0, dependent: self.dependent };
+        let args = [from.as_ptr() as u64, to.as_ptr() as u64, bytes, delay.as_nanos() as u64];
+        self.launch(shape, args, stream);
     }
 
     /// Takes seven eighths of the GPU's threads.
     pub fn hog(&self, time: Duration, stream: &Stream) {
-        self.launch(
-            (self.multiprocessors * 7 / 4, 1024),
-            [0, 0, 0, time.as_nanos() as u64],
-            stream,
-        );
+        let blocks = self.multiprocessors * 7 / 4;
+        let shape = Shape { blocks, lanes: 1024, shared_bytes: 0, dependent: false };
+        self.launch(shape, [0, 0, 0, time.as_nanos() as u64], stream);
     }
 
-    fn launch(&self, (blocks, lanes): (u32, u32), mut args: [u64; 4], stream: &Stream) {
+    /// Does nothing, in one narrow block. The narrower a kernel, the larger a carve-out it needs.
+    pub fn pass_through(&self, shared_bytes: u32, stream: &Stream) {
+        self.launch(Shape { blocks: 1, lanes: 64, shared_bytes, dependent: false }, [0; 4], stream);
+    }
+
+    fn launch(&self, shape: Shape, mut args: [u64; 4], stream: &Stream) {
         // SAFETY: the arguments are the kernel's, and buffers wait for their device when dropped.
         on_gpu(self.gpu, |_| unsafe {
             let mut dependent: sys::CUlaunchAttribute = std::mem::zeroed();
@@ -110,16 +118,16 @@ impl Relay {
                 sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
             dependent.value.programmaticStreamSerializationAllowed = 1;
             let config = sys::CUlaunchConfig {
-                gridDimX: blocks,
+                gridDimX: shape.blocks,
                 gridDimY: 1,
                 gridDimZ: 1,
-                blockDimX: lanes,
+                blockDimX: shape.lanes,
                 blockDimY: 1,
                 blockDimZ: 1,
-                sharedMemBytes: 0,
+                sharedMemBytes: shape.shared_bytes,
                 hStream: stream.raw().as_ptr().cast(),
                 attrs: &mut dependent,
-                numAttrs: u32::from(self.dependent && blocks == 1),
+                numAttrs: shape.dependent.into(),
             };
             let mut args = args.each_mut().map(|arg| std::ptr::from_mut(arg).cast::<c_void>());
             sys::cuLaunchKernelEx(

@@ -66,8 +66,7 @@ impl Module {
         )
     }
 
-    /// Loads every kernel now, as a lazy load would wait behind a spinning one. The shared memory
-    /// carve-out is left to the driver: with one of 32 KiB, ranks on a shared GPU have stalled.
+    /// Loads every kernel now, as a lazy load would wait behind a spinning one.
     fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
         let _entered = context.enter()?;
         // SAFETY: the image is a whole fatbin or text, and the names end in a zero.
@@ -77,6 +76,9 @@ impl Module {
             let find = |kernel: Kernel| cu_get!(cuModuleGetFunction(raw, kernel.symbol().as_ptr()));
             let functions = Kernel::all().into_iter().map(|kernel| Ok((kernel, find(kernel)?)));
             let functions: HashMap<_, _> = functions.collect::<Result<_>>()?;
+            for (_, &function) in functions.iter().filter(|(kernel, _)| kernel.waits_for_peers()) {
+                prefer_shared_memory(function)?;
+            }
             let ptx_version = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION;
             let built_for = cu_get!(cuFuncGetAttribute(ptx_version, functions[&Kernel::Probe]))?;
             Ok(Self { functions, supports_dependent_launch: built_for >= 90, _module: module })
@@ -86,6 +88,19 @@ impl Module {
     pub fn function(&self, kernel: Kernel) -> sys::CUfunction {
         self.functions[&kernel]
     }
+}
+
+/// A multiprocessor splits its cache into L1 and shared memory only when idle, and takes no kernel
+/// that needs a larger carve-out than it has. Waiting blocks can be on all of them, so with the
+/// driver's small choice they would shut out the very kernel that a late rank must run first.
+///
+/// # Safety
+/// The function's module is loaded in the current context.
+unsafe fn prefer_shared_memory(function: sys::CUfunction) -> Result<()> {
+    let carveout = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+    let largest = sys::CUshared_carveout::CU_SHAREDMEM_CARVEOUT_MAX_SHARED as i32;
+    // SAFETY: the caller's promise.
+    unsafe { cu!(cuFuncSetAttribute(function, carveout, largest)) }
 }
 
 pub(super) struct Graph(Owned<sys::CUgraphExec_st>);
