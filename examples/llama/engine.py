@@ -53,8 +53,9 @@ def keep_types(network: Any, config: Any) -> None:
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     kinds = trt.LayerType
+    kept = kinds.PLUGIN_V2, kinds.MATRIX_MULTIPLY, kinds.ELEMENTWISE, kinds.REDUCE, kinds.UNARY
     for layer in network:
-        if layer.type in (kinds.PLUGIN_V2, kinds.ELEMENTWISE, kinds.REDUCE, kinds.UNARY):
+        if layer.type in kept:
             if (dtype := layer.get_input(0).dtype) in (trt.float16, trt.float32):
                 layer.precision = dtype
                 for index in range(layer.num_outputs):

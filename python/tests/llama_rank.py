@@ -1,6 +1,6 @@
 """The example's parts, as test_llama_engine.py drives them.
 
-build MODEL PLAN...      each named DTYPE-RANKS-fused|unfused-RANK.plan
+build MODEL PLAN         named DTYPE-RANKS-fused|unfused-RANK.plan
 run REFERENCE PLAN...    under mpirun; "{}" in a plan's name is the rank
 """
 
@@ -10,24 +10,20 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-import tensorrt as trt
 
 import trt_allreduce as ta
 from checkpoint import Shard
-from engine import LOGGER, Decoder, build
+from engine import Decoder, build
 from generate import generate
 from model import Llama
 
 CONTEXT = 64
 
 
-def build_plans(folder, *plans):
-    # While one builder lives, the next need not load TensorRT's kernels again.
-    _kept = trt.Builder(LOGGER)
-    for plan in map(Path, plans):
-        dtype, ranks, form, rank = plan.stem.split("-")
-        model = Llama(Shard(Path(folder), int(rank), int(ranks)), dtype, CONTEXT, form == "fused")
-        plan.write_bytes(build(model.to_onnx(), CONTEXT, level=0))
+def build_plan(folder, plan):
+    dtype, ranks, form, rank = Path(plan).stem.split("-")
+    model = Llama(Shard(Path(folder), int(rank), int(ranks)), dtype, CONTEXT, form == "fused")
+    Path(plan).write_bytes(build(model.to_onnx(), CONTEXT, level=0))
 
 
 def compare(decoder, prompt, wanted):
@@ -57,4 +53,4 @@ def run_plans(reference, *plans):
             del decoder
 
 
-{"build": build_plans, "run": run_plans}[sys.argv[1]](*sys.argv[2:])
+{"build": build_plan, "run": run_plans}[sys.argv[1]](*sys.argv[2:])

@@ -13,7 +13,8 @@ from support import ROOT, mpirun, run
 
 PROGRAM = sys.executable, Path(__file__).with_name("llama_rank.py")
 SPLITS = [(1, "unfused"), *product([2, 3], ["fused", "unfused"])]
-DTYPES = ["float32", "float16"]
+# The slower builds come first.
+DTYPES = ["float16", "float32"]
 
 pytestmark = pytest.mark.gpu
 
@@ -31,14 +32,11 @@ def results(tmp_path_factory, with_builder):
     def plan(case, rank):
         return folder / f"{'-'.join(map(str, case))}-{rank}.plan"
 
-    def build(plans):
-        run(*PROGRAM, "build", model, *plans, timeout=900, **path)
+    def build(plan):
+        run(*PROGRAM, "build", model, plan, timeout=900, **path)
 
-    wide, narrow = ([plan(c, r) for c in cases if c[0] == it for r in range(c[1])] for it in DTYPES)
-    # A builder is slow to start, and float16 takes it about three times as long.
-    shares = [*(wide[start::4] for start in range(4)), *([one] for one in narrow)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(build, shares))
+        list(pool.map(build, [plan(case, rank) for case in cases for rank in range(case[1])]))
     for ranks in 1, 2, 3:
         plans = [plan(case, "{}") for case in cases if case[1] == ranks]
         mpirun(ranks, *PROGRAM, "run", reference, *plans, timeout=900, **path)
