@@ -7,6 +7,8 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("llama_check")
+
 os.environ["TRTAR_TUNING"] = "/nonexistent/tuning.json"
 
 
@@ -35,7 +37,10 @@ def account_for_skip(report):
     if not report.skipped or hasattr(report, "wasxfail"):
         return report
     reason = report.longrepr[2].removeprefix("Skipped: ")
-    need = "gpu" if "gpu" in report.keywords or "GPU" in reason else "tools"
+    if "gpu" in report.keywords or "GPU" in reason:
+        need = "gpu"
+    else:
+        need = "checkpoint" if "checkpoint" in report.keywords else "tools"
     if need in os.environ.get("TRTAR_REQUIRE", ""):
         report.outcome, report.longrepr = "failed", f"cannot run: {reason}"
     elif log := os.environ.get("TRTAR_SKIP_LOG"):

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import onnx
 import pytest
-from onnx_ranks import evaluator
 from support import on_host, terms
 
 from trt_allreduce.onnx import rewrite
@@ -13,6 +12,7 @@ from trt_allreduce.onnx import rewrite
 save_file = pytest.importorskip("safetensors.numpy").save_file
 Shard = pytest.importorskip("checkpoint").Shard
 Llama = pytest.importorskip("model").Llama
+HostDecoder = pytest.importorskip("llama_host").HostDecoder
 
 CONTEXT, TOKENS = 8, [5, 1, 30, 17, 9]
 
@@ -45,14 +45,11 @@ def last_logits(folder, ranks, fused, steps):
     """After the tokens have been fed in steps of these lengths."""
 
     def decode(comm):
-        shard = Shard(folder, comm.rank, ranks)
-        model = evaluator(Llama(shard, "float32", CONTEXT, fused).to_onnx(), comm)
-        cache, start = terms(0, (CONTEXT, 4, shard.kv_heads, 8), np.float32), 0
+        decoder, start = HostDecoder(folder, comm, "float32", CONTEXT, fused), 0
         for step in steps:
-            positions, start = np.arange(start, start + step, dtype=np.int32), start + step
-            inputs = {"tokens": np.int32(TOKENS)[positions], "positions": positions, "cache": cache}
-            logits, cache[positions] = model.run(None, inputs)
-        return logits[0, :31]
+            logits = decoder.step(TOKENS[start : start + step], start)
+            start += step
+        return logits[:31]
 
     return on_host(ranks, decode)
 
