@@ -15,7 +15,11 @@ from support import on_host
 
 HostDecoder = pytest.importorskip("llama_host").HostDecoder
 
-pytestmark = pytest.mark.checkpoint
+pytestmark = [
+    pytest.mark.checkpoint,
+    # The evaluator's sigmoid computes two formulas, and drops the one that overflows.
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:onnx.reference.ops.op_sigmoid"),
+]
 
 
 @pytest.fixture(scope="module")
