@@ -1,11 +1,13 @@
-"""Skips GPU tests where there is none, and treats skips as the Rust tests do."""
+"""What GPU tests need. They are skipped without it, and skips count as in the Rust tests."""
 
 import ctypes
 import functools
 import importlib.util
 import os
+import subprocess
 
 import pytest
+from support import need_program
 
 pytest.register_assert_rewrite("llama_check")
 
@@ -30,6 +32,18 @@ def pytest_collection_modifyitems(items):
 def with_builder():
     if not all(map(importlib.util.find_spec, ["tensorrt", "cuda"])):
         pytest.skip("needs the packages tensorrt and cuda-bindings")
+
+
+@pytest.fixture(scope="module")
+def mps(tmp_path_factory):
+    """Variables for a private MPS daemon. Without one, ranks take turns of milliseconds."""
+    need_program("nvidia-cuda-mps-control")
+    folder = str(tmp_path_factory.mktemp("mps"))
+    variables = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+    control = dict(env=os.environ | variables, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["nvidia-cuda-mps-control", "-d"], **control)
+    yield variables
+    subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", **control)
 
 
 def account_for_skip(report):

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -54,18 +53,6 @@ def private_ray(tmp_path):
         # On Linux too, this pins the node to the loopback address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
     }
-
-
-@pytest.fixture
-def mps(tmp_path_factory):
-    """Variables for a private MPS daemon. Ranks that took turns would need minutes for 8 GiB."""
-    need_program("nvidia-cuda-mps-control")
-    folder = str(tmp_path_factory.mktemp("mps"))
-    variables = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
-    control = dict(env=os.environ | variables, check=True, stdout=subprocess.DEVNULL)
-    subprocess.run(["nvidia-cuda-mps-control", "-d"], **control)
-    yield variables
-    subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", **control)
 
 
 def check_ray_table(arguments, variables, mebibytes):

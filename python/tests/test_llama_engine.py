@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, with_builder):
+def results(tmp_path_factory, with_builder, mps):
     """By type, rank count and form: for each rank, what it made of each prompt."""
     model, reference = model_and_reference()
     folder = tmp_path_factory.mktemp("plans")
@@ -29,11 +29,13 @@ def results(tmp_path_factory, with_builder):
     def build(plan):
         run(*PROGRAM, "build", model, plan, timeout=900, **path)
 
+    # No process may be killed under MPS. So builders stay outside it, and ranks have only their own
+    # deadline.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(build, [plan(case, rank) for case in CASES for rank in range(case[1])]))
     for ranks in 1, 2, 3:
         plans = [plan(case, "{}") for case in CASES if case[1] == ranks]
-        mpirun(ranks, *PROGRAM, "run", reference, *plans, timeout=900, **path)
+        mpirun(ranks, *PROGRAM, "run", reference, *plans, timeout=None, **path, **mps)
     return {
         case: [json.loads(plan(case, r).with_suffix(".json").read_text()) for r in range(case[1])]
         for case in CASES
