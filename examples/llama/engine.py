@@ -42,24 +42,31 @@ def build(model: onnx.ModelProto, context: int, level: int) -> bytes:
     config.set_tactic_sources(0)
     config.clear_flag(trt.BuilderFlag.TF32)
     if STRONGLY_TYPED is None and network.get_output(0).dtype == trt.float16:
-        keep_types(network, config)
+        keep_types(model, network, config)
     if (plan := builder.build_serialized_network(network, config)) is None:
         raise RuntimeError("TensorRT cannot build the engine: its log says why")
     return bytes(plan)
 
 
-def keep_types(network: Any, config: Any) -> None:
-    """Or else ranks might choose different types for a plugin, and a norm's squares overflow."""
+def keep_types(model: onnx.ModelProto, network: Any, config: Any) -> None:
+    """TensorRT 8.6 forgets the model's types and picks its own by speed, so ranks might pick
+    different ones for a plugin, and a norm's squares overflow."""
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    widened: set[str] = set()
+    for node in model.graph.node:
+        is_cast = node.op_type == "Cast"
+        if node.attribute[0].i == onnx.TensorProto.FLOAT if is_cast else node.input[0] in widened:
+            widened.add(node.output[0])
     kinds = trt.LayerType
     kept = kinds.PLUGIN_V2, kinds.MATRIX_MULTIPLY, kinds.ELEMENTWISE, kinds.REDUCE, kinds.UNARY
     for layer in network:
-        if layer.type in kept:
-            if (dtype := layer.get_input(0).dtype) in (trt.float16, trt.float32):
-                layer.precision = dtype
-                for index in range(layer.num_outputs):
-                    layer.set_output_type(index, dtype)
+        if layer.type in kept and layer.get_output(0).dtype in (trt.float16, trt.float32):
+            # A float16 product may be summed in float16, which doubles the logits' error.
+            is_wide = layer.name in widened or layer.type == kinds.MATRIX_MULTIPLY
+            layer.precision = dtype = trt.float32 if is_wide else trt.float16
+            for index in range(layer.num_outputs):
+                layer.set_output_type(index, dtype)
 
 
 def checked(result: tuple[Any, ...]) -> Any:

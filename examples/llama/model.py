@@ -41,7 +41,7 @@ class Llama:
             )
             x, residual = self.sum_and_norm(self.mlp(x, layer), residual, norms[2 * layer + 2])
         last = op("Slice", x, self.ints(-1), self.ints(2**31 - 1), self.ints(0))
-        part = self.linear(last, shard.head())
+        part = op("MatMul", last, self.real(shard.head()))
         self.collective("AllGather", [part], ["logits"], axis=-1)
         self.nodes.append(helper.make_node("Concat", self.entries, ["entries"], axis=1))
 
@@ -133,14 +133,7 @@ class Llama:
         return self.project(mixed, layer, "o")
 
     def project(self, x: str, layer: int, name: str) -> str:
-        return self.linear(x, self.shard.projection(layer, name))
-
-    def linear(self, x: str, weight: Any) -> str:
-        """Uncast, TensorRT sums a float16 product in either type, by the shape of the shard."""
-        if self.type == TensorProto.FLOAT:
-            return self.op("MatMul", x, self.real(weight))
-        wide = [self.op("Cast", side, to=TensorProto.FLOAT) for side in (x, self.real(weight))]
-        return self.op("Cast", self.op("MatMul", *wide), to=self.type)
+        return self.op("MatMul", x, self.real(self.shard.projection(layer, name)))
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         name = f"{kind}{len(self.nodes)}"
