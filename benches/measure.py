@@ -85,14 +85,19 @@ def bench(programs: Path, ranks: int, suite: str, args: str) -> Iterator[Row]:
     yield from (row | {"suite": suite} for row in rows)
 
 
+def thrice(types: str) -> str:
+    """A cell varies between passes by as much as the types may differ. The best pass counts."""
+    return ",".join([types] * 3)
+
+
 def everything(programs: Path) -> Iterator[Row]:
     grid = "-b 8K -e 32M -f 4 -n 100 -G 5"
     for ranks in RANKS:
         yield from (row | {"suite": "kernels"} for row in kernels(programs, ranks))
-        yield from bench(programs, ranks, "types", f"{grid} -d all")
+        yield from bench(programs, ranks, "types", f"{grid} -d {thrice('half,bfloat16,float')}")
         yield from bench(programs, ranks, "large", "-b 128M -e 1G -f 8 -n 2 -w 1 -G 3 -d half")
     for ranks in (3, 6):
-        yield from bench(programs, ranks, "types", f"{grid} -d half")
+        yield from bench(programs, ranks, "types", f"{grid} -d {thrice('half')}")
     for ranks in RANKS:
         yield from bench(programs, ranks, "nccl", f"{grid} -d half --strategy ring,nccl")
         for exchange in EXCHANGES:
