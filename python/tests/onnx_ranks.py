@@ -25,4 +25,10 @@ def evaluator(model, comm):
             parts = np.empty((comm.world_size, *x.shape), x.dtype)
             return (np.concatenate(comm.all_gather(x.copy(), parts, tag=int(tag)), axis),)
 
-    return ReferenceEvaluator(model, new_ops=[AllReduce, AllReduceRmsNorm, AllGather])
+    class AllToAll(OpRun):
+        op_domain = "trt_allreduce"
+
+        def _run(self, x, tag, **_):
+            return (comm.all_to_all(x.copy(), np.empty_like(x), tag=int(tag)),)
+
+    return ReferenceEvaluator(model, new_ops=[AllReduce, AllReduceRmsNorm, AllGather, AllToAll])

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -10,7 +12,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from trt_allreduce.onnx import rewrite
+from trt_allreduce.onnx import files, make_node, rewrite
 from trt_allreduce.onnx.command import main
 from trt_allreduce.onnx.graphs import nodes
 
@@ -146,6 +148,7 @@ def test_the_world_size_is_pinned_where_the_node_states_it(attributes, world_siz
         ({"collective_operation": "all_gather", "nb_rank": 1}, "shape depends on it"),
         ({"collective_operation": "all_to_all", "groups": [1, 0]}, "in the order [1, 0]"),
         ({"collective_operation": "reduce_scatter", "reduce_op": "avg"}, "is avg, not sum"),
+        ({"collective_operation": "reduce_scatter", "reduce_op": "max", "nb_rank": 1}, "nb_rank"),
         ({"reduce_op": "max"}, "is max, not sum"),
         ({"reduce_op": None}, "reduce_op is missing"),
         ({"reduce_op": 0}, "reduce_op is not of type STRING"),
@@ -170,7 +173,7 @@ def test_any_other_node_is_left_with_its_reason(attributes, reason):
     [
         ("all_gather", "AllGather", TensorProto.INT64),
         ("reduce_scatter", "ReduceScatter", TensorProto.FLOAT16),
-        ("all_to_all", "AllToAll", TensorProto.BOOL),
+        ("all_to_all", "AllToAll", TensorProto.INT8),
     ],
 )
 def test_an_exchange_becomes_its_plugins_node(operation, plugin, kind):
@@ -188,6 +191,16 @@ def test_an_exchange_of_no_plain_type_is_left(kind):
     assert "not a fixed number of bytes" in left.reason
 
 
+@pytest.mark.parametrize("operation", ["all_gather", "all_to_all", "reduce_scatter"])
+@pytest.mark.parametrize("kind", [TensorProto.BOOL, TensorProto.UINT8])
+def test_an_exchange_of_a_type_that_no_plugin_may_have_is_left(operation, kind):
+    before = model_of(collective(collective_operation=operation, reduce_op="max"), kind=kind)
+    after, report = rewritten(before)
+    assert after == before
+    (left,) = report.left_alone
+    assert "TensorRT does not pass to a plugin" in left.reason
+
+
 def test_a_node_with_two_inputs_is_left():
     node = collective()
     node.input.append("x")
@@ -201,6 +214,128 @@ def test_types_are_inferred_through_collectives():
     assert tags(model) == [1]
     assert ["int32" in left.reason for left in report.left_alone] == [True, True]
     assert not model.graph.value_info
+
+
+def test_types_are_inferred_through_a_node_whose_shape_is_external_data():
+    body = [
+        helper.make_node("Reshape", ["x", "shape"], ["a"]),
+        collective("a", "b", collective_operation="all_gather"),
+        collective("b", "y", collective_operation="all_to_all"),
+    ]
+    shape = numpy_helper.from_array(np.array([-1, 4]), "shape")
+    model = model_of(*body, kind=TensorProto.BOOL, weights=[shape])
+    onnx.save(model, "in.onnx", save_as_external_data=True, size_threshold=0)
+    left = rewrite("in.onnx", "out.onnx").left_alone
+    assert ["is bool" in node.reason for node in left] == [True, True]
+
+
+def test_nodes_out_of_order_are_sorted_before_types_and_tags_are_found():
+    body = [
+        collective("x", "a"),
+        helper.make_node("Cast", ["a"], ["b"], to=TensorProto.INT32),
+        collective("b", "c"),
+        helper.make_node("Cast", ["c"], ["d"], to=TensorProto.FLOAT),
+        collective("d", "y"),
+    ]
+    model, report = rewritten(model_of(*reversed(body)))
+    assert (model, report) == rewritten(model_of(*body))
+    assert [left.node for left in report.left_alone] == ["c"]
+
+
+def test_subgraphs_and_functions_are_sorted_too():
+    def negate_twice(source, target):
+        inner = f"half_{target}"
+        return [helper.make_node("Neg", [a], [b]) for a, b in [(inner, target), (source, inner)]]
+
+    branches = {
+        name: helper.make_graph(negate_twice("a", name), name, [], [value(name)])
+        for name in ("then_branch", "else_branch")
+    }
+    body = [helper.make_node("If", ["condition"], ["b"], **branches), call("Same", "b", "y")]
+    condition = numpy_helper.from_array(np.array(True), "condition")
+    same = function("Same", *negate_twice("x", "y"))
+    rewritten(model_of(*body, collective("x", "a"), weights=[condition], functions=[same]))
+    np.testing.assert_array_equal(output_for_identity("out.onnx"), 2 * np.eye(4))
+
+
+def test_a_graph_in_order_keeps_its_order():
+    body = [collective("x", "c"), collective("c", "b"), collective("x", "a"), collective("b", "y")]
+    model, _ = rewritten(model_of(*body))
+    assert [node.output[0] for node in model.graph.node] == ["c", "b", "a", "y"]
+
+
+def test_a_name_inside_a_subgraph_is_not_taken_for_the_outer_one():
+    inner = [helper.make_node("Neg", ["x"], ["y"]), helper.make_node("Neg", ["y"], ["out"])]
+    branch = helper.make_graph(inner, "branch", [], [value("out")])
+    choice = helper.make_node("If", ["condition"], ["a"], then_branch=branch, else_branch=branch)
+    condition = numpy_helper.from_array(np.array(True), "condition")
+    model, _ = rewritten(model_of(choice, collective("a", "y"), weights=[condition]))
+    assert [node.op_type for node in model.graph.node] == ["If", "AllReduce"]
+
+
+def test_a_cycle_is_refused():
+    with pytest.raises(ValueError, match="the node [ay] depends on its own output"):
+        rewritten(model_of(collective("y", "a"), collective("a", "y")))
+
+
+@pytest.mark.parametrize(
+    ("node", "warns"),
+    [
+        (helper.make_node("Neg", ["x"], ["y"]), True),
+        (collective(), False),
+        (collective(reduce_op="max"), False),
+        (ours("x", "y", 1), False),
+    ],
+)
+def test_only_a_model_with_no_collective_gets_a_warning(capsys, node, warns):
+    onnx.save(model_of(node), "in.onnx")
+    assert main(["in.onnx", "out.onnx"]) == 0
+    assert ("warning: in.onnx has no collective" in capsys.readouterr().err) == warns
+
+
+def test_the_rank_is_set_on_every_node_of_the_group_and_nothing_else_changes():
+    other = make_node("AllReduce", ["b"], ["y"], group="experts", tag=9)
+    plain, _ = rewritten(model_of(collective("x", "a"), ours("a", "b", 5), other))
+    assert main(["in.onnx", "out.onnx", "--rank", "0"]) == 0
+    marked = onnx.load("out.onnx")
+    assert [fields(node).get("rank") for node in marked.graph.node] == [0, 0, None]
+    assert rewritten(marked, rank=0)[0] == marked
+    for node in marked.graph.node[:2]:
+        del node.attribute[-1]
+    assert marked == plain
+
+
+def test_a_rank_that_no_node_takes_gets_a_warning():
+    _, report = rewritten(model_of(ours("x", "y", 1)), rank=1, group="experts")
+    assert report.warnings == ["the rank was not set: no plugin node is of the group 'experts'"]
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        (collective(nb_rank=2), "the rank 2 is out of range: use 0 to 1"),
+        (make_node("AllReduce", ["x"], ["y"], rank=1), "y is already for rank 1, not 2"),
+    ],
+)
+def test_a_rank_that_the_model_contradicts_is_refused(node, message):
+    with pytest.raises(ValueError, match=message):
+        rewritten(model_of(node), rank=2)
+    assert not os.path.exists("out.onnx")
+
+
+@pytest.mark.parametrize(("rank", "world_size"), [(None, 2), (0, 1), (63, None), (np.int64(3), 4)])
+def test_make_node_writes_a_rank_only_if_given(rank, world_size):
+    node = make_node("AllReduce", ["x"], ["y"], rank=rank, world_size=world_size)
+    assert fields(node).get("rank") == rank
+
+
+@pytest.mark.parametrize(
+    ("rank", "world_size", "message"),
+    [(-1, None, "0 to 63"), (64, None, "0 to 63"), (2, 2, "0 to 1"), (0.5, None, "use an int")],
+)
+def test_make_node_refuses_a_rank_outside_the_group(rank, world_size, message):
+    with pytest.raises(ValueError, match=message):
+        make_node("AllReduce", ["x"], ["y"], rank=rank, world_size=world_size)
 
 
 def test_an_unknown_type_is_left_to_the_builder():
@@ -278,6 +413,67 @@ def test_a_recursive_function_is_refused():
         rewritten(model_of(call("Endless", "x", "y"), functions=[endless]))
 
 
+def nested_calls(levels, calls, *innermost):
+    """A model of functions that each call the one before, once or twice."""
+    functions = [function("F0", *innermost)]
+    for level in range(1, levels):
+        path = ["x", "a", "y"] if calls == 2 else ["x", "y"]
+        body = [call(f"F{level - 1}", *ends) for ends in pairwise(path)]
+        functions.append(function(f"F{level}", *body))
+    return model_of(call(functions[-1].name, "x", "y"), functions=functions)
+
+
+@pytest.mark.parametrize("innermost", [collective(), helper.make_node("Neg", ["x"], ["y"])])
+def test_functions_that_expand_to_too_many_nodes_are_refused(innermost):
+    with pytest.raises(ValueError, match="1,610,612,735 nodes, beyond the limit of 1,000,000"):
+        rewritten(nested_calls(30, 2, innermost))
+
+
+def test_functions_that_expand_to_too_many_bytes_are_refused():
+    mebibyte = numpy_helper.from_array(np.zeros(2**20, np.int8))
+    constant = helper.make_node("Constant", [], ["unused"], value=mebibyte)
+    with pytest.raises(ValueError, match="bytes, beyond the limit of 2 GiB"):
+        rewritten(nested_calls(13, 2, constant, collective()))
+
+
+def test_functions_may_nest_a_hundred_deep_and_no_deeper():
+    assert tags(rewritten(nested_calls(100, 1, collective()))[0]) == [1]
+    with pytest.raises(ValueError, match="nest deeper than the limit of 100"):
+        rewritten(nested_calls(101, 1, collective()))
+
+
+def test_a_data_file_given_as_the_model_is_refused_unread(capsys):
+    with open("model.onnx.data", "wb") as sparse:
+        sparse.truncate(6 * 10**9)
+    tracemalloc.start()
+    try:
+        status = main(["model.onnx.data", "out.onnx"])
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        os.remove("model.onnx.data")
+    assert status == 1
+    assert "an ONNX model is smaller than 2 GiB" in capsys.readouterr().err
+    assert peak_bytes < 2**20
+
+
+def test_a_pipe_is_read_up_to_the_same_limit(monkeypatch):
+    content = model_of(collective()).SerializeToString()
+
+    def rewrite_from_pipe():
+        reader, writer = os.pipe()
+        with open(reader, "rb"):
+            with open(writer, "wb") as pipe:
+                pipe.write(content)
+            return rewrite(f"/dev/fd/{reader}", "out.onnx")
+
+    monkeypatch.setattr(files, "MAX_MODEL_BYTES", len(content))
+    assert len(rewrite_from_pipe().rewritten) == 1
+    monkeypatch.setattr(files, "MAX_MODEL_BYTES", len(content) - 1)
+    with pytest.raises(ValueError, match="too large"):
+        rewrite_from_pipe()
+
+
 def test_beside_its_input_a_model_shares_the_data(tmp_path):
     expected = save_shard(tmp_path / "in.onnx")
     before = contents(tmp_path)
@@ -329,7 +525,7 @@ def test_no_output_replaces_a_part_of_the_input(tmp_path, output):
     os.link("in/model.onnx", "twin")
     os.symlink("in/weights", "via.data")
     before = contents(tmp_path)
-    with pytest.raises(ValueError, match=r"part of the input|is a folder"):
+    with pytest.raises(ValueError, match="is a folder" if output == "in" else "part of the input"):
         rewrite("in/model.onnx", output)
     assert contents(tmp_path) == before
 
@@ -360,13 +556,21 @@ def test_a_bad_file_is_named_and_nothing_is_written(tmp_path, capsys, content, m
 
 
 @pytest.mark.parametrize(
-    "usage",
-    ["a", "a b --strategy tree", "a b --group=", "a b --first-tag -1", "a b --first-tag x"],
+    ("usage", "message"),
+    [
+        ("a", "required: output"),
+        ("a b --strategy tree", "unknown strategy 'tree'"),
+        ("a b --group=", "a group's name has 1 to"),
+        ("a b --first-tag -1", "the tag -1 is out of range"),
+        ("a b --first-tag x", "invalid int value"),
+        ("a b --rank 64", "the rank 64 is out of range"),
+    ],
 )
-def test_bad_usage_exits_with_2(usage):
+def test_bad_usage_is_named_and_exits_with_2(capsys, usage, message):
     with pytest.raises(SystemExit) as ended:
         main(usage.split())
     assert ended.value.code == 2
+    assert message in capsys.readouterr().err
 
 
 def test_the_command_lists_every_node(capsys):
@@ -375,6 +579,7 @@ def test_the_command_lists_every_node(capsys):
     assert main(["in.onnx", "out.onnx", "--strategy", "nccl", "--first-tag", "100"]) == 0
     assert capsys.readouterr().out.splitlines() == [
         "rewrote mlp: tag 100",
+        "did not fuse tag 100: a is read by DistCollective, not Add",
         "left peak: its reduce_op is max, not sum",
         "out.onnx: 1 rewritten, 1 left alone",
     ]

@@ -90,7 +90,7 @@ def test_a_rewritten_model_gives_the_right_output_in_tensorrt(engine_program, tm
     def build(rank):
         shard, model = tmp_path / f"shard{rank}/model.onnx", tmp_path / f"out/{rank}.onnx"
         save_shard(shard, weights[rank])
-        assert [node.tag for node in rewrite(shard, model).rewritten] == [1, 2, 3]
+        assert [node.tag for node in rewrite(shard, model, rank=rank).rewritten] == [1, 2, 3]
         shutil.rmtree(shard.parent)
         run(*engine_program, "build", model, tmp_path / f"plan{rank}")
 

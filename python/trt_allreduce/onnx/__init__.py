@@ -6,6 +6,7 @@ if not find_spec("onnx"):
     raise ModuleNotFoundError("rewriting a model needs the package onnx: pip install onnx")
 
 from .plugin_node import make_node, make_opsetid
-from .rewriter import LeftAlone, Report, Rewritten, rewrite
+from .report import LeftAlone, NotFused, Report, Rewritten
+from .rewriter import rewrite
 
-__all__ = ["LeftAlone", "Report", "Rewritten", "make_node", "make_opsetid", "rewrite"]
+__all__ = ["LeftAlone", "NotFused", "Report", "Rewritten", "make_node", "make_opsetid", "rewrite"]

@@ -1,142 +1,147 @@
-"""Who makes and who reads each tensor of a main graph, for matching patterns in it."""
+"""The readers, types, shapes and values of a main graph's tensors, for matching patterns in it."""
 
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, checker, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from .graphs import subgraphs
+from . import constants
+from .graphs import attribute, element_types, is_op, reads
 from .inference import inferred
 
 
 class NoMatch(Exception):
-    """The graph does not have the pattern here."""
+    """The graph does not have the pattern here. The message tells the user why."""
 
 
-def require(condition: bool) -> None:
+def require(condition: bool, reason: str) -> None:
     if not condition:
-        raise NoMatch
-
-
-def attribute(node: NodeProto, name: str, default: Any) -> Any:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+        raise NoMatch(reason)
 
 
 class Dataflow:
-    """It answers for the graph as it was given. Replacements wait for `commit`."""
+    """An index of a sorted graph as it was given. Replacements take effect at `commit`.
+
+    Exporters leave Identity nodes and casts to a tensor's own type anywhere. Their outputs are
+    aliases of their inputs, and every query looks through them.
+    """
 
     def __init__(self, model: ModelProto, folder: Path) -> None:
         self._graph, self._folder = model.graph, folder
         self._nodes = list(model.graph.node)
-        self._makers = {name: node for node in self._nodes for name in node.output}
+        self._stored = constants.stored_tensors(model.graph)
+        typed = inferred(model, folder).graph
+        self._values = {it.name: it for it in (*typed.value_info, *typed.output, *typed.input)}
+        self._types = element_types(typed) | {n: t.data_type for n, t in self._stored.items()}
+        self._origins: dict[str, str] = {}
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self._nodes:
-            for name in _read_by(node):
-                self._readers[name].append(node)
-        self._outputs = {value.name for value in model.graph.output}
-        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        for node in self._nodes:
-            if node.op_type == "Constant" and (value := attribute(node, "value", None)):
-                self._constants[node.output[0]] = value
-        typed = inferred(model).graph
-        self._values = {it.name: it for it in (*typed.value_info, *typed.output, *typed.input)}
+            self._index(node)
+        self._inputs = {value.name for value in model.graph.input}
+        self._outputs = {self.origin(value.name) for value in model.graph.output}
         self._replaced: dict[int, NodeProto | None] = {}
 
-    def readers(self, name: str) -> list[NodeProto]:
-        return self._readers[name]
+    def _index(self, node: NodeProto) -> None:
+        read = reads(node)
+        if node.input and node.output:
+            source, result = node.input[0], node.output[0]
+            if kind := self.type_of(result) or self._result_type(node):
+                self._types[result] = kind
+            keeps_type = kind != TensorProto.UNDEFINED and kind == self.type_of(source)
+            if is_op(node, "Identity") or (is_op(node, "Cast", "CastLike") and keeps_type):
+                self._origins[result] = self.origin(source)
+                read = set(node.input[1:])
+        for name in set(map(self.origin, read)):
+            self._readers[name].append(node)
 
-    def is_private(self, name: str, to: list[NodeProto]) -> bool:
-        return name not in self._outputs and all(reader in to for reader in self.readers(name))
-
-    def follow(self, name: str, *kinds: str) -> tuple[NodeProto, str]:
-        """The tensor's one reader, which must be of such a kind, and its other input if any."""
-        require(len(self.readers(name)) == 1 and name not in self._outputs)
-        (node,) = self.readers(name)
-        require(node.op_type in kinds and not node.domain and id(node) not in self._replaced)
-        require(list(node.input).count(name) == 1)
-        return node, next((other for other in node.input if other != name), "")
+    def _result_type(self, node: NodeProto) -> int:
+        """ONNX's inference loses the type after a custom operator. These nodes give it back."""
+        if is_op(node, "Cast"):
+            return int(attribute(node, "to", TensorProto.UNDEFINED))
+        if is_op(node, "Identity", "Add", "Mul", "Div"):
+            return next(filter(None, map(self.type_of, node.input)), TensorProto.UNDEFINED)
+        return TensorProto.UNDEFINED
 
     def origin(self, name: str) -> str:
-        """Exporters share a weight through Identity nodes."""
-        for _ in self._nodes:
-            if (maker := self._makers.get(name)) is None or maker.op_type != "Identity":
-                break
-            name = maker.input[0]
-        return name
+        """The tensor of which this is an alias, or else this one."""
+        return self._origins.get(name, name)
 
-    def upstream(self, name: str, up_to: tuple[str, ...]) -> set[str]:
-        """The tensor and all that it is made from, but not the inputs of such kinds of node."""
-        found, unseen = set(), {name}
-        while unseen:
-            found.add(name := unseen.pop())
-            if (maker := self._makers.get(name)) and maker.op_type not in up_to:
-                unseen |= _read_by(maker) - found
-        return found
+    def operands(self, node: NodeProto) -> list[str]:
+        return [self.origin(name) for name in node.input]
 
-    def kind_of_maker(self, name: str) -> str:
-        return str(self._makers.get(name, NodeProto()).op_type)
+    def readers(self, name: str) -> list[NodeProto]:
+        """A node whose subgraph reads the tensor counts as a reader."""
+        return self._readers[self.origin(name)]
 
-    def is_constant(self, name: str) -> bool:
-        return self.origin(name) in self._constants
+    def follow(self, name: str, *op_types: str) -> tuple[NodeProto, str]:
+        """The tensor's only reader, which must be of such a type, and its other input if any."""
+        name, readers = self.origin(name), self.readers(name)
+        require(name not in self._outputs, f"{name} is an output of the model")
+        require(len(readers) == 1, f"{name} has {len(readers)} readers, not one")
+        (node,) = readers
+        found = f"{node.domain}.{node.op_type}".lstrip(".")
+        require(is_op(node, *op_types), f"{name} is read by {found}, not {' or '.join(op_types)}")
+        require(id(node) not in self._replaced, f"the reader of {name} is fused with another sum")
+        operands = self.operands(node)
+        require(operands.count(name) == 1, f"{node.op_type} reads {name} twice")
+        return node, next((other for other in operands if other != name), "")
 
-    def constant(self, name: str) -> TensorProto:
-        require(self.is_constant(name))
-        return self._constants[self.origin(name)]
+    def is_stored(self, name: str) -> bool:
+        return self.origin(name) in self._stored
 
-    def values(self, name: str) -> list[float]:
-        """Of a small constant that broadcasts to no more axes. Empty for any other tensor."""
-        if not self.is_constant(name) or list(self.constant(name).dims) not in ([], [1]):
-            return []
-        # Reading external data would store it in the tensor.
-        copy = TensorProto()
-        copy.CopyFrom(self.constant(name))
-        try:
-            return [float(value) for value in numpy_helper.to_array(copy, str(self._folder)).flat]
-        except (OSError, TypeError, ValueError, checker.ValidationError):
-            return []
-
-    def scalar(self, name: str) -> float:
-        require(len(values := self.values(name)) == 1)
-        return values[0]
+    def scalar(self, name: str, role: str) -> float:
+        """A number that no run of the model can change. `role` names it in the reason if not."""
+        name = self.origin(name)
+        require(name in self._stored, f"{role}, {name}, is not a constant")
+        # An initializer that is also a graph input is only that input's default.
+        require(name not in self._inputs, f"{role}, {name}, is an input that a run may override")
+        if (value := constants.scalar(self._stored[name], self._folder)) is None:
+            raise NoMatch(f"{role}, {name}, is not a scalar")
+        return value
 
     def type_of(self, name: str) -> int:
-        return int(self._values.get(name, ValueInfoProto()).type.tensor_type.elem_type)
+        return self._types.get(name, TensorProto.UNDEFINED)
 
     def shape_of(self, name: str) -> list[int | None] | None:
+        """None stands for an extent, or a whole shape, that is not fixed or cannot be inferred."""
+        if name in self._stored and name not in self._inputs:
+            return list(self._stored[name].dims)
         tensor = self._values.get(name, ValueInfoProto()).type.tensor_type
         if not tensor.HasField("shape"):
             return None
         return [axis.dim_value if axis.HasField("dim_value") else None for axis in tensor.shape.dim]
 
-    def is_last_axis(self, name: str, axes: list[float]) -> bool:
-        return axes in ([-1], [len(self.shape_of(name) or ()) - 1])
-
     def replace(self, old: list[NodeProto], new: NodeProto, at: NodeProto) -> None:
+        """The new node takes the place of `at`, which is one of the old ones."""
         self._replaced |= {id(node): new if node is at else None for node in old}
 
     def commit(self) -> None:
-        """Constants go first, since a new node may stand before one that it reads."""
         if not self._replaced:
             return
-        kept = [new for node in self._nodes if (new := self._replaced.get(id(node), node))]
-        kept.sort(key=lambda node: node.op_type != "Constant")
-        gone = self._makers.keys() - {name for node in kept for name in node.output}
+        kept = self._without_dead_copies(
+            [new for node in self._nodes if (new := self._replaced.get(id(node), node))]
+        )
+        # A new node may stand before a Constant that only a later one of the old nodes read.
+        kept.sort(key=lambda node: not is_op(node, "Constant"))
+        gone = {name for node in self._nodes for name in node.output}
+        gone -= {name for node in kept for name in node.output}
         described = [value for value in self._graph.value_info if value.name not in gone]
         _refill(self._graph.node, kept)
         _refill(self._graph.value_info, described)
 
+    def _without_dead_copies(self, nodes: list[NodeProto]) -> list[NodeProto]:
+        """Drops the aliases and casts that nothing reads, as those inside a replaced pattern."""
+        live, kept = {value.name for value in self._graph.output}, []
+        for node in reversed(nodes):
+            if not (is_op(node, "Identity", "Cast", "CastLike") and live.isdisjoint(node.output)):
+                kept.append(node)
+                live |= reads(node)
+        return kept[::-1]
+
 
 def _refill(field: Any, items: list[Any]) -> None:
-    """The items may be the field's own."""
+    """Sets a repeated field. The items may be its own, so they are copied before it is emptied."""
     count = len(field)
     field.extend(items)
     del field[:count]
-
-
-def _read_by(node: NodeProto) -> set[str]:
-    names = set(node.input)
-    for graph in subgraphs(node):
-        names |= {value.name for value in graph.output}
-        names = names.union(*map(_read_by, graph.node))
-    return names

@@ -14,6 +14,9 @@ OPERATIONS = {
     "all_to_all": "AllToAll",
 }
 
+# The ONNX operator for each reduce-scatter that becomes an all-to-all and a local reduction.
+LOCAL_REDUCTIONS = {"max": "Max", "min": "Min"}
+
 ATTRIBUTE_TYPES = {
     "collective_operation": AttributeProto.STRING,
     "reduce_op": AttributeProto.STRING,
@@ -29,8 +32,25 @@ def is_collective(node: NodeProto) -> bool:
 
 
 def plugin_for(node: NodeProto) -> str:
-    """For a node with no obstacle."""
-    return OPERATIONS[_text(node, "collective_operation")]
+    """The plugin that replaces a node with no obstacle."""
+    return "AllToAll" if local_reduction(node) else OPERATIONS[_text(node, "collective_operation")]
+
+
+def local_reduction(node: NodeProto) -> str | None:
+    """The ONNX operator that must follow the plugin, if the plugin only moves the data."""
+    if _text(node, "collective_operation") != "reduce_scatter":
+        return None
+    return LOCAL_REDUCTIONS.get(_text(node, "reduce_op"))
+
+
+def keeps_shape(node: NodeProto) -> bool:
+    """Every other operation changes the extent of the first axis."""
+    return _text(node, "collective_operation") in (
+        "all_reduce",
+        "all_to_all",
+        "broadcast",
+        "reduce",
+    )
 
 
 def obstacle(node: NodeProto, element_type: int) -> str | None:
@@ -53,9 +73,11 @@ def obstacle(node: NodeProto, element_type: int) -> str | None:
     found = names.get(element_type, f"of type {element_type}")
     if plugin.sums and element_type not in (*ELEMENT_TYPES, TensorProto.UNDEFINED):
         return f"its input is {found}, not float16, bfloat16 or float32"
-    if re.search(r"(int|float)[24]|string", found):
+    if re.search(r"int[24]|float[46]|string", found):
         return f"its input is {found}, which is not a fixed number of bytes"
-    if plugin.needs_world_size and world_size(node) is None:
+    if element_type in (TensorProto.BOOL, TensorProto.UINT8):
+        return f"its input is {found}, which TensorRT does not pass to a plugin: cast it to int32"
+    if not keeps_shape(node) and world_size(node) is None:
         return f"its nb_rank is not 2 to {MAX_WORLD_SIZE}, and the output's shape depends on it"
     return _group_obstacle(node)
 
@@ -67,7 +89,8 @@ def world_size(node: NodeProto) -> int | None:
 
 def _group_obstacle(node: NodeProto) -> str | None:
     counts, members = _rank_counts(node), list(_attribute(node, "groups").ints)
-    # These may still be the first ranks of a larger job, which only world_size can catch.
+    # A list of ranks 0 to n - 1 may still be a sub-group of a larger job. The file cannot show
+    # that, so such a node is rewritten only if world_size makes the plugin check it when it runs.
     if members and sorted(members) != list(range(_attribute(node, "nb_rank").i)):
         return f"it runs on the sub-group {members}"
     if members != sorted(members) and plugin_for(node) != "AllReduce":

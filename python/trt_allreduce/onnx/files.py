@@ -1,5 +1,7 @@
-"""Reads and writes a model without ever holding its external data in memory."""
+"""Reads and writes a model without holding its external weights in memory."""
 
+import io
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,11 +11,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, helper
 
 from .graphs import tensors
 
-# ONNX asks for offsets that can be mapped.
+# Protobuf cannot hold a larger message, which is why large models keep their weights outside.
+MAX_MODEL_BYTES = 2**31 - 1
+# ONNX recommends that external data start on a page boundary, so that a runtime can mmap it.
 PAGE_BYTES = 4096
 
 
@@ -29,7 +33,7 @@ class Extent:
 
 def load(source: Path) -> ModelProto:
     try:
-        model = ModelProto.FromString(source.read_bytes())
+        model = ModelProto.FromString(_read_model(source))
     except DecodeError:
         raise ValueError(f"{source} is not a binary ONNX model, or is cut short") from None
     if not model.HasField("graph") or not model.opset_import:
@@ -38,7 +42,7 @@ def load(source: Path) -> ModelProto:
 
 
 def save(model: ModelProto, source: Path, target: Path) -> None:
-    """Beside its source, a model shares the data files. Elsewhere it gets one of its own."""
+    """A target in the source's folder shares its data files. Any other gets a copy of the data."""
     external = (t for t in tensors(model) if t.data_location == TensorProto.EXTERNAL)
     extents = [_extent(tensor, source.parent) for tensor in external]
     inputs = {source, *(extent.file for extent in extents)}
@@ -49,6 +53,39 @@ def save(model: ModelProto, source: Path, target: Path) -> None:
             data = target.with_name(f"{target.name}.data")
             _gather(extents, outputs.enter_context(_replacing(data, inputs)), data.name)
         model_file.write(model.SerializeToString())
+
+
+def loaded(tensor: TensorProto, folder: Path) -> TensorProto:
+    """The tensor, or a copy of it with its external data in memory.
+
+    ONNX's own loader refuses links, and the Hugging Face cache keeps every file behind one.
+    """
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return tensor
+    extent = _extent(tensor, folder)
+    if tensor.data_type not in helper.get_all_tensor_dtypes() or min(tensor.dims, default=0) < 0:
+        raise ValueError(f"the tensor {tensor.name!r} has a malformed type or shape")
+    # The length is optional, and without one the extent runs to the end of the file.
+    needed = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    with extent.file.open("rb") as file:
+        file.seek(extent.offset)
+        data = file.read(min(needed, extent.length))
+    return TensorProto(
+        name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data
+    )
+
+
+def _read_model(source: Path) -> bytes:
+    content, size = io.BytesIO(), source.stat().st_size
+    with source.open("rb") as file:
+        # A pipe reports no size, so the bytes are also counted as they arrive.
+        while max(size, content.tell()) <= MAX_MODEL_BYTES:
+            if not content.write(file.read(2**20)):
+                return content.getvalue()
+    raise ValueError(
+        f"{source} is too large: an ONNX model is smaller than 2 GiB. "
+        "If this is a model's external data, give the .onnx file instead"
+    )
 
 
 def _extent(tensor: TensorProto, folder: Path) -> Extent:
@@ -72,6 +109,7 @@ def _extent(tensor: TensorProto, folder: Path) -> Extent:
 
 
 def _gather(extents: list[Extent], out: BinaryIO, location: str) -> None:
+    """Concatenates the data files into `out`, and points the tensors at it."""
     starts = {}
     for file in dict.fromkeys(extent.file for extent in extents):
         out.write(bytes(-out.tell() % PAGE_BYTES))
@@ -87,7 +125,7 @@ def _gather(extents: list[Extent], out: BinaryIO, location: str) -> None:
 
 @contextmanager
 def _replacing(path: Path, inputs: set[Path]) -> Iterator[BinaryIO]:
-    """A file that appears whole or not at all, and never in place of an input."""
+    """Writes `path` atomically, and refuses to overwrite an input."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and any(map(path.samefile, inputs)):
         raise ValueError(f"{path} is part of the input: choose another output")

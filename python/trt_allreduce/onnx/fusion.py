@@ -1,121 +1,84 @@
 """Finds an all-reduce, an optional bias, the residual and RMSNorm, and makes them one node."""
 
-from collections.abc import Iterator
+import math
 from pathlib import Path
-from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from .dataflow import Dataflow, NoMatch, attribute, require
+from . import rms_norm
+from .dataflow import Dataflow, NoMatch, require
+from .graphs import attribute, label, nodes
 from .plugin_node import MAX_HIDDEN, is_ours, tag_of
+from .replication import rank_dependent
+from .report import NotFused, Report
 
 
-class _Norm(NamedTuple):
-    nodes: list[NodeProto]
-    weight: str
-    eps: float
-
-
-def fuse(model: ModelProto, folder: Path) -> Iterator[int]:
-    """Fuses in the main graph, and yields the tag of each all-reduce that it takes."""
+def fuse(model: ModelProto, folder: Path, report: Report) -> None:
+    """Fuses in the main graph of a sorted model, and reports on every all-reduce."""
     flow = Dataflow(model, folder)
-    for node in [n for n in model.graph.node if n.op_type == "AllReduce" and is_ours(n)]:
-        try:
-            sums, inputs = _match_additions(flow, node)
-            norm = _match_norm(flow, sums[-1].output[0])
-            _require_fit(flow, inputs, norm)
-            _require_shared_residual(flow, *inputs[:2])
-        except NoMatch:
+    differing = rank_dependent(model.graph, flow)
+    in_main_graph = {id(node): node for node in model.graph.node}
+    for node in nodes(model.graph):
+        if node.op_type != "AllReduce" or not is_ours(node):
             continue
-        inputs.insert(2, flow.origin(norm.weight))
-        outputs = [norm.nodes[-1].output[0], sums[-1].output[0]]
-        fused = helper.make_node("AllReduceRmsNorm", inputs, outputs, node.name, domain=node.domain)
-        fused.attribute.extend([*node.attribute, helper.make_attribute("eps", norm.eps)])
-        yield tag_of(node)
-        flow.replace([node, *sums, *norm.nodes], fused, at=sums[-1])
+        try:
+            require(id(node) in in_main_graph, "it is in a subgraph")
+            _fuse_one(flow, node, differing)
+        except NoMatch as reason:
+            report.not_fused.append(NotFused(label(node), tag_of(node), str(reason)))
+        else:
+            report.fused.append(tag_of(node))
     flow.commit()
 
 
-def _match_additions(flow: Dataflow, reduce: NodeProto) -> tuple[list[NodeProto], list[str]]:
-    """The Add nodes, and the fused node's inputs but for the weight."""
-    require(len(reduce.input) == len(reduce.output) == 1 and not attribute(reduce, "plan", ""))
-    first, addend = flow.follow(reduce.output[0], "Add")
-    if not flow.is_constant(addend):
-        return [first], [reduce.input[0], addend]
+def _fuse_one(flow: Dataflow, reduce: NodeProto, differing: dict[str, str]) -> None:
+    require(len(reduce.input) == len(reduce.output) == 1, "it has not one input and one output")
+    require(not attribute(reduce, "plan", ""), "it has an execution plan")
+    additions, residual, bias = _match_additions(flow, reduce.output[0])
+    term, new_residual = reduce.input[0], additions[-1].output[0]
+    norm = rms_norm.match(flow, new_residual)
+    normed, vectors = norm.nodes[-1].output[0], [norm.weight, *bias]
+
+    require(0 <= norm.eps < math.inf, f"the norm's eps is {norm.eps}")
+    _require_no_broadcast(flow, term, residual, vectors)
+    _require_one_type(flow, [term, residual, normed, *vectors])
+    # In a two-shot, each rank adds only its part of the residual, and gets the rest from its peers.
+    if source := differing.get(residual):
+        raise NoMatch(f"the residual may differ between ranks, as it depends on {source}")
+
+    inputs, outputs = [term, residual, *vectors], [normed, new_residual]
+    fused = helper.make_node("AllReduceRmsNorm", inputs, outputs, reduce.name, domain=reduce.domain)
+    fused.attribute.extend([*reduce.attribute, helper.make_attribute("eps", norm.eps)])
+    flow.replace([reduce, *additions, *norm.nodes], fused, at=additions[-1])
+
+
+def _match_additions(flow: Dataflow, total: str) -> tuple[list[NodeProto], str, list[str]]:
+    """The Add nodes after a sum, the residual, and a list of the bias if there is one."""
+    first, addend = flow.follow(total, "Add")
+    if not flow.is_stored(addend):
+        return [first], addend, []
     second, residual = flow.follow(first.output[0], "Add")
-    return [first, second], [reduce.input[0], residual, flow.origin(addend)]
+    require(not flow.is_stored(residual), f"the residual, {residual}, is a constant")
+    return [first, second], residual, [addend]
 
 
-def _match_norm(flow: Dataflow, x: str) -> _Norm:
-    for reader in flow.readers(x):
-        try:
-            if reader.op_type in ("RMSNormalization", "SimplifiedLayerNormalization"):
-                require(reader.input[0] == x and len(reader.input) == 2 and len(reader.output) == 1)
-                require(flow.is_last_axis(x, [attribute(reader, "axis", -1)]))
-                return _Norm([reader], reader.input[1], attribute(reader, "epsilon", 1e-5))
-            return _match_spelt_out(flow, x, reader)
-        except NoMatch:
-            continue
-    raise NoMatch
+def _require_no_broadcast(flow: Dataflow, term: str, residual: str, vectors: list[str]) -> None:
+    """The plugin takes a residual of the term's shape, and vectors as long as its last axis.
 
-
-def _match_spelt_out(flow: Dataflow, residual: str, first: NodeProto) -> _Norm:
-    """As exporters write it: perhaps in float32, x / sqrt(mean(x^2) + eps), times the weight."""
-    x, nodes = residual, [first]
-    if first.op_type == "Cast":
-        require(attribute(first, "to", 0) == TensorProto.FLOAT)
-        x = first.output[0]
-        squares = [node for node in flow.readers(x) if _is_square(flow, node, x)]
-        nodes += squares[:1]
-    require(_is_square(flow, nodes[-1], x))
-
-    def step(*kinds: str) -> str:
-        """Takes the one reader of the last node, and gives its other input."""
-        node, other = flow.follow(nodes[-1].output[0], *kinds)
-        nodes.append(node)
-        return other
-
-    axes = step("ReduceMean")
-    require(attribute(nodes[-1], "keepdims", 1) == 1)
-    require(flow.is_last_axis(x, flow.values(axes) if axes else attribute(nodes[-1], "axes", [])))
-    eps = flow.scalar(step("Add"))
-    step("Sqrt")
-    numerator = step("Div", "Reciprocal")
-    require(not numerator or nodes[-1].input[0] == numerator)
-    if numerator != x:
-        require(not numerator or flow.scalar(numerator) == 1)
-        require(step("Mul") == x)
-    weight = step("Cast", "Mul")
-    if not weight:
-        weight = step("Mul")
-    # The widened residual goes with the rest, so nothing else may read it.
-    require(x == residual or flow.is_private(x, nodes))
-    return _Norm(nodes, weight, eps)
-
-
-def _is_square(flow: Dataflow, node: NodeProto, x: str) -> bool:
-    if node.domain or node.input[0] != x or len(node.input) != 2:
-        return False
-    by_power = node.op_type == "Pow" and flow.values(node.input[1]) == [2]
-    return by_power or (node.op_type == "Mul" and node.input[1] == x)
-
-
-def _require_fit(flow: Dataflow, inputs: list[str], norm: _Norm) -> None:
-    """The plugin broadcasts nothing and converts nothing."""
-    term, residual, *bias = inputs
-    require(norm.eps >= 0 and not flow.is_constant(residual))
-    rows = [flow.constant(name) for name in (norm.weight, *bias)]
-    require(all(len(row.dims) == 1 and row.dims == rows[0].dims for row in rows))
-    require(1 < rows[0].dims[0] <= MAX_HIDDEN)
-    types = {flow.type_of(name) for name in (term, residual, norm.nodes[-1].output[0])}
-    require(len({*types, *(row.data_type for row in rows)} - {TensorProto.UNDEFINED}) == 1)
+    Exported graphs seldom prove two dynamic extents equal. Those are left to the plugin, which
+    refuses a call in which they differ.
+    """
+    hidden = (flow.shape_of(vectors[0]) or [0])[-1] or 0
+    for name in vectors:
+        require(flow.is_stored(name), f"the weight, {name}, is not a constant")
+        require(flow.shape_of(name) == [hidden], f"{name} is not a vector of the hidden size")
+    require(1 < hidden <= MAX_HIDDEN, f"the weight's length is {hidden}, not 2 to {MAX_HIDDEN}")
     shapes = [shape for name in (term, residual) if (shape := flow.shape_of(name)) is not None]
-    require(all(shape and shape[-1] in (None, rows[0].dims[0]) for shape in shapes))
-    require(len({tuple(extent == 1 for extent in shape) for shape in shapes}) <= 1)
+    fit = all(shape and shape[-1] in (None, hidden) for shape in shapes)
+    alike = len({tuple(extent == 1 for extent in shape) for shape in shapes}) <= 1
+    require(fit and alike, f"{term} and {residual} may be broadcast to each other or to the weight")
 
 
-def _require_shared_residual(flow: Dataflow, term: str, residual: str) -> None:
-    """As far as one rank's graph shows, the residual must be the same on all."""
-    sources = flow.upstream(residual, up_to=("AllReduce", "AllReduceRmsNorm", "AllGather"))
-    require(term not in sources)
-    require({"ReduceScatter", "AllToAll"}.isdisjoint(map(flow.kind_of_maker, sources)))
+def _require_one_type(flow: Dataflow, names: list[str]) -> None:
+    types = set(map(flow.type_of, names)) - {TensorProto.UNDEFINED}
+    require(len(types) == 1, "the sum, the weight and the norm's output are not of one type")

@@ -1,35 +1,54 @@
 """Element types and shapes, for models that do not declare them between nodes."""
 
 import contextlib
+import math
+from pathlib import Path
 
-from onnx import ModelProto, checker, shape_inference
+from onnx import ModelProto, NodeProto, TensorProto, checker, helper, shape_inference
 
-from .dist_collective import is_collective
-from .graphs import input_types, nodes, tensors
-from .plugin_node import is_ours
+from . import files
+from .dist_collective import is_collective, keeps_shape
+from .graphs import attribute, input_types, nodes, tensors
+from .plugin_node import PLUGINS, is_ours
 
 # Inference reads shapes and axes from small tensors, and never needs a weight.
-MAX_READ_BYTES = 1024
+MAX_READ_ELEMENTS = 128
 
 
-def infer_input_types(model: ModelProto) -> list[int]:
+def infer_input_types(model: ModelProto, folder: Path) -> list[int]:
     """The type of each node's first input, or UNDEFINED, in the order of `graphs.nodes`."""
-    return list(input_types(inferred(model).graph, {}))
+    return list(input_types(inferred(model, folder).graph))
 
 
-def inferred(model: ModelProto) -> ModelProto:
-    """A copy with no weights, and with all that inference finds."""
+def inferred(model: ModelProto, folder: Path) -> ModelProto:
+    """A copy of a sorted model, without its weights and with all that inference finds."""
     probe = ModelProto()
     probe.CopyFrom(model)
     for tensor in tensors(probe):
-        if len(tensor.raw_data) > MAX_READ_BYTES:
+        if math.prod(tensor.dims) > MAX_READ_ELEMENTS:
             tensor.ClearField("raw_data")
-    # ONNX has no schema for these, and would lose every type after the first.
+        elif tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(files.loaded(tensor, folder))
     for node in nodes(probe.graph):
         if is_collective(node) or is_ours(node):
-            node.op_type, node.domain = "Identity", ""
-            del node.input[1:], node.output[1:]
-    # TensorRT accepts models that ONNX does not. Their declared types must do.
+            _substitute(node)
+    # TensorRT accepts some models that ONNX rejects. For those, only the declared types are known.
     with contextlib.suppress(shape_inference.InferenceError, checker.ValidationError, ValueError):
         probe = shape_inference.infer_shapes(probe)
     return probe
+
+
+def _substitute(node: NodeProto) -> None:
+    """ONNX has no schema for a collective, so an operator that infers alike takes its place."""
+    if is_collective(node):
+        resizes = not keeps_shape(node)
+    else:
+        resizes = node.op_type in PLUGINS and PLUGINS[node.op_type].needs_world_size
+    first, output = node.input[:1], node.output[:1]
+    if resizes:
+        # Compress keeps the type and every extent but that of its axis, which becomes unknown.
+        # Inference does not look at the second input, the condition.
+        axis = attribute(node, "axis", 0)
+        node.CopyFrom(helper.make_node("Compress", first * 2, output, axis=axis))
+    else:
+        node.CopyFrom(helper.make_node("Identity", first, output))

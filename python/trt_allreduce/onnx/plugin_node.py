@@ -6,6 +6,7 @@ from typing import NamedTuple
 from onnx import ModelProto, NodeProto, OperatorSetIdProto, TensorProto, helper
 
 from .._arguments import parse_eps, signed
+from .graphs import attribute, label
 
 NAMESPACE = "trt_allreduce"
 STRATEGIES = ("auto", "oneshot", "twoshot", "ring", "nccl")
@@ -13,11 +14,13 @@ ELEMENT_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)
 MAX_WORLD_SIZE = 64
 MAX_GROUP_BYTES = 128
 MAX_HIDDEN = 32768
-# The parser narrows every integer to int32.
+# TensorRT's ONNX parser narrows every integer to int32.
 MAX_TAG = 2**31 - 1
 
 
 class Plugin(NamedTuple):
+    """What a plugin accepts. `inputs` lists the allowed counts."""
+
     inputs: tuple[int, ...] = (1,)
     outputs: int = 1
     own_field: str | None = None
@@ -49,10 +52,12 @@ def make_node(
     axis: int | None = None,
     eps: float | None = None,
     plan: str | None = None,
+    rank: int | None = None,
 ) -> NodeProto:
     """A node of one of the five plugins. Its model must import `make_opsetid()`.
 
     `plan` is an execution plan's JSON, which only the builder or `Plan` checks.
+    `rank` is the rank whose weights the model holds. The layer then fails on any other.
 
     Raises ValueError for what the plugin would refuse, as far as that shows without the tensors.
     """
@@ -84,6 +89,7 @@ def make_node(
         "axis": None if axis is None else signed(axis, "axis", 32),
         "eps": None if eps is None else parse_eps(eps),
         "plan": plan,
+        "rank": None if rank is None else checked_rank(rank, world_size),
     }
     node = helper.make_node(plugin, inputs, outputs, name, domain=NAMESPACE)
     node.attribute.extend(helper.make_attribute(*a) for a in attributes.items() if a[1] is not None)
@@ -114,17 +120,36 @@ def checked_tag(tag: int) -> int:
     return tag
 
 
+def checked_rank(rank: int, world_size: int | None = None) -> int:
+    limit = int(world_size or MAX_WORLD_SIZE)
+    if not 0 <= signed(rank, "rank", 64) < limit:
+        raise ValueError(f"the rank {rank} is out of range: use 0 to {limit - 1}")
+    return int(rank)
+
+
 def is_ours(node: NodeProto) -> bool:
-    # The parser goes by this attribute, and ignores the domain.
+    # TensorRT's parser finds a plugin by this attribute, and ignores the node's domain.
     return any(a.name == "plugin_namespace" and a.s == NAMESPACE.encode() for a in node.attribute)
+
+
+def is_of_group(node: NodeProto, group: str) -> bool:
+    return is_ours(node) and bool(attribute(node, "group", b"tp") == group.encode())
 
 
 def tag_of(node: NodeProto) -> int:
     return next((a.i for a in node.attribute if a.name == "tag"), 0)
 
 
+def set_rank(node: NodeProto, rank: int) -> None:
+    rank = checked_rank(rank, attribute(node, "world_size", None))
+    if (stated := attribute(node, "rank", None)) is None:
+        node.attribute.append(helper.make_attribute("rank", rank))
+    elif stated != rank:
+        raise ValueError(f"the node {label(node)} is already for rank {stated}, not {rank}")
+
+
 def become(node: NodeProto, plugin: str, **fields: str | int | None) -> None:
-    """Keeps the node's name, tensors and metadata."""
+    """Turns the node into a plugin's, and keeps its name, tensors and metadata."""
     attributes = {"plugin_namespace": NAMESPACE, "plugin_version": "1", **fields}
     node.op_type, node.domain = plugin, NAMESPACE
     del node.attribute[:]

@@ -1,40 +1,19 @@
 """The rewrite, from file to file."""
 
-from dataclasses import dataclass, field
 from itertools import count
 from os import PathLike
 from pathlib import Path
 
 from onnx import ModelProto, NodeProto
 
-from . import files, fusion, plugin_node
-from .dist_collective import is_collective, obstacle, plugin_for, world_size
-from .functions import inline_holders
-from .graphs import nodes
+from . import files, fusion, plugin_node, scatter
+from .dist_collective import is_collective, local_reduction, obstacle, plugin_for, world_size
+from .functions import check_expansion, inline_holders
+from .graphs import label, nodes, owners
 from .inference import infer_input_types
+from .ordering import sort_topologically
 from .plugin_node import is_ours
-
-
-@dataclass(frozen=True)
-class Rewritten:
-    node: str
-    tag: int
-
-
-@dataclass(frozen=True)
-class LeftAlone:
-    node: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Report:
-    """What became of each `DistCollective` node. One with no name goes by its output's."""
-
-    rewritten: list[Rewritten] = field(default_factory=list)
-    left_alone: list[LeftAlone] = field(default_factory=list)
-    # The tags of the all-reduces, old or new, that took in a residual and an RMSNorm.
-    fused: list[int] = field(default_factory=list)
+from .report import LeftAlone, Report, Rewritten
 
 
 def rewrite(
@@ -45,46 +24,78 @@ def rewrite(
     group: str = "tp",
     first_tag: int = 1,
     fuse: bool = True,
+    rank: int | None = None,
 ) -> Report:
     """Writes the model at `source` to `target`, with its collectives given to the plugins.
 
-    Tags count up in the order of the nodes, past those that the plugin's nodes already have. They
-    depend on no name or weight, so each rank's file of one model gets the same.
+    Tags count up in the topological order of the nodes, past those that the plugins' nodes already
+    have. They depend on no name or weight, so each rank's file of one model gets the same.
+
+    `rank` is the rank whose weights the model holds. Its engine then fails on any other.
 
     Raises ValueError for a bad model or argument, and OSError if a file cannot be read or written.
     """
     strategy = plugin_node.strategy_named(strategy)
     plugin_node.checked_group(group)
     plugin_node.checked_tag(first_tag)
+    if rank is not None:
+        plugin_node.checked_rank(rank)
+    folder = Path(source).parent
     model = files.load(Path(source))
-    # Our own nodes too: a function may take their tag from its caller.
-    model = inline_holders(model, lambda node: is_collective(node) or is_ours(node))
-    report = _replace_collectives(model, strategy, group, first_tag)
+    check_expansion(model)
+    # A function that holds a plugin's node may get the tag from its caller. Inlining it too shows
+    # which tags are taken.
+    model = inline_holders(model, _communicates)
+    sort_topologically(model)
+    report = _replace_collectives(model, folder, strategy, group, first_tag)
+    if not any(map(_communicates, nodes(model.graph))):
+        report.warnings.append(f"{source} has no collective: is it one rank of a sharded model?")
+    if rank is not None:
+        _set_rank(model, group, rank, report)
     if fuse:
-        report.fused.extend(fusion.fuse(model, Path(source).parent))
+        fusion.fuse(model, folder, report)
     files.save(model, Path(source), Path(target))
     return report
 
 
-def _replace_collectives(model: ModelProto, strategy: str, group: str, first_tag: int) -> Report:
+def _communicates(node: NodeProto) -> bool:
+    return is_collective(node) or is_ours(node)
+
+
+def _replace_collectives(
+    model: ModelProto, folder: Path, strategy: str, group: str, first_tag: int
+) -> Report:
     report = Report()
     taken = {plugin_node.tag_of(node) for node in nodes(model.graph) if is_ours(node)}
     free_tags = (plugin_node.checked_tag(tag) for tag in count(first_tag) if tag not in taken)
-    for node, element_type in zip(nodes(model.graph), infer_input_types(model), strict=True):
+    types = infer_input_types(model, folder)
+    given = list(zip(nodes(model.graph), owners(model.graph), types, strict=True))
+    appended = False
+    for node, graph, element_type in given:
         if not is_collective(node):
             continue
         if reason := obstacle(node, element_type):
-            report.left_alone.append(LeftAlone(_label(node), reason))
+            report.left_alone.append(LeftAlone(label(node), reason))
             continue
-        tag, plugin = next(free_tags), plugin_for(node)
+        tag, plugin, reduction = next(free_tags), plugin_for(node), local_reduction(node)
+        report.rewritten.append(Rewritten(label(node), tag))
         offered = strategy if strategy in plugin_node.PLUGINS[plugin].strategies else "auto"
         plugin_node.become(
             node, plugin, strategy=offered, group=group, world_size=world_size(node), tag=tag
         )
         plugin_node.import_domain(model)
-        report.rewritten.append(Rewritten(_label(node), tag))
+        if reduction:
+            graph.node.extend(scatter.reduce_after(node, reduction, model))
+            appended = True
+    if appended:
+        sort_topologically(model)
     return report
 
 
-def _label(node: NodeProto) -> str:
-    return node.name or next(iter(node.output), node.op_type)
+def _set_rank(model: ModelProto, group: str, rank: int, report: Report) -> None:
+    # A process has a different rank in each of its groups, so other groups' nodes are left alone.
+    members = [node for node in nodes(model.graph) if plugin_node.is_of_group(node, group)]
+    for node in members:
+        plugin_node.set_rank(node, rank)
+    if not members:
+        report.warnings.append(f"the rank was not set: no plugin node is of the group {group!r}")

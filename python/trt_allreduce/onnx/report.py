@@ -1,0 +1,37 @@
+"""What a rewrite did. A node with no name goes by the name of its output."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    node: str
+    tag: int
+
+
+@dataclass(frozen=True)
+class LeftAlone:
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class NotFused:
+    node: str
+    tag: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """Each `DistCollective` node is in `rewritten` or in `left_alone`.
+
+    Unless fusion is off, each all-reduce, whether new or already in the model, is in `not_fused`
+    or has its tag in `fused`.
+    """
+
+    rewritten: list[Rewritten] = field(default_factory=list)
+    left_alone: list[LeftAlone] = field(default_factory=list)
+    fused: list[int] = field(default_factory=list)
+    not_fused: list[NotFused] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
