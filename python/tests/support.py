@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,6 +28,27 @@ def on_host(world_size, body, timeout=20):
 
     with ThreadPoolExecutor(world_size) as pool:
         return list(pool.map(rank_main, range(world_size)))
+
+
+def host_group(world_size, timeout=20, **settings):
+    """Every rank's communicator, for a test that drives and closes them itself."""
+    uid = ta.unique_id()
+
+    def join(rank):
+        return ta.Communicator(world_size, uid, rank, "host", timeout, **settings)
+
+    with ThreadPoolExecutor(world_size) as pool:
+        return list(pool.map(join, range(world_size)))
+
+
+def sum_of_ones(*comms, **options):
+    """What each of these ranks gets from one all-reduce of ones."""
+
+    def reduce(comm):
+        return float(comm.all_reduce(np.ones(1, np.float32), **options)[0])
+
+    with ThreadPoolExecutor(len(comms)) as pool:
+        return list(pool.map(reduce, comms))
 
 
 def terms(rank, shape, dtype):
@@ -74,6 +97,13 @@ def run(*command, timeout=120, with_errors=False, **variables):
     )
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended.stdout + ended.stderr * with_errors
+
+
+def run_python(program, *arguments, **how):
+    """The lines that a program printed, if it succeeded. It may import this module."""
+    path = os.pathsep.join([str(Path(__file__).parent), *how.pop("path", ()), *sys.path])
+    command = sys.executable, "-c", textwrap.dedent(program), *arguments
+    return run(*command, PYTHONPATH=path, **how).splitlines()
 
 
 def mpirun(ranks, *command, **how):

@@ -1,15 +1,14 @@
 """Set-up, failure and Ctrl-C, on the host device."""
 
+import asyncio
 import pickle
-import signal
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
-from support import on_host
+from support import host_group, on_host, run_python
 
 import trt_allreduce as ta
 
@@ -88,56 +87,67 @@ def test_a_silent_rank_is_named():
     assert on_host(2, body, timeout=2)[1]
 
 
-def test_an_exception_in_one_rank_ends_the_wait_of_the_others():
-    def body(comm):
-        if comm.rank == 1:
-            raise KeyError
-        with pytest.raises(ta.AbortedError, match="rank 1 aborted"):
-            reduce_ones(comm)
+@pytest.mark.parametrize(
+    "raised",
+    [KeyError(), KeyboardInterrupt(), SystemExit(3), SystemExit("why"), asyncio.CancelledError()],
+    ids=repr,
+)
+def test_a_rank_that_fails_inside_with_fails_its_peers(raised):
+    failing, peer = host_group(2)
+    with pytest.raises(type(raised)), failing:
+        raise raised
+    with pytest.raises(ta.AbortedError, match="rank 0 aborted"):
+        reduce_ones(peer)
 
-    with pytest.raises(KeyError):
-        on_host(2, body)
+
+@pytest.mark.parametrize("raised", [SystemExit(), SystemExit(0), GeneratorExit()], ids=repr)
+def test_a_rank_that_ends_in_good_order_leaves_its_peers_alone(raised):
+    ending, peer = host_group(2, timeout=2)
+    with pytest.raises(type(raised)), ending:
+        raise raised
+    with pytest.raises(ta.PeerTimeoutError):
+        reduce_ones(peer)
 
 
-WAITER = """
-import threading, numpy, trt_allreduce as ta
-uid, peers = ta.unique_id(), []
-def join(rank): return ta.Communicator(2, uid, rank, "host", timeout=100)
-def group():
-    peer = threading.Thread(target=lambda: peers.append(join(1)))
-    peer.start()
-    comm = join(0)
-    peer.join()
-    return comm
-comm = {before}
-# This prints only if the wait lets go of the GIL.
-threading.Timer(0.5, print, ["waiting"], dict(flush=True)).start()
+def test_an_uncaught_exception_outside_with_fails_the_peers():
+    uid = ta.unique_id()
+    program = f"import trt_allreduce as ta; comm = ta.Communicator(2, {uid}, 1, 'host'); 1 / 0"
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.DEVNULL):
+        with ta.Communicator(2, uid, 0, "host", 20) as comm:
+            with pytest.raises(ta.AbortedError, match="rank 1 aborted"):
+                reduce_ones(comm)
+
+
+# The deadline is longer than the test waits for the program, so only Ctrl-C can end the wait.
+INTERRUPTED = """
+import os, signal, threading, numpy, trt_allreduce as ta
+from support import host_group
+# A shell's background jobs ignore the signal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+comm, peer = host_group(2, timeout=1000)
 try:
+    # The timer runs only if the wait releases the GIL.
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
     {wait}
 except KeyboardInterrupt:
     print("interrupted")
+for call in {afterwards}:
+    try:
+        call()
+    except ta.Error as error:
+        print(type(error).__name__)
 """
 
 
+def test_ctrl_c_ends_set_up():
+    wait = "ta.Communicator(2, ta.unique_id(), 0, 'host', 1000)"
+    assert run_python(INTERRUPTED.format(wait=wait, afterwards=[])) == ["interrupted"]
+
+
 @pytest.mark.parametrize(
-    ("before", "wait"),
-    [
-        ("None", "join(0)"),
-        ("group()", "comm.all_reduce(numpy.ones(8, 'f'))"),
-        ("group()", "comm.allocate(64)"),
-    ],
+    "wait", ["comm.all_reduce(numpy.ones(8, 'f'))", "comm.allocate(64)", "comm.empty(8, 'float32')"]
 )
-def test_ctrl_c_ends_a_wait(before, wait):
-    with subprocess.Popen(
-        [sys.executable, "-c", WAITER.format(before=before, wait=wait)],
-        stdout=subprocess.PIPE,
-        text=True,
-        # A shell's background jobs ignore it.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as waiter:
-        assert waiter.stdout.readline() == "waiting\n"
-        start = time.monotonic()
-        waiter.send_signal(signal.SIGINT)
-        assert waiter.stdout.read() == "interrupted\n"
-    assert waiter.returncode == 0
-    assert time.monotonic() - start < 20
+def test_ctrl_c_ends_a_wait_and_fails_the_group(wait):
+    afterwards = "comm.check, lambda: comm.allocate(64), lambda: peer.allocate(64)"
+    printed = run_python(INTERRUPTED.format(wait=wait, afterwards=afterwards))
+    assert printed == ["interrupted"] + ["AbortedError"] * 3

@@ -83,3 +83,24 @@ def test_a_missing_tensorrt_is_named(monkeypatch):
         monkeypatch.setitem(sys.modules, f"{stem}_bindings", None)
     with pytest.raises(ta.UnavailableError, match="found no TensorRT"):
         ta.tensorrt.load_plugin()
+
+
+def test_a_context_keeps_its_memory_alive(with_tensorrt):
+    printed = with_tensorrt("""
+import weakref, tensorrt_lean_bindings as trt
+assert trt.IExecutionContext.__weakrefoffset__  # as the stand-in has
+class Context:
+    pass
+class Engine:
+    device_memory_size_v2 = 64
+    def create_execution_context(self, strategy):
+        return Context()
+comm = ta.Communicator(1, ta.unique_id(), 0, "host")
+memory = comm.allocate(64)
+context = ta.tensorrt.create_context(Engine(), comm, memory=memory)
+memory = weakref.ref(memory)
+print(memory().address == context.device_memory)
+del context
+print(memory())
+""")
+    assert printed == ["True", "None"]

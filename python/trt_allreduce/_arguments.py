@@ -36,12 +36,21 @@ _FLOAT32_MAX = float.fromhex("0x1.fffffep127")
 @functools.cache
 def element_type(dtype: Any) -> DType:
     """From a name, or a type of NumPy, CuPy or PyTorch. One that cannot be summed goes as bytes."""
-    # Python's own `float` is 64 bits wide, though the name "float" means 32.
-    name = "float64" if dtype is float else getattr(dtype, "__name__", str(dtype))
+    name = _name_of(dtype)
     if known := _DTYPES.get(name.removeprefix("torch.").lower()):
         return known
     size = _size_of(dtype, name)
     return DType(name, _BYTES, size, size)
+
+
+def _name_of(dtype: Any) -> str:
+    # Python's own `float` is 64 bits wide, though the name "float" means 32.
+    if dtype is float:
+        return "float64"
+    # `str` of a NumPy type imports a module, which fails in a `__del__` at interpreter exit.
+    if isinstance(dtype, numpy.dtype) and dtype.isnative and dtype.type.__name__ in _DTYPES:
+        return dtype.type.__name__
+    return str(getattr(dtype, "__name__", dtype))
 
 
 def _size_of(dtype: Any, name: str) -> int:

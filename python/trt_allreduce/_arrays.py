@@ -69,7 +69,8 @@ def _cupy_reader(cupy: Any) -> Reader:
 
 def _read_numpy(array: Any, _: int | None) -> View:
     return View(
-        array.ctypes.data,
+        # `array.ctypes` imports a module, which fails in a `__del__` at interpreter exit.
+        array.__array_interface__["data"][0],
         array.size,
         element_type(array.dtype),
         HOST,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import math
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from ctypes import c_int, c_uint64, c_void_p
@@ -26,6 +28,7 @@ from ._arguments import (
 from ._device import HOST, Device
 from ._driver import PER_THREAD_STREAM
 from ._errors import InvalidArgumentError
+from ._handle import Handle, ProcessLocal
 from ._interrupt import interruptibly
 from ._library import UNIQUE_ID_BYTES, Options, check, library
 from ._memory import Memory, array_over
@@ -54,14 +57,11 @@ class CallCounts(NamedTuple):
     direct: int
 
 
-class _Handle(c_void_p):
-    """Destroyed with its last reference, so that `close` cannot pull it from under a call."""
-
-
-class Communicator:
+class Communicator(ProcessLocal):
     """One rank of a group. Making it waits until all ranks have joined.
 
-    Every rank must make the same calls in the same order, or the group fails for good.
+    Every rank must make the same calls in the same order, or the group fails for good. A copy of
+    a communicator is the communicator itself, and it cannot be pickled.
     """
 
     rank: int
@@ -110,27 +110,35 @@ class Communicator:
         aborted = c_int()
         options.abort_setup = ctypes.pointer(aborted)
 
-        def join() -> _Handle:
-            handle = _Handle()
+        def join() -> Handle:
+            handle = Handle(library().trtar_comm_destroy)
             with device.entered():
                 check(create(ctypes.byref(handle), device.code, *member, options))
-            weakref.finalize(handle, library().trtar_comm_destroy, handle.value)
             return handle
 
         def abort() -> None:
             aborted.value = 1
 
-        self._owned: _Handle | None = interruptibly(join, abort)
+        self._owned: Handle | None = interruptibly(join, abort)
+        # A call on another thread keeps the handle alive past `close`, and `abort` must reach it.
+        self._abortable = weakref.ref(self._owned)
+        self._pid = os.getpid()
         self._device, self.device = device, device.name
         self._started_nccl = False
         self.rank = library().trtar_comm_rank(self._handle)
         self.world_size = library().trtar_comm_world_size(self._handle)
+        _COMMUNICATORS.add(self)
 
     @property
-    def _handle(self) -> _Handle:
-        if (handle := self._owned) is None:
+    def _handle(self) -> Handle:
+        if not (handle := self._owned):
             raise InvalidArgumentError("the communicator is closed")
         return handle
+
+    @property
+    def _is_inherited(self) -> bool:
+        """Whether this process is a forked child, in which the library refuses every call."""
+        return os.getpid() != self._pid
 
     @property
     def uses_nccl(self) -> bool:
@@ -241,7 +249,7 @@ class Communicator:
         return x if out is None else out
 
     def prepare_plan(self, plan: Plan) -> None:
-        """Puts a plan on the device. Its first call does so too, but then cannot be captured."""
+        """Uploads an execution plan. Its first call does so too, but then cannot be captured."""
         check(library().trtar_comm_prepare_plan(self._handle, require_plan(plan).handle))
 
     def run_plan(
@@ -255,7 +263,7 @@ class Communicator:
         count: int | None = None,
         dtype: Any = None,
     ) -> Array:
-        """Runs a plan's collective from `x` into `out`, or else in place."""
+        """Runs an execution plan's collective from `x` into `out`, or else in place."""
         shards, stream = require_plan(plan).shards, self._parse_stream(stream)
         call = _calls.between("run_plan", shards, x, out, self.device, stream, count, dtype)
         self._submit(call._replace(arguments=(plan.handle, *call.arguments)), None, tag)
@@ -266,20 +274,21 @@ class Communicator:
         ending = *codes, unsigned(tag, "tag", 32), call.stream
         if self.device == HOST:
             # NumPy has no streams: its arrays may be read or freed as soon as this returns.
-            interruptibly(lambda: self._enqueue_and_wait(call, ending), self.abort)
+            self._wait(lambda handle: _enqueue(handle, call, ending) or _synchronize(handle, 0))
         elif NCCL in codes and not self._started_nccl and call.stream != PER_THREAD_STREAM:
-            # The first such call waits for the peers.
-            interruptibly(lambda: self._enqueue(call, ending), self.abort)
+            # The first such call starts NCCL, which waits for the peers.
+            self._wait(lambda handle: _enqueue(handle, call, ending))
             self._started_nccl = True
         else:
-            self._enqueue(call, ending)
+            check(_enqueue(self._handle, call, ending))
 
-    def _enqueue(self, call: _calls.Call, ending: Iterable[Any]) -> None:
-        check(getattr(library(), call.function)(self._handle, *call.arguments, *ending))
+    def _wait(self, wait: Callable[[Handle], int]) -> None:
+        """Runs `wait`, which returns a status, on a handle that a concurrent `close` leaves valid.
 
-    def _enqueue_and_wait(self, call: _calls.Call, ending: Iterable[Any]) -> None:
-        self._enqueue(call, ending)
-        self._wait_for(0)
+        The status is raised only once `wait` has returned, since a traceback through it would keep
+        the handle alive after `close`.
+        """
+        interruptibly(lambda: check(wait(self._handle)), self.abort)
 
     def _parse_stream(self, stream: Any) -> int | None:
         if stream is None:
@@ -319,22 +328,26 @@ class Communicator:
         return CallCounts(total.value, direct.value)
 
     def bind(self, group: str = "tp") -> None:
-        """Serves the plugin layers of `group`, in the contexts that this thread then makes."""
+        """Makes the layers of `group` use this rank, in the contexts this thread then creates."""
         check(library().trtar_comm_bind(self._handle, c_string(group, "group")))
 
     def synchronize(self, stream: Any = None) -> None:
         """Waits for `stream`, or else for the whole device, and raises if the group has failed."""
-        handle = self._parse_stream(stream)
+        awaited = self._parse_stream(stream)
         # The wait may run on another thread, whose per-thread stream is not the caller's.
-        awaited = None if handle == PER_THREAD_STREAM else handle
-        interruptibly(lambda: self._wait_for(awaited), self.abort)
-
-    def _wait_for(self, stream: int | None) -> None:
-        if stream is None and self.device != HOST and self._owned:
-            self._device.synchronize_gpu()
-            self.check()
+        if awaited in (None, PER_THREAD_STREAM) and self._has_gpu_to_wait_for:
+            self._wait(self._synchronize_gpu)
         else:
-            check(library().trtar_comm_synchronize(self._handle, stream))
+            self._wait(lambda handle: _synchronize(handle, awaited))
+
+    @property
+    def _has_gpu_to_wait_for(self) -> bool:
+        # CUDA does not work in a forked child.
+        return self.device != HOST and not self._is_inherited
+
+    def _synchronize_gpu(self, handle: Handle) -> int:
+        self._device.synchronize_gpu()
+        return int(library().trtar_comm_status(handle))
 
     def check(self) -> None:
         """Raises if the group has failed. It does not wait, so it covers the calls that ended."""
@@ -342,30 +355,61 @@ class Communicator:
 
     def abort(self) -> None:
         """Fails the group on every rank, from any thread, and so ends its waits."""
-        if handle := self._owned:
+        if not self._is_inherited and (handle := self._abortable()):
             check(library().trtar_comm_abort(handle))
 
     def close(self) -> None:
-        """Waits for the device and leaves the group. Arrays and execution contexts stay valid."""
+        """Waits for the device and leaves the group. Arrays and execution contexts stay valid.
+
+        A call that another thread has begun runs to its end first.
+        """
+        handle, self._owned = self._owned, None
         try:
-            # Destroying waits too, but out of Ctrl-C's reach.
-            if self._owned and self.device != HOST:
+            # Destroying the handle waits for the GPU too, but Ctrl-C could not end that wait.
+            if handle and self._has_gpu_to_wait_for:
                 interruptibly(self._device.synchronize_gpu, self.abort)
         finally:
-            self._owned = None
+            del handle
 
     def __enter__(self) -> Communicator:
         return self
 
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
         # The peers need not sit out their deadline for a rank that has failed.
-        if isinstance(raised, Exception | KeyboardInterrupt):
+        if _is_failure(raised):
             self.abort()
         self.close()
 
     def __repr__(self) -> str:
         state = "" if self._owned else ", closed"
         return f"<Communicator: rank {self.rank} of {self.world_size} on {self.device}{state}>"
+
+
+_COMMUNICATORS: weakref.WeakSet[Communicator] = weakref.WeakSet()
+
+
+@atexit.register
+def _abort_after_uncaught_exception() -> None:
+    """Does what `__exit__` does, for communicators outside a `with` block."""
+    # The interpreter sets `last_value` when it prints a traceback. A prompt carries on after one.
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        for comm in list(_COMMUNICATORS):
+            comm.abort()
+
+
+def _is_failure(raised: BaseException | None) -> bool:
+    """A rank that ends in good order must not abort, as a peer may still be in its last call."""
+    if isinstance(raised, SystemExit):
+        return raised.code not in (None, 0)
+    return raised is not None and not isinstance(raised, GeneratorExit)
+
+
+def _enqueue(handle: Handle, call: _calls.Call, ending: Iterable[Any]) -> int:
+    return int(getattr(library(), call.function)(handle, *call.arguments, *ending))
+
+
+def _synchronize(handle: Handle, stream: int | None) -> int:
+    return int(library().trtar_comm_synchronize(handle, stream))
 
 
 def _options(

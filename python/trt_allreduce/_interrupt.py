@@ -15,9 +15,10 @@ def interruptibly(wait: Callable[[], T], abort: Callable[[], None]) -> T:
     """Gives `wait()`. If a signal handler raises meanwhile, `abort()` ends the wait first.
 
     Python runs handlers only on the main thread, and not while that is in C. So the main thread
-    has another one wait for it.
+    leaves the wait to a worker thread.
     """
     main = threading.main_thread()
+    # The main thread counts as ended once the interpreter exits, and no worker can start then.
     if threading.current_thread() is not main or not main.is_alive():
         return wait()
     with futures.ThreadPoolExecutor(1, "trtar-wait") as waiter:

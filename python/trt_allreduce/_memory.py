@@ -7,21 +7,30 @@ from typing import Any
 import numpy
 
 from ._device import HOST
+from ._errors import InvalidArgumentError
+from ._handle import Handle, ProcessLocal
 from ._library import library
 
 
-class Memory:
-    """Bytes that the peers can address, from `Communicator.allocate`. Freed with this object."""
+class Memory(ProcessLocal):
+    """Bytes that the peers can address, from `Communicator.allocate`. Freed with this object.
+
+    A copy is the same memory, and it cannot be pickled.
+    """
 
     def __init__(self, address: int, nbytes: int, device: str) -> None:
-        self.address, self.nbytes, self.device = address, nbytes, device
-        self._free = library().trtar_free
+        self.nbytes, self.device = nbytes, device
+        self._handle = Handle(library().trtar_free, address)
 
-    def __del__(self) -> None:
-        self._free(self.address)
+    @property
+    def address(self) -> int:
+        if not self._handle.value:
+            raise InvalidArgumentError("the memory is freed")
+        return self._handle.value
 
     def __repr__(self) -> str:
-        return f"<{self.nbytes} registered bytes at {self.address:#x} on {self.device}>"
+        address = self._handle.value or 0
+        return f"<{self.nbytes} registered bytes at {address:#x} on {self.device}>"
 
 
 def array_over(memory: Memory, shape: tuple[int, ...], dtype: Any) -> Any:

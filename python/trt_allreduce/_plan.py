@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
-import weakref
-from ctypes import c_void_p
 from typing import Any
 
 from ._errors import InvalidArgumentError
+from ._handle import Handle
 from ._library import PlanInfo, check, library
 
 _MAX_BYTES = 8 << 20
 
 
 class Plan:
-    """A collective algorithm as data, checked. One serves any number of communicators."""
+    """An execution plan that has passed its checks. One serves any number of communicators."""
 
     world_size: int
-    shards: tuple[int, int]  # of the input and of the output
+    shards: tuple[int, int]  # how many the input and the output hold
     allows_in_place: bool
     granule_bytes: int  # a shard must be a multiple of this
 
     def __init__(self, text: str | bytes) -> None:
-        """From JSON of either schema. An error names the rank, the block and the step."""
+        """From MSCCL++'s JSON. An error names the rank, the block and the step."""
         self._text = text.encode() if isinstance(text, str) else text
         if not isinstance(self._text, bytes):
             raise InvalidArgumentError("pass a plan's JSON, or give its path to Plan.load")
-        self.handle, info = c_void_p(), PlanInfo()
+        self.handle, info = Handle(library().trtar_plan_destroy), PlanInfo()
         check(library().trtar_plan_parse(self.handle, self._text, len(self._text)))
-        weakref.finalize(self, library().trtar_plan_destroy, self.handle.value)
         check(library().trtar_plan_describe(self.handle, info))
         self.world_size, self.shards = info.world_size, (info.input_shards, info.output_shards)
         self.allows_in_place, self.granule_bytes = bool(info.allows_in_place), info.granule_bytes
@@ -45,7 +42,7 @@ class Plan:
             cause = getattr(fault, "strerror", fault)
             raise InvalidArgumentError(f"{os.fspath(path)}: {cause}") from None
 
-    @functools.cached_property
+    @property
     def json(self) -> str:
         """For the field `plan` of a plugin or an ONNX node."""
         return json.dumps(json.loads(self._text), separators=(",", ":"))
@@ -57,4 +54,6 @@ class Plan:
 def require_plan(plan: object) -> Plan:
     if not isinstance(plan, Plan):
         raise InvalidArgumentError(f"`plan` is a {type(plan).__name__}: use Plan.load")
+    if not plan.handle:
+        raise InvalidArgumentError("the execution plan is freed")
     return plan

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +30,9 @@ _BINDINGS = ("tensorrt", "tensorrt_lean", "tensorrt_bindings", "tensorrt_lean_bi
 
 # A plugin's fields, each as the array that TensorRT will point at.
 _Fields = dict[str, Any]
+
+# An execution context stores only the address of its memory, so this keeps the memory alive.
+_MEMORY_OF_CONTEXT: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
 
 
 def load_plugin() -> Any:
@@ -143,8 +147,8 @@ def create_context(
 ) -> Any:
     """An execution context whose layers of `group` use `comm`.
 
-    With `memory` from `comm.allocate`, which the caller keeps alive, the engine's inner tensors are
-    registered, and their all-reduces need no staging.
+    With `memory` from `comm.allocate`, the engine's inner tensors are registered, and their
+    all-reduces need no staging copy. The context keeps that memory alive.
     """
     comm.bind(group)
     if memory is None:
@@ -160,6 +164,7 @@ def create_context(
     else:
         context = _created(engine.create_execution_context_without_device_memory())
     context.device_memory = memory.address
+    _MEMORY_OF_CONTEXT[context] = memory
     return context
 
 
