@@ -1,4 +1,4 @@
-"""What GPU tests need. They are skipped without it, and skips count as in the Rust tests."""
+"""Fixtures for the GPU tests, and the accounting of skipped tests that the Rust tests share."""
 
 import ctypes
 import functools
@@ -11,7 +11,10 @@ from support import need_program
 
 pytest.register_assert_rewrite("llama_check")
 
-os.environ["TRTAR_TUNING"] = "/nonexistent/tuning.json"
+# The user's own settings must not reach the tests.
+os.environ["TRTAR_TUNING"] = ""
+for variable in "TRTAR_TIMEOUT", "TRTAR_WORKSPACE_MIB", "TRTAR_ALLOW_INEXACT":
+    os.environ.pop(variable, None)
 
 
 @functools.cache
@@ -53,6 +56,9 @@ def account_for_skip(report):
     reason = report.longrepr[2].removeprefix("Skipped: ")
     if "gpu" in report.keywords or "GPU" in reason:
         need = "gpu"
+    elif reason == "needs torch":
+        # It is too large for CI, which requires the other tools.
+        need = "torch"
     else:
         need = "checkpoint" if "checkpoint" in report.keywords else "tools"
     if need in os.environ.get("TRTAR_REQUIRE", ""):

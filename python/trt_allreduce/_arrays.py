@@ -13,6 +13,7 @@ from ._arguments import element_type
 from ._device import HOST
 from ._dlpack import view_of_dlpack
 from ._errors import InvalidArgumentError
+from ._tracing import untraceable
 from ._view import View, is_row_major
 
 Reader = Callable[[Any, int | None], View]
@@ -28,6 +29,8 @@ def _reader_for(kind: type) -> Reader:
     # A library whose array we are given has been imported.
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
         return _torch_reader(torch)
+    if (fx := sys.modules.get("torch.fx")) and issubclass(kind, fx.Proxy):
+        raise untraceable("torch.fx.symbolic_trace")
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
         return _cupy_reader(cupy)
     return _read_numpy if issubclass(kind, numpy.ndarray) else _read_by_protocol

@@ -7,6 +7,7 @@ import numpy
 from ._arguments import element_type, parse_eps, require_summable, unsigned
 from ._arrays import view_of
 from ._errors import InvalidArgumentError
+from ._tracing import refuse_if_tracing
 from ._view import View
 
 Shape = tuple[int, ...]
@@ -32,6 +33,7 @@ def between(
     dtype: Any,
 ) -> Call:
     """A call from `x` to `out`, or to `x` again. They hold so many `shards` of one size."""
+    refuse_if_tracing()
     if count is None and dtype is None:
         source = view_of(x, stream)
         stream = source.stream if stream is None else stream
@@ -59,6 +61,7 @@ def between(
 
 def rms_norm(arrays: dict[str, Any], eps: float, device: str, stream: int | None) -> Call:
     """`arrays` are by name, in the order of the C function. Only the bias may be None."""
+    refuse_if_tracing()
     x = view_of(arrays["x"], stream)
     stream = x.stream if stream is None else stream
     require_summable(x.dtype)
