@@ -30,11 +30,15 @@ def on_host(world_size, body, timeout=20):
         return list(pool.map(rank_main, range(world_size)))
 
 
-def host_group(world_size, timeout=20, **settings):
-    """Every rank's communicator, for a test that drives and closes them itself."""
+def host_group(world_size, timeout=20, each=None):
+    """Every rank's communicator, for a test that drives and closes them itself.
+
+    `each` lists every rank's own settings.
+    """
     uid = ta.unique_id()
 
     def join(rank):
+        settings = each[rank] if each else {}
         return ta.Communicator(world_size, uid, rank, "host", timeout, **settings)
 
     with ThreadPoolExecutor(world_size) as pool:

@@ -101,7 +101,7 @@ def test_registered_arrays_are_reduced_directly_and_outlive_the_communicator(dty
 
 
 def test_registered_memory_goes_back_with_its_last_array(alone):
-    # A group holds 1024 allocations.
+    # A group holds at most 1024 allocations at once, so a leak would fail this.
     sizes = [alone.empty(4, np.float32).size for _ in range(1100)]
     assert sizes == [4] * 1100
 
@@ -134,6 +134,8 @@ def test_registered_memory_goes_back_with_its_last_array(alone):
         (dict(x=0, count=1, dtype="fp32"), "the input is null"),
         (dict(x=ones(), strategy="tree"), "unknown strategy 'tree'"),
         (dict(x=ones(), tag=2**32), "`tag` is 4294967296"),
+        (dict(x=ones(), strategy=None), "unknown strategy 'None'"),
+        (dict(x=np.ma.array(ones(), mask=True)), "masked"),
         (dict(x=ones(), stream=8), "no streams"),
     ],
 )

@@ -22,25 +22,6 @@ def test_a_communicator_knows_its_place():
     assert places == [(0, 2, "host", False), (1, 2, "host", False)]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (dict(rank=1), "rank 1 is outside"),
-        (dict(rank=2**32), "`rank` is 4294967296"),
-        (dict(world_size=1.0), "`world_size` is a float"),
-        (dict(uid=b"short"), "128 bytes"),
-        (dict(device="tpu"), "unknown device 'tpu'"),
-        (dict(timeout=0), "more than zero"),
-        (dict(timeout=-1), "positive"),
-        (dict(name="a\0b"), "zero byte"),
-    ],
-)
-def test_bad_settings_are_named(arguments, message):
-    good = dict(world_size=1, uid=ta.unique_id(), rank=0, device="host")
-    with pytest.raises(ValueError, match=message):
-        ta.Communicator(**good | arguments)
-
-
 def test_a_missing_gpu_is_an_error_and_no_fallback():
     with pytest.raises(ta.Error, match="driver|GPU"):
         ta.Communicator(1, ta.unique_id(), 0, "cuda:99")

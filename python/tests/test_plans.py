@@ -32,3 +32,10 @@ def test_a_bad_plan_is_named_with_its_file_and_step(tmp_path):
         ta.Plan.load(tmp_path / "plan.json")
     with pytest.raises(ta.InvalidArgumentError, match="absent: No such file"):
         ta.Plan.load(tmp_path / "absent")
+
+
+def test_a_number_is_not_taken_for_a_file_descriptor(tmp_path):
+    (tmp_path / "plan.json").write_text(swap_plan())
+    with open(tmp_path / "plan.json") as file:
+        with pytest.raises(ta.InvalidArgumentError, match="`path` is a int, not a path"):
+            ta.Plan.load(file.fileno())

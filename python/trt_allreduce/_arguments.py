@@ -1,8 +1,9 @@
-"""Turns plain arguments into what the C API takes. ctypes alone would wrap or cut bad ones."""
+"""Checks plain arguments for the C API. ctypes alone would silently truncate or coerce bad ones."""
 
 import functools
 import numbers
 import operator
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ class DType(NamedTuple):
     name: str
     code: int
     size: int
-    # How many of what the C API counts make an element.
+    # The C API counts a type that it cannot sum in bytes, so an element is then `size` units.
     units: int = 1
 
 
@@ -76,9 +77,13 @@ def require_summable(dtype: DType) -> DType:
     return dtype
 
 
-@functools.cache
 def parse_strategy(strategy: str) -> int:
-    name = str(strategy).lower().replace("-", "").replace("_", "")
+    return _strategy_named(str(strategy))
+
+
+@functools.cache
+def _strategy_named(strategy: str) -> int:
+    name = strategy.lower().replace("-", "").replace("_", "")
     if name not in _STRATEGIES:
         raise InvalidArgumentError(f"unknown strategy {strategy!r}: use {', '.join(_STRATEGIES)}")
     return _STRATEGIES.index(name)
@@ -92,9 +97,29 @@ def parse_stream(stream: Any) -> int:
 
 
 def parse_eps(eps: Any) -> float:
+    # `float` comes first only because that check is quicker.
     if not isinstance(eps, float | numbers.Real) or not 0 <= float(eps) <= _FLOAT32_MAX:
         raise InvalidArgumentError(f"`eps` is {eps!r}: use a finite float32 that is not negative")
     return float(eps)
+
+
+def parse_flag(value: Any, name: str) -> bool:
+    """`bool(value)` would take the string "false" for True."""
+    if not isinstance(value, numbers.Integral | numpy.bool_) or value not in (0, 1):
+        raise InvalidArgumentError(f"`{name}` is {value!r}: use True or False")
+    return bool(value)
+
+
+def parse_path(value: Any, name: str) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise _wrong_type(value, name, "a path")
+    return os.fsdecode(value)
+
+
+def real(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise _wrong_type(value, name, "a number")
+    return float(value)
 
 
 def signed(value: Any, name: str, bits: int) -> int:
@@ -107,7 +132,7 @@ def unsigned(value: Any, name: str, bits: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise InvalidArgumentError(f"`{name}` is a {type(value).__name__}, not an int") from None
+        raise _wrong_type(value, name, "an int") from None
     if number >> bits:
         raise InvalidArgumentError(f"`{name}` is {number}: use 0 to 2^{bits} - 1")
     return number
@@ -117,3 +142,7 @@ def c_string(text: str, name: str) -> bytes:
     if not isinstance(text, str) or "\0" in text:
         raise InvalidArgumentError(f"`{name}` is {text!r}: use a str with no zero byte")
     return text.encode(errors="surrogateescape")
+
+
+def _wrong_type(value: Any, name: str, wanted: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"`{name}` is a {type(value).__name__}, not {wanted}")

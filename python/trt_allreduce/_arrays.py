@@ -26,18 +26,21 @@ def view_of(array: Any, stream: int | None) -> View:
 
 @functools.cache
 def _reader_for(kind: type) -> Reader:
-    # A library whose array we are given has been imported.
+    # An array's library is already imported, so none needs importing here.
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
         return _torch_reader(torch)
     if (fx := sys.modules.get("torch.fx")) and issubclass(kind, fx.Proxy):
         raise untraceable("torch.fx.symbolic_trace")
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
         return _cupy_reader(cupy)
+    if (masked := sys.modules.get("numpy.ma")) and issubclass(kind, masked.MaskedArray):
+        raise InvalidArgumentError("cannot reduce a masked array")
     return _read_numpy if issubclass(kind, numpy.ndarray) else _read_by_protocol
 
 
 def _torch_reader(torch: Any) -> Reader:
-    # The public way builds a Stream object on every call. PyTorch's own compiler avoids it too.
+    # `torch.cuda.current_stream` builds a Stream object on every call, which is slow. PyTorch's own
+    # compiler uses this private function instead.
     current_stream = getattr(
         torch._C,
         "_cuda_getCurrentRawStream",
@@ -84,7 +87,7 @@ def _read_numpy(array: Any, _: int | None) -> View:
 
 def _read_by_protocol(array: Any, stream: int | None) -> View:
     interface = getattr(array, "__cuda_array_interface__", None)
-    # That interface has no name for bfloat16, which shows as raw bytes.
+    # The CUDA array interface has no name for bfloat16 and shows it as raw bytes ("V2").
     if hasattr(array, "__dlpack__") and (interface is None or "V" in interface["typestr"]):
         return view_of_dlpack(array, stream)
     if interface is not None:

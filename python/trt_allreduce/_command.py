@@ -9,7 +9,7 @@ from ._library import library
 
 
 def main() -> int:
-    # The command deals with Ctrl-C itself.
+    # Python's handler would not run until the command returned. The command installs its own.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     arguments = [os.fsencode(word) for word in (os.path.abspath(sys.argv[0]), *sys.argv[1:])]
     argv = (c_char_p * (len(arguments) + 1))(*arguments)

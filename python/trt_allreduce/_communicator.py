@@ -32,6 +32,7 @@ from ._handle import Handle, ProcessLocal
 from ._interrupt import interruptibly
 from ._library import UNIQUE_ID_BYTES, Options, check, library
 from ._memory import Memory, array_over
+from ._options import parse_options
 from ._plan import Plan, require_plan
 
 Array = TypeVar("Array")
@@ -74,32 +75,33 @@ class Communicator(ProcessLocal):
         uid: bytes,
         rank: int,
         device: str | int = "cuda",
-        timeout: float = 60.0,
+        timeout: float | None = None,
         *,
         name: str = "tp",
         workspace_bytes: int | None = None,
-        allow_inexact: bool = False,
+        allow_inexact: bool | None = None,
         tuning_table: str | os.PathLike[str] | None = None,
     ) -> None:
+        """A setting that is None comes from its `TRTAR_` variable, or else is the default."""
         if not isinstance(uid, bytes) or len(uid) != UNIQUE_ID_BYTES:
             raise InvalidArgumentError(f"the id must be the {UNIQUE_ID_BYTES} bytes of unique_id()")
         member = unsigned(world_size, "world_size", 31), uid, unsigned(rank, "rank", 31)
-        options = _options(timeout, name, workspace_bytes, allow_inexact, tuning_table)
+        options = parse_options(timeout, name, workspace_bytes, allow_inexact, tuning_table)
         self._join(library().trtar_comm_create, Device(device), member, options)
 
     @classmethod
     def from_env(
         cls,
         device: str | int = "cuda",
-        timeout: float = 60.0,
+        timeout: float | None = None,
         *,
         name: str = "tp",
         workspace_bytes: int | None = None,
-        allow_inexact: bool = False,
+        allow_inexact: bool | None = None,
         tuning_table: str | os.PathLike[str] | None = None,
     ) -> Communicator:
         """Joins the ranks that mpirun, srun or torchrun started."""
-        options = _options(timeout, name, workspace_bytes, allow_inexact, tuning_table)
+        options = parse_options(timeout, name, workspace_bytes, allow_inexact, tuning_table)
         self = cls.__new__(cls)
         self._join(library().trtar_comm_create_from_env, Device(device), (), options)
         return self
@@ -165,7 +167,7 @@ class Communicator(ProcessLocal):
         """
         stream = self._parse_stream(stream)
         call = _calls.between("all_reduce", (1, 1), x, out, self.device, stream, count, dtype)
-        self._submit(call, strategy, tag)
+        self._submit(call, parse_strategy(strategy), tag)
         return x if out is None else out
 
     def all_reduce_rms_norm(
@@ -192,9 +194,8 @@ class Communicator(ProcessLocal):
         arrays = dict(
             x=x, residual=residual, weight=weight, bias=bias, out=out, residual_out=residual_out
         )
-        self._submit(
-            _calls.rms_norm(arrays, eps, self.device, self._parse_stream(stream)), strategy, tag
-        )
+        call = _calls.rms_norm(arrays, eps, self.device, self._parse_stream(stream))
+        self._submit(call, parse_strategy(strategy), tag)
         return out, residual_out
 
     def all_gather(
@@ -211,7 +212,7 @@ class Communicator(ProcessLocal):
         """Joins every rank's `x` in `out`, in rank order. They may be of any type."""
         shards, stream = (1, self.world_size), self._parse_stream(stream)
         call = _calls.between("all_gather", shards, x, out, self.device, stream, count, dtype)
-        self._submit(call, strategy, tag)
+        self._submit(call, parse_strategy(strategy), tag)
         return out
 
     def reduce_scatter(
@@ -228,7 +229,7 @@ class Communicator(ProcessLocal):
         """Sums this rank's part of every rank's `x` into `out`."""
         shards, stream = (self.world_size, 1), self._parse_stream(stream)
         call = _calls.between("reduce_scatter", shards, x, out, self.device, stream, count, dtype)
-        self._submit(call, strategy, tag)
+        self._submit(call, parse_strategy(strategy), tag)
         return out
 
     def all_to_all(
@@ -245,7 +246,7 @@ class Communicator(ProcessLocal):
         """Sends part `r` of `x` to rank `r`, and stores what that sends as part `r` of `out`."""
         shards, stream = (self.world_size,) * 2, self._parse_stream(stream)
         call = _calls.between("all_to_all", shards, x, out, self.device, stream, count, dtype)
-        self._submit(call, strategy, tag)
+        self._submit(call, parse_strategy(strategy), tag)
         return x if out is None else out
 
     def prepare_plan(self, plan: Plan) -> None:
@@ -269,13 +270,14 @@ class Communicator(ProcessLocal):
         self._submit(call._replace(arguments=(plan.handle, *call.arguments)), None, tag)
         return x if out is None else out
 
-    def _submit(self, call: _calls.Call, strategy: str | None, tag: int) -> None:
-        codes = () if strategy is None else (parse_strategy(strategy),)
+    def _submit(self, call: _calls.Call, strategy: int | None, tag: int) -> None:
+        """Only an execution plan has no strategy."""
+        codes = () if strategy is None else (strategy,)
         ending = *codes, unsigned(tag, "tag", 32), call.stream
         if self.device == HOST:
             # NumPy has no streams: its arrays may be read or freed as soon as this returns.
             self._wait(lambda handle: _enqueue(handle, call, ending) or _synchronize(handle, 0))
-        elif NCCL in codes and not self._started_nccl and call.stream != PER_THREAD_STREAM:
+        elif strategy == NCCL and not self._started_nccl and call.stream != PER_THREAD_STREAM:
             # The first such call starts NCCL, which waits for the peers.
             self._wait(lambda handle: _enqueue(handle, call, ending))
             self._started_nccl = True
@@ -410,27 +412,6 @@ def _enqueue(handle: Handle, call: _calls.Call, ending: Iterable[Any]) -> int:
 
 def _synchronize(handle: Handle, stream: int | None) -> int:
     return int(library().trtar_comm_synchronize(handle, stream))
-
-
-def _options(
-    timeout: float,
-    name: str,
-    workspace_bytes: int | None,
-    allow_inexact: bool,
-    tuning_table: str | os.PathLike[str] | None,
-) -> Options:
-    # The C API would take a zero for the default.
-    if timeout == 0 or workspace_bytes == 0:
-        raise InvalidArgumentError("`timeout` and `workspace_bytes` must be more than zero")
-    table = None if tuning_table is None else c_string(os.fspath(tuning_table), "tuning_table")
-    return Options(
-        struct_size=ctypes.sizeof(Options),
-        name=c_string(name, "name"),
-        timeout_seconds=timeout,
-        workspace_bytes=unsigned(workspace_bytes or 0, "workspace_bytes", 63),
-        tuning_table=table,
-        allow_inexact=bool(allow_inexact),
-    )
 
 
 def _numpy_dtype(name: str) -> Any:

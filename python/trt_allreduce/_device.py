@@ -12,7 +12,7 @@ HOST = "host"
 
 
 class Device:
-    """Fixed on the caller's thread, since the waits run on others."""
+    """Resolved on the caller's thread: a CUDA context is per thread, and waits run on a worker."""
 
     def __init__(self, given: object) -> None:
         self._context: c_void_p | None = None
@@ -29,7 +29,7 @@ class Device:
             raise InvalidArgumentError(f'unknown device {given!r}: use "cuda", "cuda:N" or "host"')
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
-        """Makes `code` mean on this thread what it meant on the caller's."""
+        """Makes the caller's CUDA context current on this thread, if `code` refers to it."""
         return _driver.entered(self._context) if self._context else contextlib.nullcontext()
 
     def synchronize_gpu(self) -> None:

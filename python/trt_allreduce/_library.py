@@ -22,6 +22,7 @@ class Options(ctypes.Structure):
         ("tuning_table", c_char_p),
         ("allow_inexact", c_int),
         ("abort_setup", POINTER(c_int)),
+        ("exact_only", c_int),
     )
 
 

@@ -6,6 +6,7 @@ import json
 import os
 from typing import Any
 
+from ._arguments import parse_path
 from ._errors import InvalidArgumentError
 from ._handle import Handle
 from ._library import PlanInfo, check, library
@@ -35,12 +36,14 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         """From a file. An error names that too."""
+        # `open` would take an int for a file descriptor, and close it.
+        name = parse_path(path, "path")
         try:
-            with open(path, "rb") as file:
+            with open(name, "rb") as file:
                 return cls(file.read(_MAX_BYTES + 1))
         except (InvalidArgumentError, OSError) as fault:
             cause = getattr(fault, "strerror", fault)
-            raise InvalidArgumentError(f"{os.fspath(path)}: {cause}") from None
+            raise InvalidArgumentError(f"{name}: {cause}") from None
 
     @property
     def json(self) -> str:

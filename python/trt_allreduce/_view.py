@@ -12,11 +12,11 @@ class View:
     address: int
     count: int
     dtype: DType
-    device: str | None  # None where it cannot be told
-    stream: int = 0  # on which the array's library is working
+    device: str | None  # None for a bare address, whose device is unknown
+    stream: int = 0  # the current stream of the array's library
     contiguous: bool = True
     writable: bool = True
-    owner: object = None
+    owner: object = None  # keeps a DLPack export alive
 
     def require(self, name: str, device: str, *, written: bool) -> None:
         if self.device != device and self.device is not None:
@@ -30,7 +30,7 @@ class View:
 
 
 def is_row_major(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> bool:
-    """`unit` is one element, in the strides' measure."""
+    """`unit` is an element's stride: its size for strides in bytes, and else 1."""
     if strides is None or 0 in shape:
         return True
     for extent, stride in zip(reversed(shape), reversed(strides), strict=True):

@@ -236,7 +236,7 @@ def _text(value: str, name: str) -> Any:
 
 
 def _integer(value: int) -> Any:
-    # TensorRT 8.6 has no 64-bit fields.
+    # TensorRT 8.6 has no 64-bit fields, so one is used only where the value needs it.
     return numpy.array([value], numpy.int32 if value < 2**31 else numpy.int64)
 
 

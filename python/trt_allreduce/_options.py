@@ -1,0 +1,31 @@
+"""A communicator's settings, as the C API takes them."""
+
+import ctypes
+import os
+
+from ._arguments import c_string, parse_flag, parse_path, real, unsigned
+from ._errors import InvalidArgumentError
+from ._library import Options
+
+
+def parse_options(
+    timeout: float | None,
+    name: str,
+    workspace_bytes: int | None,
+    allow_inexact: bool | None,
+    tuning_table: str | os.PathLike[str] | None,
+) -> Options:
+    """None leaves a field zero, and the library then reads its variable or takes its default."""
+    options = Options(struct_size=ctypes.sizeof(Options), name=c_string(name, "name"))
+    if timeout is not None:
+        options.timeout_seconds = real(timeout, "timeout")
+    if workspace_bytes is not None:
+        options.workspace_bytes = unsigned(workspace_bytes, "workspace_bytes", 63)
+    if timeout == 0 or workspace_bytes == 0:
+        raise InvalidArgumentError("`timeout` and `workspace_bytes` must be more than zero")
+    if allow_inexact is not None:
+        options.allow_inexact = parse_flag(allow_inexact, "allow_inexact")
+        options.exact_only = not options.allow_inexact
+    if tuning_table is not None:
+        options.tuning_table = c_string(parse_path(tuning_table, "tuning_table"), "tuning_table")
+    return options
