@@ -25,9 +25,18 @@ type Result<T> = std::result::Result<T, String>;
 
 fn main() {
     println!("cargo::rerun-if-changed=cpp");
-    if let Err(message) = build() {
+    let built = if setting("DOCS_RS").is_some() { stand_in_for_docs() } else { build() };
+    if let Err(message) = built {
         println!("cargo::error={message}");
     }
+}
+
+/// Documentation links nothing, so it needs no toolkit: only what the sources include must exist.
+fn stand_in_for_docs() -> Result<()> {
+    println!("cargo::rustc-env=TRTAR_KERNELS_DIGEST=");
+    println!("cargo::rustc-env=TRTAR_CUDA_MAJOR=");
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    std::fs::write(out.join("kernels.fatbin"), []).map_err(|e| e.to_string())
 }
 
 fn build() -> Result<()> {

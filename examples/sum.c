@@ -15,9 +15,8 @@ static void check(trtar_status status) {
 }
 
 int main(void) {
-  trtar_options options = {.struct_size = sizeof options, .timeout_seconds = 30};
   trtar_comm* comm;
-  check(trtar_comm_create_from_env(&comm, TRTAR_DEVICE_HOST, &options));
+  check(trtar_comm_create_from_env(&comm, TRTAR_DEVICE_HOST, /*options=*/NULL));
   int rank = trtar_comm_rank(comm), ranks = trtar_comm_world_size(comm);
 
   static float x[COUNT];

@@ -1,7 +1,10 @@
 /* The C API of libtrt_allreduce.so.
  *
  * Every function that can fail returns a status, and leaves a message for trtar_last_error().
- * All are thread-safe, and leave the thread's current CUDA context as they found it. */
+ * All are thread-safe, and leave the thread's current CUDA context as they found it.
+ *
+ * In the child of a fork, calls on the parent's communicators fail, and aborting, destroying or
+ * freeing what is the parent's does nothing. */
 #ifndef TRT_ALLREDUCE_H
 #define TRT_ALLREDUCE_H
 
@@ -50,17 +53,26 @@ typedef struct trtar_unique_id {
   uint8_t bytes[128];
 } trtar_unique_id;
 
-/* Zero means the default in every field but the first. A null pointer means all defaults. */
+/* In every field but the first, zero means the environment variable that the comment names, and
+ * without that the default. A null pointer means zero in all. */
 typedef struct trtar_options {
-  size_t struct_size;     /* sizeof(trtar_options), so that later versions can add fields */
-  const char* name;       /* in errors, and to tell apart groups of one launcher: "tp" */
-  double timeout_seconds; /* of any one wait for a peer: 60 */
-  size_t workspace_bytes; /* the same on all ranks: 64 MiB */
-  const char*
-      tuning_table;  /* "" for none: TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json */
-  int allow_inexact; /* allows the ring and NCCL unasked; the same on all ranks: no */
-  const int*
-      abort_setup; /* another thread ends set-up by storing non-zero here, atomically: none */
+  /* sizeof(trtar_options), so that later versions can add fields. */
+  size_t struct_size;
+  /* Names the group in errors, and tells apart groups of one launcher. "tp" by default. */
+  const char* name;
+  /* Of any one wait for a peer. TRTAR_TIMEOUT, else 60. */
+  double timeout_seconds;
+  /* The same on all ranks. TRTAR_WORKSPACE_MIB, else 64 MiB. */
+  size_t workspace_bytes;
+  /* "" for none. TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json. */
+  const char* tuning_table;
+  /* Allows the ring and NCCL unasked, and is the same on all ranks. TRTAR_ALLOW_INEXACT, else no.
+   */
+  int allow_inexact;
+  /* Another thread ends set-up by storing non-zero here, atomically. */
+  const int* abort_setup;
+  /* Non-zero ignores TRTAR_ALLOW_INEXACT. */
+  int exact_only;
 } trtar_options;
 
 typedef struct trtar_comm trtar_comm;
@@ -111,9 +123,9 @@ trtar_status trtar_all_reduce(trtar_comm* comm, const void* input, void* output,
                               void* stream);
 
 /* The sum, `bias` (or null) and `residual` go to `new_residual`, and its RMSNorm times `weight` to
- * `normed`. The weight and the bias hold one row of `hidden` elements, at most 32768. They, the
- * residual and `eps` are the same on all ranks. `normed` may equal `input`, and `new_residual` may
- * equal `residual`. */
+ * `normed`. The weight and the bias hold one row of `hidden` elements, at most 32768. They and the
+ * residual must be the same on all ranks, which is not checked. `eps` is compared. `normed` may
+ * equal `input`, and `new_residual` may equal `residual`. */
 trtar_status trtar_all_reduce_rms_norm(trtar_comm* comm, const void* input, const void* residual,
                                        const void* weight, const void* bias, void* normed,
                                        void* new_residual, size_t rows, size_t hidden, float eps,
@@ -136,6 +148,19 @@ trtar_status trtar_reduce_scatter(trtar_comm* comm, const void* input, void* out
 trtar_status trtar_all_to_all(trtar_comm* comm, const void* input, void* output, size_t count,
                               trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
                               void* stream);
+
+typedef enum trtar_pattern {
+  TRTAR_ALL_GATHER = 0,
+  TRTAR_REDUCE_SCATTER = 1,
+  TRTAR_ALL_TO_ALL = 2
+} trtar_pattern;
+
+/* Any of the three along an inner axis. A tensor of one shard has the shape [rows, count], and one
+ * with a shard for each rank [rows, ranks, count]. With several rows, only an all-to-all runs in
+ * place. */
+trtar_status trtar_exchange(trtar_comm* comm, trtar_pattern pattern, const void* input,
+                            void* output, size_t rows, size_t count, trtar_dtype dtype,
+                            trtar_strategy strategy, uint32_t tag, void* stream);
 
 /* An MSCCL++ execution plan that has passed its checks. One serves any number of communicators. */
 typedef struct trtar_plan trtar_plan;

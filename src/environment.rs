@@ -1,12 +1,35 @@
-//! Settings that come from environment variables.
+//! Settings that come from environment variables. A blank variable counts as unset.
 
-use crate::error::{Result, error};
+use std::env::VarError;
 
-/// A number. An empty variable counts as unset.
-pub(crate) fn variable<T: std::str::FromStr>(name: &str) -> Result<Option<T>> {
-    let text = std::env::var(name).ok().filter(|text| !text.is_empty());
+use crate::error::{Result, bail, error};
+
+/// Without the white space round it, which a `.env` file from Windows leaves there.
+pub(crate) fn text(name: &str) -> Result<Option<String>> {
+    match std::env::var(name) {
+        Ok(text) => Ok(Some(text.trim().to_owned()).filter(|text| !text.is_empty())),
+        Err(VarError::NotPresent) => Ok(None),
+        Err(VarError::NotUnicode(text)) => bail!(InvalidArgument, "{name}={text:?} is not UTF-8"),
+    }
+}
+
+pub(crate) fn number<T: std::str::FromStr>(name: &str) -> Result<Option<T>> {
     let parse = |text: String| {
-        text.trim().parse().map_err(|_| error!(InvalidArgument, "{name}={text:?} is not a number"))
+        text.parse().map_err(|_| error!(InvalidArgument, "{name}={text:?} is not a number"))
     };
-    text.map(parse).transpose()
+    text(name)?.map(parse).transpose()
+}
+
+pub(crate) fn flag(name: &str) -> Result<Option<bool>> {
+    let parse = |text: String| match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        digits => digits.parse().map(|number: u8| number != 0).map_err(|_| {
+            error!(
+                InvalidArgument,
+                "{name}={text:?}: use 1, true, yes or on, or 0, false, no or off"
+            )
+        }),
+    };
+    text(name)?.map(parse).transpose()
 }

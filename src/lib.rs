@@ -29,6 +29,8 @@ mod error;
 
 mod dtype;
 mod environment;
+mod fork;
+mod log;
 mod pattern;
 mod strategy;
 

@@ -22,7 +22,8 @@ on_both_devices!(
     abort_ends_a_wait_on_every_rank,
     abort_on_an_idle_rank_reaches_its_peers_and_stops_its_replays,
     abort_ends_a_wait_for_registered_memory,
-    an_allocation_that_timed_out_is_never_resumed,
+    a_peers_abort_ends_a_wait_for_registered_memory,
+    an_allocation_that_timed_out_fails_the_group,
     a_call_that_overlaps_another_is_refused,
     bad_calls_are_refused_and_harm_nothing,
 );
@@ -71,7 +72,10 @@ fn any_two_operations_or_shapes_are_a_mismatch(kind: DeviceKind) {
         pairs.extend(operations[..index].iter().map(|&odd| (usual, odd, "operation")));
     }
     let ring = AllReduceRmsNorm::new(2, 32, DType::Float32).strategy(Strategy::Ring);
+    let next_eps = AllReduceRmsNorm::DEFAULT_EPS.next_up();
+    let other_eps = AllReduceRmsNorm::new(2, 32, DType::Float32).eps(next_eps);
     pairs.extend([
+        (norm(2, 32, false), Call::Norm { call: other_eps, biased: false }, "eps"),
         (norm(2, 32, false), norm(1, 64, false), "shape"),
         (norm(2, 32, false), norm(300, 4096, false), "shape"),
         (norm(2, 32, false), norm(0, 32, false), "shape"),
@@ -227,12 +231,32 @@ fn abort_ends_a_wait_for_registered_memory(kind: DeviceKind) {
     });
 }
 
+/// The deadline is far off, and would give another error.
+fn a_peers_abort_ends_a_wait_for_registered_memory(kind: DeviceKind) {
+    let ranks = group_with(kind, 3, &within(30.0));
+    let errors = in_parallel(&ranks, |Rank { comm, stream }| {
+        if comm.rank() == 1 {
+            std::thread::sleep(Duration::from_millis(100));
+            comm.abort();
+        }
+        [comm.allocate::<f32>(8, stream).err().unwrap(), comm.status().unwrap_err()]
+    });
+    for error in errors.concat() {
+        assert_error(error, ErrorKind::Aborted, "rank 1 aborted");
+    }
+}
+
 /// Or the late rank's first allocation would be paired with the other's second.
-fn an_allocation_that_timed_out_is_never_resumed(kind: DeviceKind) {
+fn an_allocation_that_timed_out_fails_the_group(kind: DeviceKind) {
     let ranks = group_with(kind, 2, &within(1.0));
+    let mut tensors = ones(&ranks, 8);
     let allocate = |Rank { comm, stream }: &Rank| comm.allocate::<f32>(8, stream).err().unwrap();
     assert_error(allocate(&ranks[0]), ErrorKind::Timeout, "rank 1 did not answer");
     for error in in_parallel(&ranks, allocate) {
+        assert!(error.to_string().contains("rank 1 did not answer"), "{error}");
+    }
+    for (Rank { comm, stream }, tensor) in ranks.iter().zip(&mut tensors) {
+        let error = comm.all_reduce_in_place(tensor, Strategy::Auto, stream).unwrap_err();
         assert!(error.to_string().contains("rank 1 did not answer"), "{error}");
     }
 }

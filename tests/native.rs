@@ -13,6 +13,11 @@ fn the_c_api_works() {
 }
 
 #[test]
+fn a_forked_child_neither_hangs_nor_harms_its_parent() {
+    run(&mut command(compile_against_library("fork.c", "fork", &[]), "")).exits(0);
+}
+
+#[test]
 fn the_library_needs_only_the_c_and_cpp_runtimes() {
     let needed = run(Command::new("readelf").arg("-d").arg(library())).exits(0).stdout;
     let needed: Vec<_> = needed.lines().filter(|line| line.contains("(NEEDED)")).collect();

@@ -106,6 +106,15 @@ fn gpus_out_of_reach_use_nccl_only_if_allowed_and_say_so_once() {
 }
 
 #[test]
+fn nccl_that_never_starts_is_aborted_at_the_deadline() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut soak = soak_on_fakes("isolated", &folder);
+    soak.envs([("TRTAR_ALLOW_INEXACT", "1"), ("FAKE_NCCL_STALLS", "1"), ("TRTAR_TIMEOUT", "2")]);
+    let ended = run(&mut soak).exits(1).says("NCCL did not start within 2s");
+    assert!(!ended.stderr.contains("fake_nccl.c"), "{ended:?}");
+}
+
+#[test]
 fn a_job_across_hosts_needs_the_option_and_a_gpu() {
     for (allowed, cause) in
         [("0", "set the option allow_inexact"), ("1", "NCCL runs only on a GPU")]

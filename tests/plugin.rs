@@ -15,6 +15,8 @@ use trt_allreduce::DeviceKind;
 on_both_devices!(
     a_plugin_finds_the_communicator_bound_on_its_thread,
     a_plugin_makes_its_own_communicator_under_a_launcher,
+    a_layer_with_a_rank_runs_on_no_other,
+    a_layer_that_cannot_sum_warns_once,
     a_plugin_survives_saving_and_refuses_damage,
     copies_outlive_their_original_and_none_is_left,
     two_contexts_give_the_sum_or_an_error,
@@ -35,6 +37,7 @@ fn a_plugin_finds_the_communicator_bound_on_its_thread(kind: DeviceKind) {
     run(&mut life_cycle(kind, "bound"))
         .exits(0)
         .says("no communicator for group \"tp\"")
+        .says("embedded in the engine (setPluginsToSerialize)")
         .says("none is bound on this thread")
         .says("built with world_size=8, but group \"tp\" has 1");
 }
@@ -45,6 +48,25 @@ fn a_plugin_makes_its_own_communicator_under_a_launcher(kind: DeviceKind) {
             run(mpirun(3, &life_cycle(kind, "launched")).env("TRTAR_DEVICE", kind.to_string()))
                 .exits(0);
         assert_eq!(ended.stdout.matches("sum 3").count(), 3, "{ended:?}");
+    }
+}
+
+fn a_layer_with_a_rank_runs_on_no_other(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "ranked"))
+        .exits(0)
+        .says("holds the weights of rank 0, but runs on rank 1");
+}
+
+fn a_layer_that_cannot_sum_warns_once(kind: DeviceKind) {
+    for (case, remedy, warnings) in [
+        ("never-serialised", "buildSerializedNetwork", 1),
+        ("alone by-accident", "set the layers' field world_size", 1),
+        ("alone meant", "world_size", 0),
+    ] {
+        let mut program = life_cycle(kind, case);
+        program.envs([("RANK", "0"), ("WORLD_SIZE", "1"), ("MASTER_PORT", &free_port())]);
+        let ended = run(program.env("TRTAR_DEVICE", kind.to_string())).exits(0);
+        assert_eq!(ended.stderr.matches(remedy).count(), warnings, "{case}: {ended:?}");
     }
 }
 
@@ -78,6 +100,7 @@ fn the_other_plugins_are_built_saved_and_run(kind: DeviceKind) {
         .says("but got float32, float32, float16")
         .says("3 or 4 inputs and 2 outputs")
         .says("eps is -1")
+        .says("has not been told whether it has a bias")
         .says("set the field \"world_size\"")
         .says("axis 1 of float32 [-1, 3] does not divide among 2 ranks")
         .says("float32 [2, 2] has no axis 2")

@@ -83,7 +83,30 @@ fn survivors_name_a_rank_that_is_killed_or_stopped(kind: DeviceKind) {
     lose_ranks(if kind == DeviceKind::Cuda { 10 } else { 8 });
 }
 
+/// Rank 0 waits for rank 1, in set-up and then in a call, and both are stopped for two deadlines.
+/// A GPU would go on running the call, so this is for the host device.
+fn suspend_a_job(_: DeviceKind) {
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let (puppets, id) = (Puppet::start(2), UniqueId::new().unwrap());
+    let join = |rank| Order::Join(Place::new(id, rank, 2, DEADLINE.as_secs_f64()));
+    for [first, second] in [[join(0), join(1)], [Order::Reduce(1), Order::Reduce(1)]] {
+        puppets[0].order(first);
+        sleep(DEADLINE / 5);
+        puppets.iter().for_each(|puppet| puppet.signal(Signal::STOP));
+        sleep(2 * DEADLINE);
+        puppets.iter().for_each(|puppet| puppet.signal(Signal::CONT));
+        sleep(DEADLINE / 4);
+        puppets[1].order(second);
+        puppets.iter().for_each(Puppet::done);
+    }
+}
+
 mod on_host {
+    #[test]
+    fn a_job_that_is_suspended_and_resumed_blames_nobody() {
+        super::common::run_on(super::DeviceKind::Host, super::suspend_a_job);
+    }
+
     #[test]
     #[ignore = "takes minutes: make test-long runs it"]
     fn survivors_name_each_of_a_hundred_lost_ranks() {

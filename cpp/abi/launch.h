@@ -27,8 +27,9 @@ enum {
   TRTAR_CALL_WEIGHT = 1 << 16,
   // Set in the `started` counter once the group has failed.
   TRTAR_FAILED_BIT = 63,
-  // The rest of a header's word holds the call's stamp.
-  TRTAR_HEADER_PAYLOAD_BITS = 48,
+  // The rest of a header's word holds the low bits of the call's epoch. Every call rewrites its
+  // headers, so a stale one is two calls old, and four bits tell it from a fresh one.
+  TRTAR_HEADER_PAYLOAD_BITS = 60,
 };
 
 enum {
@@ -71,6 +72,7 @@ typedef struct trtar_control {
   uint64_t finished __attribute__((aligned(128)));
   uint32_t failed __attribute__((aligned(128)));
   uint64_t hearing_began_ns;
+  uint64_t running_clock;
   uint64_t direct_calls;
 
   // Written by peers. The sender's rank is the last index, but the first of `waits_for`.

@@ -116,8 +116,9 @@ int32_t trtar_trt_header_major(void);
 int32_t trtar_trt_register(trtar_creator* creator, const trtar_plugin_class* of, bool load);
 void trtar_trt_deregister(trtar_creator* creator);
 void trtar_trt_set_logger_finder(void* finder);
-// False if TensorRT has no logger yet.
-bool trtar_trt_log(int32_t severity, const char* message);
+// False if TensorRT has no logger yet. `in_plugin_method` says that TensorRT has called a plugin on
+// this thread: only then may its logger finder be asked.
+bool trtar_trt_log(int32_t severity, const char* message, bool in_plugin_method);
 
 // ---- Chains of plugin layers, for `trt-allreduce chain`.
 

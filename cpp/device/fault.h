@@ -82,11 +82,26 @@ TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
   return silent ? silent : 1 << peer;
 }
 
+// A clock that stands still while this rank does not run, so that a job which is suspended and
+// resumed blames nobody. Waiting threads read it many times a millisecond, so a long gap between
+// two readings is time in which none ran. Its word holds the running time above the low bits of the
+// real time at the last reading, both in ticks of 2^20 ns.
+TRTAR_FN uint64_t running_ns(trtar_control& control) {
+  constexpr uint32_t kBits = 20, kMask = (1 << kBits) - 1, kLongestGap = 256;
+  const uint64_t word = load_system(&control.running_clock);
+  const uint32_t tick = uint32_t(now_ns() >> kBits) & kMask, gap = (tick - uint32_t(word)) & kMask;
+  const uint64_t running = (word | kMask) + 1 + (gap <= kLongestGap ? gap << kBits : 0);
+  // A gap of -1 means that another thread has read the next tick, and stored it first.
+  if (gap != 0 && gap != kMask)
+    replace_local(&control.running_clock, word, running - (1 << kBits) + tick);
+  return running;
+}
+
 // Returns when the wait began, given 0 the first time, or 0 if it is time to give up. Inlined,
 // since the registers that a call reserves would make the polling loops spill.
 TRTAR_FN uint64_t mind_deadline(const trtar_call_args& args, uint32_t peer, uint64_t since) {
   if (!check_in(args, peer)) return 0;
-  uint64_t now = now_ns();
+  uint64_t now = running_ns(*args.group.own);
   if (since == 0 || now < since) return now;
   if (now - since < args.group.timeout_ns) return since;
 

@@ -82,16 +82,14 @@ std::vector<Runtime> runtimes(bool load) {
   return found;
 }
 
-// Looking for libraries goes to the file system, so a log line does it only until one is found.
+// Looking for libraries goes to the file system, so a log line does it only until one is found. It
+// takes no lock, which a forked child could inherit in the locked state.
 std::vector<Runtime> logging_runtimes() {
-  static std::mutex guard;
-  static auto& known = *new std::vector<Runtime>;
-  std::unique_lock lock(guard);
-  if (!known.empty()) return known;
-  lock.unlock();
+  static std::atomic<const std::vector<Runtime>*> known;
+  if (known) return *known;
   std::vector<Runtime> found = runtimes(false);
-  lock.lock();
-  return known = found;
+  if (!found.empty()) known = new std::vector(found);
+  return found;
 }
 
 std::atomic<void*> logger_finder;
@@ -136,9 +134,9 @@ void trtar_trt_deregister(trtar_creator* creator) try {
 
 void trtar_trt_set_logger_finder(void* finder) { logger_finder = finder; }
 
-bool trtar_trt_log(int32_t severity, const char* message) try {
+bool trtar_trt_log(int32_t severity, const char* message, bool in_plugin_method) try {
   for (const Runtime& runtime : logging_runtimes()) {
-    void* finder = logger_finder;
+    void* finder = in_plugin_method ? logger_finder.load() : nullptr;
     void* logger = finder ? call_slot<void*>(finder, runtime.slots->find_logger) : nullptr;
     if (!logger && runtime.get_logger) logger = runtime.get_logger();
     if (!logger) continue;

@@ -38,7 +38,7 @@ pub const TRTAR_MAIL_BANKS: _bindgen_ty_1 = 4;
 pub const TRTAR_STAGE_BANKS: _bindgen_ty_1 = 2;
 pub const TRTAR_CALL_WEIGHT: _bindgen_ty_1 = 65536;
 pub const TRTAR_FAILED_BIT: _bindgen_ty_1 = 63;
-pub const TRTAR_HEADER_PAYLOAD_BITS: _bindgen_ty_1 = 48;
+pub const TRTAR_HEADER_PAYLOAD_BITS: _bindgen_ty_1 = 60;
 pub type _bindgen_ty_1 = ::std::os::raw::c_uint;
 pub const TRTAR_FAULT_NONE: _bindgen_ty_2 = 0;
 pub const TRTAR_FAULT_TIMEOUT: _bindgen_ty_2 = 1;
@@ -112,8 +112,9 @@ pub struct trtar_control {
     pub __bindgen_padding_2: [u32; 30usize],
     pub failed: u32,
     pub hearing_began_ns: u64,
+    pub running_clock: u64,
     pub direct_calls: u64,
-    pub __bindgen_padding_3: [u64; 13usize],
+    pub __bindgen_padding_3: [u64; 12usize],
     pub headers: [[trtar_header; 8usize]; 2usize],
     pub verdicts: [u32; 8usize],
     pub waits_for: [[u32; 8usize]; 8usize],
@@ -138,8 +139,10 @@ const _: () = {
         [::std::mem::offset_of!(trtar_control, failed) - 384usize];
     ["Offset of field: trtar_control::hearing_began_ns"]
         [::std::mem::offset_of!(trtar_control, hearing_began_ns) - 392usize];
+    ["Offset of field: trtar_control::running_clock"]
+        [::std::mem::offset_of!(trtar_control, running_clock) - 400usize];
     ["Offset of field: trtar_control::direct_calls"]
-        [::std::mem::offset_of!(trtar_control, direct_calls) - 400usize];
+        [::std::mem::offset_of!(trtar_control, direct_calls) - 408usize];
     ["Offset of field: trtar_control::headers"]
         [::std::mem::offset_of!(trtar_control, headers) - 512usize];
     ["Offset of field: trtar_control::verdicts"]
@@ -945,7 +948,11 @@ unsafe extern "C" {
     pub fn trtar_trt_set_logger_finder(finder: *mut ::std::os::raw::c_void);
 }
 unsafe extern "C" {
-    pub fn trtar_trt_log(severity: i32, message: *const ::std::os::raw::c_char) -> bool;
+    pub fn trtar_trt_log(
+        severity: i32,
+        message: *const ::std::os::raw::c_char,
+        in_plugin_method: bool,
+    ) -> bool;
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

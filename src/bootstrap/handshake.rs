@@ -4,20 +4,24 @@
 //! with the id. No read blocks, so a silent stranger delays nobody.
 
 use std::io::{self, ErrorKind, Read};
-use std::time::Instant;
+use std::time::Duration;
 
 use socket2::{SockAddr, Socket};
 
 use super::id::random;
-use super::limit::Limit;
+use super::limit::{Limit, RunningClock};
 use super::link::Link;
 use super::member::Member;
 use super::transport::{self, send};
 use crate::error::{Error, Result, bail, error, name_ranks};
+use crate::log::log;
 
 /// A rank, a world size and a nonce.
 const GREETING_BYTES: usize = 2 + 16;
 const MAX_PENDING: usize = 128;
+
+/// Added to the rank in the greeting of a process that has found its rank taken.
+const SECOND_CLAIM: usize = 0x80;
 
 /// Fills `links` for the ranks `below`, at those addresses, and with a listener for all ranks above.
 /// On failure it holds those that came.
@@ -30,29 +34,35 @@ pub(super) fn connect(
 ) -> Result<()> {
     let wanted = |&peer: &usize| peer < below.len() || (peer > member.rank && listener.is_some());
     let mut pending: Vec<Handshake> = Vec::new();
-    let start = Instant::now();
+    let (mut waited, mut listen_until, mut claimed_twice) = (RunningClock::start(), None, None);
     loop {
         for (lower, address) in
             below.iter().enumerate().filter(|&(lower, _)| links[lower].is_none())
         {
             if pending.iter().all(|handshake| handshake.dialled != Some(lower))
-                && let Ok(socket) = transport::dial(address)
+                && let Some(socket) = transport::dial(address)?
             {
-                pending.extend(Handshake::begin(member, socket, Some(lower)));
+                pending.extend(Handshake::begin(member, socket, Some(lower))?);
             }
+            // Each dial may block, and the clock takes a long gap for a suspension.
+            waited.elapsed();
         }
-        for (socket, _) in std::iter::from_fn(|| listener?.accept().ok()).take(MAX_PENDING) {
-            pending.extend(Handshake::begin(member, socket, None));
+        let callers = std::iter::from_fn(|| transport::accept(listener?).transpose());
+        for socket in callers.take(MAX_PENDING) {
+            pending.extend(Handshake::begin(member, socket?, None)?);
         }
         for mut handshake in std::mem::take(&mut pending) {
             match handshake.advance(member) {
+                Ok(Some((rank, _))) if rank == member.rank + SECOND_CLAIM => {
+                    claimed_twice = Some(taken(member.rank, Some(std::process::id())));
+                }
                 Ok(Some(peer)) => {
                     let link = Link::new(handshake.socket)
                         .map_err(|cause| error!(System, "cannot set up a socket: {cause}"));
                     links[check(member, peer)?] = Some(link?);
                 }
                 Ok(None) => pending.push(handshake),
-                Err(cause) => tracing::debug!("turned a connection away: {cause}"),
+                Err(cause) => log!(DEBUG, "turned a connection away: {cause}"),
             }
         }
         // The oldest callers make way. Each has been heard once, and this rank's own dials stay.
@@ -63,13 +73,58 @@ pub(super) fn connect(
         });
         let missing: Vec<_> =
             member.peers().filter(wanted).filter(|&peer| links[peer].is_none()).collect();
+        // A rank that is claimed twice fails only once its peers have come, so that they learn why.
         if missing.is_empty() {
-            return Ok(());
+            let now = waited.elapsed();
+            let until =
+                *listen_until.get_or_insert(now + time_for_a_second_claim(member, now, limit));
+            if now >= until || claimed_twice.is_some() {
+                return claimed_twice.map_or(Ok(()), Err);
+            }
         }
-        if !limit.pause(start)? {
-            return Err(absent(member, missing, limit));
+        if !limit.pause(&mut waited)? && !missing.is_empty() {
+            return Err(claimed_twice.unwrap_or_else(|| absent(member, missing, limit)));
         }
     }
+}
+
+/// Where nothing tells one launch from the next, a rank that has waited long may be left over from
+/// an earlier one. If so, its successor starts with the peers that have just come, and claims its
+/// rank within moments. The peers wait meanwhile, so this stays well short of their deadline.
+fn time_for_a_second_claim(member: &Member, waited: Duration, limit: &Limit) -> Duration {
+    let in_doubt = member.launch.is_some_and(|launch| launch.launcher_started.is_none());
+    if in_doubt && waited > Duration::from_millis(250) {
+        Duration::from_secs(2).min(limit.timeout / 2)
+    } else {
+        Duration::ZERO
+    }
+}
+
+/// Tells the process that holds this rank's address that the rank is claimed twice, so that it does
+/// not form a group with this launch's other ranks. Gives this rank's own error.
+pub(super) fn claim_again(member: &Member, address: &SockAddr) -> Error {
+    let claimant = Member { rank: member.rank + SECOND_CLAIM, ..*member };
+    let socket = transport::dial(address).ok().flatten();
+    let holder = socket.as_ref().and_then(transport::peer_credentials);
+    let begin = |socket| Handshake::begin(&claimant, socket, Some(member.rank)).ok()?;
+    if let Some(mut handshake) = socket.and_then(begin) {
+        let limit = Limit { timeout: Duration::from_secs(1), aborts: Vec::new() };
+        let mut waited = RunningClock::start();
+        while matches!(handshake.advance(&claimant), Ok(None))
+            && limit.pause(&mut waited) == Ok(true)
+        {}
+    }
+    // A process in another PID namespace has the id 0.
+    taken(member.rank, holder.map(|holder| holder.pid as u32).filter(|&pid| pid != 0))
+}
+
+fn taken(rank: usize, holder: Option<u32>) -> Error {
+    let holder = holder.map_or("another process".into(), |pid| format!("process {pid}"));
+    error!(
+        InvalidArgument,
+        "rank {rank} of this group is taken by {holder}, and claimed by a second: end the first if \
+         it is left over from an earlier launch, or else give each rank its own number"
+    )
 }
 
 fn absent(member: &Member, ranks: Vec<usize>, limit: &Limit) -> Error {
@@ -95,15 +150,13 @@ struct Handshake {
 }
 
 impl Handshake {
-    fn begin(member: &Member, socket: Socket, dialled: Option<usize>) -> Option<Self> {
-        if !transport::admit(&socket) {
-            return None;
-        }
-        let mut greeting: [u8; GREETING_BYTES] = random().ok()?;
+    /// `None` if the other end is turned away, or has gone.
+    fn begin(member: &Member, socket: Socket, dialled: Option<usize>) -> Result<Option<Self>> {
+        let mut greeting: [u8; GREETING_BYTES] = random()?;
         greeting[..2].copy_from_slice(&[member.rank as u8, member.world_size as u8]);
-        socket.set_nonblocking(true).ok()?;
-        send(&socket, &greeting).ok()?;
-        Some(Self { socket, dialled, greeting, received: [0; _], filled: 0 })
+        let greeted = transport::admit(&socket)
+            && socket.set_nonblocking(true).and_then(|()| send(&socket, &greeting)).is_ok();
+        Ok(greeted.then_some(Self { socket, dialled, greeting, received: [0; _], filled: 0 }))
     }
 
     /// Gives the other end's rank and world size once it has proved itself.
@@ -166,7 +219,7 @@ mod tests {
         let members = [1, 2].map(|rank| Member::new(id, rank, 3).unwrap());
         let (one, other) = UnixStream::pair().unwrap();
         let mut ends = [(&members[0], one), (&members[1], other)].map(|(member, socket)| {
-            (member, Handshake::begin(member, socket.into(), None).unwrap())
+            (member, Handshake::begin(member, socket.into(), None).unwrap().unwrap())
         });
         assert!(ends[0].1.advance(ends[0].0).unwrap().is_none());
         assert!(ends.iter_mut().rev().all(|(member, end)| end.advance(member).is_err()));
@@ -179,7 +232,8 @@ mod tests {
         for_any(5000, damaged(&plausible), |bytes| {
             let (ours, mut theirs) = UnixStream::pair().unwrap();
             theirs.write_all(&bytes).unwrap();
-            let outcome = Handshake::begin(&member, ours.into(), None).unwrap().advance(&member);
+            let outcome =
+                Handshake::begin(&member, ours.into(), None).unwrap().unwrap().advance(&member);
             assert!(if bytes.len() < plausible.len() {
                 outcome.is_ok_and(|peer| peer.is_none())
             } else {

@@ -1,7 +1,10 @@
 //! Reading a rank's place from the variables of the launcher that started it.
 
+use std::os::unix::process::parent_id;
+
+use super::ancestors::{Ancestor, ancestors, uptime};
 use super::id::UniqueId;
-use super::member::{ADDRESS, Member};
+use super::member::{ADDRESS, Launch, Member};
 use crate::error::{Result, bail, error};
 
 /// Our own variables, for any launcher that can set three.
@@ -11,70 +14,136 @@ pub(crate) mod variables {
     pub const UNIQUE_ID: &str = "TRTAR_UNIQUE_ID";
 }
 
+/// The variables that one kind of launcher sets.
 struct Convention {
     name: &'static str,
     rank: &'static str,
     world_size: &'static str,
-    /// Says that the job is on one node, by equalling the world size or else by being 1.
-    extent: Extent,
-    /// Together these tell the job from any other on the node.
+    /// Any one of these counts the job's ranks on this node.
+    local_size: &'static [&'static str],
+    nodes: Option<&'static str>,
+    /// Together these tell the job from any other that runs on the node.
     job: &'static [&'static str],
+    /// Set only by a launcher of which one process starts all of a node's ranks.
+    starts_all: Option<&'static str>,
 }
 
-enum Extent {
-    LocalRanks(&'static str),
-    Nodes(&'static str),
-    Unknown,
+const OURS: Convention = Convention {
+    name: "the TRTAR_ variables",
+    rank: variables::RANK,
+    world_size: variables::WORLD_SIZE,
+    local_size: &[],
+    nodes: None,
+    job: &[],
+    starts_all: None,
+};
+
+/// Other launchers set these too, such as DeepSpeed, as do Kubernetes operators and people.
+const TORCHRUN: Convention = Convention {
+    name: "torchrun",
+    rank: "RANK",
+    world_size: "WORLD_SIZE",
+    local_size: &["LOCAL_WORLD_SIZE", "LOCAL_SIZE"],
+    nodes: None,
+    job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    starts_all: Some("TORCHELASTIC_RUN_ID"),
+};
+
+const OPEN_MPI: Convention = Convention {
+    name: "Open MPI",
+    rank: "OMPI_COMM_WORLD_RANK",
+    world_size: "OMPI_COMM_WORLD_SIZE",
+    local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
+    nodes: None,
+    job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"],
+    starts_all: Some("OMPI_COMM_WORLD_RANK"),
+};
+
+/// Slurm sets `PMI_RANK` too, so it is the local rank that marks MPICH. No variable names the job,
+/// which is therefore named by the proxy process that starts its ranks.
+const MPICH: Convention = Convention {
+    name: "MPICH",
+    rank: "MPI_LOCALRANKID",
+    world_size: "PMI_SIZE",
+    local_size: &["MPI_LOCALNRANKS"],
+    nodes: None,
+    job: &[],
+    starts_all: Some("MPI_LOCALRANKID"),
+};
+
+const SLURM: Convention = Convention {
+    name: "Slurm",
+    rank: "SLURM_PROCID",
+    world_size: "SLURM_STEP_NUM_TASKS",
+    local_size: &[],
+    nodes: Some("SLURM_STEP_NUM_NODES"),
+    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    starts_all: None,
+};
+
+/// In the usual order of nesting, innermost first: torchrun and mpirun often run inside a Slurm job.
+const CONVENTIONS: [&Convention; 5] = [&OURS, &TORCHRUN, &OPEN_MPI, &MPICH, &SLURM];
+
+/// The place in a job that one launcher's variables give this process.
+struct Place {
+    convention: &'static Convention,
+    rank: usize,
+    world_size: usize,
+    /// `None` if the variables do not say.
+    on_one_node: Option<bool>,
+    starts_all: bool,
+    /// How many ancestors had this same place. The one above them is the launcher.
+    depth: usize,
 }
 
-/// Innermost first: torchrun and mpirun often run inside a Slurm job.
-const CONVENTIONS: [Convention; 5] = [
-    Convention {
-        name: "the TRTAR_ variables",
-        rank: variables::RANK,
-        world_size: variables::WORLD_SIZE,
-        extent: Extent::Unknown,
-        job: &[],
-    },
-    Convention {
-        name: "torchrun",
-        rank: "RANK",
-        world_size: "WORLD_SIZE",
-        extent: Extent::LocalRanks("LOCAL_WORLD_SIZE"),
-        job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
-    },
-    Convention {
-        name: "Open MPI",
-        rank: "OMPI_COMM_WORLD_RANK",
-        world_size: "OMPI_COMM_WORLD_SIZE",
-        extent: Extent::LocalRanks("OMPI_COMM_WORLD_LOCAL_SIZE"),
-        job: &[
-            "PMIX_NAMESPACE",
-            "OMPI_MCA_ess_base_jobid",
-            "OMPI_MCA_orte_precondition_transports",
-        ],
-    },
-    Convention {
-        name: "MPICH",
-        rank: MPICH_LOCAL_RANK,
-        world_size: "PMI_SIZE",
-        extent: Extent::LocalRanks("MPI_LOCALNRANKS"),
-        job: &[PARENT],
-    },
-    Convention {
-        name: "Slurm",
-        rank: "SLURM_PROCID",
-        world_size: "SLURM_STEP_NUM_TASKS",
-        extent: Extent::Nodes("SLURM_STEP_NUM_NODES"),
-        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-    },
-];
+impl Place {
+    fn read(
+        convention: &'static Convention,
+        get: &impl Fn(&str) -> Option<String>,
+        ancestors: &[Ancestor],
+    ) -> Result<Option<Self>> {
+        let number = |name: &str| {
+            let parse = |text: String| {
+                (text.trim().parse::<usize>())
+                    .map_err(|_| error!(InvalidArgument, "{name}={text:?} is not a whole number"))
+            };
+            get(name).map(parse).transpose()
+        };
+        let names = [convention.rank, convention.world_size];
+        let [Some(rank), Some(world_size)] = names.map(get) else { return Ok(None) };
+        let inherited = |it: &Ancestor| it.has(names[0], &rank) && it.has(names[1], &world_size);
+        let depth = ancestors.iter().rposition(inherited).map_or(0, |index| index + 1);
 
-/// It is this that tells MPICH from Slurm, which sets `PMI_RANK` too.
-const MPICH_LOCAL_RANK: &str = "MPI_LOCALRANKID";
+        let global_rank = if convention.name == MPICH.name { number("PMI_RANK")? } else { None };
+        let rank = global_rank.or(number(names[0])?).unwrap_or_default();
+        let world_size = number(names[1])?.unwrap_or_default();
+        let local_size = convention.local_size.iter().find_map(|name| number(name).transpose());
+        let nodes = convention.nodes.and_then(|name| number(name).transpose()).transpose()?;
+        let on_one_node =
+            local_size.transpose()?.map(|size| size == world_size).or(nodes.map(|it| it == 1));
+        let starts_all = convention.starts_all.and_then(get).is_some();
+        Ok(Some(Self { convention, rank, world_size, on_one_node, starts_all, depth }))
+    }
 
-/// Stands for the parent's process id. MPICH names no job, but one proxy starts a node's ranks.
-const PARENT: &str = "the parent process";
+    /// The place that the innermost launcher gave. A group of one sums nothing and yet succeeds, so
+    /// it never wins over a larger group on a guess.
+    fn choose(places: &[Self]) -> Result<Option<&Self>> {
+        let Some(usual) = places.first() else { return Ok(None) };
+        let larger = places.iter().filter(|place| place.world_size > 1);
+        let is_a_guess = usual.convention.name == TORCHRUN.name && !usual.starts_all;
+        match larger.min_by_key(|place| place.depth) {
+            Some(inner) if inner.depth < usual.depth => Ok(Some(inner)),
+            Some(other) if usual.world_size == 1 && is_a_guess => bail!(
+                InvalidArgument,
+                "torchrun's variables (RANK, WORLD_SIZE) make this a group of one, and {}'s a group \
+                 of {}: unset RANK and WORLD_SIZE, or choose with TRTAR_RANK and TRTAR_WORLD_SIZE",
+                other.convention.name,
+                other.world_size
+            ),
+            _ => Ok(Some(usual)),
+        }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Launcher {
@@ -85,45 +154,47 @@ pub(crate) struct Launcher {
 impl Launcher {
     /// `None` if no launcher started this process.
     pub fn detect() -> Result<Option<Self>> {
-        Self::read(|name| match name {
-            PARENT => Some(std::os::unix::process::parent_id().to_string()),
-            _ => std::env::var(name).ok().filter(|value| !value.is_empty()),
-        })
+        Self::read(|name| std::env::var(name).ok().filter(|it| !it.is_empty()), &ancestors())
     }
 
-    pub fn require() -> Result<Self> {
-        Self::detect()?.ok_or_else(|| {
-            error!(
+    /// This process's place in the launcher's group of that name.
+    pub fn member_of(group: &str) -> Result<Member> {
+        let Some(Self { member, .. }) = Self::detect()? else {
+            bail!(
                 InvalidArgument,
                 "no launcher's variables are set: start the ranks with mpirun, srun or torchrun, or \
                  set TRTAR_RANK, TRTAR_WORLD_SIZE and TRTAR_UNIQUE_ID"
-            )
-        })
+            );
+        };
+        Ok(Member { launch: member.launch, ..member.in_group(group) })
     }
 
-    fn read(get: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let is_set = |c: &&Convention| get(c.rank).is_some() && get(c.world_size).is_some();
-        let Some(convention) = CONVENTIONS.iter().find(is_set) else {
-            return Ok(None);
-        };
-        let number = |name: &str, absent: usize| match get(name) {
-            None => Ok(absent),
-            Some(text) => (text.trim().parse())
-                .map_err(|_| error!(InvalidArgument, "{name}={text:?} is not a whole number")),
-        };
-        let (mut rank, world_size) =
-            (number(convention.rank, 0)?, number(convention.world_size, 0)?);
-        if convention.rank == MPICH_LOCAL_RANK {
-            rank = number("PMI_RANK", rank)?;
+    fn read(get: impl Fn(&str) -> Option<String>, ancestors: &[Ancestor]) -> Result<Option<Self>> {
+        let mut places = Vec::new();
+        for convention in CONVENTIONS {
+            match Place::read(convention, &get, ancestors) {
+                // Outer variables that make no sense, such as `RANK=-1`, describe no job.
+                Err(_) if !places.is_empty() => {}
+                place => places.extend(place?),
+            }
         }
-        let one_node = match convention.extent {
-            Extent::LocalRanks(name) => number(name, world_size)? == world_size,
-            Extent::Nodes(name) => number(name, 1)? == 1,
-            Extent::Unknown => true,
-        };
-        let name = convention.name;
-        let address = get(ADDRESS);
-        if !one_node && address.is_none() {
+        if get(MPICH.rank).is_some()
+            && get(MPICH.world_size).is_none()
+            && places.iter().all(|it| it.world_size == 1 && it.convention.name != OURS.name)
+        {
+            bail!(
+                InvalidArgument,
+                "MPICH's mpiexec has not said how many ranks it started: drop its flag -pmi-port, \
+                 or set TRTAR_RANK, TRTAR_WORLD_SIZE and TRTAR_UNIQUE_ID"
+            );
+        }
+        let Some(place) = Place::choose(&places)? else { return Ok(None) };
+        let (name, address) = (place.convention.name, get(ADDRESS));
+
+        // A wrapper script may have copied the place from a launcher whose variables say more.
+        let key = |it: &Place| (it.rank, it.world_size, it.depth);
+        let mut alike = places.iter().filter(|other| key(other) == key(place));
+        if alike.find_map(|it| it.on_one_node) == Some(false) && address.is_none() {
             bail!(
                 Unavailable,
                 "this {name} job spans several nodes, and our kernels one: make a communicator \
@@ -131,10 +202,14 @@ impl Launcher {
             );
         }
 
-        let job: Vec<_> = convention.job.iter().filter_map(|part| get(part)).collect();
-        let id = match get(variables::UNIQUE_ID) {
+        let launcher = ancestors.get(place.depth).filter(|_| place.starts_all);
+        let mut job: Vec<_> = place.convention.job.iter().filter_map(|part| get(part)).collect();
+        if name == MPICH.name {
+            job.push(launcher.map_or_else(parent_id, |proxy| proxy.pid).to_string());
+        }
+        let (id, repeats) = match get(variables::UNIQUE_ID) {
             // Any shared text serves, so that a shell can make one.
-            Some(text) => UniqueId::of_job(text.trim()),
+            Some(text) => (UniqueId::of_job(text.trim()), text.parse::<UniqueId>().is_err()),
             None if address.is_some() => bail!(
                 InvalidArgument,
                 "{ADDRESS} opens a port, and a job's own variables can be guessed: set TRTAR_UNIQUE_ID to one secret on all ranks"
@@ -143,76 +218,18 @@ impl Launcher {
                 InvalidArgument,
                 "nothing in {name} names this job: set TRTAR_UNIQUE_ID to one random text on all ranks"
             ),
-            None => UniqueId::of_job(&format!("{name} {job:?}")),
+            None => (UniqueId::of_job(&format!("{name} {job:?}")), name == TORCHRUN.name),
         };
+        let launch = (repeats && address.is_none()).then(|| Launch {
+            pid: std::process::id(),
+            joining_since: uptime(),
+            launcher_started: launcher.map(|launcher| launcher.started),
+        });
         let id = address.map_or(Ok(id), |address| id.at(&address))?;
-        Ok(Some(Self { name, member: Member::new(id, rank, world_size)? }))
+        let member = Member { launch, ..Member::new(id, place.rank, place.world_size)? };
+        Ok(Some(Self { name, member }))
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn read(environment: &str) -> Result<Option<Launcher>> {
-        Launcher::read(|name| {
-            let mut pairs = environment.split(' ').filter_map(|pair| pair.split_once('='));
-            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
-        })
-    }
-
-    fn member(environment: &str) -> Member {
-        read(environment).unwrap().unwrap().member
-    }
-
-    #[test]
-    fn ranks_of_a_job_share_an_id_and_jobs_do_not() {
-        for template in [
-            "TRTAR_RANK=# TRTAR_WORLD_SIZE=4 TRTAR_UNIQUE_ID=@",
-            "RANK=# WORLD_SIZE=4 LOCAL_WORLD_SIZE=4 MASTER_ADDR=localhost MASTER_PORT=@",
-            "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=4 PMIX_NAMESPACE=@",
-            "SLURM_PROCID=# SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=7 SLURM_STEP_ID=@",
-        ] {
-            let of = |rank, job| member(&template.replace('#', rank).replace('@', job));
-            assert_eq!((of("3", "1").rank, of("3", "1").world_size), (3, 4), "{template}");
-            assert_eq!(of("0", "1").id, of("3", "1").id, "{template}");
-            assert_ne!(of("0", "1").id, of("0", "2").id, "{template}");
-        }
-    }
-
-    #[test]
-    fn the_innermost_launcher_wins() {
-        let slurm = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_JOB_ID=7";
-        assert_eq!(member(&format!("{slurm} RANK=1 WORLD_SIZE=2 MASTER_PORT=1")).world_size, 2);
-    }
-
-    #[test]
-    fn a_job_with_an_address_may_span_nodes() {
-        let job = "MPI_LOCALRANKID=3 MPI_LOCALNRANKS=8 PMI_RANK=11 PMI_SIZE=16 TRTAR_UNIQUE_ID=x";
-        assert_eq!(member(&format!("{job} TRTAR_ADDRESS=127.0.0.1:1")).rank, 11);
-    }
-
-    #[test]
-    fn a_batch_script_is_not_a_rank() {
-        assert!(read("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=7").unwrap().is_none());
-    }
-
-    #[test]
-    fn bad_variables_are_named() {
-        for (environment, cause) in [
-            ("RANK=x WORLD_SIZE=2 MASTER_PORT=1", "RANK=\"x\""),
-            ("RANK=2 WORLD_SIZE=2 MASTER_PORT=1", "rank 2 is outside a group of 2"),
-            ("RANK=0 WORLD_SIZE=9 MASTER_PORT=1", "1 to 8"),
-            ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_PORT=1", "several nodes"),
-            ("TRTAR_RANK=0 TRTAR_WORLD_SIZE=2", "TRTAR_UNIQUE_ID"),
-            ("RANK=0 WORLD_SIZE=2 MASTER_PORT=1 TRTAR_ADDRESS=127.0.0.1:1", "one secret"),
-            (
-                "RANK=0 WORLD_SIZE=65 TRTAR_UNIQUE_ID=x TRTAR_ADDRESS=127.0.0.1:1",
-                "across hosts is 64",
-            ),
-        ] {
-            let message = read(environment).unwrap_err().to_string();
-            assert!(message.contains(cause), "{environment}: {message}");
-        }
-    }
-}
+mod tests;

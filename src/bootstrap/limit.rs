@@ -6,6 +6,28 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Result, bail};
 
+/// Measures the time in which its owner ran, so that a job which is suspended and resumed blames
+/// nobody. The owner reads it many times a second, and so a long gap counts as a short one.
+pub(crate) struct RunningClock {
+    last_read: Instant,
+    elapsed: Duration,
+}
+
+impl RunningClock {
+    /// Longer than any one step of a wait blocks.
+    const LONGEST_GAP: Duration = Duration::from_millis(300);
+
+    pub fn start() -> Self {
+        Self { last_read: Instant::now(), elapsed: Duration::ZERO }
+    }
+
+    pub fn elapsed(&mut self) -> Duration {
+        let before = std::mem::replace(&mut self.last_read, Instant::now());
+        self.elapsed += (self.last_read - before).min(Self::LONGEST_GAP);
+        self.elapsed
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Limit {
     pub timeout: Duration,
@@ -14,18 +36,17 @@ pub(crate) struct Limit {
 }
 
 impl Limit {
-    /// Whether a wait that began at `start` has run out. An error if it has been aborted.
-    pub fn expired(&self, start: Instant) -> Result<bool> {
+    pub fn check_aborts(&self) -> Result<()> {
         if self.aborts.iter().any(|flag| flag.load(Ordering::Relaxed)) {
             bail!(Aborted, "aborted while waiting for the other ranks");
         }
-        Ok(start.elapsed() >= self.timeout)
+        Ok(())
     }
 
-    /// Sleeps between two polls. False once the wait has run out.
-    pub fn pause(&self, start: Instant) -> Result<bool> {
+    /// Sleeps between two polls. False once the wait has run out, and an error if it is aborted.
+    pub fn pause(&self, waited: &mut RunningClock) -> Result<bool> {
         std::thread::sleep(Duration::from_millis(1));
-        Ok(!self.expired(start)?)
+        self.check_aborts().map(|()| waited.elapsed() < self.timeout)
     }
 }
 

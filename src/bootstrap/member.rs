@@ -1,5 +1,7 @@
 //! A rank's place in a group.
 
+use serde::{Deserialize, Serialize};
+
 use super::id::UniqueId;
 use super::transport::{host_name, machine_name};
 use crate::abi::TRTAR_MAX_RANKS;
@@ -16,6 +18,17 @@ pub(crate) struct Member {
     pub id: UniqueId,
     pub rank: usize,
     pub world_size: usize,
+    /// Set if an earlier launch of the job had the same id, and may have left a rank waiting.
+    pub launch: Option<Launch>,
+}
+
+/// What tells one launch of a job from the next. Times are in hundredths of a second since boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub pid: u32,
+    pub joining_since: Option<u64>,
+    /// Known where one process starts all of the ranks.
+    pub launcher_started: Option<u64>,
 }
 
 impl Member {
@@ -35,7 +48,7 @@ impl Member {
                 "rank {rank} is outside a group of {world_size}: use 0 to {last}"
             );
         }
-        Ok(Self { id, rank, world_size })
+        Ok(Self { id, rank, world_size, launch: None })
     }
 
     /// On one node.
@@ -84,7 +97,7 @@ impl Member {
 
     /// The same place in another group of the same ranks.
     pub fn in_group(&self, name: &str) -> Self {
-        Self { id: self.id.derive(name), ..*self }
+        Self { id: self.id.derive(name), launch: None, ..*self }
     }
 
     pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {

@@ -4,21 +4,30 @@
 
 use std::io::ErrorKind;
 use std::net::{Shutdown, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket};
 
 use super::handshake;
-use super::limit::Limit;
+use super::limit::{Limit, RunningClock};
 use super::link::Link;
-use super::member::Member;
+use super::member::{Launch, Member};
 use super::transport::{listen, local_address, own_end, send};
 use crate::error::{Error, Result, bail, error, name_ranks};
 
 /// A rank that waits for the silent one is a step behind, and silent too. This is its time to say so.
 const HEARING: Duration = Duration::from_millis(250);
+
+#[derive(Serialize, Deserialize)]
+enum Message<T> {
+    Ok(T),
+    /// The sender has failed at this step, and is ready for the next.
+    Err(Error),
+    /// The sender has failed for good, and will answer no more.
+    Fatal(Error),
+}
 
 pub(crate) struct Mesh {
     member: Member,
@@ -43,7 +52,27 @@ impl Mesh {
         let rank = self.member.rank;
         let addresses: Vec<_> =
             (0..=rank).map(|rank| local_address(&self.member, rank)).collect::<Result<_>>()?;
-        self.connect(Some(&listen(&addresses[rank], rank)?), &addresses[..rank])
+        match listen(&addresses[rank], rank)? {
+            Some(listener) => self.connect(Some(&listener), &addresses[..rank])?,
+            None => return Err(handshake::claim_again(&self.member, &addresses[rank])),
+        }
+        self.member.launch.map_or(Ok(()), |launch| self.refuse_earlier_launches(launch))
+    }
+
+    /// A rank that was joining before another's launcher started is not of that launch.
+    fn refuse_earlier_launches(&mut self, own: Launch) -> Result<()> {
+        let launches = self.all_gather("comparing launches", Ok(own))?;
+        let latest = launches.iter().filter_map(|launch| launch.launcher_started).max();
+        for (rank, Launch { pid, joining_since, .. }) in launches.into_iter().enumerate() {
+            if joining_since.zip(latest).is_some_and(|(joining, latest)| joining < latest) {
+                bail!(
+                    Mismatch,
+                    "rank {rank} is process {pid}, which is left over from an earlier launch with \
+                     the same address and port, or the same id: end it, and start the job again"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// All meet rank 0 first. Each other rank listens on the interface by which it got there, and
@@ -52,18 +81,19 @@ impl Mesh {
         const STEP: &str = "exchanging addresses";
         let Member { rank, world_size, .. } = self.member;
         if rank == 0 {
-            self.connect(Some(&listen(&root.into(), 0)?), &[])?;
+            self.connect(listen(&root.into(), 0)?.as_ref(), &[])?;
             let mut addresses = vec![None; world_size];
             addresses[0] = Some(Ok(root));
             self.receive_all(STEP, &mut addresses)?;
-            return self
-                .broadcast(&Ok(addresses.into_iter().flatten().collect::<Result<Vec<_>>>()?));
+            let addresses = addresses.into_iter().flatten().collect::<Result<Vec<_>>>()?;
+            return self.broadcast(&Message::Ok(addresses));
         }
         self.connect(None, &[root.into()])?;
         let to_root =
             self.links[0].as_ref().ok_or_else(|| error!(Internal, "no link to rank 0"))?;
         let listener = listen(&SocketAddr::new(own_end(&to_root.socket)?.ip(), 0).into(), rank)?;
-        self.broadcast(&Ok(own_end(&listener)?))?;
+        let listener = listener.ok_or_else(|| error!(Internal, "a free port is taken"))?;
+        self.broadcast(&Message::Ok(own_end(&listener)?))?;
         // Rank 0 waits for the rest, and knows which is missing. So it gets twice the time.
         let mut table: [Option<Result<Vec<SocketAddr>>>; 1] = [None];
         self.receive_all(STEP, &mut table).or_else(|error| {
@@ -99,7 +129,7 @@ impl Mesh {
         T: Serialize + DeserializeOwned,
     {
         self.out_of_step.clone().map_or(Ok(()), Err)?;
-        self.broadcast(&own)?;
+        self.broadcast(&own.as_ref().map_or_else(|it| Message::Err(it.clone()), Message::Ok))?;
         let mut answers: Vec<_> = self.links.iter().map(|_| None).collect();
         answers[self.member.rank] = Some(own);
         let heard = self.receive_all(step, &mut answers);
@@ -109,15 +139,19 @@ impl Mesh {
         let Err(unheard) = heard else { return values };
         let error = values.err().unwrap_or(unheard);
         self.report(&error);
-        Err(self.out_of_step.insert(error).clone())
+        Err(error)
     }
 
-    /// Tells the peers why this rank stops, so that they do not blame it for leaving.
+    /// Tells the peers why this rank stops, so that they neither wait for it nor blame it for
+    /// leaving. No exchange can follow.
     pub fn report(&mut self, error: &Error) {
-        let _ = self.broadcast(&Err::<(), _>(error.clone()));
+        if self.out_of_step.is_none() {
+            let _ = self.broadcast(&Message::<()>::Fatal(error.clone()));
+            self.out_of_step = Some(error.clone());
+        }
     }
 
-    fn broadcast<T: Serialize>(&mut self, message: &Result<T>) -> Result<()> {
+    fn broadcast<T: Serialize>(&mut self, message: &Message<T>) -> Result<()> {
         let mut line = serde_json::to_vec(message).map_err(|cause| error!(Internal, "{cause}"))?;
         line.push(b'\n');
         for link in self.links.iter().flatten() {
@@ -132,12 +166,14 @@ impl Mesh {
         step: &str,
         answers: &mut [Option<Result<T>>],
     ) -> Result<()> {
-        let start = Instant::now();
+        let mut waited = RunningClock::start();
         loop {
             for (peer, answer) in
                 answers.iter_mut().enumerate().filter(|(_, answer)| answer.is_none())
             {
                 *answer = self.receive(peer, step)?;
+                // Each read may block, and the clock takes a long gap for a suspension.
+                waited.elapsed();
             }
             let silent: Vec<_> =
                 (0..answers.len()).filter(|&peer| answers[peer].is_none()).collect();
@@ -145,9 +181,13 @@ impl Mesh {
                 return Ok(());
             }
             let hearing = if silent.len() > 1 { HEARING } else { Duration::ZERO };
-            if self.limit.expired(start + hearing)? {
-                let (ranks, waited) = (name_ranks(silent), self.limit.timeout);
-                bail!(Timeout, "{ranks} did not answer within {waited:?} while {step}");
+            if self.limit.check_aborts().is_err() {
+                bail!(Aborted, "rank {} aborted the group while {step}", self.member.rank);
+            }
+            let timeout = self.limit.timeout;
+            if waited.elapsed() >= timeout.saturating_add(hearing) {
+                let ranks = name_ranks(silent);
+                bail!(Timeout, "{ranks} did not answer within {timeout:?} while {step}");
             }
         }
     }
@@ -163,12 +203,20 @@ impl Mesh {
             Some(Err(cause)) if cause.kind() == ErrorKind::InvalidData => Vec::new(),
             _ => bail!(PeerFailed, "rank {peer} left the group while {step}"),
         };
-        match serde_json::from_slice::<Result<T>>(&line) {
-            // One that is already another rank's news goes on as it is.
-            Ok(answer) => Ok(Some(answer.map_err(|cause| match cause.kind() {
-                crate::ErrorKind::PeerFailed => cause,
-                _ => error!(PeerFailed, "rank {peer} failed: {cause}"),
-            }))),
+        Self::decode(peer, &line, step).map(Some)
+    }
+
+    /// The outer error ends the exchange, and the inner one is the peer's answer.
+    fn decode<T: DeserializeOwned>(peer: usize, line: &[u8], step: &str) -> Result<Result<T>> {
+        // An error that already says which rank it came from goes on as it is.
+        let passed_on = |cause: Error| match cause.kind() {
+            crate::ErrorKind::PeerFailed | crate::ErrorKind::Aborted => cause,
+            _ => error!(PeerFailed, "rank {peer} failed: {cause}"),
+        };
+        match serde_json::from_slice(line) {
+            Ok(Message::Ok(value)) => Ok(Ok(value)),
+            Ok(Message::Err(cause)) => Ok(Err(passed_on(cause))),
+            Ok(Message::Fatal(cause)) => Err(passed_on(cause)),
             Err(_) => bail!(
                 Mismatch,
                 "rank {peer} sent what this rank cannot read while {step}: use one version of \
@@ -180,8 +228,11 @@ impl Mesh {
     /// What a peer has reported, if any has, without waiting. No exchange may follow.
     pub fn bad_news(&mut self) -> Option<Error> {
         (0..self.links.len()).find_map(|peer| {
-            self.links[peer].as_ref()?.socket.set_nonblocking(true).ok()?;
-            self.receive::<()>(peer, "running").ok()??.err()
+            let link = self.links[peer].as_mut()?;
+            link.socket.set_nonblocking(true).ok()?;
+            // Between calls, a connection that closes is only a peer that has finished.
+            let line = link.read_line().ok()??;
+            Self::decode::<()>(peer, &line, "running").and_then(|answer| answer).err()
         })
     }
 

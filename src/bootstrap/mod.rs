@@ -3,6 +3,7 @@
 //! Every route (a launcher's variables, MPI, a caller's callback) yields a [`UniqueId`]. Holders of
 //! the id then form a [`Mesh`], whose one operation is an all-gather.
 
+mod ancestors;
 mod handshake;
 mod id;
 mod launcher;
@@ -17,7 +18,7 @@ mod transport;
 pub use id::UniqueId;
 pub(crate) use id::random;
 pub(crate) use launcher::{Launcher, variables};
-pub(crate) use limit::{Limit, watching};
+pub(crate) use limit::{Limit, RunningClock, watching};
 pub(crate) use member::{MAX_WORLD_SIZE, Member};
 pub(crate) use mesh::Mesh;
 #[cfg(feature = "mpi")]

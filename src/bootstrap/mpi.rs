@@ -1,11 +1,9 @@
 //! Agreeing on an id over an MPI communicator.
 
-use std::time::Instant;
-
 use mpi::request::StaticScope;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
-use super::limit::Limit;
+use super::limit::{Limit, RunningClock};
 use super::member::Member;
 use crate::error::{Result, error};
 
@@ -15,7 +13,7 @@ pub(crate) fn member_of(mpi: &impl Communicator, limit: &Limit) -> Result<Member
         let own: &[u8] = own.to_vec().leak();
         let gathered = all.to_vec().leak();
         let mut request = mpi.immediate_all_gather_into(StaticScope, own, gathered);
-        let start = Instant::now();
+        let mut waited = RunningClock::start();
         loop {
             request = match request.test_with_data() {
                 Ok((_, gathered)) => {
@@ -24,13 +22,13 @@ pub(crate) fn member_of(mpi: &impl Communicator, limit: &Limit) -> Result<Member
                 }
                 Err(pending) => pending,
             };
-            match limit.pause(start) {
+            match limit.pause(&mut waited) {
                 Ok(true) => {}
                 outcome => {
                     std::mem::forget(request);
                     outcome?;
-                    let waited = limit.timeout;
-                    return Err(error!(Timeout, "not every MPI rank joined within {waited:?}"));
+                    let timeout = limit.timeout;
+                    return Err(error!(Timeout, "not every MPI rank joined within {timeout:?}"));
                 }
             }
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::member::Member;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, bail, error};
 
 /// An address that does not answer holds up the other handshakes for this long.
 const DIAL: Duration = Duration::from_millis(250);
@@ -22,32 +22,55 @@ pub(super) fn local_address(member: &Member, rank: usize) -> Result<SockAddr> {
     SockAddr::unix(name).map_err(|cause| error!(System, "cannot name a socket: {cause}"))
 }
 
-pub(super) fn listen(address: &SockAddr, rank: usize) -> Result<Socket> {
+/// `None` if another process holds this rank's address within the node.
+pub(super) fn listen(address: &SockAddr, rank: usize) -> Result<Option<Socket>> {
+    let listener = open(address)?;
     let bind = || {
-        let listener = Socket::new(address.domain(), Type::STREAM, None)?;
         listener.set_reuse_address(true)?;
         listener.bind(address)?;
         listener.listen(128)?;
-        listener.set_nonblocking(true).map(|()| listener)
+        listener.set_nonblocking(true)
     };
-    bind().map_err(|cause: io::Error| match address.as_socket() {
-        Some(address) => error!(
+    match (bind(), address.as_socket()) {
+        (Ok(()), _) => Ok(Some(listener)),
+        (Err(cause), Some(address)) => bail!(
             System,
-            "cannot listen on {address}: {cause}. Name a free port of rank {rank}'s host"
+            "cannot listen on {address}: {cause}. Name a free port of rank {rank}'s host, or end \
+             the rank of an earlier launch that holds it"
         ),
-        None if cause.kind() == io::ErrorKind::AddrInUse => {
-            error!(
-                InvalidArgument,
-                "rank {rank} of this group is taken: give each rank its own number"
-            )
-        }
-        None => error!(System, "cannot listen for the other ranks: {cause}"),
-    })
+        (Err(cause), None) if cause.kind() == io::ErrorKind::AddrInUse => Ok(None),
+        (Err(cause), None) => bail!(System, "cannot listen for the other ranks: {cause}"),
+    }
 }
 
-pub(super) fn dial(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-    socket.connect_timeout(address, DIAL).map(|()| socket)
+fn open(address: &SockAddr) -> Result<Socket> {
+    Socket::new(address.domain(), Type::STREAM, None).map_err(no_socket)
+}
+
+fn no_socket(cause: io::Error) -> Error {
+    let remedy =
+        if cause.raw_os_error() == Some(libc::EMFILE) { ": raise `ulimit -n`" } else { "" };
+    error!(System, "cannot open a socket to another rank: {cause}{remedy}")
+}
+
+/// `None` if no caller is waiting.
+pub(super) fn accept(listener: &Socket) -> Result<Option<Socket>> {
+    match listener.accept() {
+        Ok((socket, _)) => Ok(Some(socket)),
+        Err(cause) => match cause.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM) => {
+                Err(no_socket(cause))
+            }
+            // The rest concern one caller, which will dial again.
+            _ => Ok(None),
+        },
+    }
+}
+
+/// `None` if nobody listens there yet.
+pub(super) fn dial(address: &SockAddr) -> Result<Option<Socket>> {
+    let socket = open(address)?;
+    Ok(socket.connect_timeout(address, DIAL).ok().map(|()| socket))
 }
 
 pub(super) fn own_end(socket: &Socket) -> Result<SocketAddr> {
@@ -60,6 +83,10 @@ pub(super) fn admit(socket: &Socket) -> bool {
     if !socket.domain().is_ok_and(|domain| domain == Domain::UNIX) {
         return socket.set_tcp_nodelay(true).is_ok();
     }
+    peer_credentials(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+pub(super) fn peer_credentials(socket: &Socket) -> Option<libc::ucred> {
     // rustix's call fails for a peer in another PID namespace, whose id is 0.
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut size = size_of_val(&peer) as libc::socklen_t;
@@ -68,7 +95,7 @@ pub(super) fn admit(socket: &Socket) -> bool {
     let status = unsafe {
         libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut peer).cast(), &mut size)
     };
-    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
+    (status == 0).then_some(peer)
 }
 
 /// The same on all ranks of a node. NCCL's own way to override it holds for us too.

@@ -69,6 +69,31 @@ unsafe extern "C" fn trtar_all_reduce_rms_norm(
     })
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_exchange(
+    comm: Option<&Communicator>,
+    pattern: c_int,
+    input: *const c_void,
+    output: *mut c_void,
+    rows: usize,
+    count: usize,
+    dtype: c_int,
+    strategy: c_int,
+    tag: u32,
+    stream: *mut c_void,
+) -> c_int {
+    status(|| {
+        let pattern = *Pattern::ALL.get(pattern as usize).ok_or_else(|| {
+            error!(InvalidArgument, "unknown pattern {pattern}: use a trtar_pattern")
+        })?;
+        let dtype = (dtype != BYTES).then(|| dtype_of(dtype)).transpose()?;
+        let call = Exchange::new(pattern, count, dtype).rows(rows);
+        let call = call.strategy(strategy_of(strategy)?).tag(tag);
+        let stream = RawStream::from_ptr(stream);
+        unsafe { required(comm, "comm")?.enqueue_exchange(call, input, output, stream) }
+    })
+}
+
 macro_rules! exchange {
     ($name:ident, $pattern:ident) => {
         #[unsafe(no_mangle)]
@@ -82,13 +107,10 @@ macro_rules! exchange {
             tag: u32,
             stream: *mut c_void,
         ) -> c_int {
-            status(|| {
-                let dtype = (dtype != BYTES).then(|| dtype_of(dtype)).transpose()?;
-                let call = Exchange::new(Pattern::$pattern, count, dtype);
-                let call = call.strategy(strategy_of(strategy)?).tag(tag);
-                let stream = RawStream::from_ptr(stream);
-                unsafe { required(comm, "comm")?.enqueue_exchange(call, input, output, stream) }
-            })
+            let pattern = Pattern::$pattern as c_int;
+            unsafe {
+                trtar_exchange(comm, pattern, input, output, 1, count, dtype, strategy, tag, stream)
+            }
         }
     };
 }

@@ -9,14 +9,15 @@ mod status;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::{Arc, Mutex};
 
 use self::status::{required, status};
 use crate::bootstrap::{Member, watching};
 use crate::comm::timeout_from_seconds;
 use crate::device::Memory;
-use crate::error::{Result, bail, error, lock};
+use crate::error::{Result, bail, error};
+use crate::fork::{self, ProcessMutex};
 use crate::{Communicator, DEFAULT_GROUP, Device, Options, RawStream, Stream, UniqueId};
 
 const DEVICE_CURRENT: c_int = -1;
@@ -34,10 +35,11 @@ struct COptions {
     tuning_table: *const c_char,
     allow_inexact: c_int,
     abort_setup: *const AtomicI32,
+    exact_only: c_int,
 }
 
 /// What `trtar_comm_alloc` has handed out.
-static ALLOCATED: Mutex<Vec<Arc<Memory>>> = Mutex::new(Vec::new());
+static ALLOCATED: ProcessMutex<Vec<Arc<Memory>>> = ProcessMutex::new();
 
 fn natural(value: c_int, name: &str) -> Result<usize> {
     value
@@ -80,7 +82,7 @@ unsafe fn with_options<T>(
     given: *const COptions,
     set_up: impl FnOnce(&Options) -> Result<T>,
 ) -> Result<T> {
-    let (given, mut options) = (unsafe { read_options(given) }?, Options::default());
+    let (given, mut options) = (unsafe { read_options(given) }?, Options::from_env()?);
     options.name = unsafe { group_name(given.name) }?.into();
     if given.timeout_seconds != 0.0 {
         options.timeout = timeout_from_seconds(given.timeout_seconds)?;
@@ -92,7 +94,8 @@ unsafe fn with_options<T>(
         let path = OsStr::from_bytes(unsafe { CStr::from_ptr(given.tuning_table) }.to_bytes());
         options.tuning_table = (!path.is_empty()).then(|| path.into());
     }
-    options.allow_inexact = given.allow_inexact != 0;
+    options.allow_inexact =
+        given.allow_inexact != 0 || (options.allow_inexact && given.exact_only == 0);
     let Some(theirs) = (unsafe { given.abort_setup.as_ref() }) else { return set_up(&options) };
     // The caller's flag need not outlive this call, and ours does.
     let ours = options.abort_setup.insert(Arc::default()).clone();
@@ -259,7 +262,7 @@ extern "C" fn trtar_comm_alloc(
         *address = std::ptr::null_mut();
         let memory = required(comm, "comm")?.allocate_bytes(bytes)?;
         *address = memory.at(0);
-        lock(&ALLOCATED).push(memory);
+        ALLOCATED.lock().push(memory);
         Ok(())
     })
 }
@@ -268,8 +271,9 @@ extern "C" fn trtar_comm_alloc(
 extern "C" fn trtar_free(memory: *mut c_void) -> c_int {
     status(|| {
         let found: Vec<_> =
-            lock(&ALLOCATED).extract_if(.., |known| known.at(0) == memory).collect();
-        if found.is_empty() && !memory.is_null() {
+            ALLOCATED.lock().extract_if(.., |known| known.at(0) == memory).collect();
+        // In the child of a fork it may be the parent's, which is left alone.
+        if found.is_empty() && !memory.is_null() && fork::generation() == 0 {
             bail!(
                 InvalidArgument,
                 "{memory:?} did not come from trtar_comm_alloc, or is freed already"

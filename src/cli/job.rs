@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::rank::{Rank, Setting};
 use super::{Outcome, spawn};
 use crate::bootstrap::{Launcher, Member};
-use crate::comm::timeout_from_seconds;
+use crate::comm::{Siblings, timeout_from_seconds};
 use crate::error::{Result, bail, catch_panic, error};
 use crate::{Communicator, Device, Options, Plan, Stream, UniqueId};
 
@@ -133,6 +133,11 @@ impl Job {
         Ok(Self { gpus, world_size, launcher, in_process: args.in_process, mpi: args.mpi, setting })
     }
 
+    pub fn without_tuning_table(mut self) -> Self {
+        self.setting.options.tuning_table = None;
+        self
+    }
+
     pub fn on_gpu(&self) -> bool {
         self.gpus > 0
     }
@@ -155,15 +160,15 @@ impl Job {
     }
 
     fn run_threads(&self, body: &impl Body) -> Result<Outcome> {
-        let id = UniqueId::new()?;
+        let (id, siblings) = (UniqueId::new()?, &Siblings::default());
         let devices: Vec<_> =
             (0..self.world_size).map(|rank| self.device(rank)).collect::<Result<_>>()?;
         let streams: Vec<_> = devices.iter().map(Stream::new).collect::<Result<_>>()?;
         std::thread::scope(|scope| {
             let start = |(rank, stream)| {
-                let member = Member { id, rank, world_size: self.world_size };
+                let member = Member { id, rank, world_size: self.world_size, launch: None };
                 let join = move |device: &Device, options: &Options| {
-                    Communicator::join(device, member, options)
+                    siblings.join(device, member, options)
                 };
                 scope.spawn(move || self.run_rank(member, stream, body, join))
             };

@@ -46,7 +46,7 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
     let path =
         path.ok_or_else(|| error!(InvalidArgument, "there is no home folder: pass --output"))?;
     read_table(&path)?;
-    let job = Job::new(&args.job)?;
+    let job = Job::new(&args.job)?.without_tuning_table();
     let largest =
         args.maxbytes.map_or(if job.on_gpu() { 64 << 20 } else { 256 << 10 }, |size| size.0);
     if largest < SMALLEST {

@@ -1,18 +1,19 @@
 //! Which communicator a group's name stands for, when an execution context is created.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 use super::{Communicator, Inner};
-use crate::error::{Result, bail, lock};
+use crate::error::{Result, bail};
+use crate::fork::{ProcessLocal, ProcessMutex};
 
 struct Binding {
     group: String,
     thread: ThreadId,
-    communicator: Weak<Inner>,
+    communicator: Weak<ProcessLocal<Inner>>,
 }
 
-static BINDINGS: Mutex<Vec<Binding>> = Mutex::new(Vec::new());
+static BINDINGS: ProcessMutex<Vec<Binding>> = ProcessMutex::new();
 
 impl Communicator {
     /// Makes the plugin layers of `group` use this communicator, in the execution contexts that
@@ -22,7 +23,7 @@ impl Communicator {
     /// A binding does not keep the communicator alive. An execution context does.
     pub fn bind(&self, group: &str) {
         let thread = thread::current().id();
-        let mut bindings = lock(&BINDINGS);
+        let mut bindings = BINDINGS.lock();
         bindings.retain(|old| {
             old.communicator.strong_count() > 0 && !(old.group == group && old.thread == thread)
         });
@@ -36,7 +37,8 @@ impl Communicator {
 
 /// The communicator that this thread should use for `group`, if one is bound.
 pub(crate) fn bound_to(group: &str) -> Result<Option<Communicator>> {
-    let bound: Vec<_> = lock(&BINDINGS)
+    let bound: Vec<_> = BINDINGS
+        .lock()
         .iter()
         .filter(|binding| binding.group == group)
         .filter_map(|binding| Some((binding.thread, Communicator(binding.communicator.upgrade()?))))

@@ -1,14 +1,17 @@
 //! The ways to make a communicator. Each is collective: it returns once all ranks have joined.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::kernels::Kernels;
 use super::options::Options;
 use super::way::Way;
 use super::{Communicator, Inner};
-use crate::bootstrap::{Launcher, Member, UniqueId};
+use crate::bootstrap::{Launcher, Limit, Member, UniqueId};
 use crate::device::Device;
-use crate::error::{Result, catch_panic, error};
+use crate::error::{Error, ErrorKind, Result, catch_panic, error};
+use crate::fork::ProcessLocal;
+use crate::log::log;
 use crate::workspace::sharing;
 
 impl Communicator {
@@ -26,7 +29,7 @@ impl Communicator {
 
     /// Joins the ranks that mpirun, srun or torchrun started with this process.
     pub fn from_env(device: &Device, options: &Options) -> Result<Self> {
-        Self::join(device, Launcher::require()?.member.in_group(&options.name), options)
+        Self::join(device, Launcher::member_of(&options.name)?, options)
     }
 
     /// Joins the ranks of an MPI communicator. Across nodes it needs `TRTAR_ADDRESS`.
@@ -54,30 +57,35 @@ impl Communicator {
     /// A whole group in this process, with rank `r` on `devices[r]`.
     pub fn new_all(devices: &[Device], options: &Options) -> Result<Vec<Self>> {
         Member::check_world_size(devices.len())?;
-        let id = UniqueId::new()?;
+        let (id, siblings) = (UniqueId::new()?, Siblings::default());
         std::thread::scope(|scope| {
             let start = |(rank, device)| {
-                let join =
-                    move || catch_panic(|| Self::new(device, devices.len(), id, rank, options));
-                std::thread::Builder::new().spawn_scoped(scope, join)
+                let (member, siblings) = (Member::new(id, rank, devices.len())?, &siblings);
+                let join = move || catch_panic(|| siblings.join(device, member, options));
+                let thread = std::thread::Builder::new().spawn_scoped(scope, join);
+                thread.map_err(|cause| {
+                    siblings.fail(error!(System, "cannot start a thread: {cause}"))
+                })
             };
             let threads: Vec<_> = devices.iter().enumerate().map(start).collect();
             let outcomes = threads.into_iter().map(|thread| {
-                let thread =
-                    thread.map_err(|cause| error!(System, "cannot start a thread: {cause}"))?;
-                thread.join().map_err(|_| error!(Internal, "a set-up thread panicked"))?
+                thread?.join().map_err(|_| error!(Internal, "a set-up thread panicked"))?
             });
             outcomes.collect()
         })
     }
 
     pub(crate) fn join(device: &Device, member: Member, options: &Options) -> Result<Self> {
-        let joined = Self::set_up(device, member, options);
-        joined.map_err(|error| error.context(format!("setting up group {:?}", options.name)))
+        Siblings::default().join(device, member, options)
     }
 
-    fn set_up(device: &Device, member: Member, options: &Options) -> Result<Self> {
-        let (mut limit, aborted) = (options.limit()?, Arc::default());
+    fn set_up(
+        device: &Device,
+        member: Member,
+        options: &Options,
+        mut limit: Limit,
+    ) -> Result<Self> {
+        let aborted = Arc::default();
         limit.aborts.push(Arc::clone(&aborted));
         let (cards, kernels, handoff) = match Way::find(device, member, options, &limit, &aborted)?
         {
@@ -88,20 +96,53 @@ impl Communicator {
             ),
             Way::Nccl(cards, handoff) => (cards, None, Ok(handoff).into()),
         };
-        let communicator = Self(Arc::new(Inner {
+        let communicator = Self(Arc::new(ProcessLocal::new(Inner {
             options: options.clone(),
-            member,
+            member: Member { launch: None, ..member },
             device: device.clone(),
             sharing: sharing(&cards),
             has_siblings_in_process: cards.iter().filter(|card| card.is_in_this_process()).count()
                 > 1,
             aborted,
+            host_failure: OnceLock::new(),
             failure_was_seen: false.into(),
             handoff,
             kernels,
             uploads: Default::default(),
-        }));
-        tracing::info!("ready: {communicator:?}");
+        })));
+        log!(INFO, "ready: {communicator:?}");
         Ok(communicator)
+    }
+}
+
+/// Ranks that one process starts together. One that has run out of sockets or threads cannot tell the
+/// others through the mesh, so it ends their set-up through this.
+#[derive(Default)]
+pub(crate) struct Siblings {
+    stop: Arc<AtomicBool>,
+    cause: OnceLock<Error>,
+}
+
+impl Siblings {
+    pub fn join(&self, device: &Device, member: Member, options: &Options) -> Result<Communicator> {
+        let own = options.limit()?;
+        let limit = Limit { aborts: [&own.aborts[..], &[self.stop.clone()]].concat(), ..own };
+        let joined = Communicator::set_up(device, member, options, limit);
+        let explain = |error: Error| match error.kind() {
+            ErrorKind::System => self.fail(error),
+            // There is no group yet that a peer could abort: that peer has just failed to join.
+            ErrorKind::Aborted if own.check_aborts().is_ok() => {
+                error!(PeerFailed, "a peer failed: {}", self.cause.get().unwrap_or(&error))
+            }
+            _ => error,
+        };
+        joined
+            .map_err(|error| explain(error).context(format!("setting up group {:?}", options.name)))
+    }
+
+    fn fail(&self, error: Error) -> Error {
+        self.cause.get_or_init(|| error.clone());
+        self.stop.store(true, Ordering::Release);
+        error
     }
 }

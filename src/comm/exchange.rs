@@ -171,7 +171,7 @@ impl Communicator {
                 lengths.1
             );
         }
-        self.check_own([input, output], stream)?;
+        let _in_use = self.access([input], [output], stream)?;
         let call = Exchange::new(pattern, count, T::DTYPE).strategy(strategy);
         // SAFETY: the buffers have those sizes, and wait for this device when dropped.
         unsafe { self.enqueue_exchange(call, input.as_ptr(), output.as_ptr(), stream.raw()) }
@@ -196,7 +196,7 @@ impl Communicator {
         call.validate(self, input, output)?;
         let (signature, shards, tensors) = (call.signature(), call.shards(), (input, output));
         // SAFETY: the caller's promise.
-        self.submit(|| unsafe {
+        self.submit(stream, || unsafe {
             match self.0.kernels_for(call.strategy) {
                 Some(kernels) => kernels.launch_exchange(signature, shards, tensors, stream),
                 None => self

@@ -3,16 +3,16 @@
 use std::ffi::c_void;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::call::AllReduce;
 use super::signature::Signature;
-use super::watchdog::{Duty, POLL, Shared};
+use super::watchdog::{Duty, Shared};
 use crate::abi::trtar_progress_args;
-use crate::bootstrap::{Limit, Mesh};
+use crate::bootstrap::{Limit, Mesh, RunningClock};
 use crate::device::{Device, DeviceKind, Kernel, Memory, RawStream, Stream};
 use crate::dtype::DType;
-use crate::error::{Error, Result, error, lock};
+use crate::error::{Error, ErrorKind, Result, bail, error, lock};
 use crate::nccl::{Library, Session};
 use crate::select::Grid;
 
@@ -41,25 +41,16 @@ impl Handoff {
             .and_then(|library| if rank == 0 { library.new_id() } else { Ok(Vec::new()) });
         let (id, library) = (mesh.all_gather(STEP, id)?.swap_remove(0), library?);
 
-        // Nothing can abort NCCL's own set-up, so a thread that is stuck in it is left behind.
-        let (own_device, (sender, receiver)) = (device.clone(), mpsc::channel());
-        spawn(move || {
-            let join = || Session::join(library, &id, rank, world_size);
-            let _ = sender.send(own_device.while_current(join));
-        })?;
-        let start = Instant::now();
-        let started =
-            loop {
-                match (receiver.recv_timeout(POLL), limit.expired(start)) {
-                    (Ok(started), _) => break started,
-                    (_, Ok(false)) => {}
-                    (_, expired) => break expired.and(Err(error!(
-                        Timeout,
-                        "NCCL did not start within {:?}: NCCL_DEBUG=INFO says what it waits for",
-                        limit.timeout
-                    ))),
-                }
-            };
+        let started = device
+            .while_current(|| Session::join(library, &id, rank, world_size))
+            .and_then(|session| wait_until_ready(session, limit))
+            .map_err(|error| match error.kind() {
+                ErrorKind::System => error!(
+                    System,
+                    "{error}. NCCL_DEBUG=WARN says why. On a shared GPU it needs version 2.32 and NCCL_MULTI_RANK_GPU_ENABLE=1"
+                ),
+                _ => error,
+            });
         let prepared = started.and_then(|session| {
             let scratch = Memory::allocate(device, 4 * WARM_UP_COUNTS[1])?;
             Ok((Shared::new(device, session, rank)?, Stream::new(device)?, scratch))
@@ -142,6 +133,27 @@ impl Drop for Handoff {
             drop(closing);
             let _ = ended.recv_timeout(GRACE);
         }
+    }
+}
+
+fn wait_until_ready(session: Session, limit: &Limit) -> Result<Session> {
+    let mut waited = RunningClock::start();
+    let mut wait = || {
+        while !session.is_ready()? {
+            if !limit.pause(&mut waited)? {
+                bail!(
+                    Timeout,
+                    "NCCL did not start within {:?}: NCCL_DEBUG=INFO says what it waits for",
+                    limit.timeout
+                );
+            }
+        }
+        Ok(())
+    };
+    match wait() {
+        Ok(()) => Ok(session),
+        // The abort joins NCCL's set-up thread, which may be in a system call of its own.
+        Err(error) => spawn(move || session.abort()).and(Err(error)),
     }
 }
 

@@ -15,6 +15,7 @@ use crate::device::{Kernel, RawStream};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::layout::PACKET_BYTES;
+use crate::log::log;
 use crate::nccl::Shards;
 use crate::pattern::Pattern;
 use crate::select::{
@@ -240,7 +241,7 @@ impl Kernels {
             stream.device().launch(Kernel::SpreadAbort, Grid::SMALLEST, &args, stream.raw())
         };
         if let Err(error) = spread {
-            tracing::debug!("the peers will learn of the abort only at their deadline: {error}");
+            log!(DEBUG, "the peers will learn of the abort only at their deadline: {error}");
         }
     }
 }

@@ -24,6 +24,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use self::binding::bound_to;
 pub use self::call::AllReduce;
+pub(crate) use self::create::Siblings;
 pub use self::exchange::Exchange;
 use self::handoff::Handoff;
 use self::kernels::Kernels;
@@ -38,9 +39,11 @@ pub(crate) use self::tuning::read_table;
 use self::watchdog::Duty;
 pub(crate) use self::way::VERSION;
 use crate::bootstrap::{Limit, Member, Mesh};
-use crate::device::{Buffer, Device, RawStream, Stream};
+use crate::device::{Access, Buffer, Device, RawStream, Stream};
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result, bail, error};
+use crate::fork::ProcessLocal;
+use crate::log::log;
 use crate::select::{Link, Thresholds};
 use crate::strategy::Strategy;
 use crate::workspace::Sharing;
@@ -49,8 +52,10 @@ use crate::workspace::Sharing;
 ///
 /// Calls only enqueue work. Every rank must make the same calls in the same order, one after
 /// another on its device. If they do not, the group fails for good: see [`status`](Self::status).
+///
+/// In the child of a fork, every call fails, and an abort or a drop does nothing.
 #[derive(Clone)]
-pub struct Communicator(Arc<Inner>);
+pub struct Communicator(Arc<ProcessLocal<Inner>>);
 
 struct Inner {
     options: Options,
@@ -60,6 +65,8 @@ struct Inner {
     has_siblings_in_process: bool,
     /// Ends the waits on the host.
     aborted: Arc<AtomicBool>,
+    /// Why an exchange between the hosts broke off.
+    host_failure: OnceLock<Error>,
     failure_was_seen: AtomicBool,
     /// From set-up if there are no `kernels`, and else from the first call that asks for NCCL.
     handoff: OnceLock<Result<Handoff>>,
@@ -125,25 +132,31 @@ impl Communicator {
                 output.len()
             );
         }
-        self.check_own([input, output], stream)?;
+        let _in_use = self.access([input], [output], stream)?;
         let call = AllReduce::new(input.len(), T::DTYPE).strategy(strategy);
         // SAFETY: both buffers hold that many elements, and wait for this device when dropped.
         unsafe { self.enqueue(call, input.as_ptr(), output.as_ptr(), stream.raw()) }
     }
 
-    fn check_own<'a, T: Element>(
+    /// Orders a call after other streams' uses of its buffers. Hold the result while enqueueing.
+    fn access<'a, T: Element>(
         &self,
-        buffers: impl IntoIterator<Item = &'a Buffer<T>>,
-        stream: &Stream,
-    ) -> Result<()> {
-        let is_own = |device: &Device| device.is(self.device());
-        if !is_own(stream.device()) || !buffers.into_iter().all(|it| is_own(it.memory().device())) {
-            bail!(
-                InvalidArgument,
-                "make the stream and the buffers on the communicator's own Device"
-            );
-        }
-        Ok(())
+        inputs: impl IntoIterator<Item = &'a Buffer<T>>,
+        outputs: impl IntoIterator<Item = &'a Buffer<T>>,
+        stream: &'a Stream,
+    ) -> Result<impl Sized> {
+        let reads = inputs.into_iter().map(|buffer| (buffer, Access::Read));
+        let writes = outputs.into_iter().map(|buffer| (buffer, Access::Write));
+        let access = |(buffer, access): (&'a Buffer<T>, _)| {
+            if !stream.device().is(self.device()) || !buffer.memory().device().is(self.device()) {
+                bail!(
+                    InvalidArgument,
+                    "make the stream and the buffers on the communicator's own Device"
+                );
+            }
+            buffer.access(access, stream)
+        };
+        reads.chain(writes).map(access).collect::<Result<Vec<_>>>()
     }
 
     /// Enqueues an all-reduce of memory that someone else owns. It neither allocates nor waits on a
@@ -177,15 +190,17 @@ impl Communicator {
         self.status()?;
         call.validate(input, output)?;
         // SAFETY: the caller's promise.
-        self.submit(|| unsafe {
+        self.submit(stream, || unsafe {
             self.0.sum(thresholds, call.signature(), call.dtype, (input, output), stream)
         })
     }
 
     /// Launches a call that has passed its checks. If that fails, so does the group: the peers have
     /// made this call, and must not take this rank's next one for it.
-    fn submit(&self, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        launch().map_err(|error| self.0.failure().unwrap_or(error)).inspect_err(|_| self.abort())
+    fn submit(&self, stream: RawStream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let owner = || Box::new(self.clone()) as _;
+        let launched = self.device().share_with_graph(stream, owner).and_then(|()| launch());
+        launched.map_err(|error| self.0.failure().unwrap_or(error)).inspect_err(|_| self.abort())
     }
 
     /// Waits for a stream, which the timeout bounds, and then gives the [`status`](Self::status).
@@ -200,7 +215,7 @@ impl Communicator {
     /// The output of the failed call and of all later ones is invalid. To go on, drop the
     /// communicator on every rank and make a new one.
     pub fn status(&self) -> Result<()> {
-        self.0.failure().map_or(Ok(()), |failure| {
+        self.0.get()?.failure().map_or(Ok(()), |failure| {
             self.0.failure_was_seen.store(true, Ordering::Relaxed);
             Err(failure)
         })
@@ -209,10 +224,13 @@ impl Communicator {
     /// Fails the group from any thread: waits for a peer end, and new calls are refused. The peers'
     /// calls fail too, without waiting for their deadline.
     pub fn abort(&self) {
-        let Inner { aborted, failure_was_seen, kernels, .. } = &*self.0;
+        let Ok(Inner { aborted, failure_was_seen, kernels, .. }) = self.0.get() else { return };
         aborted.store(true, Ordering::Relaxed);
         failure_was_seen.store(true, Ordering::Relaxed);
-        kernels.iter().for_each(|kernels| kernels.abort());
+        if let Some(kernels) = kernels {
+            kernels.abort();
+            kernels.workspace.report_to_hosts(&self.0.own_abort());
+        }
     }
 
     pub(crate) fn link(&self) -> Option<Link> {
@@ -261,19 +279,22 @@ impl Inner {
         self.handoff.get_or_init(start).as_ref().map_err(Clone::clone)
     }
 
+    fn own_abort(&self) -> Error {
+        error!(Aborted, "rank {} aborted the group", self.member.rank)
+    }
+
     fn failure(&self) -> Option<Error> {
+        self.cause_of_failure().map(|cause| cause.context(format!("group {:?}", self.options.name)))
+    }
+
+    fn cause_of_failure(&self) -> Option<Error> {
         let of_nccl = self.handoff.get().and_then(|started| {
             started.as_ref().map_or_else(|error| Some(error.clone()), Handoff::failure)
         });
         let of_kernels =
             || self.kernels.as_ref()?.report.failure(self.member.rank, self.options.timeout);
-        let aborted = || {
-            self.aborted
-                .load(Ordering::Relaxed)
-                .then(|| error!(Aborted, "rank {} aborted the group", self.member.rank))
-        };
-        let failure = of_nccl.or_else(of_kernels).or_else(aborted)?;
-        Some(failure.context(format!("group {:?}", self.options.name)))
+        let aborted = || self.aborted.load(Ordering::Relaxed).then(|| self.own_abort());
+        self.host_failure.get().cloned().or(of_nccl).or_else(of_kernels).or_else(aborted)
     }
 }
 
@@ -284,7 +305,7 @@ impl Drop for Inner {
         if let Some(failure) =
             self.failure().filter(|_| !self.failure_was_seen.load(Ordering::Relaxed))
         {
-            tracing::error!("{failure}");
+            log!(ERROR, "{failure}");
         }
     }
 }

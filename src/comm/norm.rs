@@ -14,7 +14,7 @@ use crate::layout::PACKET_BYTES;
 use crate::select::Grid;
 use crate::strategy::Strategy;
 
-/// The description of a fused call. The ranks compare all of it but `eps`.
+/// The description of a fused call. The ranks compare all of it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AllReduceRmsNorm {
@@ -117,8 +117,8 @@ impl AllReduceRmsNorm {
     }
 
     fn signature(&self, biased: bool) -> Signature {
-        let Self { rows, hidden, dtype, strategy, tag, .. } = *self;
-        let operation = Operation::RmsNorm { biased };
+        let Self { rows, hidden, dtype, eps, strategy, tag } = *self;
+        let operation = Operation::RmsNorm { biased, eps: eps.abs().to_bits() };
         Signature { operation, rows, length: hidden, dtype: Some(dtype), strategy, tag }
     }
 
@@ -176,10 +176,8 @@ impl Communicator {
         if let Some(bias) = bias.filter(|bias| bias.len() != hidden) {
             bail!(InvalidArgument, "the weight has {hidden} elements, and the bias {}", bias.len());
         }
-        self.check_own(
-            [input, residual, weight, normed, new_residual].into_iter().chain(bias),
-            stream,
-        )?;
+        let inputs = [input, residual, weight].into_iter().chain(bias);
+        let _in_use = self.access(inputs, [&*normed, &*new_residual], stream)?;
         let call =
             AllReduceRmsNorm::new(count / hidden, hidden, T::DTYPE).eps(eps).strategy(strategy);
         let pointers = Pointers {
@@ -211,7 +209,7 @@ impl Communicator {
         let (signature, args) = (call.signature(tensors.bias.is_some()), call.args(&tensors));
         let fusing = self.0.kernels_for(call.strategy);
         // SAFETY: the caller's promise.
-        self.submit(|| unsafe {
+        self.submit(stream, || unsafe {
             match fusing.filter(|kernels| !kernels.takes_ring(call.strategy, args.call.bytes)) {
                 Some(kernels) => kernels.launch_norm(signature, call.dtype, args, stream),
                 None => {

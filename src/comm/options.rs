@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::tuning::default_table_path;
 use crate::bootstrap::Limit;
-use crate::environment::variable;
+use crate::environment::{flag, number};
 use crate::error::{Result, bail, error};
 
 /// The group that a plugin looks for unless told otherwise.
@@ -27,8 +27,9 @@ pub struct Options {
     /// Lets `auto` choose the ring, which rounds at every hop, and lets a group that our kernels
     /// cannot serve use NCCL. The same on all ranks. Off by default.
     pub allow_inexact: bool,
-    /// The table that `trt-allreduce tune` saved, which need not exist. Only rank 0's is read. By
-    /// default `TRTAR_TUNING`, else `~/.config/trt-allreduce/tuning.json`.
+    /// The table that `trt-allreduce tune` saved, which only rank 0 reads. By default
+    /// `TRTAR_TUNING`, else `~/.config/trt-allreduce/tuning.json`. A missing file gives the default
+    /// thresholds, with a warning unless it is the latter.
     pub tuning_table: Option<PathBuf>,
     /// Setting this flag ends set-up early. After set-up, use
     /// [`Communicator::abort`](crate::Communicator::abort).
@@ -50,17 +51,17 @@ impl Default for Options {
 
 impl Options {
     /// The defaults, changed by `TRTAR_TIMEOUT` (seconds), `TRTAR_WORKSPACE_MIB` and
-    /// `TRTAR_ALLOW_INEXACT` (0 or 1).
+    /// `TRTAR_ALLOW_INEXACT` (1, true, yes or on).
     pub fn from_env() -> Result<Self> {
         let mut options = Self::default();
-        if let Some(seconds) = variable("TRTAR_TIMEOUT")? {
+        if let Some(seconds) = number("TRTAR_TIMEOUT")? {
             options.timeout =
                 timeout_from_seconds(seconds).map_err(|e| e.context("TRTAR_TIMEOUT"))?;
         }
-        if let Some(mebibytes) = variable::<usize>("TRTAR_WORKSPACE_MIB")? {
+        if let Some(mebibytes) = number::<usize>("TRTAR_WORKSPACE_MIB")? {
             options.workspace_bytes = mebibytes.saturating_mul(1 << 20);
         }
-        options.allow_inexact = variable::<u8>("TRTAR_ALLOW_INEXACT")?.is_some_and(|on| on != 0);
+        options.allow_inexact = flag("TRTAR_ALLOW_INEXACT")?.unwrap_or(false);
         Ok(options)
     }
 

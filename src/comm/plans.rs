@@ -126,7 +126,7 @@ impl Communicator {
                 self.world_size()
             );
         }
-        let kernels = self.0.kernels.as_deref().ok_or_else(|| {
+        let kernels = self.0.get()?.kernels.as_deref().ok_or_else(|| {
             error!(Unavailable, "a plan needs peer access, and this group hands its calls to NCCL")
         })?;
         Ok((kernels, self.0.uploads.get(plan, self.rank(), kernels.workspace.side_stream())?))
@@ -152,7 +152,7 @@ impl Communicator {
                 output.len()
             );
         }
-        self.check_own([input, output], stream)?;
+        let _in_use = self.access([input], [output], stream)?;
         // SAFETY: the buffers have those sizes, and wait for this device when dropped.
         unsafe {
             self.enqueue_plan(
@@ -202,7 +202,7 @@ impl Communicator {
         let bytes =
             [input_chunks, output_chunks].map(|chunks| chunks as usize * columns * PACKET_BYTES);
         // SAFETY: the caller's promise, and the code stays as long as the communicator.
-        self.submit(|| unsafe {
+        self.submit(stream, || unsafe {
             kernels.launch_plan(call.signature(), call.dtype, args, &schedule, bytes, stream)
         })
     }

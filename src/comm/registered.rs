@@ -29,6 +29,9 @@ impl Communicator {
     /// or its end. After a failure, a slow peer may still write to it. Where the group
     /// [uses NCCL](Self::uses_nccl), it is plain memory.
     ///
+    /// A peer that aborts or stays silent fails the group, as in any call. Too little memory on one
+    /// rank fails this allocation on all, and leaves the group as it was.
+    ///
     /// [`Strategy::TwoShot`]: crate::Strategy::TwoShot
     /// [`Strategy::Auto`]: crate::Strategy::Auto
     pub fn allocate<T: Element>(&self, len: usize, stream: &Stream) -> Result<Buffer<T>> {
@@ -36,11 +39,24 @@ impl Communicator {
     }
 
     pub(crate) fn allocate_bytes(&self, bytes: usize) -> Result<Arc<Memory>> {
-        self.status()?;
-        match &self.0.kernels {
-            Some(kernels) => kernels.workspace.allocate_registered(bytes),
-            None => Memory::allocate(self.device(), bytes).map(Arc::new),
+        let Some(kernels) = &self.0.get()?.kernels else {
+            return self
+                .status()
+                .and_then(|()| Memory::allocate(self.device(), bytes).map(Arc::new));
+        };
+        let workspace = &kernels.workspace;
+        let allocated = self.status().and_then(|()| workspace.allocate_registered(bytes));
+        if let Some(failure) = self.0.cause_of_failure() {
+            workspace.report_to_hosts(&failure);
+        } else if let Err(error) = &allocated
+            && workspace.is_out_of_step()
+        {
+            // Running out of memory leaves the ranks in step, but a rank that is silent or gone
+            // fails the group, as it would in a call.
+            self.0.host_failure.get_or_init(|| error.clone());
+            self.abort();
         }
+        self.status().and(allocated)
     }
 
     /// The counts after the stream's earlier work.

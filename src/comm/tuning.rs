@@ -4,17 +4,22 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Result, error};
+use crate::log::log;
 use crate::select::{Link, Table, Thresholds};
 use crate::workspace::Workspace;
 
+fn path_in(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+fn configured_table_path() -> Option<PathBuf> {
+    let home = || Some(std::env::home_dir()?.join(".config"));
+    Some(path_in("XDG_CONFIG_HOME").or_else(home)?.join("trt-allreduce/tuning.json"))
+}
+
 /// `TRTAR_TUNING`, else a file in the user's configuration folder.
 pub(crate) fn default_table_path() -> Option<PathBuf> {
-    let named = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    named("TRTAR_TUNING").or_else(|| {
-        let folder =
-            named("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")))?;
-        Some(folder.join("trt-allreduce/tuning.json"))
-    })
+    path_in("TRTAR_TUNING").or_else(configured_table_path)
 }
 
 /// A file that is not there is an empty table.
@@ -35,11 +40,15 @@ pub(crate) fn read_table(path: &Path) -> Result<Table> {
 /// Collective. Rank 0 brings the table.
 pub(super) fn agree(workspace: &Workspace, link: Link, table: Option<&Path>) -> Result<Thresholds> {
     let world_size = workspace.fabric().world_size;
-    let find = |path| {
+    let find = |path: &Path| {
         let (table, card) = (read_table(path)?, workspace.device().name());
+        if !path.exists() && Some(path) != configured_table_path().as_deref() {
+            log!(WARN, "the tuning table {} does not exist, so the defaults hold", path.display());
+        }
         let found = table.find(card, link, world_size);
         if found.is_none() && table != Table::default() {
-            tracing::warn!(
+            log!(
+                WARN,
                 "{} has no entry for {world_size} ranks on {card:?} ({link:?}), so the defaults hold: \
                  `trt-allreduce tune` adds one",
                 path.display()
@@ -50,6 +59,6 @@ pub(super) fn agree(workspace: &Workspace, link: Link, table: Option<&Path>) -> 
     let own = table.map_or(Ok(None), find);
     let tuned = workspace.all_gather("reading the tuning table", own)?[0];
     let thresholds = tuned.unwrap_or(Thresholds::default_for(link, world_size));
-    tracing::debug!(tuned = tuned.is_some(), "{link:?} link, {thresholds:?}");
+    log!(DEBUG, "{link:?} link, tuned: {}, {thresholds:?}", tuned.is_some());
     Ok(thresholds)
 }

@@ -5,18 +5,18 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::kernels::Kernels;
 use super::signature::Signature;
 use super::status::overlap;
 use crate::abi::{trtar_progress, trtar_signature};
-use crate::bootstrap::Mesh;
+use crate::bootstrap::{Mesh, RunningClock};
 use crate::device::{Device, Memory};
 use crate::error::{Error, Result, error};
 use crate::nccl::Session;
 
-pub(super) const POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(5);
 /// An aborted kernel may pass on a partial sum, so the peers get this long to hear of the failure.
 const NOTICE: Duration = Duration::from_millis(250);
 
@@ -75,7 +75,7 @@ impl Shared {
         duty: Duty,
         closing: &mpsc::Receiver<()>,
     ) {
-        let (mut seen, mut since) = ([0; 2], Instant::now());
+        let (mut seen, mut since) = ([0; 2], RunningClock::start());
         let failure = loop {
             if let Some(failure) = self.failure() {
                 break failure;
@@ -87,14 +87,13 @@ impl Shared {
             let busy = marks.iter().any(|marks| marks % 2 == 1);
             // A rank that goes on enqueueing is still stuck, if its device is.
             if marks[0] != seen[0] || (marks[0] % 2 == 0 && marks[1] != seen[1]) || !busy {
-                since = Instant::now();
+                since = RunningClock::start();
             }
             seen = marks;
             let aborted = duty
                 .aborted
                 .load(Ordering::Relaxed)
                 .then(|| error!(Aborted, "rank {} aborted the group", self.rank));
-            // Between calls, a connection that closes is only a peer that has finished.
             let stuck = || {
                 busy.then(|| self.why_stuck(since.elapsed() >= timeout, timeout, marks[0] / 2))?
             };
@@ -109,13 +108,13 @@ impl Shared {
     }
 
     fn why_stuck(&self, expired: bool, timeout: Duration, number: u64) -> Option<Error> {
-        let cause = match self.session.status() {
+        let cause = match self.session.is_ready() {
             Err(cause) => error!(PeerFailed, "{cause}"),
-            Ok(()) if expired => error!(
+            Ok(_) if expired => error!(
                 Timeout,
                 "NCCL did not finish it within {timeout:?}: a rank has died, is stuck, or made another call"
             ),
-            Ok(()) => return None,
+            Ok(_) => return None,
         };
         let words = [1, 2].map(|word| self.words()[word].load(Ordering::Relaxed));
         let call = Signature::unpack(&trtar_signature { words })

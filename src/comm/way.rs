@@ -9,6 +9,7 @@ use super::watchdog::Duty;
 use crate::bootstrap::{Limit, Member, Mesh, host_name};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, bail};
+use crate::log::log;
 use crate::workspace::{Card, Workspace, check_agreement};
 
 /// Two builds between releases may share a number and yet not a protocol.
@@ -87,7 +88,7 @@ impl Way {
         let handoff = Handoff::start(device, mesh, limit, duty)
             .map_err(|error| error.context(format!("{why}, so the group needs NCCL")))?;
         if rank == 0 {
-            tracing::warn!("group {:?} hands every call to NCCL: {why}", options.name);
+            log!(WARN, "group {:?} hands every call to NCCL: {why}", options.name);
         }
         Ok(Self::Nccl(cards, handoff))
     }

@@ -7,25 +7,34 @@ use super::backend::{Backend, DeviceInfo, DeviceKind, RawStream};
 use super::cuda::{self, Cuda};
 use super::host::Host;
 use super::kernel::Kernel;
-use crate::environment::variable;
+use crate::environment;
 use crate::error::Result;
+use crate::fork::ProcessLocal;
 use crate::select::{Grid, Link};
 
 /// A GPU context with our kernels loaded, or the host device. Clones are the same device.
 ///
 /// No method changes which CUDA context is current.
 #[derive(Clone)]
-pub struct Device(pub(super) Arc<dyn Backend>);
+pub struct Device(ProcessLocal<Arc<dyn Backend>>);
 
 impl Device {
+    pub(super) fn new(backend: Arc<dyn Backend>) -> Self {
+        Self(ProcessLocal::new(backend))
+    }
+
+    pub(super) fn backend(&self) -> Result<&dyn Backend> {
+        self.0.get().map(|backend| &**backend)
+    }
+
     /// The primary context of a GPU, which the CUDA runtime, TensorRT and PyTorch use too.
     pub fn cuda(index: usize) -> Result<Self> {
-        Ok(Self(Arc::new(Cuda::primary(index)?)))
+        Ok(Self::new(Arc::new(Cuda::primary(index)?)))
     }
 
     /// This thread's current CUDA context, which must outlive the device; or GPU 0 if there is none.
     pub fn current_cuda() -> Result<Self> {
-        Ok(Self(Arc::new(Cuda::current()?)))
+        Ok(Self::new(Arc::new(Cuda::current()?)))
     }
 
     /// How many GPUs this process sees, or why it sees none.
@@ -37,13 +46,13 @@ impl Device {
     ///
     /// `TRTAR_HOST_CHAOS`, if set, is a seed for [`host_with_chaos`](Self::host_with_chaos).
     pub fn host() -> Result<Self> {
-        Self::host_with_chaos(variable("TRTAR_HOST_CHAOS")?.unwrap_or(0))
+        Self::host_with_chaos(environment::number("TRTAR_HOST_CHAOS")?.unwrap_or(0))
     }
 
     /// A host device that delays blocks, and tears and reorders their stores, as the seed has it.
     /// Seed 0 does none of that.
     pub fn host_with_chaos(seed: u64) -> Result<Self> {
-        Ok(Self(Arc::new(Host::new(seed)?)))
+        Ok(Self::new(Arc::new(Host::new(seed)?)))
     }
 
     /// GPU or host.
@@ -70,15 +79,15 @@ impl Device {
     }
 
     pub(crate) fn used_bytes(&self) -> Result<usize> {
-        self.0.used_bytes()
+        self.backend()?.used_bytes()
     }
 
     pub(crate) fn free_bytes(&self) -> Result<usize> {
-        self.0.free_bytes()
+        self.backend()?.free_bytes()
     }
 
     pub(crate) fn link_to(&self, peer: &DeviceInfo) -> Result<Link> {
-        self.0.link_to(peer)
+        self.backend()?.link_to(peer)
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -87,20 +96,31 @@ impl Device {
 
     /// Lets this device's kernels address the memory of another device of this process.
     pub(crate) fn reach(&self, other: &Self) -> Result<()> {
-        self.0.reach(&*other.0)
+        self.backend()?.reach(other.backend()?)
     }
 
     pub(crate) fn wait(&self, stream: RawStream) -> Result<()> {
-        self.0.wait(stream)
+        self.backend()?.wait(stream)
     }
 
     pub(crate) fn wait_for_all(&self) -> Result<()> {
-        self.0.wait_for_all()
+        self.backend()?.wait_for_all()
+    }
+
+    /// If the stream is being captured into a graph that [`wait_for_all`](Self::wait_for_all) will
+    /// not wait for, the graph takes what `owner` gives, and holds it until its own end.
+    pub(crate) fn share_with_graph(
+        &self,
+        stream: RawStream,
+        owner: impl FnOnce() -> Box<dyn Send>,
+    ) -> Result<()> {
+        let backend: &dyn std::any::Any = self.backend()?;
+        backend.downcast_ref::<Cuda>().map_or(Ok(()), |gpu| gpu.share_with_graph(stream, owner))
     }
 
     /// Makes a GPU's context current while `body` runs, for libraries that use the CUDA runtime.
     pub(crate) fn while_current<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let backend: &dyn std::any::Any = &*self.0;
+        let backend: &dyn std::any::Any = self.backend()?;
         let _current = backend.downcast_ref::<Cuda>().map(Cuda::enter).transpose()?;
         body()
     }
@@ -117,7 +137,7 @@ impl Device {
         let args =
             std::ptr::slice_from_raw_parts(std::ptr::from_ref(args).cast(), size_of::<Args>());
         // SAFETY: the caller's promise, and `args` points at a live value of that size.
-        unsafe { self.0.launch(kernel, grid, args, on) }
+        unsafe { self.backend()?.launch(kernel, grid, args, on) }
     }
 }
 

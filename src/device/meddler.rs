@@ -32,7 +32,7 @@ impl Meddler {
     }
 
     pub fn device(self: &Arc<Self>) -> Device {
-        Device(self.clone())
+        Device::new(self.clone())
     }
 
     /// Allocations, mappings and streams.
@@ -41,7 +41,7 @@ impl Meddler {
     }
 
     fn step(&self, name: &'static str) -> Result<&dyn Backend> {
-        (self.hook)(Step::Named(name)).map(|()| &*self.inner.0)
+        (self.hook)(Step::Named(name)).and_then(|()| self.inner.backend())
     }
 
     fn hold<T>(&self, made: Result<T>) -> Result<T> {
@@ -86,12 +86,12 @@ impl Backend for Meddler {
 
     fn reach(&self, other: &dyn Backend) -> Result<()> {
         let meddler = (other as &dyn Any).downcast_ref::<Self>();
-        self.step("reach")?.reach(meddler.map_or(other, |meddler| &*meddler.inner.0))
+        self.step("reach")?.reach(meddler.map_or(other, |meddler| meddler.inner.backend().unwrap()))
     }
 
     unsafe fn release(&self, address: usize, origin: Origin) {
         self.held.fetch_sub(1, Ordering::Relaxed);
-        unsafe { self.inner.0.release(address, origin) }
+        unsafe { self.inner.backend().unwrap().release(address, origin) }
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -100,7 +100,7 @@ impl Backend for Meddler {
 
     fn destroy_stream(&self, stream: RawStream) {
         self.held.fetch_sub(1, Ordering::Relaxed);
-        self.inner.0.destroy_stream(stream);
+        self.inner.backend().unwrap().destroy_stream(stream);
     }
 
     /// The hook comes last, since a real wait that fails leaves nothing running either.
@@ -123,7 +123,7 @@ impl Backend for Meddler {
         unsafe { args.cast::<u8>().copy_to(copy.as_mut_ptr().cast(), args.len()) };
         (self.hook)(Step::Launch(kernel, &mut copy))?;
         let args = std::ptr::slice_from_raw_parts(copy.as_ptr().cast(), args.len());
-        unsafe { self.inner.0.launch(kernel, grid, args, on) }
+        unsafe { self.inner.backend().unwrap().launch(kernel, grid, args, on) }
     }
 
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize, on: RawStream) -> Result<()> {
@@ -135,15 +135,15 @@ impl Backend for Meddler {
     }
 
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
-        self.inner.0.begin_capture(stream)
+        self.inner.backend().unwrap().begin_capture(stream)
     }
 
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
-        self.inner.0.end_capture(stream)
+        self.inner.backend().unwrap().end_capture(stream)
     }
 
     fn stopwatch(&self) -> Result<Box<dyn Stopwatch>> {
-        self.inner.0.stopwatch()
+        self.inner.backend().unwrap().stopwatch()
     }
 }
 
@@ -155,7 +155,7 @@ impl Device {
     pub(crate) unsafe fn poke<T>(&self, to: *mut T, values: &[T]) -> Result<()> {
         // SAFETY: the caller's promise, and `values` outlives the wait.
         unsafe {
-            self.0.copy(
+            self.backend()?.copy(
                 to as usize,
                 values.as_ptr() as usize,
                 size_of_val(values),
@@ -171,7 +171,12 @@ impl Device {
         let mut bytes = vec![0; count];
         // SAFETY: the caller's promise, and `bytes` outlives the wait.
         unsafe {
-            self.0.copy(bytes.as_mut_ptr() as usize, from as usize, count, RawStream::DEFAULT)
+            self.backend()?.copy(
+                bytes.as_mut_ptr() as usize,
+                from as usize,
+                count,
+                RawStream::DEFAULT,
+            )
         }?;
         self.wait(RawStream::DEFAULT).map(|()| bytes)
     }

@@ -1,15 +1,13 @@
-//! Owned device memory: untyped for the library, typed for its users.
+//! Owned, untyped device memory.
 
-use std::ffi::c_void;
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::backend::{DeviceInfo, Origin};
 use super::handle::Device;
 use super::stream::Stream;
-use crate::dtype::Element;
-use crate::error::{Result, bail, error};
+use crate::error::{Result, bail};
+use crate::log::log;
 
 /// Dropping it waits for the device, so queued work never outlives it.
 pub(crate) struct Memory {
@@ -26,13 +24,13 @@ enum Owner {
 
 impl Memory {
     pub fn allocate(device: &Device, bytes: usize) -> Result<Self> {
-        let address = device.0.allocate(bytes.max(1))?;
+        let address = device.backend()?.allocate(bytes.max(1))?;
         Ok(Self { device: device.clone(), address, bytes, owner: Owner::Itself(Origin::Device) })
     }
 
     /// Zeroed host memory that kernels reach at the same address.
     pub fn pinned(device: &Device, bytes: usize) -> Result<Self> {
-        let address = device.0.allocate_pinned(bytes)?;
+        let address = device.backend()?.allocate_pinned(bytes)?;
         // SAFETY: fresh host memory of that size.
         unsafe { std::ptr::write_bytes(address as *mut u8, 0, bytes) };
         Ok(Self { device: device.clone(), address, bytes, owner: Owner::Itself(Origin::Pinned) })
@@ -44,7 +42,7 @@ impl Memory {
         handle: &[u8],
         bytes: usize,
     ) -> Result<Self> {
-        let address = device.0.import(owner, handle)?;
+        let address = device.backend()?.import(owner, handle)?;
         Ok(Self { device: device.clone(), address, bytes, owner: Owner::Itself(Origin::Imported) })
     }
 
@@ -63,7 +61,7 @@ impl Memory {
     }
 
     pub fn export(&self) -> Result<Vec<u8>> {
-        self.device.0.export(self.address)
+        self.device.backend()?.export(self.address)
     }
 
     pub fn device(&self) -> &Device {
@@ -77,7 +75,7 @@ impl Memory {
     pub fn fill(&self, range: Range<usize>, byte: u8, stream: &Stream) -> Result<()> {
         let to = self.locate(range.start, range.len(), stream)?;
         // SAFETY: the range lies in this memory, whose drop waits for the stream's device.
-        unsafe { self.device.0.fill(to, byte, range.len(), stream.raw()) }
+        unsafe { self.device.backend()?.fill(to, byte, range.len(), stream.raw()) }
     }
 
     pub fn copy_from(&self, source: &Self, bytes: usize, stream: &Stream) -> Result<()> {
@@ -86,7 +84,7 @@ impl Memory {
             return Ok(());
         }
         // SAFETY: as for `fill`. Distinct memories do not overlap.
-        unsafe { self.device.0.copy(to, from, bytes, stream.raw()) }
+        unsafe { self.device.backend()?.copy(to, from, bytes, stream.raw()) }
     }
 
     /// # Safety
@@ -114,7 +112,7 @@ impl Memory {
         // copy, where it could hold up the launches of another rank of this process.
         on.synchronize()?;
         // SAFETY: the caller's promise.
-        unsafe { self.device.0.copy(to, from, bytes, on.raw()) }?;
+        unsafe { self.device.backend()?.copy(to, from, bytes, on.raw()) }?;
         on.synchronize()
     }
 
@@ -131,82 +129,13 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let Owner::Itself(origin) = self.owner else { return };
-        if let Err(error) = self.device.wait_for_all() {
-            tracing::debug!("freeing memory of a device that has failed: {error}");
+        let (&Owner::Itself(origin), Ok(backend)) = (&self.owner, self.device.backend()) else {
+            return;
+        };
+        if let Err(error) = backend.wait_for_all() {
+            log!(DEBUG, "freeing memory of a device that has failed: {error}");
         }
         // SAFETY: it is ours, and the device is idle or dead.
-        unsafe { self.device.0.release(self.address, origin) };
-    }
-}
-
-/// An array on a device. Dropping it waits for the device.
-pub struct Buffer<T> {
-    memory: Arc<Memory>,
-    len: usize,
-    element: PhantomData<T>,
-}
-
-impl<T: Element> Buffer<T> {
-    /// `len` zeros on the stream's device.
-    pub fn zeroed(len: usize, stream: &Stream) -> Result<Self> {
-        Self::zeroed_in(len, stream, |bytes| Memory::allocate(stream.device(), bytes).map(Arc::new))
-    }
-
-    pub(crate) fn zeroed_in(
-        len: usize,
-        stream: &Stream,
-        allocate: impl FnOnce(usize) -> Result<Arc<Memory>>,
-    ) -> Result<Self> {
-        let bytes = len.checked_mul(size_of::<T>());
-        let bytes = bytes.ok_or_else(|| error!(InvalidArgument, "{len} elements are too many"))?;
-        let memory = allocate(bytes)?;
-        memory.fill(0..bytes, 0, stream)?;
-        stream.synchronize()?;
-        Ok(Self { memory, len, element: PhantomData })
-    }
-
-    /// A copy of `values` on the stream's device.
-    pub fn from_slice(values: &[T], stream: &Stream) -> Result<Self> {
-        let mut buffer = Self::zeroed(values.len(), stream)?;
-        buffer.write(values, stream)?;
-        Ok(buffer)
-    }
-
-    /// Overwrites the first elements after the stream's earlier work, and waits for that.
-    pub fn write(&mut self, values: &[T], stream: &Stream) -> Result<()> {
-        self.memory.write(0, values, stream)
-    }
-
-    /// Reads the first elements after the stream's earlier work.
-    pub fn read(&self, values: &mut [T], stream: &Stream) -> Result<()> {
-        // SAFETY: any bits make an `Element`.
-        unsafe { self.memory.read(0, values, stream) }
-    }
-
-    /// Reads every element after the stream's earlier work.
-    pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
-        let mut values = vec![T::default(); self.len];
-        self.read(&mut values, stream)?;
-        Ok(values)
-    }
-
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are none.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// The address on the device.
-    pub fn as_ptr(&self) -> *mut c_void {
-        self.memory.at(0)
-    }
-
-    pub(crate) fn memory(&self) -> &Memory {
-        &self.memory
+        unsafe { backend.release(self.address, origin) };
     }
 }

@@ -1,6 +1,7 @@
 //! Devices, and the memory and streams that they own.
 
 mod backend;
+mod buffer;
 mod cuda;
 mod handle;
 mod host;
@@ -12,12 +13,16 @@ mod stream;
 
 pub(crate) use backend::DeviceInfo;
 pub use backend::{DeviceKind, RawStream};
-pub(crate) use cuda::{describe_gpu, driver_version, link_between, poison_in_current_context};
+pub(crate) use buffer::Access;
+pub use buffer::Buffer;
+pub(crate) use cuda::{
+    describe_gpu, driver_version, drop_what_graphs_released, link_between,
+    poison_in_current_context,
+};
 pub use handle::Device;
 pub(crate) use kernel::Kernel;
 #[cfg(test)]
 pub(crate) use meddler::{Meddler, Step};
-pub use memory::Buffer;
 pub(crate) use memory::Memory;
 pub(crate) use stream::Timer;
 pub use stream::{Graph, Stream};

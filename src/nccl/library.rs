@@ -11,6 +11,30 @@ pub(super) type Comm = *mut c_void;
 #[repr(C)]
 pub(super) struct Id(pub [u8; 128]);
 
+/// `ncclConfig_t` as NCCL 2.14 had it. Later versions take defaults for the fields that it lacks.
+#[repr(C)]
+pub(super) struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    /// Fills the struct out to its size. It is `cgaClusterSize` in later versions, which ignore it.
+    unset: c_int,
+}
+
+impl Config {
+    pub const NON_BLOCKING: Self = Self {
+        size: size_of::<Self>(),
+        magic: 0xcafe_beef,
+        version: 21400,
+        blocking: 0,
+        unset: c_int::MIN,
+    };
+}
+
+/// `ncclInProgress`: a non-blocking communicator has taken the call, and works on it in the background.
+pub(super) const IN_PROGRESS: c_int = 7;
+
 type Reduction = unsafe extern "C" fn(
     *const c_void,
     *mut c_void,
@@ -24,7 +48,7 @@ type Transfer<Data> = unsafe extern "C" fn(Data, usize, c_int, c_int, Comm, *mut
 
 pub(crate) struct Library {
     pub(super) get_unique_id: unsafe extern "C" fn(&mut Id) -> c_int,
-    pub(super) init_rank: unsafe extern "C" fn(&mut Comm, c_int, Id, c_int) -> c_int,
+    pub(super) init_rank: unsafe extern "C" fn(&mut Comm, c_int, Id, c_int, &Config) -> c_int,
     pub(super) all_reduce: Reduction,
     pub(super) reduce_scatter: Reduction,
     pub(super) all_gather:
@@ -57,7 +81,7 @@ impl Library {
         let library = &*Box::leak(Box::new(library));
         Ok(Self {
             get_unique_id: symbol(library, "ncclGetUniqueId")?,
-            init_rank: symbol(library, "ncclCommInitRank")?,
+            init_rank: symbol(library, "ncclCommInitRankConfig")?,
             all_reduce: symbol(library, "ncclAllReduce")?,
             reduce_scatter: symbol(library, "ncclReduceScatter")?,
             all_gather: symbol(library, "ncclAllGather")?,
@@ -88,7 +112,7 @@ impl Library {
     }
 
     pub(super) fn check(&self, status: c_int) -> Result<()> {
-        if status == 0 {
+        if status == 0 || status == IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: it returns a constant string for any status.

@@ -1,11 +1,12 @@
 //! One rank of an NCCL communicator. It has no deadline of its own: another thread aborts it.
+//!
+//! NCCL forbids an abort while any thread is inside a call. So the communicator is a non-blocking
+//! one, whose calls return at once, and every call holds a lock that the abort takes too.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::time::Duration;
 
-use super::library::{Comm, Id, Library};
+use super::library::{Comm, Config, IN_PROGRESS, Id, Library};
 use crate::device::RawStream;
 use crate::dtype::DType;
 use crate::error::{Result, bail, error, lock};
@@ -41,15 +42,19 @@ fn code_of(dtype: Option<DType>) -> c_int {
 pub(crate) struct Session {
     library: &'static Library,
     world_size: usize,
-    /// Null once it has ended.
-    comm: AtomicPtr<c_void>,
-    in_use: Mutex<()>,
+    /// `None` once it has ended.
+    comm: Mutex<Option<Comm>>,
 }
+
+// SAFETY: NCCL allows a communicator on any thread, one at a time, which the mutex sees to.
+unsafe impl Send for Session {}
+// SAFETY: as above.
+unsafe impl Sync for Session {}
 
 /// Every `unsafe` block calls a function of `nccl.h` on a communicator that has not ended.
 #[allow(clippy::undocumented_unsafe_blocks)]
 impl Session {
-    /// Collective, on the current GPU. It waits for the other ranks for as long as NCCL likes.
+    /// Collective, on the current GPU. It has joined once it [is ready](Self::is_ready).
     pub fn join(
         library: &'static Library,
         id: &[u8],
@@ -58,12 +63,9 @@ impl Session {
     ) -> Result<Self> {
         let id = Id(id.try_into().map_err(|_| error!(Mismatch, "rank 0 sent no id for NCCL"))?);
         let mut comm = std::ptr::null_mut();
-        let status =
-            unsafe { (library.init_rank)(&mut comm, world_size as c_int, id, rank as c_int) };
-        library.check(status).map_err(|error| {
-            error!(System, "{error}. NCCL_DEBUG=WARN says why. On a shared GPU it needs version 2.32 and NCCL_MULTI_RANK_GPU_ENABLE=1")
-        })?;
-        Ok(Self { library, world_size, comm: comm.into(), in_use: Mutex::default() })
+        let (size, rank, config) = (world_size as c_int, rank as c_int, Config::NON_BLOCKING);
+        library.check(unsafe { (library.init_rank)(&mut comm, size, id, rank, &config) })?;
+        Ok(Self { library, world_size, comm: Some(comm).into() })
     }
 
     /// # Safety
@@ -76,7 +78,7 @@ impl Session {
         on: RawStream,
     ) -> Result<()> {
         let (library, dtype) = (self.library, code_of(Some(dtype)));
-        self.while_alive(|comm| {
+        self.enqueue(|comm| {
             library.check(unsafe {
                 (library.all_reduce)(input, output, count, dtype, SUM, comm, on.as_ptr())
             })
@@ -125,29 +127,38 @@ impl Session {
                 }),
             }
         };
-        self.while_alive(|comm| {
+        self.enqueue(|comm| {
             nccl.check(unsafe { (nccl.group_start)() })?;
             let enqueued = (0..rows).try_for_each(|row| enqueue_row(comm, row));
             enqueued.and(nccl.check(unsafe { (nccl.group_end)() }))
         })
     }
 
-    fn while_alive(&self, body: impl FnOnce(Comm) -> Result<()>) -> Result<()> {
-        let _in_use = lock(&self.in_use);
-        let comm = self.comm.load(Ordering::Relaxed);
-        if comm.is_null() {
-            bail!(Timeout, "NCCL ran past the deadline, and was aborted");
+    /// Returns once NCCL's background thread has put the kernels on the stream, so that what the
+    /// caller enqueues next runs after them.
+    fn enqueue(&self, call: impl FnOnce(Comm) -> Result<()>) -> Result<()> {
+        self.while_alive(call)?;
+        while !self.is_ready()? {
+            std::thread::yield_now();
         }
-        body(comm)
+        Ok(())
     }
 
-    /// A failure of its network threads, such as a connection that closed. Not beside `abort`.
-    pub fn status(&self) -> Result<()> {
-        let (comm, mut status) = (self.comm.load(Ordering::Relaxed), 0);
-        if !comm.is_null() {
-            unsafe { (self.library.get_async_error)(comm, &mut status) };
+    fn while_alive<T>(&self, body: impl FnOnce(Comm) -> Result<T>) -> Result<T> {
+        match *lock(&self.comm) {
+            Some(comm) => body(comm),
+            None => bail!(Timeout, "NCCL ran past the deadline, and was aborted"),
         }
-        self.library.check(status)
+    }
+
+    /// Whether its last call has been carried out. An error if that failed, or if NCCL's network
+    /// threads have, as when a connection closes.
+    pub fn is_ready(&self) -> Result<bool> {
+        self.while_alive(|comm| {
+            let mut status = 0;
+            self.library.check(unsafe { (self.library.get_async_error)(comm, &mut status) })?;
+            self.library.check(status).map(|()| status != IN_PROGRESS)
+        })
     }
 
     /// Ends its kernels. It returns only once the graphs that hold them are gone.
@@ -161,12 +172,8 @@ impl Session {
     }
 
     fn end(&self, function: unsafe extern "C" fn(Comm) -> c_int) {
-        let comm = self.comm.swap(std::ptr::null_mut(), Ordering::Relaxed);
-        // A call on its way out gets a moment. One that waits for a peer ends only by the abort.
-        for _ in (0..100).take_while(|_| self.in_use.try_lock().is_err()) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        if !comm.is_null() {
+        let comm = lock(&self.comm).take();
+        if let Some(comm) = comm {
             unsafe { function(comm) };
         }
     }

@@ -10,7 +10,6 @@ use super::tensor::Operands;
 use crate::abi::trtar_field;
 use crate::comm::{AllReduce, Communicator};
 use crate::error::Result;
-use crate::plan::Plan;
 
 #[derive(Clone)]
 pub(super) struct AllReduceLayer(CallFields);
@@ -31,16 +30,11 @@ impl Plugin for AllReduceLayer {
         CallFields::from_bytes(bytes, |call, []| call.for_pattern(None).ok().map(Self))
     }
 
-    fn group(&self) -> &str {
-        &self.0.group
-    }
-
-    fn plan(&self) -> Option<&Plan> {
-        self.0.plan.as_ref()
+    fn call(&self) -> &CallFields {
+        &self.0
     }
 
     unsafe fn enqueue(&self, comm: &Communicator, on: &Operands) -> Result<()> {
-        self.0.check_group(comm)?;
         let count = on.tensors[0].count()?;
         // SAFETY: the caller's promise.
         if let Some(enqueued) = unsafe { self.0.run_plan(comm, count, on) } {

@@ -1,35 +1,44 @@
 //! The fields that every plugin has, and the serialised form that they share.
 
 use std::fmt;
-use std::sync::Mutex;
 
 use super::fields::{Field, Fields};
 use super::tensor::Operands;
 use crate::abi::trtar_field;
 use crate::bootstrap::MAX_WORLD_SIZE;
 use crate::comm::{Communicator, DEFAULT_GROUP, RunPlan};
-use crate::error::{Result, bail, error, lock};
+use crate::error::{Result, bail, error};
+use crate::fork::ProcessMutex;
 use crate::pattern::Pattern;
 use crate::plan::Plan;
 use crate::strategy::Strategy;
 
 const MAGIC: &[u8; 4] = b"TRAR";
 /// Plans outlive releases: a new format gets a new number, and every old one keeps its reader.
-const LATEST_FORMAT: u8 = 3;
+const LATEST_FORMAT: u8 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct CallFields {
+pub(crate) struct CallFields {
     pub strategy: Strategy,
     pub group: String,
     pub world_size: Option<u8>,
+    /// The rank whose weights the engine holds.
+    pub rank: Option<u8>,
     pub tag: u32,
     pub plan: Option<Plan>,
 }
 
+impl Default for CallFields {
+    fn default() -> Self {
+        let (strategy, group) = (Strategy::Auto, DEFAULT_GROUP.into());
+        Self { strategy, group, world_size: None, rank: None, tag: 0, plan: None }
+    }
+}
+
 /// An engine's layers mostly have one plan, which they then share.
 fn parse_plan(json: &[u8]) -> Result<Plan> {
-    static LAST: Mutex<Option<(Vec<u8>, Plan)>> = Mutex::new(None);
-    match &mut *lock(&LAST) {
+    static LAST: ProcessMutex<Option<(Vec<u8>, Plan)>> = ProcessMutex::new();
+    match &mut *LAST.lock() {
         Some((known, plan)) if known == json => Ok(plan.clone()),
         last => Ok(last.insert((json.into(), Plan::parse(json)?)).1.clone()),
     }
@@ -37,34 +46,39 @@ fn parse_plan(json: &[u8]) -> Result<Plan> {
 
 impl CallFields {
     /// The earliest that can hold it. Format 2 is format 1 with `nccl`, and groups of over 8.
-    /// Format 3 adds a plan.
+    /// Format 3 adds a plan, and format 4 a rank.
     fn format(&self) -> u8 {
+        if self.rank.is_some() {
+            return 4;
+        }
         if self.plan.is_some() {
             return 3;
         }
         if self.strategy == Strategy::Nccl || self.world_size > Some(8) { 2 } else { 1 }
     }
 
-    pub const FIELDS: [trtar_field; 5] = [
+    pub const FIELDS: [trtar_field; 6] = [
         Field::text(c"strategy", b""),
         Field::text(c"group", b""),
         Field::integer(c"world_size", None),
         Field::integer(c"tag", None),
         Field::text(c"plan", b""),
+        Field::integer(c"rank", None),
     ];
 
-    pub const fn fields_and(own: trtar_field) -> [trtar_field; 6] {
-        let [strategy, group, world_size, tag, plan] = Self::FIELDS;
-        [strategy, group, world_size, tag, plan, own]
+    pub const fn fields_and(own: trtar_field) -> [trtar_field; 7] {
+        let [strategy, group, world_size, tag, plan, rank] = Self::FIELDS;
+        [strategy, group, world_size, tag, plan, own, rank]
     }
 
     pub fn from_fields(fields: &Fields) -> Result<Self> {
+        let world_size = fields.integer("world_size", 1..=MAX_WORLD_SIZE as u32)?;
+        let rank = fields.integer("rank", 0..=world_size.unwrap_or(MAX_WORLD_SIZE as u32) - 1)?;
         Ok(Self {
             strategy: fields.text("strategy")?.map_or(Ok(Strategy::Auto), str::parse)?,
             group: fields.text("group")?.unwrap_or(DEFAULT_GROUP).into(),
-            world_size: fields
-                .integer("world_size", 1..=MAX_WORLD_SIZE as u32)?
-                .map(|size| size as u8),
+            world_size: world_size.map(|size| size as u8),
+            rank: rank.map(|rank| rank as u8),
             tag: fields.integer("tag", 0..=u32::MAX)?.unwrap_or(0),
             plan: fields.text("plan")?.map(|json| parse_plan(json.as_bytes())).transpose()?,
         })
@@ -82,6 +96,9 @@ impl CallFields {
         }
         let ranks = *self.world_size.get_or_insert(plan.world_size() as u8);
         plan.check_world_size(ranks.into())?;
+        if let Some(rank) = self.rank.filter(|&rank| rank >= ranks) {
+            bail!(InvalidArgument, "the field \"rank\" is {rank}, but the plan has {ranks} ranks");
+        }
         Ok(self)
     }
 
@@ -112,7 +129,8 @@ impl CallFields {
             self.world_size.unwrap_or(0),
             self.group.len() as u8,
         ];
-        [MAGIC, &head, &self.tag.to_le_bytes(), self.group.as_bytes(), plan, own].concat()
+        let (tag, group) = (self.tag.to_le_bytes(), self.group.as_bytes());
+        [MAGIC, &head, &tag, group, self.rank.as_slice(), plan, own].concat()
     }
 
     /// `finish` makes the plugin, given its own settings too, or finds them damaged.
@@ -120,14 +138,19 @@ impl CallFields {
         bytes: &[u8],
         finish: impl FnOnce(Self, [u8; OWN]) -> Option<P>,
     ) -> Result<P> {
-        let read = |body: &[u8]| {
+        let read = |format: u8, body: &[u8]| {
             let (&[strategy, world_size, group_bytes], rest) = body.split_first_chunk()?;
             let (&tag, rest) = rest.split_first_chunk()?;
-            let (group, plan) = rest.split_at_checked(group_bytes.into())?;
-            (!group.is_empty() && usize::from(world_size) <= MAX_WORLD_SIZE).then_some(Self {
+            let (group, rest) = rest.split_at_checked(group_bytes.into())?;
+            let (rank, plan) = rest.split_at_checked((format >= 4).into())?;
+            let ranks = if world_size == 0 { MAX_WORLD_SIZE as u8 } else { world_size };
+            let in_range =
+                usize::from(ranks) <= MAX_WORLD_SIZE && rank.iter().all(|&it| it < ranks);
+            (!group.is_empty() && in_range).then_some(Self {
                 strategy: Strategy::from_code(strategy.into())?,
                 group: String::from_utf8(group.into()).ok()?,
                 world_size: (world_size != 0).then_some(world_size),
+                rank: rank.first().copied(),
                 tag: u32::from_le_bytes(tag),
                 plan: if plan.is_empty() { None } else { Some(parse_plan(plan).ok()?) },
             })
@@ -138,7 +161,7 @@ impl CallFields {
                 "the engine holds format {newer}, and this library reads up to {LATEST_FORMAT}: upgrade trt-allreduce"
             ),
             Some([format, body @ ..]) => body.split_last_chunk().and_then(|(body, &own)| {
-                finish(read(body).filter(|call| call.format() == *format)?, own)
+                finish(read(*format, body).filter(|call| call.format() == *format)?, own)
             }),
             _ => None,
         };
@@ -158,11 +181,20 @@ impl CallFields {
                 comm.world_size()
             );
         }
+        if let Some(built_for) = self.rank.filter(|&rank| usize::from(rank) != comm.rank()) {
+            bail!(
+                Mismatch,
+                "the engine holds the weights of rank {built_for}, but runs on rank {} of group \
+                 {:?}: load each rank's own engine",
+                comm.rank(),
+                self.group
+            );
+        }
         Ok(())
     }
 }
 
-/// Leaves out the tag, so that layers which differ only in it share a timing-cache entry.
+/// Leaves out the tag and the rank, so that layers which differ only in those share a timing-cache entry.
 impl fmt::Display for CallFields {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "strategy={} group={}", self.strategy, self.group)?;
@@ -237,11 +269,33 @@ mod tests {
     }
 
     #[test]
+    fn format_4_holds_a_rank_with_or_without_a_plan() {
+        let (rank, json) = (
+            Field::integer(c"rank", Some(&1)),
+            crate::common::plans::direct_all_reduce(2).to_string(),
+        );
+        let stored = b"TRAR\x04\x00\x00\x02\0\0\0\0tp\x01";
+        for plan in ["", &json] {
+            let call = create(&[rank, Field::text(c"plan", plan.as_bytes())]).unwrap();
+            assert_eq!(call.to_bytes(&[]), [stored, plan.as_bytes()].concat());
+            assert_eq!(read(&call.to_bytes(&[])), Ok(call));
+        }
+        let beyond = [Field::integer(c"rank", Some(&2)), Field::text(c"plan", json.as_bytes())];
+        assert!(create(&beyond).unwrap().for_pattern(None).is_err());
+        for_any(20_000, damaged(stored), |bytes| {
+            if let Ok(layer) = read(&bytes) {
+                assert_eq!(layer.to_bytes(&[]), bytes);
+            }
+        });
+    }
+
+    #[test]
     fn absent_and_empty_fields_give_the_defaults() {
         let defaults = CallFields {
             strategy: Strategy::Auto,
             group: "tp".into(),
             world_size: None,
+            rank: None,
             tag: 0,
             plan: None,
         };
@@ -255,7 +309,7 @@ mod tests {
             assert!(read(&FORMAT_1[..length]).is_err(), "{length} bytes");
         }
         assert!(read(&[FORMAT_1, b"x"].concat()).is_err());
-        let newer = read(b"TRAR\x04").unwrap_err();
+        let newer = read(b"TRAR\x05").unwrap_err();
         assert!(newer.to_string().contains("upgrade"), "{newer}");
     }
 
@@ -271,6 +325,10 @@ mod tests {
             (vec![Field::integer(c"tag", Some(&-1))], "\"tag\" is -1"),
             (vec![Field::integer(c"world_size", Some(&65))], "\"world_size\" is 65: use 1 to 64"),
             (vec![Field::text(c"group", &[b'g'; 129])], "the limit is 128"),
+            (
+                vec![Field::integer(c"world_size", Some(&2)), Field::integer(c"rank", Some(&2))],
+                "\"rank\" is 2: use 0 to 1",
+            ),
             (vec![tag, tag], "given twice"),
         ] {
             let message = create(&fields).unwrap_err().to_string();

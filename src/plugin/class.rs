@@ -4,12 +4,12 @@ use std::ffi::CStr;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use super::call_fields::CallFields;
 use super::fields::Fields;
 use super::tensor::Operands;
 use crate::abi::{self, trtar_field, trtar_scaling, trtar_tensor};
 use crate::comm::Communicator;
 use crate::error::Result;
-use crate::plan::Plan;
 
 /// Which of TensorRT's plugin interfaces a creator speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,11 +39,7 @@ pub(crate) trait Plugin: Clone + Display + Sized {
     fn from_fields(fields: &Fields) -> Result<Self>;
     fn to_bytes(&self) -> Vec<u8>;
     fn from_bytes(bytes: &[u8]) -> Result<Self>;
-    fn group(&self) -> &str;
-
-    fn plan(&self) -> Option<&Plan> {
-        None
-    }
+    fn call(&self) -> &CallFields;
 
     /// TensorRT does not tell `enqueue` this, so a plugin that has a choice stores it.
     fn inputs(&self) -> usize {

@@ -11,7 +11,6 @@ use crate::abi::{trtar_field, trtar_scaling, trtar_tensor};
 use crate::comm::{Communicator, Exchange};
 use crate::error::{Result, bail, error};
 use crate::pattern::Pattern;
-use crate::plan::Plan;
 
 const MAX_AXES: i64 = 8;
 
@@ -86,12 +85,8 @@ impl<const PATTERN: usize> Plugin for ExchangeLayer<PATTERN> {
         CallFields::from_bytes(bytes, |call, axis| Self::new(call, i8::from_le_bytes(axis)).ok())
     }
 
-    fn group(&self) -> &str {
-        &self.call.group
-    }
-
-    fn plan(&self) -> Option<&Plan> {
-        self.call.plan.as_ref()
+    fn call(&self) -> &CallFields {
+        &self.call
     }
 
     fn scaling(&self, axes: i32) -> Option<trtar_scaling> {
@@ -105,7 +100,6 @@ impl<const PATTERN: usize> Plugin for ExchangeLayer<PATTERN> {
     }
 
     unsafe fn enqueue(&self, comm: &Communicator, on: &Operands) -> Result<()> {
-        self.call.check_group(comm)?;
         let (input, world_size) = (&on.tensors[0], comm.world_size());
         let (outer, inner) = input.extents().split_at(self.check_split(input, world_size)?);
         let count = input.count_in(inner)? / Self::PATTERN.shards(world_size).0;

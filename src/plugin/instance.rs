@@ -2,13 +2,16 @@
 
 use std::ffi::CString;
 use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::class::Plugin;
 use super::group::Found;
+use super::logger::in_plugin_method;
 use super::tensor::{Operands, TrtType};
 use crate::abi::{trtar_plugin, trtar_scaling, trtar_tensor};
 use crate::device::poison_in_current_context;
 use crate::error::{Result, bail, catch_panic, error};
+use crate::log::log;
 
 pub(super) fn takes<P: Plugin>(of: TrtType) -> bool {
     if P::SUMS { of.dtype().is_some() } else { of.size().is_some() }
@@ -51,7 +54,7 @@ impl<P: Plugin> Instance<P> {
     pub fn create(building: bool, make: impl FnOnce() -> Result<P>) -> *mut trtar_plugin {
         let create = || {
             let plugin = make()?;
-            tracing::debug!("created {} ({plugin})", P::NAME.to_string_lossy());
+            log!(DEBUG, "created {} ({plugin})", P::NAME.to_string_lossy());
             let description = CString::new(plugin.to_string()).unwrap_or_default();
             Ok(Self { state: plugin.to_bytes(), description, plugin, building, communicator: None })
         };
@@ -87,11 +90,14 @@ impl<P: Plugin> Instance<P> {
         let enqueued = match self.communicator.as_deref() {
             // The builder times layers with no peers alive, and ignores their output. NaN makes sure
             // that nobody else can take it for a sum.
-            _ if self.building => return poison(),
+            _ if self.building => {
+                warn_of_the_build_phase();
+                return poison();
+            }
             Some(Ok(comm)) => {
+                let checked = self.plugin.call().check_group(comm).and(self.check(on.tensors));
                 // SAFETY: the caller's promise.
-                let enqueued =
-                    self.check(on.tensors).and_then(|()| unsafe { self.plugin.enqueue(comm, on) });
+                let enqueued = checked.and_then(|()| unsafe { self.plugin.enqueue(comm, on) });
                 // An engine cannot resume at this layer, so its ranks are out of step for good.
                 enqueued.inspect_err(|_| comm.abort())
             }
@@ -105,9 +111,21 @@ impl<P: Plugin> Instance<P> {
     }
 }
 
+/// A plugin cannot tell the builder's timing runs from a run of an engine that was never serialised.
+fn warn_of_the_build_phase() {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    if !WARNED.swap(true, Ordering::Relaxed) {
+        log!(
+            WARN,
+            "a layer that is still in its build phase has run, and wrote NaN. That is harmless while \
+             the builder times layers. To run an engine, build it with buildSerializedNetwork and \
+             deserialise it: one straight from buildEngineWithConfig does not sum"
+        );
+    }
+}
+
 /// Stops errors and panics at the boundary, and logs them.
 pub(super) fn logged<P: Plugin, T>(body: impl FnOnce() -> Result<T>) -> Option<T> {
-    catch_panic(body)
-        .inspect_err(|error| tracing::error!("{}: {error}", P::NAME.to_string_lossy()))
-        .ok()
+    let report = |error: &_| log!(ERROR, "{}: {error}", P::NAME.to_string_lossy());
+    in_plugin_method(|| catch_panic(body).inspect_err(report).ok())
 }

@@ -66,8 +66,9 @@ static CREATORS: LazyLock<Vec<Creator>> = LazyLock::new(|| {
     makers.into_iter().flat_map(|make| make(Interface::native())).collect()
 });
 
-/// Registers the plugins with the TensorRT in this process, loading it if need be, and sends log
-/// events to its logger. It may be called any number of times, from any thread.
+/// Registers the plugins with the TensorRT in this process, loading it if need be. Log events
+/// then go to its logger, while the program has no `tracing` subscriber. It may be called any number
+/// of times, from any thread.
 ///
 /// The shared library does this by itself when opened. A Rust program calls it.
 pub fn register_plugins() -> Result<()> {

@@ -13,6 +13,7 @@ mod norm;
 mod table;
 mod tensor;
 
+pub(crate) use call_fields::CallFields;
 pub(crate) use class::{Interface, Plugin};
 pub(crate) use fields::{Field, Fields};
 pub use library::register_plugins;

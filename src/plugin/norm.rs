@@ -17,7 +17,8 @@ use crate::error::{Result, bail};
 pub(super) struct NormLayer {
     call: CallFields,
     eps: f32,
-    biased: bool,
+    /// Unknown in a plugin made from fields, until TensorRT has described its inputs.
+    biased: Option<bool>,
 }
 
 /// An extent that is not yet known agrees with any.
@@ -38,11 +39,11 @@ impl Plugin for NormLayer {
         if call.plan.is_some() {
             bail!(InvalidArgument, "a plan cannot norm: use the plugin AllReduce");
         }
-        Ok(Self { call, eps, biased: false })
+        Ok(Self { call, eps, biased: None })
     }
 
     fn to_bytes(&self) -> Vec<u8> {
-        self.call.to_bytes(&[&self.eps.to_le_bytes()[..], &[self.biased.into()]].concat())
+        self.call.to_bytes(&[&self.eps.to_le_bytes()[..], &[(self.inputs() == 4).into()]].concat())
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
@@ -50,20 +51,20 @@ impl Plugin for NormLayer {
             let eps = f32::from_le_bytes(eps);
             let sound =
                 biased <= 1 && call.plan.is_none() && AllReduceRmsNorm::check_eps(eps).is_ok();
-            sound.then_some(Self { call, eps, biased: biased == 1 })
+            sound.then_some(Self { call, eps, biased: Some(biased == 1) })
         })
     }
 
-    fn group(&self) -> &str {
-        &self.call.group
+    fn call(&self) -> &CallFields {
+        &self.call
     }
 
     fn inputs(&self) -> usize {
-        3 + usize::from(self.biased)
+        3 + usize::from(self.biased == Some(true))
     }
 
     fn set_inputs(&mut self, count: usize) {
-        self.biased = count == 4;
+        self.biased = Some(count == 4);
     }
 
     /// A weight and a bias may have axes of 1 in front, as for broadcasting.
@@ -93,7 +94,13 @@ impl Plugin for NormLayer {
     }
 
     unsafe fn enqueue(&self, comm: &Communicator, on: &Operands) -> Result<()> {
-        self.call.check_group(comm)?;
+        if self.biased.is_none() {
+            bail!(
+                InvalidArgument,
+                "it has not been told whether it has a bias: call configurePlugin or onShapeChange \
+                 before enqueue"
+            );
+        }
         let input = &on.tensors[0];
         let (others, last) = input.extents().split_at(input.extents().len() - 1);
         let call =

@@ -121,8 +121,9 @@ unsafe extern "C" fn configure<P: Plugin>(
     let instance = unsafe { &mut *raw.cast::<Instance<P>>() };
     let configure = || {
         check_counts::<P>(count, P::OUTPUTS as i32)?;
-        if instance.plugin.inputs() != count as usize {
-            instance.plugin.set_inputs(count as usize);
+        let before = instance.plugin.inputs();
+        instance.plugin.set_inputs(count as usize);
+        if before != count as usize {
             instance.state = instance.plugin.to_bytes();
         }
         instance.check(unsafe { std::slice::from_raw_parts(inputs, count as usize) })
@@ -142,11 +143,10 @@ unsafe extern "C" fn scaling<P: Plugin>(raw: *const trtar_plugin, axes: i32) -> 
 unsafe extern "C" fn attach<P: Plugin>(raw: *mut trtar_plugin) {
     let instance = unsafe { &mut *raw.cast::<Instance<P>>() };
     logged::<P, _>(|| {
-        instance.communicator = (!instance.building).then(|| group::find(instance.plugin.group()));
+        let call = instance.plugin.call();
+        instance.communicator = (!instance.building).then(|| group::find(call));
         // Now, so that `enqueue` need not allocate. If this fails, so will that.
-        if let (Some(Ok(comm)), Some(plan)) =
-            (instance.communicator.as_deref(), instance.plugin.plan())
-        {
+        if let (Some(Ok(comm)), Some(plan)) = (instance.communicator.as_deref(), &call.plan) {
             comm.prepare_plan(plan)?;
         }
         Ok(())

@@ -1,9 +1,11 @@
 //! The tuning table: thresholds measured on a user's own node. docs/tuning.md has the format.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::thresholds::{Link, Thresholds};
 use crate::error::{Result, bail, error};
+use crate::log::log;
 
 /// Tables outlive releases: a new format gets a new number, and every old one keeps its reader.
 const FORMAT: u32 = 1;
@@ -46,11 +48,37 @@ impl Table {
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let malformed = |cause| error!(InvalidArgument, "{cause}");
         match serde_json::from_slice(json).map_err(malformed)? {
-            Version { format: FORMAT } => serde_json::from_slice(json).map_err(malformed),
+            Version { format: FORMAT } => {
+                let table: Self = serde_json::from_slice(json).map_err(malformed)?;
+                table.check_keys(&serde_json::from_slice(json).map_err(malformed)?).map(|()| table)
+            }
             Version { format } => {
                 bail!(InvalidArgument, "it has format {format}, and this version reads {FORMAT}")
             }
         }
+    }
+
+    /// A threshold that is left out means never, so beside one an unknown key is taken for its
+    /// misspelling. Any other unknown key, such as a comment, does no harm.
+    fn check_keys(&self, json: &Value) -> Result<()> {
+        for (index, entry) in self.entries.iter().enumerate() {
+            let (given, known) = (&json["entries"][index], serde_json::json!(entry));
+            let only_in = |one: &Value, other: &Value| {
+                one.as_object()?.keys().find(|key| other.get(key).is_none()).cloned()
+            };
+            match (only_in(given, &known), only_in(&known, given)) {
+                (Some(unknown), Some(absent)) => bail!(
+                    InvalidArgument,
+                    "entry {} has the unknown key {unknown:?}, and lacks {absent:?}",
+                    index + 1
+                ),
+                (Some(unknown), None) => {
+                    log!(WARN, "the tuning table's key {unknown:?} is ignored")
+                }
+                (None, _) => {}
+            }
+        }
+        Ok(())
     }
 
     pub fn to_json(&self) -> String {
@@ -93,7 +121,12 @@ mod tests {
             direct_above: None,
             ring_above: Some(4),
         };
-        for text in [FORMAT_1.into(), format!("\u{feff}{}\r\n", FORMAT_1.replace('\n', "\r\n"))] {
+        for text in [
+            FORMAT_1.into(),
+            format!("\u{feff}{}\r\n", FORMAT_1.replace('\n', "\r\n")),
+            FORMAT_1.replace("\"ranks\"", "\"note\": \"rack 7\", \"ranks\""),
+            FORMAT_1.replace("\"direct_above\": null,", ""),
+        ] {
             let table = Table::parse(text.as_bytes()).unwrap();
             assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 4), Some(expected));
             assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 8), None);
@@ -107,6 +140,8 @@ mod tests {
             (r#"{"format": 2, "rows": []}"#.into(), "format 2"),
             (FORMAT_1.replace("nvlink", "wire"), "unknown variant `wire`"),
             (FORMAT_1.replace("one_shot_up_to", "one_shot"), "missing field `one_shot_up_to`"),
+            (FORMAT_1.replace("staged_above", "staged_abov"), "unknown key \"staged_abov\""),
+            (FORMAT_1.replace("ring_above", "Ring_Above"), "lacks \"ring_above\""),
             (FORMAT_1[..40].into(), "EOF"),
             (FORMAT_1.to_owned() + &" ".repeat(Table::MAX_BYTES), "over 1048576 bytes"),
             (FORMAT_1.replace("4,", &format!("4, \"x\": {}", "[".repeat(100_000))), "line 2"),

@@ -4,12 +4,12 @@
 //! rest. It waits a moment, and otherwise leaves the memory here for a later sweep. A thread would
 //! not do: freeing GPU memory at a random moment could break a stream capture.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::bootstrap::Mesh;
-use crate::device::Memory;
-use crate::error::lock;
+use crate::device::{Memory, drop_what_graphs_released};
+use crate::fork::ProcessMutex;
 
 const GRACE: Duration = Duration::from_secs(1);
 
@@ -19,7 +19,7 @@ struct Grave {
     still_mapping: Vec<usize>,
 }
 
-static GRAVES: Mutex<Vec<Grave>> = Mutex::new(Vec::new());
+static GRAVES: ProcessMutex<Vec<Grave>> = ProcessMutex::new();
 
 impl Grave {
     fn is_mapped(&mut self) -> bool {
@@ -36,12 +36,13 @@ pub(super) fn bury(memory: Vec<Arc<Memory>>, mut mesh: Mesh, remote_ranks: Vec<u
     let mut grave = Grave { _memory: memory, mesh, still_mapping: remote_ranks };
     let start = Instant::now();
     while grave.is_mapped() && start.elapsed() < grace {}
-    lock(&GRAVES).push(grave);
+    GRAVES.lock().push(grave);
     sweep();
 }
 
 pub(super) fn sweep() {
-    let unmapped: Vec<_> = lock(&GRAVES).extract_if(.., |grave| !grave.is_mapped()).collect();
+    drop_what_graphs_released();
+    let unmapped: Vec<_> = GRAVES.lock().extract_if(.., |grave| !grave.is_mapped()).collect();
     // Freeing waits for the device, so it comes after the lock.
     drop(unmapped);
 }

@@ -15,7 +15,7 @@ use self::registered::{Offers, Regions};
 use crate::abi::{TRTAR_CALL_WEIGHT, TRTAR_FAILED_BIT, trtar_group, trtar_report};
 use crate::bootstrap::Mesh;
 use crate::device::{Device, Memory, Stream};
-use crate::error::{Result, error, lock};
+use crate::error::{Error, Result, error, lock};
 use crate::layout::Layout;
 use crate::select::{Fabric, Link};
 
@@ -101,6 +101,19 @@ impl Workspace {
     /// Collective.
     pub fn allocate_registered(&self, bytes: usize) -> Result<Arc<Memory>> {
         self.with_mesh(|mesh| self.regions.allocate(self.device(), bytes, &self.cards, mesh))
+    }
+
+    /// Whether an exchange between the hosts has broken off, so that no other can follow.
+    pub fn is_out_of_step(&self) -> bool {
+        lock(&self.mesh).as_ref().is_none_or(Mesh::is_out_of_step)
+    }
+
+    /// Ends the wait of any peer that is allocating, now or later. If this rank is allocating too,
+    /// that thread holds the mesh, and is left to report.
+    pub fn report_to_hosts(&self, failure: &Error) {
+        if let Ok(mut mesh) = self.mesh.try_lock() {
+            mesh.iter_mut().for_each(|mesh| mesh.report(failure));
+        }
     }
 
     pub fn offers(&self, input: usize, output: usize, bytes: [usize; 2]) -> Option<Offers> {

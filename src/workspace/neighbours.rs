@@ -1,12 +1,13 @@
 //! What ranks tell each other at set-up, and what follows from it.
 
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::{Mesh, random};
 use crate::device::{Device, DeviceInfo, DeviceKind, Memory};
-use crate::error::{ErrorKind, Result, bail, error, lock};
+use crate::error::{ErrorKind, Result, bail, error};
+use crate::fork::ProcessMutex;
 use crate::layout::Layout;
 use crate::select::Fabric;
 
@@ -132,7 +133,7 @@ pub(super) fn map_all(
 }
 
 /// Memory of this process. It cannot open its own IPC handles, so its ranks share pointers.
-static PUBLISHED: Mutex<Vec<Weak<Memory>>> = Mutex::new(Vec::new());
+static PUBLISHED: ProcessMutex<Vec<Weak<Memory>>> = ProcessMutex::new();
 
 /// How a peer finds a rank's memory.
 #[derive(Serialize, Deserialize)]
@@ -146,7 +147,7 @@ struct Locator {
 impl Locator {
     fn publish(memory: &Arc<Memory>, export: bool) -> Result<Self> {
         let handle = if export { memory.export()? } else { Vec::new() };
-        let mut published = lock(&PUBLISHED);
+        let mut published = PUBLISHED.lock();
         published.retain(|memory| memory.strong_count() > 0);
         published.push(Arc::downgrade(memory));
         Ok(Self { bytes: memory.bytes(), key: Arc::as_ptr(memory) as usize, handle })
@@ -165,7 +166,7 @@ impl Locator {
             });
         }
         let is_it = |memory: &&Weak<Memory>| memory.as_ptr() as usize == self.key;
-        let memory = lock(&PUBLISHED).iter().find(is_it).and_then(Weak::upgrade);
+        let memory = PUBLISHED.lock().iter().find(is_it).and_then(Weak::upgrade);
         let memory = memory.ok_or_else(|| error!(PeerFailed, "it has left the group"))?;
         device.reach(memory.device())?;
         Ok(memory)

@@ -25,7 +25,8 @@ pub fn artifact(name: &str) -> PathBuf {
 /// A program with these space-separated arguments, and no tuning table.
 pub fn command(program: impl AsRef<OsStr>, args: &str) -> Command {
     let mut command = Command::new(program);
-    command.args(args.split_whitespace()).env("TRTAR_TUNING", "/nonexistent/tuning.json");
+    command.args(args.split_whitespace());
+    command.env("TRTAR_TUNING", "").env("XDG_CONFIG_HOME", "/nonexistent");
     command
 }
 
@@ -121,11 +122,15 @@ impl Ended {
     }
 }
 
-/// A loopback address whose port nothing holds, below the range that the system hands out.
+/// One that nothing holds on loopback, below the range that the system hands out.
+pub fn free_port() -> String {
+    let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..30_000)).take(1000);
+    ports.find(is_free).unwrap().to_string()
+}
+
 pub fn free_address() -> String {
-    let addresses =
-        std::iter::repeat_with(|| format!("127.0.0.1:{}", fastrand::u16(10_000..30_000)));
-    addresses.take(1000).find(|address| std::net::TcpListener::bind(address).is_ok()).unwrap()
+    format!("127.0.0.1:{}", free_port())
 }
 
 /// Ranks 0 and 1 are one node, and 2 and 3 another. NCCL takes each for a host, on loopback.

@@ -117,6 +117,17 @@ static void other_collectives(void) {
     CHECK(swapped[r][0] == x[0][r] && swapped[r][1] == x[1][r]);
     CHECK(renewed[r][0] == 4 && renewed[r][1] == -4 && normed[r][0] == 1 && normed[r][1] == -1.5);
   }
+  float columns[2][4];
+  for (int r = 0; r < 2; ++r) {
+    OK(trtar_exchange(comms[r], TRTAR_ALL_GATHER, x[r], columns[r], 2, 1, TRTAR_FLOAT32, TRTAR_AUTO,
+                      4, NULL));
+  }
+  for (int r = 0; r < 2; ++r) {
+    OK(trtar_comm_synchronize(comms[r], NULL));
+    CHECK(!memcmp(columns[r], (float[]){1, 3, 2, -9}, sizeof columns[r]));
+  }
+  FAILS(trtar_exchange(comms[0], 3, x, columns, 1, 1, TRTAR_FLOAT32, TRTAR_AUTO, 0, NULL),
+        TRTAR_INVALID_ARGUMENT, "pattern 3");
   FAILS(trtar_all_reduce(comms[0], x, normed, 1, TRTAR_BYTES, TRTAR_AUTO, 0, NULL),
         TRTAR_INVALID_ARGUMENT, "cannot sum");
   for (int r = 0; r < 2; ++r) trtar_comm_destroy(comms[r]);
@@ -178,6 +189,41 @@ static void failures(void) {
   trtar_comm_destroy(comms[0]);
 }
 
+/* Ranks compare their settings, which shows what each has read. */
+static trtar_status join_pair(const trtar_options* first, const trtar_options* second) {
+  trtar_unique_id id;
+  OK(trtar_unique_id_create(&id));
+  pid_t child = fork();
+  trtar_comm* comm;
+  trtar_status joined =
+      trtar_comm_create(&comm, TRTAR_DEVICE_HOST, 2, &id, child == 0, child ? first : second);
+  trtar_comm_destroy(comm);
+  if (child == 0) _exit(0);
+  CHECK(waitpid(child, NULL, 0) == child);
+  return joined;
+}
+
+static void settings_from_the_environment(void) {
+  trtar_options given = options;
+  given.allow_inexact = 1;
+  setenv("TRTAR_WORKSPACE_MIB", " 1\r", 1);
+  setenv("TRTAR_ALLOW_INEXACT", "Yes", 1);
+  OK(join_pair(NULL, &given));
+  given.allow_inexact = 0, given.exact_only = 1;
+  FAILS(join_pair(NULL, &given), TRTAR_MISMATCH, "allow_inexact");
+  given.exact_only = 0, given.workspace_bytes = 2 << 20;
+  FAILS(join_pair(NULL, &given), TRTAR_MISMATCH, "workspace size");
+
+  trtar_unique_id id;
+  trtar_comm* comm;
+  OK(trtar_unique_id_create(&id));
+  setenv("TRTAR_TIMEOUT", "0.25", 1);
+  FAILS(trtar_comm_create(&comm, TRTAR_DEVICE_HOST, 2, &id, 0, NULL), TRTAR_TIMEOUT, "250ms");
+  setenv("TRTAR_ALLOW_INEXACT", "maybe", 1);
+  FAILS(trtar_comm_create(&comm, TRTAR_DEVICE_HOST, 1, &id, 0, NULL), TRTAR_INVALID_ARGUMENT,
+        "TRTAR_ALLOW_INEXACT");
+}
+
 int main(void) {
   across_processes();
   abort_set_up();
@@ -186,5 +232,6 @@ int main(void) {
   other_collectives();
   plans();
   failures();
+  settings_from_the_environment();
   printf("done with %s\n", trtar_version());
 }

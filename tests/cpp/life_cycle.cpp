@@ -40,6 +40,30 @@ void bound() {
   trtar_comm_destroy(comm);
 }
 
+// Each rank holds its own weights, so rank 0's engine would give rank 1 a wrong term.
+void ranked() {
+  const auto of_rank = [](int rank) { return built({integer("rank", rank)}); };
+  Pair pair;
+  auto first = pair.attach_all(of_rank(0)), second = pair.attach_all(of_rank(1));
+  std::swap(first[1], second[1]);
+  pair.check(first, 3);
+  CHECK(enqueue(first[0], lanes[0][0], 3) && !enqueue(second[1], lanes[1][0], 3));
+  CHECK(trtar_comm_synchronize(pair.comms[0], lanes[0][0].stream) == TRTAR_ABORTED);
+}
+
+// As in an engine from buildEngineWithConfig. Writing NaN takes a CUDA context.
+void never_serialised() {
+  const Plugin plugin = create({}, TensorRTPhase::kBUILD);
+  for (int turn = 0; turn < 3; ++turn)
+    CHECK(enqueue(attach(plugin), lanes[0][0], 1) == (device == 0));
+}
+
+void alone(bool meant) {
+  const Plugin plugin = meant ? built({integer("world_size", 1)}) : built();
+  const Plugin layers[] = {attach(plugin), attach(plugin)};
+  for (const Plugin& layer : layers) CHECK(enqueue(layer, lanes[0][0], 1));
+}
+
 void launched() {
   lanes[0][0].tensor[1] = 1;
   {
@@ -97,24 +121,35 @@ void copies() {
   CHECK(mallinfo2().uordblks < warm + 2000 * 8);
 }
 
-// Each rank runs two contexts from two threads.
+// Each rank runs two contexts from two threads. On even turns they take turns, and must give the
+// sum. On odd turns they race, and may give an error instead.
 void contexts() {
   for (int turn = 0; turn < 20; ++turn) {
-    Pair pair(1);
+    const bool racing = turn % 2;
+    Pair pair(racing ? 1 : 20);
     std::array<Plugin, 2> layers[2];
     for (int context : {0, 1}) {
-      layers[context] = pair.attach_all(built({{"tag", &context, PluginFieldType::kINT32, 1}}));
+      layers[context] = pair.attach_all(built({integer("tag", context)}));
       fill(context);
     }
     std::vector<std::thread> threads;
-    for (int i : {0, 1, 2 + turn % 2, 3 - turn % 2}) {
-      threads.emplace_back(
-          [&, i] { enqueue(layers[i % 2][i / 2], lanes[i / 2][i % 2], kMaxTokens); });
+    const auto finish = [&](int context) {
+      for (std::thread& thread : threads) thread.join();
+      threads.clear();
+      for (int rank : {0, 1}) trtar_comm_synchronize(pair.comms[rank], lanes[rank][context].stream);
+    };
+    for (int context : {0, 1}) {
+      for (int rank : {0, 1}) {
+        const int chosen = context ^ (rank && turn % 4 == 3);
+        threads.emplace_back(
+            [&, rank, chosen] { enqueue(layers[chosen][rank], lanes[rank][chosen], kMaxTokens); });
+      }
+      if (!racing) finish(context);
     }
-    for (std::thread& thread : threads) thread.join();
+    for (int context : {0, 1}) finish(context);
     for (int rank : {0, 1}) {
-      for (const Lane& lane : lanes[rank]) trtar_comm_synchronize(pair.comms[rank], lane.stream);
-      if (trtar_comm_status(pair.comms[rank]) != TRTAR_OK) continue;
+      if (racing && trtar_comm_status(pair.comms[rank]) != TRTAR_OK) continue;
+      CHECK(trtar_comm_status(pair.comms[rank]) == TRTAR_OK);
       for (int context : {0, 1}) check_sum(rank, context, kMaxTokens);
     }
   }
@@ -125,6 +160,9 @@ int main(int, char** argv) {
   const std::string name = argv[2];
   if (name == "bound") return bound(), 0;
   if (name == "launched") return launched(), 0;
+  if (name == "ranked") return ranked(), 0;
+  if (name == "never-serialised") return never_serialised(), 0;
+  if (name == "alone") return alone(argv[3] == std::string("meant")), 0;
   if (name == "save") return save(argv[3]), 0;
   if (name == "reload") return reload(argv[3], argv[4]), 0;
   if (name == "copies") return copies(), 0;

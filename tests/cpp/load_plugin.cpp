@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "check.h"
+#include "trt_allreduce.h"
 
 using namespace nvinfer1;
 
@@ -20,7 +21,8 @@ struct Logger : ILogger {
 } logger;
 
 struct Finder : ILoggerFinder {
-  ILogger* findLogger() override { return &logger; }
+  ILogger* findLogger() override { return ++asked, &logger; }
+  int asked = 0;
 } finder;
 
 template <typename Function>
@@ -67,7 +69,7 @@ int main(int argc, char** argv) {
   IPluginCreatorInterface* found = registry->getCreator("AllReduce", "1", "trt_allreduce");
   CHECK(found && std::string(found->getInterfaceInfo().kind) == "PLUGIN CREATOR_V3ONE");
   auto& creator = static_cast<IPluginCreatorV3One&>(*found);
-  CHECK(creator.getFieldNames()->nbFields == 5);
+  CHECK(creator.getFieldNames()->nbFields == 6);
   std::unique_ptr<IPluginV3> plugin(create(creator, "RING"));
   CHECK(plugin);
   // With no GPU there is no runtime, and TensorRT's own finder, asked just now, has no logger to
@@ -80,4 +82,14 @@ int main(int argc, char** argv) {
   auto* core =
       static_cast<IPluginV3OneCore*>(plugin->getCapabilityInterface(PluginCapabilityType::kCORE));
   CHECK(std::string(core->getPluginNamespace()) == "trt_allreduce");
+
+  // Making a communicator logs too, but in no plugin method, where alone the finder may be asked.
+  void* library = dlopen(path, RTLD_LAZY);
+  symbol<void(ILoggerFinder*)>(library, "setLoggerFinder")(&finder);
+  const int asked = finder.asked, host = TRTAR_DEVICE_HOST;
+  trtar_comm* comm;
+  CHECK(!symbol<decltype(trtar_comm_create_all)>(library, "trtar_comm_create_all")(&comm, &host, 1,
+                                                                                   nullptr));
+  symbol<decltype(trtar_comm_destroy)>(library, "trtar_comm_destroy")(comm);
+  CHECK(finder.asked == asked && !create(creator, "tree") && finder.asked > asked);
 }

@@ -126,6 +126,10 @@ inline void norm_plugin() {
   CHECK(run(*plain, {one, one, row}, {{1, 2}, {-7, -26}, {2, 3}}, 2, 2)[1] == wanted);
   CHECK(run(*plain, {one, tensor({2, 2}), row}, {{}, {}, {}}, 2, 2)[0].empty());
 
+  // Only the builder or a change of shape tells a plugin how many inputs it has.
+  const Layer untold{create(fields, TensorRTPhase::kRUNTIME, name), {}};
+  CHECK(run(untold, {one, one, row, one}, {{}, {}, {}, {}}, 2, 2)[0].empty());
+
   const auto wide = tensor({1, 32769});
   CHECK(!build(name, {}, {any, any, tensor({3})}) && !build(name, {}, {wide, wide, wide}));
   CHECK(!build(name, {}, {any, any, tensor({2}, DataType::kHALF)}) && !build(name, {}, {any, any}));

@@ -102,7 +102,7 @@ void check_sum(int rank, int context, int tokens) {
 struct Pair {
   explicit Pair(double seconds = 20) {
     const int devices[] = {device, device};
-    const trtar_options options{sizeof options, nullptr, seconds, 1 << 20, "", 0, nullptr};
+    const trtar_options options{sizeof options, nullptr, seconds, 1 << 20, "", 0, nullptr, 0};
     CHECK(trtar_comm_create_all(comms, devices, 2, &options) == TRTAR_OK);
   }
   ~Pair() {

@@ -71,7 +71,7 @@ fn strangers_get_nothing_and_delay_nobody() {
                 let knock = || {
                     (0..30_000).find_map(|_| {
                         thread::sleep(Duration::from_millis(1));
-                        dial(&root).ok()
+                        dial(&root).unwrap()
                     })
                 };
                 _silent = knock();
@@ -96,7 +96,7 @@ fn many_ranks_meet_across_hosts_and_then_stop_listening() {
         let id = id.at(&address).unwrap();
         let mut meshes = ["one", "two"].map(|name| join(id.derive(name), rank, 20, 30.0).unwrap());
         assert_eq!(meshes[0].all_gather("testing", Ok(rank)).unwrap(), Vec::from_iter(0..20));
-        assert!(dial(&id.address().unwrap().into()).is_err());
+        assert!(dial(&id.address().unwrap().into()).unwrap().is_none());
     });
 }
 

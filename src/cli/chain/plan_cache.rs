@@ -4,9 +4,9 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::bootstrap::Limit;
+use crate::bootstrap::{Limit, RunningClock};
 use crate::error::{Result, bail, error};
 
 const LONGEST_BUILD: Duration = Duration::from_secs(1800);
@@ -32,13 +32,13 @@ pub(super) fn get_or_build(
         |cause| error!(System, "cannot use {}: {cause}. Pass another --plan-cache", path.display());
     fs::create_dir_all(folder).map_err(unusable)?;
     let lock = File::create(path.with_extension("lock")).map_err(unusable)?;
-    let (limit, start) =
-        (Limit { timeout: LONGEST_BUILD, aborts: vec![stop.clone()] }, Instant::now());
+    let limit = Limit { timeout: LONGEST_BUILD, aborts: vec![stop.clone()] };
+    let mut waited = RunningClock::start();
     loop {
         match lock.try_lock() {
             Ok(()) => break,
             Err(TryLockError::Error(cause)) => return Err(unusable(cause)),
-            Err(TryLockError::WouldBlock) if limit.pause(start)? => {}
+            Err(TryLockError::WouldBlock) if limit.pause(&mut waited)? => {}
             Err(TryLockError::WouldBlock) => {
                 bail!(Timeout, "another process is stuck building {}", path.display())
             }

@@ -3,14 +3,15 @@
 use std::cell::Cell;
 use std::ffi::CStr;
 use std::fmt;
+use std::sync::LazyLock;
 
+use crate::Communicator;
 use crate::abi::{trtar_field, trtar_step_args};
 use crate::device::Kernel;
 use crate::error::{Result, error};
 use crate::layout::PACKET_BYTES;
-use crate::plugin::{Field, Fields, Operands, Plugin};
+use crate::plugin::{CallFields, Field, Fields, Operands, Plugin};
 use crate::select::Grid;
-use crate::{Communicator, DEFAULT_GROUP};
 
 thread_local! {
     static IDLE: Cell<bool> = const { Cell::new(false) };
@@ -47,8 +48,9 @@ impl Plugin for Step {
         Ok(Self { layer: u32::from_le_bytes(bytes) })
     }
 
-    fn group(&self) -> &str {
-        DEFAULT_GROUP
+    fn call(&self) -> &CallFields {
+        static DEFAULTS: LazyLock<CallFields> = LazyLock::new(CallFields::default);
+        &DEFAULTS
     }
 
     unsafe fn enqueue(&self, comm: &Communicator, on: &Operands) -> Result<()> {

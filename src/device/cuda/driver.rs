@@ -5,6 +5,8 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUresult};
 
 use crate::error::{Result, bail, error};
+use crate::fork::ProcessLocal;
+use crate::log::log;
 
 /// Calls the driver, and names the call if it fails. The caller vouches for the arguments.
 macro_rules! cu {
@@ -35,8 +37,16 @@ pub(super) fn check(status: CUresult, call: &str) -> Result<()> {
 
 /// cudarc panics on a missing library or symbol, so nothing calls it before this has succeeded.
 pub(super) fn load() -> Result<()> {
-    static LOADED: OnceLock<Result<()>> = OnceLock::new();
-    LOADED.get_or_init(load_once).clone()
+    static LOADED: OnceLock<ProcessLocal<Result<()>>> = OnceLock::new();
+    let loaded = LOADED.get_or_init(|| ProcessLocal::new(load_once()));
+    Result::clone(loaded)?;
+    loaded.get().map(drop).map_err(|_| {
+        error!(
+            Unavailable,
+            "CUDA does not work in the child of a fork once the parent has used it: start the \
+             process by spawning it"
+        )
+    })
 }
 
 fn load_once() -> Result<()> {
@@ -133,7 +143,7 @@ impl Context {
     /// Runs a destructor's driver call. It fails only in a context that is already lost.
     pub fn clean_up(&self, call: impl FnOnce() -> Result<()>) {
         if let Err(error) = self.enter().and_then(|_entered| call()) {
-            tracing::debug!("while cleaning up: {error}");
+            log!(DEBUG, "while cleaning up: {error}");
         }
     }
 }

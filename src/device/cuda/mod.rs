@@ -6,11 +6,12 @@
 
 mod driver;
 mod gpu;
+mod green;
 mod objects;
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
@@ -18,10 +19,12 @@ pub(crate) use self::driver::version as driver_version;
 use self::driver::{Context, Entered, check, cu, cu_get};
 pub(super) use self::gpu::gpu_count;
 pub(crate) use self::gpu::{describe_gpu, link_between};
+pub(crate) use self::green::drop_what_graphs_released;
 use self::objects::{Events, Graph, Module};
 use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
 use super::kernel::Kernel;
-use crate::error::{Result, bail, lock};
+use crate::error::{Result, bail};
+use crate::fork::ProcessMutex;
 use crate::select::{Grid, Link};
 
 pub(super) struct Cuda {
@@ -56,7 +59,7 @@ impl Cuda {
 }
 
 /// Two threads that open one handle at once can get "resource already mapped".
-static MAPPING: Mutex<()> = Mutex::new(());
+static MAPPING: ProcessMutex<()> = ProcessMutex::new();
 
 fn native(stream: RawStream) -> sys::CUstream {
     stream.as_ptr().cast()
@@ -105,7 +108,7 @@ impl Backend for Cuda {
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let _entered = self.enter()?;
-        let (mut address, _alone) = (0, lock(&MAPPING));
+        let (mut address, _alone) = (0, MAPPING.lock());
         match unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) } {
             CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => {
                 Err(gpu::no_peer_access(&self.info, owner))
@@ -135,7 +138,7 @@ impl Backend for Cuda {
                 Origin::Device => cu!(cuMemFree_v2(address as u64)),
                 Origin::Pinned => cu!(cuMemFreeHost(address as *mut c_void)),
                 Origin::Imported => {
-                    let _alone = lock(&MAPPING);
+                    let _alone = MAPPING.lock();
                     cu!(cuIpcCloseMemHandle(address as u64))
                 }
             }

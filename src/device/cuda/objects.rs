@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
@@ -10,7 +10,8 @@ use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 use super::driver::{Context, check, cu, cu_get};
 use crate::device::backend::{RawStream, Replay, Stopwatch};
 use crate::device::kernel::Kernel;
-use crate::error::{Result, bail, lock};
+use crate::error::{Result, bail};
+use crate::fork::ProcessMutex;
 
 #[repr(align(16))]
 struct Aligned<Bytes: ?Sized>(Bytes);
@@ -52,8 +53,8 @@ impl Module {
         if FATBIN.0.is_empty() {
             bail!(Unavailable, "this build has no GPU code: build without TRTAR_CUDA_ARCHS=none");
         }
-        static LOADED: Mutex<Vec<(u64, Weak<Module>)>> = Mutex::new(Vec::new());
-        let (id, mut loaded) = (context.id()?, lock(&LOADED));
+        static LOADED: ProcessMutex<Vec<(u64, Weak<Module>)>> = ProcessMutex::new();
+        let (id, mut loaded) = (context.id()?, LOADED.lock());
         loaded.retain(|(_, module)| module.strong_count() > 0);
         let known = loaded.iter().filter(|(of, _)| *of == id).find_map(|(_, it)| it.upgrade());
         known.map_or_else(
