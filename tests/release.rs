@@ -1,0 +1,21 @@
+//! Holds every later version to release 0.3.0: what worked with that must still work.
+//!
+//! The files in `release/` stand for its users' programs and data. So a failure here is mended in
+//! the product, and never in them.
+
+mod common;
+
+mod release {
+    mod c_api;
+    mod commands;
+    mod formats;
+    mod rust_api;
+
+    fn stored(name: &str) -> std::path::PathBuf {
+        crate::common::native::root().join("tests/release").join(name)
+    }
+
+    fn read(name: &str) -> String {
+        std::fs::read_to_string(stored(name)).unwrap()
+    }
+}

@@ -1,0 +1,203 @@
+/* The C API of libtrt_allreduce.so.
+ *
+ * Every function that can fail returns a status, and leaves a message for trtar_last_error().
+ * All are thread-safe, and leave the thread's current CUDA context as they found it. */
+#ifndef TRT_ALLREDUCE_H
+#define TRT_ALLREDUCE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum trtar_status {
+  TRTAR_OK = 0,
+  TRTAR_INVALID_ARGUMENT = 1,
+  TRTAR_UNAVAILABLE = 2, /* no driver, GPU, peer access or TensorRT */
+  TRTAR_SYSTEM = 3,      /* CUDA or the operating system failed */
+  TRTAR_TIMEOUT = 4,     /* a rank stayed silent past the deadline */
+  TRTAR_MISMATCH = 5,    /* the ranks disagree on a call or a setting */
+  TRTAR_ABORTED = 6,
+  TRTAR_PEER_FAILED = 7, /* another rank failed or left during set-up */
+  TRTAR_INTERNAL = 8
+} trtar_status;
+
+typedef enum trtar_dtype {
+  TRTAR_FLOAT16 = 0,
+  TRTAR_BFLOAT16 = 1,
+  TRTAR_FLOAT32 = 2,
+  TRTAR_BYTES = 15 /* of any type, for the calls that only copy */
+} trtar_dtype;
+
+typedef enum trtar_strategy {
+  TRTAR_AUTO = 0,
+  TRTAR_ONESHOT = 1,
+  TRTAR_TWOSHOT = 2,
+  TRTAR_RING = 3,
+  TRTAR_NCCL =
+      4 /* the first such call starts NCCL: it waits for all ranks, and cannot be captured */
+} trtar_strategy;
+
+/* A `device` is a GPU's index, for its primary context, or one of these. */
+enum {
+  TRTAR_DEVICE_CURRENT = -1, /* this thread's CUDA context, or GPU 0 if it has none */
+  TRTAR_DEVICE_HOST = -2     /* CPU threads and host pointers; streams must be null */
+};
+
+typedef struct trtar_unique_id {
+  uint8_t bytes[128];
+} trtar_unique_id;
+
+/* Zero means the default in every field but the first. A null pointer means all defaults. */
+typedef struct trtar_options {
+  size_t struct_size;     /* sizeof(trtar_options), so that later versions can add fields */
+  const char* name;       /* in errors, and to tell apart groups of one launcher: "tp" */
+  double timeout_seconds; /* of any one wait for a peer: 60 */
+  size_t workspace_bytes; /* the same on all ranks: 64 MiB */
+  const char*
+      tuning_table;  /* "" for none: TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json */
+  int allow_inexact; /* allows the ring and NCCL unasked; the same on all ranks: no */
+  const int*
+      abort_setup; /* another thread ends set-up by storing non-zero here, atomically: none */
+} trtar_options;
+
+typedef struct trtar_comm trtar_comm;
+
+/* Fills `all` with every rank's `own`, in rank order, and returns 0. MPI_Allgather will do. */
+typedef int (*trtar_all_gather_fn)(void* user, const void* own, void* all, size_t bytes_each);
+
+const char* trtar_version(void);
+
+/* The message of this thread's latest failure, valid until its next. Never null. */
+const char* trtar_last_error(void);
+
+/* Made once, in any process, and handed to every rank. Keep it secret: whoever holds it and runs as
+ * the same user can join the group. */
+trtar_status trtar_unique_id_create(trtar_unique_id* id);
+
+/* The same for a group that may span hosts, whose rank 0 will listen at "host:port" during set-up.
+ */
+trtar_status trtar_unique_id_create_at(trtar_unique_id* id, const char* address);
+
+/* Each of these returns once all ranks have joined. On failure it stores null. */
+trtar_status trtar_comm_create(trtar_comm** comm, int device, int world_size,
+                               const trtar_unique_id* id, int rank, const trtar_options* options);
+/* From the variables of mpirun, srun or torchrun. */
+trtar_status trtar_comm_create_from_env(trtar_comm** comm, int device,
+                                        const trtar_options* options);
+/* Through the caller's own transport, such as an MPI communicator. */
+trtar_status trtar_comm_create_from_all_gather(trtar_comm** comm, int device, int world_size,
+                                               int rank, trtar_all_gather_fn all_gather, void* user,
+                                               const trtar_options* options);
+/* A whole group in this process: comms[r] is rank r, on devices[r]. */
+trtar_status trtar_comm_create_all(trtar_comm** comms, const int* devices, int world_size,
+                                   const trtar_options* options);
+
+/* Waits for the device. Execution contexts that use the communicator keep working. Null is fine. */
+void trtar_comm_destroy(trtar_comm* comm);
+
+/* -1 for a null communicator. */
+int trtar_comm_rank(const trtar_comm* comm);
+int trtar_comm_world_size(const trtar_comm* comm);
+/* 1 if every call goes to NCCL, as the group spans hosts or its GPUs cannot reach each other. */
+int trtar_comm_uses_nccl(const trtar_comm* comm);
+
+/* Enqueues the sum of every rank's input on `stream`, a cudaStream_t, which may be capturing.
+ * `output` may equal `input`. All ranks pass the same count, type, strategy and tag. */
+trtar_status trtar_all_reduce(trtar_comm* comm, const void* input, void* output, size_t count,
+                              trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
+                              void* stream);
+
+/* The sum, `bias` (or null) and `residual` go to `new_residual`, and its RMSNorm times `weight` to
+ * `normed`. The weight and the bias hold one row of `hidden` elements, at most 32768. They, the
+ * residual and `eps` are the same on all ranks. `normed` may equal `input`, and `new_residual` may
+ * equal `residual`. */
+trtar_status trtar_all_reduce_rms_norm(trtar_comm* comm, const void* input, const void* residual,
+                                       const void* weight, const void* bias, void* normed,
+                                       void* new_residual, size_t rows, size_t hidden, float eps,
+                                       trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
+                                       void* stream);
+
+/* In these three, `count` is of one shard, and the strategy is auto, one-shot or NCCL. */
+
+/* One shard in, and every rank's out. `input` may be this rank's shard of `output`. */
+trtar_status trtar_all_gather(trtar_comm* comm, const void* input, void* output, size_t count,
+                              trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
+                              void* stream);
+/* A shard for each rank in, and the sum of this rank's out. `output` may be that shard of `input`.
+ */
+trtar_status trtar_reduce_scatter(trtar_comm* comm, const void* input, void* output, size_t count,
+                                  trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
+                                  void* stream);
+/* A shard for each rank in, and one from each out. `output` may equal `input`, but not under NCCL.
+ */
+trtar_status trtar_all_to_all(trtar_comm* comm, const void* input, void* output, size_t count,
+                              trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
+                              void* stream);
+
+/* An MSCCL++ execution plan that has passed its checks. One serves any number of communicators. */
+typedef struct trtar_plan trtar_plan;
+
+typedef struct trtar_plan_info {
+  int world_size;
+  /* Each is 1 or the world size. Both are 1 for an all-reduce. */
+  int input_shards;
+  int output_shards;
+  int allows_in_place;
+  size_t granule_bytes; /* a shard must be a multiple of this */
+} trtar_plan_info;
+
+/* On failure they store null, and the message names the rank, the block and the step. */
+trtar_status trtar_plan_load(trtar_plan** plan, const char* path);
+trtar_status trtar_plan_parse(trtar_plan** plan, const void* json, size_t bytes);
+/* Calls and graphs that use it keep working. Null is fine. */
+void trtar_plan_destroy(trtar_plan* plan);
+trtar_status trtar_plan_describe(const trtar_plan* plan, trtar_plan_info* info);
+
+/* Puts the plan on the device. Its first call does so too, but then cannot be captured. */
+trtar_status trtar_comm_prepare_plan(trtar_comm* comm, const trtar_plan* plan);
+/* `count` is of one shard. In place, the tensors lie as for the built-in collective. */
+trtar_status trtar_run_plan(trtar_comm* comm, const trtar_plan* plan, const void* input,
+                            void* output, size_t count, trtar_dtype dtype, uint32_t tag,
+                            void* stream);
+
+/* Device memory that the peers can address, for tensors or for TensorRT's context memory. Two-shot
+ * works on it with no staging. Every rank must call this, each with a size of its own. */
+trtar_status trtar_comm_alloc(trtar_comm* comm, size_t bytes, void** memory);
+
+/* Local. The memory goes back once every rank has freed its own, at the group's next allocation or
+ * its end. Null is fine. */
+trtar_status trtar_free(void* memory);
+
+/* How many calls have run, and how many of them worked directly on registered memory. */
+trtar_status trtar_comm_call_counts(const trtar_comm* comm, uint64_t* total, uint64_t* direct);
+
+/* Why the group has failed, if it has. Makes no CUDA call, and covers the calls that have ended. */
+trtar_status trtar_comm_status(const trtar_comm* comm);
+
+/* Waits for the stream, and then gives the status. */
+trtar_status trtar_comm_synchronize(trtar_comm* comm, void* stream);
+
+/* Fails the group, from any thread: waits for a peer end, and new calls are refused. The peers'
+ * calls fail too, without waiting for their deadline. */
+trtar_status trtar_comm_abort(trtar_comm* comm);
+
+/* Makes the plugin layers of `group` (null for "tp") use the communicator, in the execution
+ * contexts that this thread creates from now on. Where a process holds one rank, its other threads
+ * too. */
+trtar_status trtar_comm_bind(trtar_comm* comm, const char* group);
+
+/* The library registers its plugins when opened. Call this if TensorRT could not be found then. */
+trtar_status trtar_register_plugins(void);
+
+/* The trt-allreduce command, for a program that does nothing else. It starts its ranks by running
+ * argv[0] again. Returns the exit code. */
+int trtar_main(int argc, const char* const* argv);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
