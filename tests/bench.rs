@@ -2,6 +2,7 @@
 
 mod common;
 
+use common::Need;
 use common::process::*;
 
 #[test]
@@ -90,6 +91,70 @@ fn all_to_all_takes_the_flags_of_deepspeed() {
     let bytes = |args| bench(args).json()[0]["bytes"].as_f64().unwrap();
     let ratio = bytes("--json --mem-factor 0.0001") / bytes("--json --mem-factor 0.00001");
     assert!((3.0..30.0).contains(&ratio), "the free memory varies, but not by {ratio} / 10");
+}
+
+const ONE_SIZE: &str = "bench all-reduce --device host --json -b 1K -e 1K -n 1 -w 0";
+
+#[test]
+fn lines_pasted_from_nccl_tests_mean_what_they_do_there() {
+    let first = |args: &str| run(&mut cli(&format!("{ONE_SIZE} {args}"))).all_right(2).remove(0);
+    for (args, ranks) in [
+        ("-g 8", 8),
+        ("-g 1", 1),
+        ("-t 4", 4),
+        ("--nthreads 2 --ngpus=3 --in-process", 6),
+        ("-g 2 -g3", 3),
+        ("-o sum -p 0 -m 1 -r 0 -a 3 -N 1 -T 0 -C 0 -I 0 -K 0 -S 0 -M 0 -u 0 -y 0 -x 0 -D 0", 2),
+        ("--op Sum --parallel_init 1 --agg_iters=1 --root all", 2),
+    ] {
+        assert_eq!(first(args)["ranks"], ranks, "{args}");
+    }
+    for (args, direct) in [("-R 0", false), ("-R 1", true), ("--local_register 2", true)] {
+        assert_eq!(first(&format!("--strategy twoshot {args}"))["direct"], direct, "{args}");
+    }
+    assert_eq!(first("-z 2")["blocking"], true);
+
+    let mut lonely = cli(&format!("{ONE_SIZE} -T 1"));
+    let id = trt_allreduce::UniqueId::new().unwrap().to_string();
+    lonely.envs([("TRTAR_RANK", "0"), ("TRTAR_WORLD_SIZE", "2"), ("TRTAR_UNIQUE_ID", &id)]);
+    run(&mut lonely).exits(1).says("rank 1 did not join within 1s");
+}
+
+#[test]
+fn under_a_launcher_of_several_processes_each_is_one_rank() {
+    if installed("mpirun", Need::Tools) {
+        let launch = |ranks, args| run(&mut mpirun(ranks, &cli(&format!("{ONE_SIZE} {args}"))));
+        assert_eq!(launch(3, "-g 1 -t 1").all_right(2)[0]["ranks"], 3);
+        assert_eq!(launch(1, "-g 4").all_right(2)[0]["ranks"], 4);
+        launch(2, "-g 4").exits(2).says("start a process for each GPU, with -g 1");
+    }
+}
+
+#[test]
+fn what_only_nccl_tests_can_do_is_refused_by_name() {
+    for (args, name, way) in [
+        ("--agg_iters=10", "--agg_iters", "-G 1"),
+        ("-o max", "--op", "give -o sum"),
+        ("-N 0", "--run_cycles", "soak"),
+        ("-a 1", "--average", "slowest rank's"),
+        ("-C 1", "--report_cputime", "-z"),
+        ("-I 1", "--per_iter_timing", "p99_us"),
+        ("-K 2", "--per_iter_skip", "-w"),
+        ("-S 1", "--report_timestamps", "Drop -S"),
+        ("-J out.json", "--output_file", "--json"),
+        ("-M 1", "--memory", "soak"),
+        ("-u 1", "--unalign", "Drop -u"),
+        ("-y 1", "--stream_null", "Drop -y"),
+        ("-x 1", "--cta_policy", "--strategy"),
+        ("-D 1", "--device_implementation", "--strategy"),
+        ("-V 16", "--device_cta_count", "Drop -V"),
+        ("-z 3", "--blocking", "use 1 or 2"),
+        ("-d int8", "--datatype", "use float16"),
+        ("-g 2 --ranks 2", "-g and -t", "drop them, or --ranks"),
+        ("-g 8 -t 2", "16", "1 to 8"),
+    ] {
+        run(&mut cli(&format!("{ONE_SIZE} {args}"))).exits(2).says(name).says(way);
+    }
 }
 
 #[test]

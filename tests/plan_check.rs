@@ -93,6 +93,7 @@ fn each_kind_of_fault_is_named_with_its_place() {
     let step = |block: usize, rest: &str| format!("/gpus/1/threadblocks/{block}/ops/{rest}");
     let wait_first =
         json!([{"name": "wait", "channel_ids": [0]}, {"name": "signal", "channel_ids": [0]}]);
+    let lists = plans::all_reduce_with_lists(3);
     let mut circular = direct.clone();
     circular["gpus"][0]["threadblocks"][0]["ops"] = wait_first.clone();
     for (plan, path, value, text) in [
@@ -141,6 +142,10 @@ fn each_kind_of_fault_is_named_with_its_place() {
             "1024 steps",
         ),
         (&direct, "/gpus".into(), json!(vec![0; 9]), "1 to 8"),
+        (&lists, step(0, "0/srcs"), json!([{"buff": "i", "off": 0}]), "1 sources for 2 targets"),
+        (&lists, step(0, "6/i_cids"), json!([]), "step 6 (get): it has 0 sources for 2 targets"),
+        (&lists, step(0, "0/name"), json!("pws"), "port channels are not supported"),
+        (&lists, step(0, "0/name"), json!("glres"), "switch (multicast) channels"),
         (&direct, "/collective".into(), json!("broadcast"), "the collective is broadcast"),
     ] {
         let mut plan = plan.clone();
@@ -148,13 +153,73 @@ fn each_kind_of_fault_is_named_with_its_place() {
         assert!(fault_of(&plan).contains(text), "{path}: {}", fault_of(&plan));
     }
     for (bytes, text) in [
-        (vec![b'['; 1 << 20], "recursion limit"),
+        (vec![b'['; 1 << 18], "recursion limit"),
         (b"[]".into(), "is a JSON object"),
         (vec![b' '; Plan::MAX_BYTES + 1], "at most 8 MiB"),
     ] {
         assert!(Plan::parse(&bytes).unwrap_err().to_string().contains(text));
     }
     assert!(Plan::load("/dev/zero").unwrap_err().to_string().contains("at most 8 MiB"));
+}
+
+/// As a JSON tree, either of the first two files would take more than the cap. The last two are as
+/// dear as the limits allow.
+#[test]
+fn no_file_takes_more_than_512_mib_to_check() {
+    const LIMIT: usize = 1 << 18;
+    let (object, nest) = (r#"{"":0},"#, "[[[[[[[[0]]]]]]]],");
+    let fill = |item: &str, bytes: usize| item.repeat(bytes / item.len());
+    let most = object.repeat(LIMIT - 3) + &nest.repeat(LIMIT / 8 - 1);
+    let zeros = fill("0,", Plan::MAX_BYTES - most.len() - 200);
+    let too_many = "at most 262144 JSON objects and as many lists";
+    for (steps, chunks, answer) in [
+        (fill(object, 8_000_000), "input_chunks", too_many),
+        (fill(nest, 8_000_000), "input_chunks", too_many),
+        (object.repeat(LIMIT - 2), "input_chunks", "not 262145 and 3"),
+        (format!("{most}{zeros}"), "input_chunks", "step 0 (no name): unknown operation"),
+        (format!("{most}{zeros}"), "inputChunks", "step 0 (no name): unknown operation"),
+    ] {
+        let counts = ["input", "output", "scratch"]
+            .map(|it| format!("\"{}\":1", chunks.replace("input", it)));
+        let gpu = format!(
+            r#"{{"id":0,{},"threadblocks":[{{"id":0,"ops":[{steps}0]}}]}}"#,
+            counts.join(",")
+        );
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(
+            &file,
+            format!(r#"{{"collective":"allreduce","inplace":true,"gpus":[{gpu}]}}"#),
+        )
+        .unwrap();
+        let mut capped = wrapped("prlimit", &format!("--as={}", 512 << 20), &cli("plan check"));
+        run(capped.arg(file.path())).exits(1).says(answer);
+    }
+    let mut named = plans::all_gather(2);
+    named["name"] = format!("\\\"{}", "{[".repeat(LIMIT + 1)).into();
+    Plan::parse(named.to_string().as_bytes()).expect("brackets in a string do not count");
+}
+
+#[test]
+fn a_size_that_the_user_did_not_give_is_fitted_to_the_plan() {
+    let bytes = |plan: &Value, args: &str, measurements| {
+        let file = plans::save(plan);
+        let rows = run(cli(args).arg(file.path()).args(["--device", "host", "--json"]));
+        let rows = rows.all_right(measurements);
+        Vec::from_iter(rows.iter().step_by(2).map(|row| row["bytes"].as_u64().unwrap()))
+    };
+    // Its six chunks of 16-byte packets make it take multiples of 96 bytes.
+    let (mut plan, once) = (plans::direct_all_reduce(3), "plan run -n 1 -w 0 -G 1");
+    assert_eq!(bytes(&plan, once, 2), [(1 << 20) / 96 * 96]);
+    assert_eq!(bytes(&plans::all_gather(3), once, 2), [(1 << 20) / 96 * 96]);
+    assert_eq!(bytes(&plan, "chain --layers 2 --plan", 6), [480, 5088, 51168]);
+    plan["min_message_size"] = 1_100_000.into();
+    assert_eq!(bytes(&plan, once, 2), [1_100_064]);
+    (plan["min_message_size"], plan["max_message_size"]) = (0.into(), 1000.into());
+    assert_eq!(bytes(&plan, "bench all-reduce -n 1 --plan", 2), [960]);
+    plan["max_message_size"] = 95.into();
+    run(cli("plan run --device host").arg(plans::save(&plan).path()))
+        .exits(2)
+        .says("messages of 0 to 95 bytes, not 96");
 }
 
 #[test]

@@ -138,7 +138,7 @@ fn a_misaligned_rank_keeps_step_with_brief_calls(kind: DeviceKind) {
 
 fn the_public_plans_are_right_or_refused_by_name(kind: DeviceKind) {
     let Some(paths) = plans::public() else { return };
-    assert!(paths.len() >= 9);
+    assert!(paths.len() >= 10);
     for path in paths {
         if path.ends_with("allreduce_pipeline.json") {
             assert_error(

@@ -84,13 +84,30 @@ unsafe extern "C" fn trtar_main(count: c_int, words: *const *const c_char) -> c_
     catch_panic(|| Ok(run(words))).unwrap_or_else(|error| Outcome::report(&error)) as c_int
 }
 
-fn run(words: Vec<OsString>) -> Outcome {
-    let command = match Command::try_parse_from(&words) {
-        Ok(command) => command,
-        Err(answer) => {
+/// An error is the outcome of a run that has already printed its help or its complaint.
+fn parse(words: &[OsString]) -> Result<Command, Outcome> {
+    let parse_once = |words: &[OsString]| {
+        Command::try_parse_from(words).map_err(|answer| {
             let _ = answer.print();
-            return if answer.use_stderr() { Outcome::BadUsage } else { Outcome::Right };
-        }
+            if answer.use_stderr() { Outcome::BadUsage } else { Outcome::Right }
+        })
+    };
+    let command = parse_once(words)?;
+    let args = match &command {
+        Command::Bench(collective) => collective.parts().1,
+        Command::Plan(plan::Command::Run { args, .. }) => args,
+        _ => return Ok(command),
+    };
+    let translated = args.nccl_tests.translate(words).map_err(|error| Outcome::report(&error))?;
+    let translated: Vec<_> = translated.into_iter().map(OsString::from).collect();
+    // The first three words are the program, the command and its subcommand.
+    parse_once(&[&words[..3], &translated, &words[3..]].concat())
+}
+
+fn run(words: Vec<OsString>) -> Outcome {
+    let command = match parse(&words) {
+        Ok(command) => command,
+        Err(outcome) => return outcome,
     };
     *lock(&INVOCATION) = words;
     crate::plugin::forward_tracing();

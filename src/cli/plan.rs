@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
+use super::size::Size;
 use super::{Outcome, bench, output};
 use crate::Plan;
 use crate::error::Result;
@@ -31,7 +32,6 @@ pub(super) enum Command {
 
 fn with_run_defaults(argument: clap::Arg) -> clap::Arg {
     match argument.get_id().as_str() {
-        "minbytes" | "maxbytes" => argument.default_value("1M"),
         "iters" => argument.default_value("100"),
         "cudagraph" => argument.default_value("10"),
         "datatype" => argument.default_value("half"),
@@ -44,7 +44,7 @@ pub(super) fn run(command: &Command) -> Result<Outcome> {
     match command {
         Command::Run { file, args } => {
             let plan = Plan::load(file)?;
-            bench::run(bench::Operation::of(&plan), args, Some(plan))
+            bench::run(bench::Operation::of(&plan), args, Some(plan), Size(1 << 20))
         }
         Command::Check { file, json } => Ok(match Plan::load(file) {
             Ok(plan) => describe(&plan, *json),

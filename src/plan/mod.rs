@@ -1,6 +1,7 @@
 //! MSCCL++'s execution plans: read, checked and lowered. Pure, but for reading a file.
 
 mod buffers;
+mod json;
 mod pieces;
 mod program;
 mod rehearsal;
@@ -72,7 +73,7 @@ impl Plan {
 
     /// Reads and checks JSON of either schema. An error names the rank, the block and the step.
     pub fn parse(json: &[u8]) -> Result<Self> {
-        let document = read_json(json)?;
+        let document = json::read(json)?;
         if !document.is_object() {
             bail!(InvalidArgument, "a plan is a JSON object, with `collective` and `gpus`");
         }
@@ -187,6 +188,15 @@ impl Plan {
         Ok(())
     }
 
+    /// For a size that the user did not choose: the count that the plan takes at or below this one,
+    /// else its least. That stops at 1 GiB, so that a file alone cannot ask for any amount of memory.
+    pub(crate) fn fit_count(&self, count: usize, dtype: DType) -> usize {
+        let (granule, allowed) = (self.granule_bytes() / dtype.size(), self.message_bytes());
+        let message = (self.granule_bytes() * self.shards().0.max(self.shards().1)) as u64;
+        let least = (*allowed.start()).clamp(1, 1 << 30).div_ceil(message);
+        ((count / granule) as u64).min(allowed.end() / message).max(least) as usize * granule
+    }
+
     /// With no white space.
     pub(crate) fn json(&self) -> &str {
         &self.0.json
@@ -224,24 +234,6 @@ impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "plan {:?} ({})", self.name(), hex::encode(&self.digest()[..8]))
     }
-}
-
-/// In UTF-8, or as Windows saves text. The parser refuses nesting beyond 128 levels.
-fn read_json(bytes: &[u8]) -> Result<Value> {
-    if bytes.len() > Plan::MAX_BYTES {
-        bail!(InvalidArgument, "a plan has at most {} MiB", Plan::MAX_BYTES >> 20);
-    }
-    let wide = |text: &[u8], unit: fn([u8; 2]) -> u16| {
-        serde_json::from_str(&String::from_utf16_lossy(&Vec::from_iter(
-            text.as_chunks().0.iter().copied().map(unit),
-        )))
-    };
-    let parsed = match bytes {
-        [0xff, 0xfe, text @ ..] => wide(text, u16::from_le_bytes),
-        [0xfe, 0xff, text @ ..] => wide(text, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => serde_json::from_slice(text),
-    };
-    parsed.map_err(|cause| error!(InvalidArgument, "not a plan in JSON: {cause}"))
 }
 
 fn read_ranks(document: &Value) -> Result<Vec<Rank>> {

@@ -1,11 +1,12 @@
 //! Reads one rank of MSCCL++'s current schema.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::source::{
     Buffer, Channels, Counter, Operation, Place, Rank, Share, add_step, check_channel_type, entry,
-    read_as,
+    read_as, steps_of,
 };
 use crate::error::{Result, bail, error};
 
@@ -45,7 +46,8 @@ struct Semaphore {
 
 #[derive(Deserialize)]
 struct Block {
-    ops: Vec<Value>,
+    #[serde(rename = "ops")]
+    _ops: Vec<IgnoredAny>,
     #[serde(default)]
     channels: Vec<ChannelList>,
     #[serde(default)]
@@ -82,9 +84,9 @@ struct Range {
     size: u32,
 }
 
-pub(super) fn read_rank(gpu: &Value, rank: usize, world_size: usize) -> Result<Rank> {
+pub(super) fn read_rank(json: &Value, rank: usize, world_size: usize) -> Result<Rank> {
     let read = || -> Result<_> {
-        let (gpu, mut channels) = (read_as::<Gpu>(gpu)?, Channels::default());
+        let (gpu, mut channels) = (read_as::<Gpu>(json)?, Channels::default());
         for list in &gpu.channels {
             check_channel_type(&list.channel_type)?;
             list.connected_to
@@ -114,7 +116,7 @@ pub(super) fn read_rank(gpu: &Value, rank: usize, world_size: usize) -> Result<R
                 .collect(),
         };
         let mut steps = Vec::new();
-        for (index, step) in block.ops.iter().enumerate() {
+        for (index, step) in steps_of(json, number).iter().enumerate() {
             let place = format!("rank {rank}, block {number}, step {index}");
             match step["ops"].as_array().filter(|_| step["name"] == "pipeline") {
                 None => add_step(&mut steps, format_args!("{place}"), step, || scope.read(step))?,

@@ -1,12 +1,16 @@
 //! Reads one rank of MSCCL++'s schema of 2024, in which a channel joins two buffers.
+//!
+//! From MSCCL++ 0.5.2 to 0.7.0, a put lists a source for each channel, and a get a target.
 
 use std::collections::HashMap;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::source::{
     Buffer, Channels, Operation, Place, Rank, Share, add_step, check_channel_type, entry, read_as,
+    steps_of,
 };
 use crate::error::{Result, bail, error};
 
@@ -43,7 +47,8 @@ struct ChannelList {
 
 #[derive(Deserialize)]
 struct Block {
-    ops: Vec<Value>,
+    #[serde(rename = "ops")]
+    _ops: Vec<IgnoredAny>,
     #[serde(default)]
     channels: Vec<ChannelList>,
 }
@@ -58,11 +63,14 @@ struct Op {
     o_buff: Option<Ends>,
     o_cids: Vec<Remote>,
     srcs: Vec<Local>,
+    dsts: Vec<Local>,
     srcbuff: Option<Buffer>,
     srcoff: u32,
     dstbuff: Option<Buffer>,
     dstoff: u32,
     cnt: u32,
+    barrier_id: u32,
+    nthread_blocks: usize,
 }
 
 #[derive(Deserialize)]
@@ -102,9 +110,9 @@ impl ByEnds {
     }
 }
 
-pub(super) fn read_rank(gpu: &Value, rank: usize, world_size: usize) -> Result<Rank> {
+pub(super) fn read_rank(json: &Value, rank: usize, world_size: usize) -> Result<Rank> {
     let of_rank = |cause: crate::Error| cause.context(format_args!("rank {rank}"));
-    let (gpu, mut channels) = (read_as::<Gpu>(gpu).map_err(of_rank)?, Channels::default());
+    let (gpu, mut channels) = (read_as::<Gpu>(json).map_err(of_rank)?, Channels::default());
     let all = ByEnds::collect(&gpu.channels, |_, peer| channels.add(peer, world_size))
         .map_err(of_rank)?;
     let read_block = |(number, block): (usize, &Block)| {
@@ -112,7 +120,7 @@ pub(super) fn read_rank(gpu: &Value, rank: usize, world_size: usize) -> Result<R
         let own = ByEnds::collect(&block.channels, |ends, id| all.get(ends, id))
             .map_err(|cause| cause.context(&place))?;
         let mut steps = Vec::new();
-        for (index, step) in block.ops.iter().enumerate() {
+        for (index, step) in steps_of(json, number).iter().enumerate() {
             let read = || read_step(&read_as(step)?, rank, &channels, &own);
             add_step(&mut steps, format_args!("{place}, step {index}"), step, read)?;
         }
@@ -123,7 +131,11 @@ pub(super) fn read_rank(gpu: &Value, rank: usize, world_size: usize) -> Result<R
 }
 
 fn read_step(op: &Op, rank: usize, channels: &Channels, own: &ByEnds) -> Result<Vec<Operation>> {
-    check_channel_type(if op.name == "flush" { "port" } else { &op.ctype })?;
+    check_channel_type(match op.name.as_str() {
+        "pws" | "pwsf" | "flush" => "port",
+        "glres" => "switch",
+        _ => &op.ctype,
+    })?;
     let counters = |ends, ids: &[Remote], sends| {
         ids.iter()
             .map(|it| channels.counter(own.get(ends, it.id)?, rank, sends))
@@ -146,24 +158,54 @@ fn read_step(op: &Op, rank: usize, channels: &Channels, own: &ByEnds) -> Result<
     };
     let packets = |places: Vec<Place>| places.into_iter().map(Place::in_packets).collect();
     let (source, target) = (local(op.srcbuff, op.srcoff), local(op.dstbuff, op.dstoff));
-    let terms: Vec<_> = op.srcs.iter().flat_map(|it| local(Some(it.buff), it.off)).collect();
+    let listed = |list: &[Local]| -> Vec<_> {
+        list.iter().flat_map(|it| local(Some(it.buff), it.off)).collect()
+    };
+    let terms = listed(&op.srcs);
+    let moved = |sources, targets| Operation::Move {
+        sources,
+        targets,
+        chunks: op.cnt,
+        share: Share::default(),
+    };
+    let in_pairs = |sources: Vec<Place>, targets: Vec<Place>| {
+        if sources.len() != targets.len() {
+            bail!(
+                InvalidArgument,
+                "it has {} sources for {} targets",
+                sources.len(),
+                targets.len()
+            );
+        }
+        Ok(sources.into_iter().zip(targets).map(|(from, to)| moved(vec![from], vec![to])).collect())
+    };
     let (read, written) = (|| remote(op.i_buff, &op.i_cids), || remote(op.o_buff, &op.o_cids));
     let (sources, targets): (Vec<_>, Vec<_>) = match op.name.as_str() {
         "nop" => return Ok(vec![]),
         "signal" => return Ok(vec![Operation::Raise(counters(op.o_buff, &op.o_cids, true)?)]),
         "wait" => return Ok(vec![Operation::Lower(counters(op.i_buff, &op.i_cids, false)?)]),
+        "barrier" => {
+            return Ok(vec![Operation::Barrier { id: op.barrier_id, blocks: op.nthread_blocks }]);
+        }
+        "put" if !terms.is_empty() => return in_pairs(terms, written()?),
+        "ppkt" if !terms.is_empty() => return in_pairs(terms, packets(written()?)),
+        "rppkt" if !terms.is_empty() => return in_pairs(packets(terms), packets(written()?)),
+        "get" if !op.dsts.is_empty() => return in_pairs(read()?, listed(&op.dsts)),
         "copy" => (source, target),
         "put" => (source, written()?),
         "get" if op.i_cids.len() == 1 => (read()?, target),
         "re" | "rs" => ([source, terms].concat(), [target, written()?].concat()),
         "rrc" | "rrcs" => ([source, read()?].concat(), [target, written()?].concat()),
         "ppkt" => (source, packets(written()?)),
-        "rspkt" => ([source, packets(terms)].concat(), [target, packets(written()?)].concat()),
+        "tpkt" => (source, packets(target)),
+        "rpkt" | "rspkt" => {
+            ([source, packets(terms)].concat(), [target, packets(written()?)].concat())
+        }
         "cpkt" => (packets(source), target),
         _ => bail!(InvalidArgument, "unknown operation"),
     };
     if sources.is_empty() || targets.is_empty() {
         bail!(InvalidArgument, "it lacks a source or a target");
     }
-    Ok(vec![Operation::Move { sources, targets, chunks: op.cnt, share: Share::default() }])
+    Ok(vec![moved(sources, targets)])
 }

@@ -145,6 +145,11 @@ pub(super) fn read_as<T: DeserializeOwned>(value: &Value) -> Result<T> {
     T::deserialize(value).map_err(|cause| error!(InvalidArgument, "{:.200}", cause.to_string()))
 }
 
+/// A block's steps where they lie in the file's tree, since a copy would double the memory.
+pub(super) fn steps_of(gpu: &Value, block: usize) -> &[Value] {
+    gpu["threadblocks"][block]["ops"].as_array().map_or(&[], Vec::as_slice)
+}
+
 /// Adds one of the file's steps to a block, as the operations that `read` makes of it.
 pub(super) fn add_step(
     block: &mut Vec<Step>,

@@ -339,6 +339,72 @@ pub fn all_reduce_of_2024() -> Value {
     json!({"name": "ours", "colletive": "allreduce", "protocol": "LL", "inplace": true, "gpus": [gpu(0), gpu(1)]})
 }
 
+/// In the form of MSCCL++ 0.5.2 to 0.7.0, where a step lists a local chunk for each channel. Rank r
+/// sums chunk r of each half of the tensor: the first by puts and gets, and the second in packets.
+pub fn all_reduce_with_lists(n: usize) -> Value {
+    let gpu = |rank: usize| {
+        let own = Own { rank, ranks: n };
+        let list = |buffer: &str, chunk: &dyn Fn(usize) -> usize| {
+            own.with_each(|peer| json!({"buff": buffer, "off": chunk(peer)}))
+        };
+        let cids = |chunk: &dyn Fn(usize) -> usize| {
+            let cid = |(id, peer)| json!({"id": id, "off": chunk(peer)});
+            Vec::from_iter(own.peers().enumerate().map(cid))
+        };
+        let ends = |buffer| json!({"src": buffer, "dst": "s"});
+        let put = |name: &str, buffer, from: &dyn Fn(usize) -> usize, to: usize| json!({"name": name, "srcs": list(buffer, from), "o_buff": ends(buffer), "o_cids": cids(&|_| to), "cnt": 1});
+        let copy = |name: &str,
+                    (srcbuff, srcoff): (&str, usize),
+                    (dstbuff, dstoff): (&str, usize)| {
+            json!({"name": name, "srcbuff": srcbuff, "srcoff": srcoff, "dstbuff": dstbuff, "dstoff": dstoff, "cnt": 1})
+        };
+        let sum = |name, first: usize, to| {
+            let mut step = copy(name, ("i", first + rank), to);
+            step["srcs"] = list("s", &|peer| first + peer).into();
+            step
+        };
+        let signal = json!({"name": "signal", "o_buff": ends("i"), "o_cids": cids(&|_| 0)});
+        let wait = json!({"name": "wait", "i_buff": ends("i"), "i_cids": cids(&|_| 0)});
+        let barrier = json!({"name": "barrier", "barrier_id": 0, "nthread_blocks": 2});
+        let get = json!({
+            "name": "get", "i_buff": ends("i"), "i_cids": cids(&|peer| peer), "dsts": list("o", &|peer| peer), "cnt": 1,
+        });
+        let plain = vec![
+            put("put", "i", &|peer| peer, rank),
+            signal.clone(),
+            wait.clone(),
+            sum("re", 0, ("s", rank)),
+            signal,
+            wait,
+            get,
+            barrier.clone(),
+        ];
+        let mut in_packets = vec![
+            put("ppkt", "i", &|peer| n + peer, n + rank),
+            sum("rpkt", n, ("o", n + rank)),
+            copy("tpkt", ("o", n + rank), ("s", 2 * n + rank)),
+            put("rppkt", "s", &|_| 2 * n + rank, 2 * n + rank),
+        ];
+        in_packets.extend(own.with_each(|peer| copy("cpkt", ("s", 2 * n + peer), ("o", n + peer))));
+        in_packets.extend([barrier, copy("copy", ("s", rank), ("o", rank))]);
+        let block = |id: usize, ops| {
+            let cids = Vec::from_iter(id * (n - 1)..(id + 1) * (n - 1));
+            let channels = ["i", "s"]
+                .map(|src| json!({"src": src, "dst": "s", "ctype": "memory", "cids": cids}));
+            json!({"id": id, "ops": ops, "channels": channels})
+        };
+        let peers = Vec::from_iter(own.peers().chain(own.peers()));
+        let channels = ["i", "s"].map(
+            |src| json!({"srcbuff": src, "dstbuff": "s", "type": "memory", "connectedTo": peers}),
+        );
+        json!({
+            "id": rank, "inputChunks": 2 * n, "outputChunks": 2 * n, "scratchChunks": 3 * n, "channels": channels,
+            "threadblocks": [block(0, plain), block(1, in_packets)],
+        })
+    };
+    json!({"name": "ours", "collective": "allreduce", "inplace": false, "gpus": Vec::from_iter((0..n).map(gpu))})
+}
+
 pub fn all(ranks: usize) -> Vec<Value> {
     let makers = [
         direct_all_reduce,
@@ -349,6 +415,7 @@ pub fn all(ranks: usize) -> Vec<Value> {
         reduce_scatter,
         packet_reduce_scatter,
         all_to_all,
+        all_reduce_with_lists,
     ];
     makers
         .into_iter()
@@ -372,7 +439,8 @@ pub fn public() -> Option<Vec<std::path::PathBuf>> {
         return None;
     }
     let list = |schema| folder.join(schema).read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let mut paths: Vec<_> = ["2024-schema", "current-schema"].into_iter().flat_map(list).collect();
+    let mut paths: Vec<_> =
+        ["2024-schema", "current-schema", "source-lists"].into_iter().flat_map(list).collect();
     paths.sort();
     Some(paths)
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use clap::value_parser;
 
+use super::nccl_tests;
 use super::operation::Operation;
 use crate::cli::job::JobArgs;
 use crate::cli::size::Size;
@@ -35,7 +36,7 @@ pub(in crate::cli) enum Collective {
 }
 
 impl Collective {
-    pub(super) fn parts(&self) -> (Operation, &Args) {
+    pub(in crate::cli) fn parts(&self) -> (Operation, &Args) {
         match self {
             Self::AllReduce(args) => (Operation::AllReduce, args),
             Self::AllReduceRmsnorm { hidden, args } => {
@@ -52,12 +53,12 @@ const RANGE: [&str; 4] = ["minbytes", "maxbytes", "stepbytes", "stepfactor"];
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
-    /// The first size in bytes; K, M and G are powers of 1024
-    #[arg(short = 'b', long, value_name = "BYTES", default_value = "32M")]
-    minbytes: Size,
-    /// The last size
-    #[arg(short = 'e', long, value_name = "BYTES", default_value = "32M")]
-    maxbytes: Size,
+    /// The first size in bytes; K, M and G are powers of 1024 [default: 32M, or 1M in `plan run`]
+    #[arg(short = 'b', long, value_name = "BYTES")]
+    pub(super) minbytes: Option<Size>,
+    /// The last size [default: 32M, or 1M in `plan run`]
+    #[arg(short = 'e', long, value_name = "BYTES")]
+    maxbytes: Option<Size>,
     /// Add this between sizes
     #[arg(short = 'i', long, value_name = "BYTES", default_value = "1M")]
     stepbytes: Size,
@@ -94,10 +95,10 @@ pub(in crate::cli) struct Args {
     /// Capture the calls as a graph, and replay it this many times
     #[arg(short = 'G', long, value_name = "REPLAYS", default_value_t = 0)]
     pub(super) cudagraph: u32,
-    /// 1 waits for each call before the next
-    #[arg(short = 'z', long, value_name = "0|1", default_value_t = 0, num_args = 0..=1, default_missing_value = "1",
-          value_parser = value_parser!(u8).range(0..=1))]
-    pub(super) blocking: u8,
+    /// 1 or 2 waits for each call before the next
+    #[arg(short = 'z', long, value_name = "0|1|2", default_value = "0", num_args = 0..=1, default_missing_value = "1",
+          action = clap::ArgAction::Set, value_parser = parse_blocking)]
+    pub(super) blocking: bool,
     /// Do not wait between calls, which is the default
     #[arg(long, conflicts_with = "blocking")]
     async_op: bool,
@@ -123,6 +124,8 @@ pub(in crate::cli) struct Args {
     #[arg(long)]
     pub(super) registered: bool,
     #[command(flatten)]
+    pub(in crate::cli) nccl_tests: nccl_tests::Flags,
+    #[command(flatten)]
     pub(super) job: JobArgs,
 }
 
@@ -143,6 +146,14 @@ impl Unit {
     }
 }
 
+/// nccl-tests' 1 and 2 differ by a barrier between the ranks' hosts, which `bench` never has.
+fn parse_blocking(text: &str) -> Result<bool> {
+    match text.parse::<u8>() {
+        Ok(mode @ 0..=2) => Ok(mode > 0),
+        _ => bail!(InvalidArgument, "use 1 or 2 to wait for each call, or 0 not to"),
+    }
+}
+
 fn parse_fraction(text: &str) -> Result<f64> {
     let fraction = text.parse().ok().filter(|&fraction| fraction > 0.0 && fraction <= 1.0);
     fraction.ok_or_else(|| error!(InvalidArgument, "expected a number above 0, and at most 1"))
@@ -154,8 +165,8 @@ impl Args {
             .then(|| (1..self.maxsize).map(|power| (world_size * dtype.size()) << power).collect())
     }
 
-    pub(super) fn range_of_sizes(&self) -> Result<Vec<usize>> {
-        let (first, last) = (self.minbytes.0, self.maxbytes.0);
+    pub(super) fn range_of_sizes(&self, default: Size) -> Result<Vec<usize>> {
+        let [first, last] = [self.minbytes, self.maxbytes].map(|size| size.unwrap_or(default).0);
         if first > last {
             bail!(
                 InvalidArgument,

@@ -4,6 +4,7 @@ mod args;
 mod baseline;
 mod comparison;
 mod data;
+mod nccl_tests;
 mod operation;
 mod sweep;
 mod table;
@@ -20,6 +21,7 @@ pub(super) use self::tensors::Tensors;
 use super::Outcome;
 use super::job::Job;
 use super::rank::Rank;
+use super::size::Size;
 use crate::dtype::with_element;
 use crate::error::{Result, bail};
 use crate::layout::PACKET_BYTES;
@@ -32,17 +34,22 @@ pub(super) fn run_collective(collective: &Collective) -> Result<Outcome> {
     if let Some(planned) = plan.as_ref().map(Operation::of).filter(|&it| it != operation) {
         bail!(InvalidArgument, "the plan is for {planned}, not {operation}");
     }
-    run(operation, args, plan)
+    run(operation, args, plan, Size(32 << 20))
 }
 
-pub(super) fn run(operation: Operation, args: &Args, plan: Option<Plan>) -> Result<Outcome> {
+pub(super) fn run(
+    operation: Operation,
+    args: &Args,
+    plan: Option<Plan>,
+    default_size: Size,
+) -> Result<Outcome> {
     let mut contenders: Vec<_> = args.strategy.iter().copied().map(Contender::Strategy).collect();
     contenders.extend(plan.as_ref().map(|_| Contender::Plan));
     if contenders.is_empty() {
         contenders.push(Contender::Strategy(Strategy::Auto));
     }
-    let range = args.range_of_sizes()?;
-    if args.blocking == 1 && args.cudagraph > 0 {
+    let range = args.range_of_sizes(default_size)?;
+    if args.blocking && args.cudagraph > 0 {
         bail!(InvalidArgument, "a graph cannot wait after each call: drop -z, or give -G 0");
     }
     if let Operation::Exchange(pattern) = operation {

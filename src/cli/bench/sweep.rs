@@ -79,6 +79,9 @@ impl Bench<'_> {
                 .iter_mut()
                 .for_each(|count| *count -= *count % (plan.granule_bytes() / dtype.size()));
             counts.dedup();
+        } else if self.args.minbytes.is_none() {
+            counts.iter_mut().for_each(|count| *count = plan.fit_count(*count, dtype));
+            counts.dedup();
         }
         counts.iter().try_for_each(|&count| plan.check_count(count, dtype)).map(|()| counts)
     }
@@ -160,7 +163,7 @@ impl Bench<'_> {
             warmups: args.warmup_iters,
             calls: args.iters,
             replays,
-            blocking: args.blocking == 1,
+            blocking: args.blocking,
         };
         let timing = timing::time(rank, repeats, &call)?;
         let checks = (0..args.check).map(|_| tensors.count_wrong(rank, count, in_place, &call));

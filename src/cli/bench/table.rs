@@ -102,7 +102,7 @@ impl<'a> Table<'a> {
             };
             self.progress.suspend(|| {
                 rank.record(json!({
-                    "operation": operation.to_string(), "blocking": self.args.blocking == 1,
+                    "operation": operation.to_string(), "blocking": self.args.blocking,
                     "dtype": dtype.to_string(), "strategy": contender.to_string(), "count": count,
                     "bytes": bytes, "time_us": timing.mean, "median_us": timing.percentile(50),
                     "p99_us": timing.percentile(99), "algbw_gbs": algbw, "busbw_gbs": busbw,

@@ -176,7 +176,13 @@ impl Chain<'_> {
                 range.max
             ));
         }
-        let sizes = range.sizes();
+        let mut sizes = range.sizes();
+        // A count that the plan divides in the narrowest type, it divides in the wider one too.
+        let narrowest = self.args.dtype.iter().min_by_key(|dtype| dtype.size());
+        if let (None, Some(plan), Some(&dtype)) = (self.args.range, &self.plan, narrowest) {
+            sizes.iter_mut().for_each(|count| *count = plan.fit_count(*count, dtype));
+            sizes.dedup();
+        }
 
         let mut layers = self.args.layers.unwrap_or(DEFAULT_LAYERS);
         if self.args.layers.is_none() && time_sliced {
