@@ -188,7 +188,7 @@ fn a_comparison_has_each_algorithm_with_and_without_a_graph() {
 fn unchecked_runs_do_not_claim_to_be_right() {
     let rows =
         run(&mut cli("bench all-reduce --device host --json -b 1K -e 1K -c 0")).exits(0).json();
-    assert!(rows.len() == 2 && rows.iter().all(|row| row["wrong"].is_null()));
+    assert!(rows.len() == 2 && rows.iter().all(|row| row.get("wrong").unwrap().is_null()));
 }
 
 #[test]
@@ -229,7 +229,7 @@ fn tune_adds_to_a_table_that_auto_then_obeys() {
         let mut bench = cli("bench all-reduce --device host --json --registered -b 2K -e 4K -f 2");
         let rows =
             run(bench.env("TRTAR_TUNING", &path).env("TRTAR_ALLOW_INEXACT", inexact)).all_right(4);
-        [0, 2].map(|row| rows[row]["direct"] == true)
+        [0, 2].map(|row| rows[row]["direct"].as_bool().unwrap())
     };
     assert_eq!(direct("0"), [false, true]);
     assert_eq!(direct("1"), [false, false], "the ring never runs directly");

@@ -86,7 +86,7 @@ fn a_real_engine_of_a_thousand_layers_is_right() {
         registered
             .all_right(2 * 3 * 2)
             .iter()
-            .all(|row| row["direct_layers"].as_u64() >= Some(998))
+            .all(|row| row["direct_layers"].as_u64().unwrap() >= 998)
     );
 }
 
@@ -123,11 +123,20 @@ fn a_real_engine_needs_no_code_under_a_launcher() {
 fn two_branches_of_a_real_engine_give_the_sum_or_an_error() {
     let Some(mps) = Mps::start() else { return };
     let Some(program) = for_tensorrt("launched_engine") else { return };
-    let mut user = Command::new(program);
-    user.arg(artifact("tensorrt/libtrt_allreduce.so")).arg("branches");
-    if installed("mpirun", Need::Gpu) {
+    let launch = |variant| {
+        let mut user = Command::new(&program);
+        user.arg(artifact("tensorrt/libtrt_allreduce.so")).arg(variant);
         let ended = mps.run(&mut mpirun(2, &user)).exits(0);
         assert_eq!(ended.stdout.matches("branches: ").count(), 2, "{ended:?}");
+        (ended.stdout.matches("branches: the sums").count(), ended)
+    };
+    if installed("mpirun", Need::Gpu) {
+        let (sums, ended) = launch("branches-in-order");
+        assert_eq!(sums, 2, "on one stream nothing may fail: {ended:?}");
+        // A rank may hear only of its peer's abort, but then that peer names the cause.
+        let (sums, ended) = launch("branches");
+        let causes = ["ran two calls at once", "ranks disagree on the tag"];
+        assert!(sums == 2 || causes.iter().any(|it| ended.stderr.contains(it)), "{ended:?}");
     }
 }
 
@@ -151,10 +160,13 @@ fn soak_under_mps(calls: u64) {
             "soak --device cuda --json --ranks {ranks} --seed {ranks} --calls {calls}"
         ));
         let row = &mps.run(&mut soak).all_right(1)[0];
-        assert!(row["calls"] == calls && row["direct_calls"].as_u64() > Some(calls / 50), "{row}");
+        assert!(
+            row["calls"] == calls && row["direct_calls"].as_u64().unwrap() > calls / 50,
+            "{row}"
+        );
         // In the long run, a leak of one byte a call would be more.
         for growth in ["host_growth_bytes", "device_growth_bytes"] {
-            assert!(row[growth].as_i64() < Some(8 << 20), "{row}");
+            assert!(row[growth].as_i64().unwrap() < 8 << 20, "{row}");
         }
     }
     mps.run(&mut cli("soak --device cuda --ranks 2 --inject")).exits(1).says("FAILED in batch 0");

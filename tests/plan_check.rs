@@ -2,6 +2,8 @@
 
 mod common;
 
+use std::cell::Cell;
+
 use common::fuzz::{damaged, for_any};
 use common::plans;
 use common::process::*;
@@ -243,8 +245,13 @@ fn however_a_file_is_saved_it_reads_the_same() {
 
 #[test]
 fn fuzzed_plans_are_read_or_refused() {
-    let is_answered = |bytes: &[u8]| {
-        assert!(Plan::parse(bytes).err().is_none_or(|it| it.kind() == ErrorKind::InvalidArgument))
+    let (read, refused) = (Cell::new(0), Cell::new(0));
+    let is_answered = |bytes: &[u8]| match Plan::parse(bytes) {
+        Ok(_) => read.set(read.get() + 1),
+        Err(error) => {
+            assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
+            refused.set(refused.get() + 1);
+        }
     };
     let words = ["put", "get", "rres", "ppkt", "upkt", "rppkt", "barrier", "wait", "i", "o", "s"]
         .map(Value::from);
@@ -269,6 +276,9 @@ fn fuzzed_plans_are_read_or_refused() {
                 is_answered(plan.to_string().as_bytes());
             },
         );
+        // Only a plan that is read goes through every pass.
+        let (read, refused) = (read.take(), refused.take());
+        assert!(read > 50 && refused > 50, "{read} read and {refused} refused");
     }
 }
 
@@ -312,6 +322,6 @@ fn a_chain_of_plan_driven_layers_is_right_and_can_fail() {
             .arg(file.path()))
         };
         assert!(chain("--registered").all_right(2 * 2).iter().all(|row| row["strategy"] == "plan"));
-        chain("--inject skip:7").exits(1);
+        chain("--inject skip:7").exits(1).says("FAILED");
     }
 }

@@ -9,9 +9,10 @@ use common::group::*;
 use common::process::{cli, run};
 use common::relay::Relay;
 use common::tape::Tape;
-use trt_allreduce::{DeviceKind, ErrorKind, Strategy, Stream, f16};
+use trt_allreduce::{DeviceKind, Error, ErrorKind, Strategy, Stream, f16};
 
 on_both_devices!(
+    two_streams_in_order_give_the_sum,
     two_streams_give_the_sum_or_an_error,
     eight_ranks_finish_at_the_largest_grid,
     a_fresh_process_needs_no_warm_up;
@@ -19,28 +20,50 @@ on_both_devices!(
     a_late_ranks_own_kernel_runs_beside_its_waiting_peers,
 );
 
-fn two_streams_give_the_sum_or_an_error(kind: DeviceKind) {
-    for seed in 0..30 {
-        let ranks = chaotic_group(kind, 2, seed, &within(1.0));
-        let calls = (0..2 + seed as usize % 4)
-            .map(|index| ([8, 4104, 40_000][seed as usize % 3], CHOSEN[index / 2]));
-        let tape = Tape::<f16>::new(calls, 2, seed);
-        let prepare = |rank| (rank, tape.load(rank), Stream::new(rank.comm.device()).unwrap());
-        let prepared: Vec<_> = ranks.iter().map(prepare).collect();
-        in_parallel(&prepared, |(rank, loaded, other)| {
-            // With an odd seed, one rank is in order and must not be fooled by the other.
-            let streams = [
-                &rank.stream,
-                if rank.comm.rank() as u64 >= seed % 2 { other } else { &rank.stream },
-            ];
-            let played = tape.play_on(rank, loaded, |index| streams[index % 2]);
-            other.synchronize().unwrap();
-            if let Err(error) = played.and(tape.check(rank, loaded)) {
-                let kinds = [ErrorKind::InvalidArgument, ErrorKind::Mismatch, ErrorKind::Timeout];
-                assert!(kinds.contains(&error.kind()), "{error}");
+/// Each rank's error, where it has one and not the exact sums. Its calls take turns on two streams.
+fn play_on_two_streams(kind: DeviceKind, seed: u64, ordered: bool) -> Vec<Error> {
+    let options = if ordered { options_for(kind) } else { within(1.0) };
+    let ranks = chaotic_group(kind, 2, seed, &options);
+    let calls = (0..2 + seed as usize % 4)
+        .map(|index| ([8, 4104, 40_000][seed as usize % 3], CHOSEN[index / 2]));
+    let tape = Tape::<f16>::new(calls, 2, seed);
+    let prepare = |rank| (rank, tape.load(rank), Stream::new(rank.comm.device()).unwrap());
+    let prepared: Vec<_> = ranks.iter().map(prepare).collect();
+    let errors = in_parallel(&prepared, |(rank, loaded, other)| {
+        // With an odd seed, one rank is in order and must not be fooled by the other.
+        let streams =
+            [&rank.stream, if rank.comm.rank() as u64 >= seed % 2 { other } else { &rank.stream }];
+        let played = tape.play_on(rank, loaded, |index| {
+            if ordered {
+                streams[(index + 1) % 2].synchronize().unwrap();
             }
+            streams[index % 2]
         });
+        other.synchronize().unwrap();
+        played.and(tape.check(rank, loaded)).err()
+    });
+    errors.into_iter().flatten().collect()
+}
+
+fn two_streams_in_order_give_the_sum(kind: DeviceKind) {
+    for seed in 0..12 {
+        assert_eq!(play_on_two_streams(kind, seed, true), [], "seed {seed}");
     }
+}
+
+fn two_streams_give_the_sum_or_an_error(kind: DeviceKind) {
+    let errors: Vec<_> = (0..30).flat_map(|seed| play_on_two_streams(kind, seed, false)).collect();
+    for error in &errors {
+        let (kind, cause) = match error.kind() {
+            ErrorKind::Mismatch => (ErrorKind::Mismatch, "ranks disagree on the"),
+            ErrorKind::Timeout => (ErrorKind::Timeout, "stayed silent"),
+            _ => (ErrorKind::InvalidArgument, "ran two calls at once"),
+        };
+        assert_error(error.clone(), kind, cause);
+    }
+    // A GPU is free to run the two streams in turn, but the host device has threads for each.
+    let overlapped = errors.iter().any(|error| error.kind() == ErrorKind::InvalidArgument);
+    assert!(overlapped || kind == DeviceKind::Cuda, "no overlap was reported: {errors:?}");
 }
 
 /// On a GPU, also beside a kernel that holds most of it. Short calls come between the long ones.

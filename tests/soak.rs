@@ -8,9 +8,9 @@ use common::process::*;
 fn mixed_calls_are_right_on_every_path_and_memory_stays_flat() {
     let row = &run(&mut cli("soak --device host --json --ranks 3 --calls 12345")).all_right(1)[0];
     assert!(row["calls"] == 12345 && row["replayed_calls"] == 8000, "{row}");
-    assert!(row["direct_calls"].as_u64() > Some(500), "{row}");
+    assert!(row["direct_calls"].as_u64().unwrap() > 500, "{row}");
     assert!(
-        row["host_growth_bytes"].as_i64() < Some(4 << 20) && row["device_growth_bytes"] == 0,
+        row["host_growth_bytes"].as_i64().unwrap() < 4 << 20 && row["device_growth_bytes"] == 0,
         "{row}"
     );
 }
@@ -27,7 +27,7 @@ fn a_call_left_out_turns_the_check_red() {
         .exits(1)
         .says("FAILED in batch 0")
         .json();
-    assert!(rows[0]["wrong"].as_u64() > Some(0), "{rows:?}");
+    assert!(rows[0]["wrong"].as_u64().unwrap() > 0, "{rows:?}");
 }
 
 #[test]

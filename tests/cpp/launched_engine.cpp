@@ -1,9 +1,10 @@
-// launched_engine LIBRARY [for-eight | branches]: a TensorRT program that knows nothing of this
-// library but its path. It builds an engine with no peers, and sums rank + 1 over the ranks that
-// mpirun started.
+// launched_engine LIBRARY [for-eight | branches | branches-in-order]: a TensorRT program that knows
+// nothing of this library but its path. It builds an engine with no peers, and sums rank + 1 over
+// the ranks that mpirun started.
 #include <NvInfer.h>
 #include <dlfcn.h>
 
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -14,9 +15,14 @@ using namespace nvinfer1;
 struct Logger : ILogger {
   void log(Severity severity, const char* message) noexcept override {
     if (severity <= Severity::kWARNING) fprintf(stderr, "%s\n", message);
-    errors += severity <= Severity::kERROR;
+    if (severity > Severity::kERROR) return;
+    ++errors;
+    for (auto* cause : {"ran two calls at once", "ranks disagree on the tag", "aborted the group"})
+      calls_collided |= std::strstr(message, cause) != nullptr;
   }
   int errors = 0;
+  // Whether an error is one that two calls on unordered streams cause, here or on the peer.
+  bool calls_collided = false;
 } logger;
 
 void* const tensorrt =
@@ -60,13 +66,13 @@ void add_layer(IPluginRegistry& registry, INetworkDefinition& network, const cha
 }
 
 IHostMemory* build(IPluginRegistry& registry, const std::vector<const char*>& branches,
-                   bool for_eight) {
+                   bool for_eight, int aux_streams) {
   auto* builder = create<IBuilder>("createInferBuilder_INTERNAL");
   INetworkDefinition* network = builder->createNetworkV2(1);
   for (size_t i = 0; i < branches.size(); ++i)
     add_layer(registry, *network, branches[i], i, for_eight);
   IBuilderConfig* config = builder->createBuilderConfig();
-  config->setMaxAuxStreams(branches.size() - 1);
+  config->setMaxAuxStreams(aux_streams);
   config->setTacticSources(0);
 #if NV_TENSORRT_MAJOR < 10
   // A choice of types makes the builder run the layer.
@@ -78,11 +84,12 @@ IHostMemory* build(IPluginRegistry& registry, const std::vector<const char*>& br
 int main(int argc, char** argv) {
   const std::string variant = argc > 2 ? argv[2] : "";
   std::vector<const char*> branches{"left", "right"};
-  branches.resize(variant == "branches" ? 2 : 1);
+  const bool unordered = variant == "branches";
+  branches.resize(unordered || variant == "branches-in-order" ? 2 : 1);
   auto* runtime = create<IRuntime>("createInferRuntime_INTERNAL");
   auto* registry = reinterpret_cast<IPluginRegistry* (*)()>(dlsym(tensorrt, "getPluginRegistry"))();
   CHECK(load_library(registry, argv[1]));
-  IHostMemory* plan = build(*registry, branches, variant == "for-eight");
+  IHostMemory* plan = build(*registry, branches, variant == "for-eight", unordered ? 1 : 0);
   CHECK(plan && !logger.errors);
   puts("built");
   ICudaEngine* engine = runtime->deserializeCudaEngine(plan->data(), plan->size());
@@ -105,11 +112,12 @@ int main(int argc, char** argv) {
   // The communicator ends with these, and logs any failure that nobody has seen.
   delete context;
   delete engine;
-  if (variant == "branches") {
-    CHECK(logger.errors || (values[1][0] == 3 && values[3][0] == 30));
-    printf("branches: %s\n", logger.errors ? "an error" : "the sums");
+  if (unordered && logger.calls_collided) return puts("branches: an error"), 0;
+  CHECK(enqueued && !logger.errors);
+  if (branches.size() == 2) {
+    CHECK(values[1][0] == 3 && values[3][0] == 30);
+    puts("branches: the sums");
   } else {
-    CHECK(enqueued && !logger.errors);
     printf("sum %g\n", values[1][0]);
   }
 }
