@@ -26,7 +26,7 @@ pub(super) enum Command {
         #[arg(conflicts_with = "plan")]
         file: PathBuf,
         #[command(flatten)]
-        args: bench::Args,
+        args: Box<bench::Args>,
     },
 }
 
