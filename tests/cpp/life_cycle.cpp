@@ -4,6 +4,7 @@
 
 #include <fstream>
 #include <iterator>
+#include <regex>
 
 #include "other_plugins.h"
 #include "stand_in.h"
@@ -148,8 +149,11 @@ void contexts() {
     }
     for (int context : {0, 1}) finish(context);
     for (int rank : {0, 1}) {
-      if (racing && trtar_comm_status(pair.comms[rank]) != TRTAR_OK) continue;
-      CHECK(trtar_comm_status(pair.comms[rank]) == TRTAR_OK);
+      if (trtar_comm_status(pair.comms[rank]) != TRTAR_OK) {
+        const std::regex causes("two calls at once|disagree on the tag|stayed silent|aborted");
+        CHECK(racing && std::regex_search(trtar_last_error(), causes));
+        continue;
+      }
       for (int context : {0, 1}) check_sum(rank, context, kMaxTokens);
     }
   }
