@@ -8,7 +8,7 @@
 #include "collectives/norm_twoshot.h"
 #include "collectives/oneshot.h"
 #include "collectives/plan.h"
-#include "collectives/plan_brief.h"
+#include "collectives/plan_fast.h"
 #include "collectives/ring.h"
 #include "collectives/staged.h"
 #include "collectives/twoshot.h"
@@ -29,30 +29,30 @@
   X(norm_twoshot_##type##_##ranks, trtar_norm_args, run_wrapped_call<TwoShotNorm<T>, ranks>) \
   X(norm_staged_##type##_##ranks, trtar_norm_args, run_wrapped_call<StagedNorm<T>, ranks>)
 
-#define TRTAR_EXCHANGES_FOR(X, type, T, ranks)             \
-  X(exchange_mailed_##type##_##ranks, trtar_exchange_args, \
-    run_wrapped_call<MailedExchange<T>, ranks>)            \
-  X(exchange_staged_##type##_##ranks, trtar_exchange_args, \
+#define TRTAR_EXCHANGES_FOR(X, type, T, ranks)              \
+  X(exchange_lamport_##type##_##ranks, trtar_exchange_args, \
+    run_wrapped_call<LamportExchange<T>, ranks>)            \
+  X(exchange_staged_##type##_##ranks, trtar_exchange_args,  \
     run_wrapped_call<StagedExchange<T>, ranks>)
 
 #define TRTAR_FOR_COMMON_RANKS(KERNELS, X, type, T) \
   KERNELS(X, type, T, 0) KERNELS(X, type, T, 2) KERNELS(X, type, T, 4) KERNELS(X, type, T, 8)
 
 // 0 is kAnyRanks.
-#define TRTAR_KERNELS_OF_TYPE(X, type, T)                                          \
-  TRTAR_KERNELS_FOR(X, type, T, 0)                                                 \
-  TRTAR_KERNELS_FOR(X, type, T, 2)                                                 \
-  TRTAR_KERNELS_FOR(X, type, T, 3)                                                 \
-  TRTAR_KERNELS_FOR(X, type, T, 4)                                                 \
-  TRTAR_KERNELS_FOR(X, type, T, 5)                                                 \
-  TRTAR_KERNELS_FOR(X, type, T, 6)                                                 \
-  TRTAR_KERNELS_FOR(X, type, T, 7)                                                 \
-  TRTAR_KERNELS_FOR(X, type, T, 8)                                                 \
-  TRTAR_FOR_COMMON_RANKS(TRTAR_NORMS_FOR, X, type, T)                              \
-  TRTAR_FOR_COMMON_RANKS(TRTAR_EXCHANGES_FOR, X, type, T)                          \
-  X(norm_local_##type, trtar_norm_args, norm_locally<T>)                           \
-  X(plan_##type, trtar_plan_args, run_wrapped_call<PlanExecutor<T>, kAnyRanks>)    \
-  X(plan_brief_##type, trtar_plan_args, run_wrapped_call<BriefPlan<T>, kAnyRanks>) \
+#define TRTAR_KERNELS_OF_TYPE(X, type, T)                                        \
+  TRTAR_KERNELS_FOR(X, type, T, 0)                                               \
+  TRTAR_KERNELS_FOR(X, type, T, 2)                                               \
+  TRTAR_KERNELS_FOR(X, type, T, 3)                                               \
+  TRTAR_KERNELS_FOR(X, type, T, 4)                                               \
+  TRTAR_KERNELS_FOR(X, type, T, 5)                                               \
+  TRTAR_KERNELS_FOR(X, type, T, 6)                                               \
+  TRTAR_KERNELS_FOR(X, type, T, 7)                                               \
+  TRTAR_KERNELS_FOR(X, type, T, 8)                                               \
+  TRTAR_FOR_COMMON_RANKS(TRTAR_NORMS_FOR, X, type, T)                            \
+  TRTAR_FOR_COMMON_RANKS(TRTAR_EXCHANGES_FOR, X, type, T)                        \
+  X(norm_local_##type, trtar_norm_args, norm_locally<T>)                         \
+  X(plan_##type, trtar_plan_args, run_wrapped_call<PlanExecutor<T>, kAnyRanks>)  \
+  X(plan_fast_##type, trtar_plan_args, run_wrapped_call<FastPlan<T>, kAnyRanks>) \
   X(chain_step_##type, trtar_step_args, chain_step<T>)
 
 #define TRTAR_KERNELS(X)                                       \
@@ -71,10 +71,10 @@ using namespace trtar;
 
 #ifdef __CUDACC__
 
-#define TRTAR_DEFINE(name, Args, ...)                                            \
-  extern "C" __global__ __launch_bounds__(                                       \
-      TRTAR_MAX_LANES, 1) void trtar_##name(const __grid_constant__ Args args) { \
-    __VA_ARGS__(args);                                                           \
+#define TRTAR_DEFINE(name, Args, ...)                                              \
+  extern "C" __global__ __launch_bounds__(                                         \
+      TRTAR_MAX_THREADS, 1) void trtar_##name(const __grid_constant__ Args args) { \
+    __VA_ARGS__(args);                                                             \
   }
 TRTAR_KERNELS(TRTAR_DEFINE)
 

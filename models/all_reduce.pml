@@ -24,8 +24,8 @@
 #include "yield.pml"
 #include "memory.pml"
 #include "call.pml"
-#include "herald.pml"
-#include "mailbox.pml"
+#include "headers.pml"
+#include "lamport.pml"
 #include "barrier.pml"
 
 #include "direct.pml"
@@ -37,7 +37,7 @@
 inline work() {
   if
 #ifdef DIRECT
-  :: offered[rank] -> gather_offers()
+  :: registered[rank] -> gather_addresses()
 #endif
   :: else
   fi;
@@ -60,25 +60,25 @@ inline work() {
   fi
 }
 
-/* A block has one lane. Two kernels of a rank can be resident, so each block exists twice: for even
+/* A block has one thread. Two kernels of a rank can be resident, so each block exists twice: for even
  * calls and for odd. No process ever ends, which makes any halt a deadlock. */
 active [2 * RANKS * (WORKERS + 1)] proctype Block() {
   byte call;   /* which call this truly is, known to the labels alone */
-  byte number; /* which call the ticket says it is */
+  byte epoch; /* which call the epoch says it is */
   mtype algorithm;
   byte rounds, last_offset, round, hop, at;
 
   do
   :: between_yields {
       atomic {
-        draw_ticket();
+        take_epoch();
 #ifdef HEADER_BEFORE_BEGIN
         if :: block == 0 -> send_headers() :: else fi;
 #endif
         begin()
       };
       if
-      :: block == 0 -> herald()
+      :: block == 0 -> check_headers()
       :: else -> work()
       fi;
       finish()

@@ -1,4 +1,4 @@
-/* The frame of a kernel: its ticket, its beginning and its end (call.h, frame.h). */
+/* The frame of a kernel: its epoch, its beginning and its end (call.h, frame.h). */
 
 mtype = { OneShot, TwoShot, Staged, Ring, Direct };
 
@@ -8,21 +8,21 @@ typedef Plan {
   mtype kernel;
   byte ranks_ended
 }
-Plan plans[CALLS];
-#define plan plans[call]
+Plan launches[CALLS];
+#define launch launches[call]
 
 /* A rank's stream: the oldest kernel that has not ended, and the one whose blocks may start. */
-byte running[RANKS], admitted[RANKS];
+byte running[RANKS], triggered[RANKS];
 byte blocks_started[RANKS], blocks_begun[RANKS], blocks_ended[RANKS];
-#define whole_grid ((2 << plan.workers) - 1)
+#define whole_grid ((2 << launch.workers) - 1)
 
 #define CALL_WEIGHT 4
-#define weight (block == 0 -> CALL_WEIGHT - plan.workers : 1)
+#define weight (block == 0 -> CALL_WEIGHT - launch.workers : 1)
 #define advance(counter) counter = (counter + weight) % (CALLS * CALL_WEIGHT)
 byte started[RANKS], finished[RANKS];
 
 /* Whether the rank's tensors are registered, and whether it has found that all are. */
-bool offered[RANKS], went_direct[RANKS];
+bool registered[RANKS], went_direct[RANKS];
 
 #ifdef BANK_BY_BLOCK_COUNTER
 bit calls_of_block[RANKS * (WORKERS + 1)];
@@ -32,7 +32,7 @@ bit calls_of_block[RANKS * (WORKERS + 1)];
 
 inline choose_grid() {
   if
-  :: plan.workers == 0 -> if :: block <= 1 -> plan.workers = 1 :: plan.workers = WORKERS fi
+  :: launch.workers == 0 -> if :: block <= 1 -> launch.workers = 1 :: launch.workers = WORKERS fi
   :: else
   fi
 }
@@ -40,58 +40,58 @@ inline choose_grid() {
 inline choose_algorithm_and_size() {
   if
 #ifdef ONESHOT
-  :: plan.kernel = OneShot
+  :: launch.kernel = OneShot
 #endif
 #ifdef TWOSHOT
-  :: plan.kernel = TwoShot
+  :: launch.kernel = TwoShot
 #endif
 #ifdef STAGED
-  :: plan.kernel = Staged
+  :: launch.kernel = Staged
 #endif
 #ifdef RING
-  :: plan.kernel = Ring
+  :: launch.kernel = Ring
 #endif
   fi;
   if
   /* An empty call is launched as the least of calls, and moves padding. */
-  :: plan.workers == 1 -> plan.span = 1; plan.round_count = 1
-  :: plan.span = SPAN; select (rounds : 1 .. ROUNDS); plan.round_count = rounds
+  :: launch.workers == 1 -> launch.span = 1; launch.round_count = 1
+  :: launch.span = SPAN; select (rounds : 1 .. ROUNDS); launch.round_count = rounds
   fi
 }
 
-inline draw_ticket() {
-  admitted[rank] % 2 == _pid % 2 && !(blocks_started[rank] & 1 << block) &&
-    (plans[admitted[rank]].workers == 0 || block <= plans[admitted[rank]].workers);
-  call = admitted[rank];
+inline take_epoch() {
+  triggered[rank] % 2 == _pid % 2 && !(blocks_started[rank] & 1 << block) &&
+    (launches[triggered[rank]].workers == 0 || block <= launches[triggered[rank]].workers);
+  call = triggered[rank];
   choose_grid();
   d_step {
     blocks_started[rank] = blocks_started[rank] | 1 << block;
-    number = started[rank] / CALL_WEIGHT;
-    forbid(false_overlap, block == 0 && started[rank] % CALL_WEIGHT > plan.workers);
+    epoch = started[rank] / CALL_WEIGHT;
+    forbid(false_overlap, block == 0 && started[rank] % CALL_WEIGHT > launch.workers);
 #ifndef FROZEN_CALL_COUNTER
     advance(started[rank])
 #endif
   }
 }
 
-inline admit_successor() {
-  admitted[rank] = (call + 1) % CALLS;
+inline pdl_trigger() {
+  triggered[rank] = (call + 1) % CALLS;
   blocks_started[rank] = 0
 }
 
 inline begin() {
   running[rank] == call;
-  if :: plan.span == 0 -> choose_algorithm_and_size() :: else fi;
+  if :: launch.span == 0 -> choose_algorithm_and_size() :: else fi;
 #ifdef DIRECT
   if :: blocks_begun[rank] == 0 -> produce_tensor() :: else fi;
 #endif
   d_step {
-    algorithm = plan.kernel;
-    rounds = plan.round_count;
-    last_offset = (plan.workers == 1 -> plan.span - 1 : block - 1);
+    algorithm = launch.kernel;
+    rounds = launch.round_count;
+    last_offset = (launch.workers == 1 -> launch.span - 1 : block - 1);
     blocks_begun[rank] = blocks_begun[rank] | 1 << block;
 #ifdef DEPENDENT
-    if :: blocks_begun[rank] == whole_grid -> admit_successor() :: else fi
+    if :: blocks_begun[rank] == whole_grid -> pdl_trigger() :: else fi
 #endif
   }
 }
@@ -100,11 +100,11 @@ inline begin() {
 inline retire_call() {
   each_word {
     if
-    :: word % RANK_WORDS >= stage_of(0) && call_of(value[word]) == call -> value[word] = EMPTY
+    :: word % RANK_WORDS >= stage_of(0) && call_of(value[word]) == call -> value[word] = SENTINEL
     :: else
     fi
   };
-  plan.workers = 0; plan.span = 0; plan.round_count = 0; plan.kernel = 0; plan.ranks_ended = 0
+  launch.workers = 0; launch.span = 0; launch.round_count = 0; launch.kernel = 0; launch.ranks_ended = 0
 }
 
 inline end_kernel() {
@@ -113,13 +113,13 @@ inline end_kernel() {
   consume_tensor();
 #endif
 #ifndef DEPENDENT
-  admit_successor();
+  pdl_trigger();
 #endif
   running[rank] = (call + 1) % CALLS;
   blocks_begun[rank] = 0;
   blocks_ended[rank] = 0;
-  plan.ranks_ended++;
-  if :: plan.ranks_ended == RANKS -> retire_call() :: else fi
+  launch.ranks_ended++;
+  if :: launch.ranks_ended == RANKS -> retire_call() :: else fi
 }
 
 inline finish() {
@@ -131,6 +131,6 @@ inline finish() {
 #endif
     blocks_ended[rank] = blocks_ended[rank] | 1 << block;
     if :: blocks_ended[rank] == whole_grid -> end_kernel() :: else fi;
-    call = 0; number = 0; algorithm = 0; rounds = 0; last_offset = 0; round = 0; hop = 0; at = 0
+    call = 0; epoch = 0; algorithm = 0; rounds = 0; last_offset = 0; round = 0; hop = 0; at = 0
   }
 }

@@ -1,12 +1,12 @@
 /* Two-shot on the peers' own tensors, in place. The headers are the opening barrier. */
 
 #define tensor(owner, shard, at) (tensor_of(owner) + (shard) * SPAN + (at))
-#define each_element for (word : 0 .. RANKS * plan.span - 1)
+#define each_element for (word : 0 .. RANKS * launch.span - 1)
 #define element tensor(rank, word % RANKS, word / RANKS)
 
 /* The stream's other kernels write the input at the last moment, and reuse it at the first. */
 inline produce_tensor() {
-  if :: plan.kernel != Ring -> offered[rank] = true :: skip fi;
+  if :: launch.kernel != Ring -> registered[rank] = true :: skip fi;
   d_step {
     each_element { value[element] = label(0, TERM, rank, word / RANKS) };
     skip
@@ -18,19 +18,19 @@ inline consume_tensor() {
     forbid(unordered_access, (storing[element] | loading[element]) != 0);
     forbid(wrong_value,
            went_direct[rank] && value[element] != label(0, SUM, word % RANKS, word / RANKS));
-    value[element] = EMPTY
+    value[element] = SENTINEL
   };
-  offered[rank] = false;
+  registered[rank] = false;
   went_direct[rank] = false
 }
 
-#define has_offered(peer) header(rank, peer).offer
+#define is_registered(peer) header(rank, peer).addresses
 
-inline gather_offers() {
+inline gather_addresses() {
   yield();
   d_step {
     receive_headers();
-    if :: every_peer(has_offered) -> algorithm = Direct; went_direct[rank] = true :: else fi
+    if :: every_peer(is_registered) -> algorithm = Direct; went_direct[rank] = true :: else fi
   }
 }
 

@@ -24,7 +24,7 @@ hidden short word, distance;
 #define CALLS 4
 
 /* In place of data, a word holds where it came from. A part is a term, a sum or a ring's hop. */
-#define EMPTY 0
+#define SENTINEL 0
 #define TERM 0
 #define SUM 1
 #define label(round, part, sender, at) \
@@ -53,8 +53,8 @@ hidden short word, distance;
 #endif
 
 #define RANK_WORDS (4 * BANK_WORDS + STAGE_WORDS + TENSOR_WORDS)
-#define mail_of(owner) ((owner) * RANK_WORDS)
-#define stage_of(owner) (mail_of(owner) + 4 * BANK_WORDS)
+#define lamport_of(owner) ((owner) * RANK_WORDS)
+#define stage_of(owner) (lamport_of(owner) + 4 * BANK_WORDS)
 #define tensor_of(owner) (stage_of(owner) + STAGE_WORDS)
 #define each_word for (word : 0 .. RANKS * RANK_WORDS - 1)
 

@@ -1,4 +1,4 @@
-/* Box h holds what hop h delivers. The reduce-scatter and the all-gather move mail alike. */
+/* Slot h holds what hop h delivers. The reduce-scatter and the all-gather move Lamport buffer alike. */
 #define HOPS (2 * (RANKS - 1))
 
 inline pass_on(next_hop) { d_step { send(rank_at(1), next_hop, next_hop) } }

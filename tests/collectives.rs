@@ -4,7 +4,7 @@
 mod common;
 
 use common::group::*;
-use common::scene::{Call, Placing, Scene};
+use common::test_case::{Call, Placing, TestCase};
 use trt_allreduce::{
     AllReduceRmsNorm, Buffer, DType, DeviceKind, ErrorKind, Exchange, NormTensors, Pattern, Result,
     Strategy, bf16,
@@ -25,10 +25,10 @@ fn run(ranks: &[Rank], call: Call, case: usize) {
         skews: [usize::from(case.is_multiple_of(3) && rank == 1); 6],
         in_place: rank % 2 == 1,
     };
-    Scene::new(call, ranks.len(), case as u64 + 1, placing).run(ranks);
+    TestCase::new(call, ranks.len(), case as u64 + 1, placing).run(ranks);
 }
 
-/// The small workspace forces many rounds, and rows that outgrow its mail.
+/// The small workspace forces many rounds, and rows that outgrow its Lamport buffer.
 fn groups(kind: DeviceKind) -> impl Iterator<Item = Vec<Rank>> {
     [(1, 1), (2, 64), (3, 1), (4, 1), (4, 64), (8, 1), (8, 64)].into_iter().map(
         move |(world_size, mebibytes)| {
@@ -73,13 +73,13 @@ fn norms_of_no_rows_agree_whatever_their_length(kind: DeviceKind) {
     options.workspace_bytes = 1 << 20;
     let ranks = group_with(kind, 2, &options);
     for strategy in EXACT {
-        let scenes = [8, 32_768].map(|hidden| {
+        let cases = [8, 32_768].map(|hidden| {
             let call = AllReduceRmsNorm::new(0, hidden, DType::Float32).strategy(strategy);
-            Scene::new(Call::Norm { call, biased: false }, 2, 1, |_| Placing::default())
+            TestCase::new(Call::Norm { call, biased: false }, 2, 1, |_| Placing::default())
         });
-        let loaded = [0, 1].map(|r| scenes[r].load(&ranks[r]));
-        (0..2).for_each(|r| scenes[r].enqueue(&ranks[r], &loaded[r]).unwrap());
-        (0..2).for_each(|r| scenes[r].check(&ranks[r], &loaded[r]).unwrap());
+        let loaded = [0, 1].map(|r| cases[r].load(&ranks[r]));
+        (0..2).for_each(|r| cases[r].enqueue(&ranks[r], &loaded[r]).unwrap());
+        (0..2).for_each(|r| cases[r].check(&ranks[r], &loaded[r]).unwrap());
         let call = AllReduceRmsNorm::new(1, 32_768, DType::Float32).strategy(strategy);
         run(&ranks, Call::Norm { call, biased: false }, 1);
     }

@@ -6,7 +6,7 @@ mod common;
 use std::time::{Duration, Instant};
 
 use common::group::*;
-use common::scene::{Call, Placing, Scene};
+use common::test_case::{Call, Placing, TestCase};
 use trt_allreduce::{
     AllReduce, AllReduceRmsNorm, Buffer, Communicator, DType, Device, DeviceKind, ErrorKind,
     Exchange, NormTensors, Pattern, Strategy, Stream, UniqueId,
@@ -94,11 +94,12 @@ fn any_two_operations_or_shapes_are_a_mismatch(kind: DeviceKind) {
     }
     for (usual, odd, what) in pairs {
         let ranks = group(kind, 3);
-        let scenes = [usual, odd, usual].map(|call| Scene::new(call, 3, 1, |_| Placing::default()));
-        let loaded = [0, 1, 2].map(|r| scenes[r].load(&ranks[r]));
-        (0..3).for_each(|r| scenes[r].enqueue(&ranks[r], &loaded[r]).unwrap());
+        let cases =
+            [usual, odd, usual].map(|call| TestCase::new(call, 3, 1, |_| Placing::default()));
+        let loaded = [0, 1, 2].map(|r| cases[r].load(&ranks[r]));
+        (0..3).for_each(|r| cases[r].enqueue(&ranks[r], &loaded[r]).unwrap());
         for r in 0..3 {
-            let error = scenes[r].check(&ranks[r], &loaded[r]).unwrap_err();
+            let error = cases[r].check(&ranks[r], &loaded[r]).unwrap_err();
             assert_error(error, ErrorKind::Mismatch, &format!("disagree on the {what}: rank"));
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use common::group::group;
 use common::process::run;
-use common::puppet::this_test;
+use common::rank_process::this_test;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 use trt_allreduce::{DeviceKind, register_plugins};

@@ -9,24 +9,24 @@ use std::process::Command;
 use common::group::*;
 use common::native::with_fakes;
 use common::process::*;
-use common::puppet::{Order, Place, Puppet, Reply};
+use common::rank_process::{Order, Place, RankProcess, Reply};
 use common::{Need, skip};
 use trt_allreduce::{AllReduce, DType, DeviceKind, ErrorKind, Strategy, UniqueId};
 
 on_both_devices!(two_nodes_of_two_ranks);
 
-fn join(puppets: &[Puppet], address: Option<String>, seconds: f64) -> Vec<Reply> {
+fn join(processes: &[RankProcess], address: Option<String>, seconds: f64) -> Vec<Reply> {
     let id = UniqueId::new().unwrap();
     let id = address.map_or(id, |address| id.at(&address).unwrap());
-    for (rank, puppet) in puppets.iter().enumerate() {
-        puppet
+    for (rank, process) in processes.iter().enumerate() {
+        process
             .order(Order::Drop)
-            .order(Order::Join(Place::new(id, rank, puppets.len(), seconds)))
+            .order(Order::Join(Place::new(id, rank, processes.len(), seconds)))
             .order(Order::UsesNccl);
     }
-    puppets
+    processes
         .iter()
-        .map(|puppet| [(); 3].map(|()| puppet.reply()))
+        .map(|process| [(); 3].map(|()| process.reply()))
         .map(|[_, joined, uses_nccl]| {
             assert_eq!(joined, Reply::Done);
             uses_nccl
@@ -34,9 +34,9 @@ fn join(puppets: &[Puppet], address: Option<String>, seconds: f64) -> Vec<Reply>
         .collect()
 }
 
-fn all(puppets: &[Puppet], order: impl Fn() -> Order) {
-    puppets.iter().for_each(|puppet| _ = puppet.order(order()));
-    puppets.iter().for_each(Puppet::done);
+fn all(processes: &[RankProcess], order: impl Fn() -> Order) {
+    processes.iter().for_each(|process| _ = process.order(order()));
+    processes.iter().for_each(RankProcess::done);
 }
 
 /// One test, as NCCL takes seconds to start in each process.
@@ -47,7 +47,7 @@ fn two_nodes_of_two_ranks(kind: DeviceKind) {
         return skip(Need::Gpu, "needs libnccl.so.2");
     }
     let folder = tempfile::tempdir().unwrap();
-    let puppets = Puppet::start_with(4, |rank, mut command| {
+    let processes = RankProcess::start_with(4, |rank, mut command| {
         on_two_nodes(&mut command, rank);
         if !real {
             with_fakes(&mut command, "").env("FAKE_NCCL_FOLDER", folder.path());
@@ -55,14 +55,14 @@ fn two_nodes_of_two_ranks(kind: DeviceKind) {
         command
     });
 
-    assert_eq!(join(&puppets, Some(free_address()), 40.0), [const { Reply::Is(true) }; 4]);
-    all(&puppets, || Order::Reduce(1));
-    all(&puppets, || Order::OtherCollectives);
+    assert_eq!(join(&processes, Some(free_address()), 40.0), [const { Reply::Is(true) }; 4]);
+    all(&processes, || Order::Reduce(1));
+    all(&processes, || Order::OtherCollectives);
     if real {
-        all(&puppets, || Order::Replay(2));
+        all(&processes, || Order::Replay(2));
     }
 
-    for node in puppets.chunks(2) {
+    for node in processes.chunks(2) {
         assert_eq!(join(node, Some(free_address()), 40.0), [const { Reply::Is(false) }; 2]);
         all(node, || Order::ReduceThroughNccl(3));
         if real {
@@ -71,7 +71,7 @@ fn two_nodes_of_two_ranks(kind: DeviceKind) {
     }
 
     // Rank 1 of this pair stays away. A replay passes through no host code of ours.
-    let apart = &puppets[1..3];
+    let apart = &processes[1..3];
     join(apart, Some(free_address()), 4.0);
     let (error, _) =
         apart[0].order(if real { Order::Replay(5) } else { Order::Reduce(5) }).failure();

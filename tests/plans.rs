@@ -7,7 +7,7 @@ use common::Need;
 use common::group::*;
 use common::plans;
 use common::process::*;
-use common::scene::{Call, Placing, Scene};
+use common::test_case::{Call, Placing, TestCase};
 use serde_json::Value;
 use trt_allreduce::{AllReduce, DType, DeviceKind, ErrorKind, Exchange, Pattern, Plan, Strategy};
 
@@ -17,7 +17,7 @@ on_both_devices!(
     the_public_plan_of_2024_runs_under_mpirun,
     a_removed_reduce_is_reported_as_wrong_elements,
     a_staged_call_may_follow_a_staged_plan,
-    a_misaligned_rank_keeps_step_with_brief_calls,
+    a_misaligned_rank_keeps_step_with_the_fast_path,
     another_plan_is_a_mismatch_and_a_silent_rank_is_named,
     bad_calls_of_a_plan_are_refused_with_the_rule,
 );
@@ -27,7 +27,7 @@ fn parse(plan: &Value) -> Plan {
 }
 
 /// The data is the ring's, which is exact in any order.
-fn scene(plan: &Plan, granules: usize, case: usize) -> Scene {
+fn case(plan: &Plan, granules: usize, case: usize) -> TestCase {
     let dtype = DType::ALL[case % 3];
     let count = granules * plan.granule_bytes() / dtype.size();
     let call = match plan.pattern() {
@@ -40,7 +40,7 @@ fn scene(plan: &Plan, granules: usize, case: usize) -> Scene {
         skews: [usize::from(case % 5 == 4 && rank == 1); 6],
         in_place: plan.allows_in_place() && (case / 2 + rank).is_multiple_of(2),
     };
-    Scene::new(call, plan.world_size(), case as u64 + 1, placing).by_plan(plan)
+    TestCase::new(call, plan.world_size(), case as u64 + 1, placing).by_plan(plan)
 }
 
 /// Back to back in one graph, in a small workspace, every other case in registered memory.
@@ -48,43 +48,40 @@ fn run_all(kind: DeviceKind, plans: &[Plan], sizes: &[usize]) {
     let world_size = plans[0].world_size();
     let ranks = chaotic_group(kind, world_size, world_size as u64, &options_for(kind));
     let between = Call::Sum(AllReduce::new(3000, DType::Float32).strategy(Strategy::TwoShot));
-    let mut scenes = Vec::new();
+    let mut cases = Vec::new();
     for (plan, &bytes) in sizes.iter().flat_map(|bytes| plans.iter().map(move |plan| (plan, bytes)))
     {
         let granules = bytes.div_ceil(plan.granule_bytes() * plan.shards().0.max(plan.shards().1));
         for _ in 0..2 {
-            scenes.push(scene(plan, granules, scenes.len() / 3 * 2 + scenes.len() % 3));
+            cases.push(case(plan, granules, cases.len() / 3 * 2 + cases.len() % 3));
         }
-        scenes.push(Scene::new(between, world_size, 1, |_| Placing::default()));
+        cases.push(TestCase::new(between, world_size, 1, |_| Placing::default()));
     }
-    let load = |(index, scene): (usize, &Scene)| match index % 3 {
-        0 => allocate(&ranks, |rank| scene.words(rank).len()),
-        _ => ranks.iter().map(|rank| scene.load(rank)).collect(),
+    let load = |(index, case): (usize, &TestCase)| match index % 3 {
+        0 => allocate(&ranks, |rank| case.words(rank).len()),
+        _ => ranks.iter().map(|rank| case.load(rank)).collect(),
     };
-    let mut loaded: Vec<Vec<_>> = scenes.iter().enumerate().map(load).collect();
+    let mut loaded: Vec<Vec<_>> = cases.iter().enumerate().map(load).collect();
     let capture = |(r, rank): (usize, &Rank)| {
         plans.iter().for_each(|plan| rank.comm.prepare_plan(plan).unwrap());
         let enqueue = || {
-            scenes
-                .iter()
-                .zip(&loaded)
-                .try_for_each(|(scene, memory)| scene.enqueue(rank, &memory[r]))
+            cases.iter().zip(&loaded).try_for_each(|(case, memory)| case.enqueue(rank, &memory[r]))
         };
         rank.stream.capture(enqueue).unwrap()
     };
     let graphs: Vec<_> = ranks.iter().enumerate().map(capture).collect();
     for _ in 0..2 {
-        for (scene, memory) in scenes.iter().zip(&mut loaded) {
+        for (case, memory) in cases.iter().zip(&mut loaded) {
             (0..world_size)
-                .for_each(|r| memory[r].write(&scene.words(r), &ranks[r].stream).unwrap());
+                .for_each(|r| memory[r].write(&case.words(r), &ranks[r].stream).unwrap());
         }
         // SAFETY: the buffers and the communicators live.
         ranks
             .iter()
             .zip(&graphs)
             .for_each(|(rank, graph)| unsafe { graph.launch(&rank.stream) }.unwrap());
-        for (scene, memory) in scenes.iter().zip(&loaded) {
-            ranks.iter().zip(memory).for_each(|(rank, memory)| scene.check(rank, memory).unwrap());
+        for (case, memory) in cases.iter().zip(&loaded) {
+            ranks.iter().zip(memory).for_each(|(rank, memory)| case.check(rank, memory).unwrap());
         }
     }
     assert!(plans.len() == 1 || ranks[0].comm.call_counts(&ranks[0].stream).unwrap().direct > 0);
@@ -103,25 +100,25 @@ fn a_staged_call_may_follow_a_staged_plan(kind: DeviceKind) {
     let [planned, staged] =
         [(25_000, Strategy::Ring), (200_000, Strategy::TwoShot)].map(|(count, strategy)| {
             let call = Call::Sum(AllReduce::new(count, DType::Float32).strategy(strategy));
-            Scene::new(call, 5, 1, |rank| Placing {
+            TestCase::new(call, 5, 1, |rank| Placing {
                 skews: [usize::from(rank == 0); 6],
                 in_place: false,
             })
         });
-    let scenes = [planned.by_plan(&plan), staged];
+    let cases = [planned.by_plan(&plan), staged];
     ranks.iter().for_each(|rank| rank.comm.prepare_plan(&plan).unwrap());
     for _ in 0..20 {
         let loaded: Vec<_> = ranks
             .iter()
-            .flat_map(|rank| scenes.iter().map(move |it| (rank, it, it.load(rank))))
+            .flat_map(|rank| cases.iter().map(move |it| (rank, it, it.load(rank))))
             .collect();
-        loaded.iter().for_each(|(rank, scene, memory)| scene.enqueue(rank, memory).unwrap());
-        loaded.iter().for_each(|(rank, scene, memory)| scene.check(rank, memory).unwrap());
+        loaded.iter().for_each(|(rank, case, memory)| case.enqueue(rank, memory).unwrap());
+        loaded.iter().for_each(|(rank, case, memory)| case.check(rank, memory).unwrap());
     }
 }
 
-/// It runs the general kernel beside its peer's brief one. The plan after that needs their clocks to agree.
-fn a_misaligned_rank_keeps_step_with_brief_calls(kind: DeviceKind) {
+/// It runs the general kernel beside its peer's fast-path one. The plan after that needs their clocks to agree.
+fn a_misaligned_rank_keeps_step_with_the_fast_path(kind: DeviceKind) {
     let ranks = group_with(kind, 2, &within(5.0));
     for (make, skew) in
         [(plans::relayed_all_reduce as fn(_) -> _, 1), (plans::direct_all_reduce, 0)]
@@ -131,8 +128,8 @@ fn a_misaligned_rank_keeps_step_with_brief_calls(kind: DeviceKind) {
             AllReduce::new(plan.granule_bytes() / 4, DType::Float32).strategy(Strategy::Ring);
         let placing = |rank| Placing { skews: [rank * skew; 6], in_place: false };
         ranks.iter().for_each(|rank| rank.comm.prepare_plan(&plan).unwrap());
-        let scene = Scene::new(Call::Sum(call), 2, 1, placing).by_plan(&plan);
-        (0..3).for_each(|_| scene.run(&ranks));
+        let case = TestCase::new(Call::Sum(call), 2, 1, placing).by_plan(&plan);
+        (0..3).for_each(|_| case.run(&ranks));
     }
 }
 
@@ -233,5 +230,5 @@ fn bad_calls_of_a_plan_are_refused_with_the_rule(kind: DeviceKind) {
     let plan = parse(&plans::all_to_all(2));
     assert_eq!(plan.pattern(), Some(Pattern::AllToAll));
     ranks.iter().for_each(|rank| rank.comm.prepare_plan(&plan).unwrap());
-    scene(&plan, 3, 0).run(&ranks);
+    case(&plan, 3, 0).run(&ranks);
 }

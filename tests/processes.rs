@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use common::group::*;
 use common::process::{command, installed, wrapped};
-use common::puppet::{Order, Phase, Place, Puppet, Reply};
+use common::rank_process::{Order, Phase, Place, RankProcess, Reply};
 use common::{Need, fuzz, skip};
 use rustix::process::Signal;
 use trt_allreduce::{DeviceKind, ErrorKind, UniqueId};
@@ -26,13 +26,13 @@ const PHASES: [Phase; 4] = [Phase::SetUp, Phase::Calls, Phase::Replays, Phase::T
 /// These tests hold errors to their deadline, so they do not compete for the cores.
 static ALONE: Mutex<()> = Mutex::new(());
 
-fn join_and_reduce(puppets: &[Puppet], id: UniqueId, seed: u64) {
-    for (rank, puppet) in puppets.iter().enumerate() {
-        puppet
-            .order(Order::Join(Place::new(id, rank, puppets.len(), 30.0)))
+fn join_and_reduce(processes: &[RankProcess], id: UniqueId, seed: u64) {
+    for (rank, process) in processes.iter().enumerate() {
+        process
+            .order(Order::Join(Place::new(id, rank, processes.len(), 30.0)))
             .order(Order::Reduce(seed));
     }
-    puppets.iter().for_each(|puppet| (0..2).for_each(|_| puppet.done()));
+    processes.iter().for_each(|process| (0..2).for_each(|_| process.done()));
 }
 
 /// The clock starts with the step that fails, and so no later than the first call never launched.
@@ -41,20 +41,20 @@ fn lose_ranks(trials: usize) {
     let (mut random, mut slowest) = (fastrand::Rng::with_seed(fuzz::seed()), Duration::ZERO);
     for trial in 0..trials {
         let (signal, phase) = ([Signal::KILL, Signal::STOP][trial % 2], PHASES[trial / 2 % 4]);
-        let (mut puppets, id, victim) =
-            (Puppet::start(3), UniqueId::new().unwrap(), random.usize(..3));
-        for (rank, puppet) in puppets.iter().enumerate() {
-            puppet.order(Order::Cycle(Place::new(id, rank, 3, DEADLINE.as_secs_f64())));
+        let (mut processes, id, victim) =
+            (RankProcess::start(3), UniqueId::new().unwrap(), random.usize(..3));
+        for (rank, process) in processes.iter().enumerate() {
+            process.order(Order::Cycle(Place::new(id, rank, 3, DEADLINE.as_secs_f64())));
         }
         for awaited in [Phase::Teardown, phase] {
-            while puppets[victim].reply() != Reply::Entered(awaited) {}
+            while processes[victim].reply() != Reply::Entered(awaited) {}
         }
         let most = 1 << random.u32(..15);
         sleep(Duration::from_micros(random.u64(..most)));
-        let lost = puppets.remove(victim);
+        let lost = processes.remove(victim);
         lost.signal(signal);
 
-        for (error, after) in puppets.iter().map(Puppet::failure) {
+        for (error, after) in processes.iter().map(RankProcess::failure) {
             let case =
                 format!("{signal:?} of rank {victim} in {phase:?}: after {after:?}, {error}");
             assert!(blamed(&error.to_string()).contains(&victim), "{case}");
@@ -62,7 +62,7 @@ fn lose_ranks(trials: usize) {
             slowest = slowest.max(after);
         }
         drop(lost);
-        join_and_reduce(&puppets, UniqueId::new().unwrap(), 2);
+        join_and_reduce(&processes, UniqueId::new().unwrap(), 2);
     }
     println!(
         "{trials} ranks lost; with a deadline of {DEADLINE:?}, the slowest error took {slowest:?}"
@@ -87,17 +87,17 @@ fn survivors_name_a_rank_that_is_killed_or_stopped(kind: DeviceKind) {
 /// A GPU would go on running the call, so this is for the host device.
 fn suspend_a_job(_: DeviceKind) {
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-    let (puppets, id) = (Puppet::start(2), UniqueId::new().unwrap());
+    let (processes, id) = (RankProcess::start(2), UniqueId::new().unwrap());
     let join = |rank| Order::Join(Place::new(id, rank, 2, DEADLINE.as_secs_f64()));
     for [first, second] in [[join(0), join(1)], [Order::Reduce(1), Order::Reduce(1)]] {
-        puppets[0].order(first);
+        processes[0].order(first);
         sleep(DEADLINE / 5);
-        puppets.iter().for_each(|puppet| puppet.signal(Signal::STOP));
+        processes.iter().for_each(|process| process.signal(Signal::STOP));
         sleep(2 * DEADLINE);
-        puppets.iter().for_each(|puppet| puppet.signal(Signal::CONT));
+        processes.iter().for_each(|process| process.signal(Signal::CONT));
         sleep(DEADLINE / 4);
-        puppets[1].order(second);
-        puppets.iter().for_each(Puppet::done);
+        processes[1].order(second);
+        processes.iter().for_each(RankProcess::done);
     }
 }
 
@@ -116,15 +116,15 @@ mod on_host {
 
 fn a_crashed_job_restarts_beside_another(_: DeviceKind) {
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-    let (mut puppets, ids) = (Puppet::start(5), [(); 3].map(|()| UniqueId::new().unwrap()));
-    let crashed = puppets.pop().unwrap();
+    let (mut processes, ids) = (RankProcess::start(5), [(); 3].map(|()| UniqueId::new().unwrap()));
+    let crashed = processes.pop().unwrap();
     crashed.order(Order::Join(Place::new(ids[0], 0, 2, 30.0)));
     sleep(Duration::from_millis(200));
 
-    let (error, _) = puppets[0].order(Order::Join(Place::new(ids[2], 1, 2, 0.3))).failure();
+    let (error, _) = processes[0].order(Order::Join(Place::new(ids[2], 1, 2, 0.3))).failure();
     assert_error(error, ErrorKind::Timeout, "rank 0 did not join");
     drop(crashed);
-    in_parallel(puppets.chunks_mut(2).zip(ids).zip(0..), |((job, id), seed)| {
+    in_parallel(processes.chunks_mut(2).zip(ids).zip(0..), |((job, id), seed)| {
         join_and_reduce(job, id, seed)
     });
 }
@@ -142,16 +142,16 @@ fn ranks_with_one_process_id_are_told_apart(kind: DeviceKind) {
     if !command("unshare", &format!("{flags} true")).output().unwrap().status.success() {
         return skip(Need::Namespaces, "needs the right to make a PID namespace");
     }
-    let (puppets, id) = (
-        Puppet::start_with(2, |_, test| wrapped("unshare", &flags, &test)),
+    let (processes, id) = (
+        RankProcess::start_with(2, |_, test| wrapped("unshare", &flags, &test)),
         UniqueId::new().unwrap(),
     );
     if kind == DeviceKind::Host {
-        return join_and_reduce(&puppets, id, 1);
+        return join_and_reduce(&processes, id, 1);
     }
     // The driver does take them for one, and refuses their handles.
-    (0..2).for_each(|rank| _ = puppets[rank].order(Order::Join(Place::new(id, rank, 2, 30.0))));
-    for (error, _) in puppets.iter().map(Puppet::failure) {
+    (0..2).for_each(|rank| _ = processes[rank].order(Order::Join(Place::new(id, rank, 2, 30.0))));
+    for (error, _) in processes.iter().map(RankProcess::failure) {
         assert_error(error, ErrorKind::Unavailable, "another process with this one's id");
     }
 }

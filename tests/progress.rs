@@ -5,10 +5,10 @@ mod common;
 
 use std::time::Duration;
 
+use common::call_sequence::CallSequence;
 use common::group::*;
 use common::process::{cli, run};
 use common::relay::Relay;
-use common::tape::Tape;
 use trt_allreduce::{DeviceKind, Error, ErrorKind, Strategy, Stream, f16};
 
 on_both_devices!(
@@ -26,21 +26,21 @@ fn play_on_two_streams(kind: DeviceKind, seed: u64, ordered: bool) -> Vec<Error>
     let ranks = chaotic_group(kind, 2, seed, &options);
     let calls = (0..2 + seed as usize % 4)
         .map(|index| ([8, 4104, 40_000][seed as usize % 3], CHOSEN[index / 2]));
-    let tape = Tape::<f16>::new(calls, 2, seed);
-    let prepare = |rank| (rank, tape.load(rank), Stream::new(rank.comm.device()).unwrap());
+    let sequence = CallSequence::<f16>::new(calls, 2, seed);
+    let prepare = |rank| (rank, sequence.load(rank), Stream::new(rank.comm.device()).unwrap());
     let prepared: Vec<_> = ranks.iter().map(prepare).collect();
     let errors = in_parallel(&prepared, |(rank, loaded, other)| {
         // With an odd seed, one rank is in order and must not be fooled by the other.
         let streams =
             [&rank.stream, if rank.comm.rank() as u64 >= seed % 2 { other } else { &rank.stream }];
-        let played = tape.play_on(rank, loaded, |index| {
+        let played = sequence.play_on(rank, loaded, |index| {
             if ordered {
                 streams[(index + 1) % 2].synchronize().unwrap();
             }
             streams[index % 2]
         });
         other.synchronize().unwrap();
-        played.and(tape.check(rank, loaded)).err()
+        played.and(sequence.check(rank, loaded)).err()
     });
     errors.into_iter().flatten().collect()
 }
@@ -76,11 +76,11 @@ fn eight_ranks_finish_at_the_largest_grid(kind: DeviceKind) {
         .into_iter()
         .flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
     let calls: Vec<_> = calls.collect();
-    let tape = Tape::<f16>::new((0..18).map(|index| calls[index * 4 % 9]), 8, 1);
-    tape.run(&ranks, |_, _| {});
+    let sequence = CallSequence::<f16>::new((0..18).map(|index| calls[index * 4 % 9]), 8, 1);
+    sequence.run(&ranks, |_, _| {});
     if kind == DeviceKind::Cuda {
         let (relay, stream) = (Relay::load(0), Stream::new(ranks[0].comm.device()).unwrap());
-        tape.run(&ranks, |rank, index| {
+        sequence.run(&ranks, |rank, index| {
             if rank == 0 && index % 6 == 0 {
                 relay.hog(Duration::from_millis(100), &stream);
             }
@@ -99,7 +99,7 @@ fn a_late_rank_finds_room_behind_its_peers_long_calls(kind: DeviceKind) {
         let firsts = [8, 961, 4096, 131_072 / world_size.pow(2) * 4].repeat(4);
         let pairs =
             firsts.into_iter().flat_map(|first| seconds.map(|second| [(first, one), second]));
-        Tape::<f32>::new(pairs.flatten(), world_size, 1).run(&ranks, |rank, index| {
+        CallSequence::<f32>::new(pairs.flatten(), world_size, 1).run(&ranks, |rank, index| {
             if rank == 1 && index % 2 == 0 {
                 std::thread::sleep(Duration::from_millis(3));
             }
@@ -115,9 +115,9 @@ fn a_late_ranks_own_kernel_runs_beside_its_waiting_peers(kind: DeviceKind) {
         let (ranks, relay) = (group_with(kind, world_size, &options), Relay::load(0));
         let counts = [12_800, 128_000, 256_000, 1 << 21].repeat(3);
         let calls = counts.into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
-        let tape = Tape::<f32>::new(calls, world_size, 1);
+        let sequence = CallSequence::<f32>::new(calls, world_size, 1);
         for shared_bytes in [0, 32 << 10] {
-            tape.run(&ranks, |rank, _| {
+            sequence.run(&ranks, |rank, _| {
                 if rank == 1 {
                     std::thread::sleep(Duration::from_millis(3));
                     relay.pass_through(shared_bytes, &ranks[rank].stream);

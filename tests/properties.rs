@@ -5,7 +5,7 @@ mod common;
 
 use common::fuzz::for_any;
 use common::group::*;
-use common::scene::{Call, Placing, Scene};
+use common::test_case::{Call, Placing, TestCase};
 use proptest::prelude::{Just, Strategy as Cases, any, prop, prop_oneof};
 use proptest::sample::select;
 use trt_allreduce::{
@@ -15,7 +15,7 @@ use trt_allreduce::{
 on_both_devices!(any_sequence_of_calls_is_exact);
 
 #[derive(Clone, Debug)]
-struct Case {
+struct Drawn {
     call: Call,
     by_rank: [Placing; 8],
     registered: bool,
@@ -49,7 +49,7 @@ fn calls() -> impl Cases<Value = Call> {
     prop_oneof![sum, norm, exchange]
 }
 
-fn cases() -> impl Cases<Value = Case> {
+fn cases() -> impl Cases<Value = Drawn> {
     let skews = prop_oneof![
         Just([0; 6]),
         prop::array::uniform6(prop_oneof![2 => Just(0), 1 => 0..17usize])
@@ -62,7 +62,7 @@ fn cases() -> impl Cases<Value = Case> {
         any::<bool>(),
         any::<u64>(),
     )
-        .prop_map(|(call, by_rank, registered, in_graph, seed)| Case {
+        .prop_map(|(call, by_rank, registered, in_graph, seed)| Drawn {
             call,
             by_rank,
             registered,
@@ -71,30 +71,28 @@ fn cases() -> impl Cases<Value = Case> {
         })
 }
 
-fn prepare(ranks: &[Rank], case: &Case) -> (bool, Scene, Vec<Buffer<f32>>) {
-    let scene = Scene::new(case.call, ranks.len(), case.seed, |rank| case.by_rank[rank]);
-    let mut buffers = match case.registered {
-        true => allocate(ranks, |rank| scene.words(rank).len()),
-        false => ranks.iter().map(|rank| scene.load(rank)).collect(),
+fn prepare(ranks: &[Rank], drawn: &Drawn) -> (bool, TestCase, Vec<Buffer<f32>>) {
+    let case = TestCase::new(drawn.call, ranks.len(), drawn.seed, |rank| drawn.by_rank[rank]);
+    let mut buffers = match drawn.registered {
+        true => allocate(ranks, |rank| case.words(rank).len()),
+        false => ranks.iter().map(|rank| case.load(rank)).collect(),
     };
     for (r, buffer) in buffers.iter_mut().enumerate() {
-        buffer.write(&scene.words(r), &ranks[r].stream).unwrap();
+        buffer.write(&case.words(r), &ranks[r].stream).unwrap();
     }
-    (case.in_graph, scene, buffers)
+    (drawn.in_graph, case, buffers)
 }
 
 fn any_sequence_of_calls_is_exact(kind: DeviceKind) {
     let sequences = (1..=8usize, 0..u64::MAX >> 4, prop::collection::vec(cases(), 1..10));
     for_any(120, sequences, |(world_size, seed, cases)| {
         let ranks = chaotic_group(kind, world_size, seed, &options_for(kind));
-        let prepared: Vec<_> = cases.iter().map(|case| prepare(&ranks, case)).collect();
+        let prepared: Vec<_> = cases.iter().map(|drawn| prepare(&ranks, drawn)).collect();
         let mut stretches = Vec::new();
         for calls in prepared.chunk_by(|a, b| a.0 == b.0) {
             for (r, rank) in ranks.iter().enumerate() {
                 let enqueue = move || {
-                    calls
-                        .iter()
-                        .try_for_each(|(_, scene, buffers)| scene.enqueue(rank, &buffers[r]))
+                    calls.iter().try_for_each(|(_, case, buffers)| case.enqueue(rank, &buffers[r]))
                 };
                 stretches.push((
                     rank,
@@ -110,8 +108,8 @@ fn any_sequence_of_calls_is_exact(kind: DeviceKind) {
                 .map_or_else(enqueue, |graph| unsafe { graph.launch(&rank.stream) })
                 .unwrap();
         }
-        for (_, scene, buffers) in &prepared {
-            ranks.iter().zip(buffers).for_each(|(rank, buffer)| scene.check(rank, buffer).unwrap());
+        for (_, case, buffers) in &prepared {
+            ranks.iter().zip(buffers).for_each(|(rank, buffer)| case.check(rank, buffer).unwrap());
         }
     });
 }

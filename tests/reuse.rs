@@ -6,10 +6,10 @@ mod common;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use common::call_sequence::CallSequence;
 use common::group::*;
-use common::puppet::{Order, Puppet, short_tape};
+use common::rank_process::{Order, RankProcess, short_sequence};
 use common::relay::Relay;
-use common::tape::Tape;
 use trt_allreduce::{AllReduce, DeviceKind, Element, Stream, f16};
 
 on_both_devices!(
@@ -23,7 +23,7 @@ on_both_devices!(
 
 fn many_tiny_calls_outrun_a_rank_that_pauses(kind: DeviceKind) {
     let calls = (0..100_000).map(|index| (1 + index % 11, CHOSEN[index % 7 % 3]));
-    Tape::<f16>::new(calls, 2, 1).run(&group(kind, 2), |rank, index| {
+    CallSequence::<f16>::new(calls, 2, 1).run(&group(kind, 2), |rank, index| {
         let mut random = fastrand::Rng::with_seed(index as u64);
         if rank == 1 && random.u32(..500) == 0 {
             sleep(Duration::from_micros(random.u64(..5000)));
@@ -83,7 +83,7 @@ fn run_every_triple(kind: DeviceKind, large: usize) {
         .collect();
     for start in (0..calls.len()).step_by(100) {
         let stretch = calls[start..].iter().copied().take(102);
-        Tape::<f16>::new(stretch, 2, start as u64).run(&ranks, |rank, index| {
+        CallSequence::<f16>::new(stretch, 2, start as u64).run(&ranks, |rank, index| {
             if let Some((relay, stream)) = hog.as_ref().filter(|_| rank == 0 && index % 5 == 0) {
                 relay.hog(Duration::from_micros(50), stream);
             }
@@ -101,11 +101,11 @@ fn any_call_may_follow_any_two_of_a_million_elements(kind: DeviceKind) {
 
 fn another_process_causes_no_false_timeout(kind: DeviceKind) {
     let ranks = group_with(kind, 3, &within(1.0));
-    let other = Puppet::start(1);
+    let other = RankProcess::start(1);
     other[0].order(Order::Hog).done();
     let start = Instant::now();
     for seed in (0..).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
-        short_tape(3, seed).run(&ranks, |_, _| {});
+        short_sequence(3, seed).run(&ranks, |_, _| {});
     }
 }
 

@@ -5,9 +5,9 @@ mod common;
 
 use std::time::Duration;
 
+use common::call_sequence::CallSequence;
 use common::foreign::Foreign;
 use common::group::*;
-use common::tape::Tape;
 use half::slice::HalfFloatSliceExt;
 use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, bf16, f16};
 
@@ -50,11 +50,11 @@ fn small_tensors_are_exact_on_every_rank_count(kind: DeviceKind) {
 fn every_count_to_300_is_exact(kind: DeviceKind) {
     for world_size in 1..=8 {
         let calls = (0..=300).flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
-        Tape::<f16>::new(calls, world_size, 1).run(&group(kind, world_size), |_, _| {});
+        CallSequence::<f16>::new(calls, world_size, 1).run(&group(kind, world_size), |_, _| {});
     }
 }
 
-/// Of the whole workspace, of a mail bank, of a rank's box in one, and of a staging place.
+/// Of the whole workspace, of a Lamport buffer bank, of a rank's slot in one, and of a staging place.
 fn sizes_round_the_capacity_are_exact(kind: DeviceKind) {
     let (workspace, ranks) = (options().workspace_bytes / size_of::<f32>(), group(kind, 2));
     for capacity in
@@ -62,7 +62,7 @@ fn sizes_round_the_capacity_are_exact(kind: DeviceKind) {
     {
         let counts = [capacity - 1, capacity, capacity + 1, 3 * capacity];
         let calls = counts.into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
-        Tape::<f32>::new(calls, 2, 2).run(&ranks, |_, _| {});
+        CallSequence::<f32>::new(calls, 2, 2).run(&ranks, |_, _| {});
     }
 }
 

@@ -1,4 +1,4 @@
-// The host device: runs a kernel with a CPU thread for each lane.
+// The host device: runs a kernel with a CPU thread for each thread.
 #pragma once
 
 #include <stdbool.h>
@@ -20,7 +20,7 @@ void trtar_host_pool_destroy(trtar_host_pool* pool);
 
 // Returns when the kernel has ended, or false at once if its threads could not be started.
 bool trtar_host_pool_run(trtar_host_pool* pool, trtar_host_kernel kernel, const void* args,
-                         uint32_t blocks, uint32_t lanes);
+                         uint32_t blocks, uint32_t threads);
 
 #ifdef __cplusplus
 }

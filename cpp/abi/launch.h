@@ -7,7 +7,7 @@
 enum {
   TRTAR_MAX_RANKS = 8,
   // Every multiprocessor has the registers for this many, in blocks of any size.
-  TRTAR_MAX_LANES = 1024,
+  TRTAR_MAX_THREADS = 1024,
   TRTAR_MAX_WORKERS = 1024,
   TRTAR_PACKET_BYTES = 16,
   // Spans are whole warps of packets, and a staged block's tile is whole batches of warps.
@@ -19,7 +19,7 @@ enum {
   // The most chunks in a tensor whose rows are spread over blocks.
   TRTAR_MAX_SPREAD_CHUNKS = 1024,
   // Two calls and, within a call, two rounds can be in flight.
-  TRTAR_MAIL_BANKS = 4,
+  TRTAR_LAMPORT_BANKS = 4,
   // Staging has a place for each rank in each of two rounds.
   TRTAR_STAGE_BANKS = 2,
   // The blocks of a launch add up to this on the `started` and `finished` counters, whatever the
@@ -47,10 +47,10 @@ typedef struct trtar_signature {
 
 // Where a peer finds a rank's tensors in its own address space, halved so as to fit a header. Zero
 // if they are not registered.
-typedef struct trtar_offer {
+typedef struct trtar_addresses {
   uint64_t input;
   uint64_t output;
-} trtar_offer;
+} trtar_addresses;
 
 // One vector access.
 typedef struct __attribute__((aligned(16))) trtar_pair {
@@ -61,27 +61,27 @@ typedef struct __attribute__((aligned(16))) trtar_pair {
 // What a rank tells each peer at the start of every call, stamped.
 typedef struct trtar_header {
   trtar_pair signature;
-  trtar_pair offer;
+  trtar_pair addresses;
 } trtar_header;
 
 // The head of a rank's workspace, zero at first.
 typedef struct trtar_control {
   // Written by this rank alone.
   uint64_t started __attribute__((aligned(128)));
-  uint64_t roll __attribute__((aligned(128)));
+  uint64_t overlap_check __attribute__((aligned(128)));
   uint64_t finished __attribute__((aligned(128)));
   uint32_t failed __attribute__((aligned(128)));
-  uint64_t hearing_began_ns;
+  uint64_t diagnosis_began_ns;
   uint64_t running_clock;
   uint64_t direct_calls;
 
   // Written by peers. The sender's rank is the last index, but the first of `waits_for`.
   trtar_header headers[2][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
-  uint32_t verdicts[TRTAR_MAX_RANKS];
+  uint32_t fault_codes[TRTAR_MAX_RANKS];
   uint32_t waits_for[TRTAR_MAX_RANKS][TRTAR_MAX_RANKS];
   uint32_t probes[TRTAR_MAX_RANKS];
   uint64_t barriers[TRTAR_MAX_WORKERS][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
-  uint64_t plan_posts[TRTAR_MAX_WORKERS][TRTAR_MAX_RANKS];
+  uint64_t plan_signals[TRTAR_MAX_WORKERS][TRTAR_MAX_RANKS];
 
   // Written by this rank's workers, for each other or for a later call.
   trtar_pair chunk_squares[TRTAR_MAX_SPREAD_CHUNKS];
@@ -103,11 +103,11 @@ typedef struct trtar_report {
 typedef struct trtar_group {
   uint32_t rank;
   uint32_t world_size;
-  uint32_t mail_bank_packets;
+  uint32_t lamport_bank_packets;
   uint32_t stage_place_packets;
   // By distance round the ring: 0 is this rank, 1 the next. Unrolled loops then index it with
   // constants, and no two ranks start on the same peer.
-  void* mail[TRTAR_MAX_RANKS];
+  void* lamport[TRTAR_MAX_RANKS];
   void* stage[TRTAR_MAX_RANKS];              // by distance
   trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
   trtar_control* own;                        // a constant operand, where an index takes registers
@@ -123,14 +123,14 @@ typedef struct trtar_call_args {
   uint32_t span;
   uint32_t rounds;
   // Whether the stream's next kernel may take its place on the GPU before the peers are heard from.
-  uint32_t admit_at_once;
-  // Whether there is one round, and its span has exactly a packet for each worker lane.
+  uint32_t early_trigger;
+  // Whether there is one round, and its span has exactly a packet for each worker thread.
   uint32_t one_pass;
   // Differs between launches that could run at once.
   uint64_t mark;
   trtar_signature signature;
   trtar_group group;
-  trtar_offer offers[TRTAR_MAX_RANKS];  // by the rank that each is for
+  trtar_addresses addresses[TRTAR_MAX_RANKS];  // by the rank that each is for
 } trtar_call_args;
 
 typedef struct trtar_norm_args {
@@ -161,16 +161,16 @@ enum {
   TRTAR_PLAN_INPUT,
   TRTAR_PLAN_OUTPUT,
   TRTAR_PLAN_SCRATCH,
-  TRTAR_PLAN_MAIL,
-  TRTAR_PLAN_INBOX,
+  TRTAR_PLAN_SEND_SLOTS,
+  TRTAR_PLAN_RECEIVE_SLOTS,
   TRTAR_PLAN_SPACES
 };
-enum { TRTAR_PLAN_MOVE, TRTAR_PLAN_POST, TRTAR_PLAN_AWAIT };
-// The most that a block has, if its plan is to run as a brief call.
-enum { TRTAR_BRIEF_STEPS = 32, TRTAR_BRIEF_OPERANDS = 72 };
+enum { TRTAR_PLAN_REDUCE_COPY, TRTAR_PLAN_SIGNAL, TRTAR_PLAN_WAIT };
+// The most that a block has, if its plan is to run as a fast-path call.
+enum { TRTAR_FAST_PLAN_STEPS = 32, TRTAR_FAST_PLAN_OPERANDS = 72 };
 
-// A chunk in a space of a rank. An inbox is the reader's own mail, and `rank` its sender.
-// For an await it is a post instead, with the block in `space` and the number in `index`.
+// A chunk in a space of a rank. An inbox is the reader's own Lamport buffer, and `rank` its sender.
+// For an await it is a signal instead, with the block in `space` and the number in `index`.
 typedef struct __attribute__((aligned(4))) trtar_plan_operand {
   uint8_t space;
   uint8_t rank;
@@ -179,11 +179,11 @@ typedef struct __attribute__((aligned(4))) trtar_plan_operand {
 
 typedef struct __attribute__((aligned(16))) trtar_plan_step {
   uint8_t kind;
-  uint8_t ranks;  // that a post goes to, a bit for each
+  uint8_t ranks;  // that a signal goes to, a bit for each
   // Of the operands, in this order. A move writes the sum of its sources to each target.
   uint16_t sources;
   uint16_t targets;
-  // The chunks of a move, each one on from the last in every operand. Or the number of a post.
+  // The chunks of a move, each one on from the last in every operand. Or the number of a signal.
   uint16_t count;
   // The part of each chunk that is moved, in fractions of the plan's `whole`.
   uint16_t from;
@@ -207,11 +207,11 @@ typedef struct trtar_plan_args {
   uint32_t input_chunks;
   uint32_t output_chunks;
   uint32_t scratch_chunks;
-  uint32_t mailboxes;
-  uint32_t posts;  // the most of any block
+  uint32_t slots;
+  uint32_t signals;  // the most of any block
   uint32_t whole;
   uint32_t touches_peer_tensors;
-  uint32_t brief;  // the same on every rank
+  uint32_t fast_path;  // the same on every rank
 } trtar_plan_args;
 
 typedef struct trtar_step_args {

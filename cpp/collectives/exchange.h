@@ -3,7 +3,7 @@
 // `Bytes`, lays side by side.
 #pragma once
 
-#include "device/mailbox.h"
+#include "device/lamport.h"
 #include "device/staging.h"
 #include "device/sum.h"
 
@@ -14,7 +14,7 @@ struct Bytes {};
 template <typename T>
 constexpr bool kCopies = std::is_same_v<T, Bytes>;
 
-// A shard is a rank's piece of every row. One lane reads and then writes a spot of all shards, so
+// A shard is a rank's piece of every row. One thread reads and then writes a spot of all shards, so
 // the output may lie over the input.
 template <typename T, typename Call>
 class Shards {
@@ -57,7 +57,7 @@ class Shards {
     output_from(rank, spot).store(spot.column, packet);
   }
 
-  // In what this lane has stored there.
+  // In what this thread has stored there.
   TRTAR_FN void set_bits(uint32_t rank, Spot spot, Packet bits) const {
     const Packet stored = output_from(rank, spot).load(spot.column);
     unrolled<4>([&](uint32_t i) { bits.words[i] |= stored.words[i]; });
@@ -91,53 +91,54 @@ class Shards {
   const trtar_exchange_args& args_;
 };
 
-// Box r holds rank r's packets. A letter cannot tell the two largest words apart, and a copy must.
-// So one that holds such a word has a postscript in box N + r: the lowest bit of each word.
+// Slot r holds rank r's packets. A sanitised packet cannot tell the two largest words apart, and a
+// copy must. So one that holds such a word has a escape packet in slot N + r: the lowest bit of
+// each word.
 template <typename T>
-struct MailedExchange {
+struct LamportExchange {
   static constexpr bool kHasOnePass = true;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_exchange_args& args) {
     const Shards<T, Call> shards(call, args);
     const uint32_t world_size = call.world_size();
-    Mailbox mail(call, 2 * world_size);
+    LamportBuffer lamport(call, 2 * world_size);
     call.begin();
 
-    mail.each_round([&](uint32_t round) {
+    lamport.each_round([&](uint32_t round) {
       Packet row[Call::kWidth], own;
-      mail.each_offset([&](uint32_t at) {
+      lamport.each_offset([&](uint32_t at) {
         shards.load_for_peers(shards.spot(round, at), row);
         if (Call::kOnePass) own = shards.load_for(call.rank(), shards.spot(round, at));
         call.check_health();
         call.each(1, [&](uint32_t distance) {
-          const Letter letter(row[distance]);
-          mail.send(distance, 0, at, letter);
-          if (has_postscript(letter.packet)) {
-            mail.send(distance, world_size, at, Letter(lowest_bits(row[distance])));
+          const Sanitised sanitised(row[distance]);
+          lamport.send(distance, 0, at, sanitised);
+          if (has_escape(sanitised.packet)) {
+            lamport.send(distance, world_size, at, Sanitised(lowest_bits(row[distance])));
           }
         });
       });
-      mail.each_offset([&](uint32_t at) {
+      lamport.each_offset([&](uint32_t at) {
         const auto spot = shards.spot(round, at);
         if (!Call::kOnePass) own = shards.load_for(call.rank(), spot);
         if constexpr (kCopies<T>) {
           shards.store_from(call.rank(), spot, own);
-          mail.receive_from_all(0, at, Letter({}), row);
-          if (!Call::kOnePass) admit_successor();
+          lamport.receive_from_all(0, at, Sanitised({}), row);
+          if (!Call::kOnePass) pdl_trigger();
           uint32_t unfinished = 0;
           call.each(0, [&](uint32_t rank) {
             if (rank != call.rank()) shards.store_from(rank, spot, row[rank]);
-            unfinished |= has_postscript(row[rank]) << rank;
+            unfinished |= has_escape(row[rank]) << rank;
           });
           TRTAR_NO_UNROLL
           for (uint32_t rank = 0; unfinished >> rank; ++rank) {
             if (unfinished >> rank & 1)
-              shards.set_bits(rank, spot, mail.receive(rank, world_size + rank, at));
+              shards.set_bits(rank, spot, lamport.receive(rank, world_size + rank, at));
           }
         } else {
-          mail.receive_from_all(0, at, Letter(own), row);
-          if (!Call::kOnePass) admit_successor();
+          lamport.receive_from_all(0, at, Sanitised(own), row);
+          if (!Call::kOnePass) pdl_trigger();
           shards.store(spot, row);
         }
       });
@@ -145,8 +146,8 @@ struct MailedExchange {
   }
 
  private:
-  static TRTAR_FN bool has_postscript(const Packet& letter) {
-    return kCopies<T> && largest_word(letter) == kEmptyWord - 1;
+  static TRTAR_FN bool has_escape(const Packet& sanitised) {
+    return kCopies<T> && largest_word(sanitised) == kSentinel - 1;
   }
 
   static TRTAR_FN Packet lowest_bits(const Packet& p) {
@@ -194,7 +195,7 @@ struct StagedExchange {
             });
           });
     }
-    admit_successor();
+    pdl_trigger();
     barrier.sync();
   }
 };

@@ -1,8 +1,8 @@
 // One-shot with the residual and the norm. A block sends its tile to every peer, and norms the sums
-// as they come. Box r holds rank r's packets.
+// as they come. Slot r holds rank r's packets.
 #pragma once
 
-#include "device/mailbox.h"
+#include "device/lamport.h"
 #include "device/tile.h"
 
 namespace trtar {
@@ -18,31 +18,31 @@ struct OneShotNorm {
     constexpr bool kHasRoom = Call::kWidth <= 4;
     const Norm<T, typename Call::Tensor> norm(args);
     TileWriter<T, typename Call::Tensor, 1, kHasRoom> writer(args);
-    Mailbox mail(call, call.world_size());
+    LamportBuffer lamport(call, call.world_size());
     auto offset = [&](uint32_t row, uint32_t column) {
-      return (call.worker() * args.tile_rows + row) * args.row_chunks * kSeats + column;
+      return (call.worker() * args.tile_rows + row) * args.row_chunks * kLanes + column;
     };
     call.begin();
 
-    mail.each_round([&](Index round) {
+    lamport.each_round([&](Index round) {
       const Tile<Index> tile(args, round * call.workers() + call.worker());
       each_chunk(args, [&](uint32_t chunk) {
-        each_seat([&](uint32_t seat) {
-          const uint32_t column = chunk * kSeats + seat;
+        each_lane([&](uint32_t lane) {
+          const uint32_t column = chunk * kLanes + lane;
           TRTAR_NO_UNROLL
           for (uint32_t row = 0; row < tile.rows && norm.has_column(column); ++row) {
-            const Letter own(norm.input(tile.first_row + row).load(column));
+            const Sanitised own(norm.input(tile.first_row + row).load(column));
             call.check_health();
-            mail.send_to_all(0, offset(row, column), own);
+            lamport.send_to_all(0, offset(row, column), own);
           }
         });
       });
       writer.write(tile, [&](uint32_t row, uint32_t, uint32_t column, Packet(&total)[1]) {
-        const Letter own(norm.input(tile.first_row + row).load(column));
+        const Sanitised own(norm.input(tile.first_row + row).load(column));
         Packet residual = norm.residual(tile.first_row + row).load_if(kHasRoom, column);
         Packet terms[Call::kWidth];
-        mail.receive_from_all(0, offset(row, column), own, terms);
-        admit_successor();
+        lamport.receive_from_all(0, offset(row, column), own, terms);
+        pdl_trigger();
         const Widened<T> summed = wide_sum<T>(terms, call.world_size());
         if (!kHasRoom) residual = norm.residual(tile.first_row + row).load(column);
         total[0] = norm.with_addends(summed, norm.bias(column), residual);

@@ -3,44 +3,45 @@
 // links are the plain all-reduce's.
 #pragma once
 
-#include "device/mailbox.h"
+#include "device/lamport.h"
 #include "device/staging.h"
 #include "device/tile.h"
 
 namespace trtar {
 
-// Box r holds rank r's terms, and box N + r its sums.
+// Slot r holds rank r's terms, and slot N + r its sums.
 template <typename Call>
-struct ByMail {
+struct ByLamport {
   static constexpr uint32_t kBatch = 2;
 
   TRTAR_FN void send_term(uint32_t, uint32_t owner, uint32_t at, const Packet& term) const {
     call.check_health();
-    mail.send(call.distance_to(owner), 0, at, Letter(term));
+    lamport.send(call.distance_to(owner), 0, at, Sanitised(term));
   }
 
   TRTAR_FN void take_terms(uint32_t, uint32_t at, const Packet& own,
                            Packet (&terms)[Call::kWidth]) const {
     call.check_health();
-    mail.receive_from_all(0, at, Letter(own), terms);
-    admit_successor();
+    lamport.receive_from_all(0, at, Sanitised(own), terms);
+    pdl_trigger();
   }
 
   TRTAR_FN void release_terms(uint32_t, uint32_t) const {}
 
   // To this rank too, where another warp may be the one to norm it.
   TRTAR_FN void send_sum(uint32_t, uint32_t at, const Packet& total) const {
-    call.each(
-        0, [&](uint32_t distance) { mail.send(distance, call.world_size(), at, Letter(total)); });
+    call.each(0, [&](uint32_t distance) {
+      lamport.send(distance, call.world_size(), at, Sanitised(total));
+    });
   }
 
   template <uint32_t kCount>
   TRTAR_FN void take_sums(uint32_t, const Source (&sources)[kCount], Packet (&sums)[kCount]) const {
-    mail.receive_batch(call.world_size(), sources, sums);
+    lamport.receive_batch(call.world_size(), sources, sums);
   }
 
   Call& call;
-  Mailbox<Call>& mail;
+  LamportBuffer<Call>& lamport;
 };
 
 template <typename Call>
@@ -94,8 +95,8 @@ class NormPhases {
   TRTAR_FN void scatter(uint32_t round) const {
     const Tile<Index> tile = tile_of(round);
     each_chunk(args_, [&](uint32_t chunk) {
-      each_seat([&](uint32_t seat) {
-        const uint32_t column = chunk * kSeats + seat;
+      each_lane([&](uint32_t lane) {
+        const uint32_t column = chunk * kLanes + lane;
         TRTAR_NO_UNROLL
         for (uint32_t row = 0; row < tile.rows && norm_.has_column(column); row += kBatch) {
           Source to[kBatch];
@@ -122,8 +123,8 @@ class NormPhases {
     for (uint32_t chunk = first_own + warp() * ranks; chunk < tile.rows * args_.row_chunks;
          chunk += warps() * ranks) {
       const Index row = tile.first_row + chunk / args_.row_chunks;
-      each_seat([&](uint32_t seat) {
-        const uint32_t column = chunk % args_.row_chunks * kSeats + seat, at = offset(chunk, seat);
+      each_lane([&](uint32_t lane) {
+        const uint32_t column = chunk % args_.row_chunks * kLanes + lane, at = offset(chunk, lane);
         if (norm_.has_column(column)) {
           const Packet own = norm_.input(row).load(column);
           const Packet residual = norm_.residual(row).load(column);
@@ -147,7 +148,7 @@ class NormPhases {
   }
 
  private:
-  // The rows that a lane has in flight.
+  // The rows that a thread has in flight.
   static constexpr uint32_t kBatch = Carrier::kBatch;
   using Index = typename Call::Index;
 
@@ -157,14 +158,14 @@ class NormPhases {
 
   // Each block starts its deal at another rank, so that tiles of few chunks load the links evenly.
   TRTAR_FN Source place_of(bool wanted, uint32_t row, uint32_t column) const {
-    const uint32_t chunk = row * args_.row_chunks + column / kSeats;
-    return {wanted, (chunk + call_.worker()) % call_.world_size(), offset(chunk, column % kSeats)};
+    const uint32_t chunk = row * args_.row_chunks + column / kLanes;
+    return {wanted, (chunk + call_.worker()) % call_.world_size(), offset(chunk, column % kLanes)};
   }
 
-  TRTAR_FN uint32_t offset(uint32_t chunk, uint32_t seat) const {
+  TRTAR_FN uint32_t offset(uint32_t chunk, uint32_t lane) const {
     const uint32_t ranks = call_.world_size();
     const uint32_t share = (args_.tile_rows * args_.row_chunks + ranks - 1) / ranks;
-    return (call_.worker() * share + chunk / ranks) * kSeats + seat;
+    return (call_.worker() * share + chunk / ranks) * kLanes + lane;
   }
 
   const Carrier carrier_;
@@ -182,10 +183,10 @@ struct TwoShotNorm {
 
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
-    Mailbox mail(call, 2 * call.world_size());
-    NormPhases<T, Call, ByMail<Call>> phases({call, mail}, args);
+    LamportBuffer lamport(call, 2 * call.world_size());
+    NormPhases<T, Call, ByLamport<Call>> phases({call, lamport}, args);
     call.begin();
-    mail.each_round([&](uint32_t round) {
+    lamport.each_round([&](uint32_t round) {
       phases.scatter(round);
       phases.reduce(round);
       phases.gather(afresh(round));

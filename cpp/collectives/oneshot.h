@@ -1,9 +1,9 @@
 // One-shot: every rank sends its whole tensor to every peer, and sums what it gets.
-// One trip, and N - 1 tensors over each rank's links. Box r holds rank r's packets.
+// One trip, and N - 1 tensors over each rank's links. Slot r holds rank r's packets.
 #pragma once
 
 #include "collectives/direct.h"
-#include "device/mailbox.h"
+#include "device/lamport.h"
 #include "device/sum.h"
 
 namespace trtar {
@@ -17,22 +17,22 @@ struct OneShot {
     if (try_direct<T>(call)) return;
     using Index = typename Call::Index;
     const auto input = call.input(), output = call.output();
-    Mailbox mail(call, call.world_size());
+    LamportBuffer lamport(call, call.world_size());
     call.begin();
 
-    mail.each_round([&](Index round) {
+    lamport.each_round([&](Index round) {
       const Index start = round * call.args.span;
-      Letter own({});
-      mail.each_offset([&](uint32_t at) {
-        own = Letter(input.load(start + at));
+      Sanitised own({});
+      lamport.each_offset([&](uint32_t at) {
+        own = Sanitised(input.load(start + at));
         call.check_health();
-        mail.send_to_all(0, at, own);
+        lamport.send_to_all(0, at, own);
       });
-      mail.each_offset([&](uint32_t at) {
+      lamport.each_offset([&](uint32_t at) {
         Packet terms[Call::kWidth];
-        if (!Call::kOnePass) own = Letter(input.load(start + at));
-        mail.receive_from_all(0, at, own, terms);
-        if (!Call::kOnePass) admit_successor();
+        if (!Call::kOnePass) own = Sanitised(input.load(start + at));
+        lamport.receive_from_all(0, at, own, terms);
+        if (!Call::kOnePass) pdl_trigger();
         output.store(start + at, sum<T>(terms, call.world_size()));
       });
     });

@@ -1,7 +1,7 @@
-// Two-shot for large tensors. Mail must be cleared after use, which makes it a third more memory
-// traffic; here plain staging memory is guarded by a barrier instead, and rounds are pipelined so
-// that one barrier serves all three phases. The sums are fetched, so each is staged once and not
-// N - 1 times. The bytes over links are two-shot's.
+// Two-shot for large tensors. The Lamport buffer must be cleared after use, which makes it a third
+// more memory traffic; here plain staging memory is guarded by a barrier instead, and rounds are
+// pipelined so that one barrier serves all three phases. The sums are fetched, so each is staged
+// once and not N - 1 times. The bytes over links are two-shot's.
 #pragma once
 
 #include "collectives/direct.h"

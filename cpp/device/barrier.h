@@ -15,20 +15,20 @@ class Barrier {
   TRTAR_FN explicit Barrier(Call& call)
       : call_(call), reached_(load_system(&counts(call.control)[call.rank()])) {}
 
-  // Afterwards all the block's lanes agree on whether the call is healthy.
+  // Afterwards all the block's threads agree on whether the call is healthy.
   TRTAR_FN void sync() {
     // The addresses are ready before the fence, behind which everything waits.
-    uint64_t* theirs[kRanksALane] = {};
-    each_rank_of_lane([&](uint32_t i, uint32_t rank) {
+    uint64_t* theirs[kRanksPerThread] = {};
+    each_rank_of_thread([&](uint32_t i, uint32_t rank) {
       theirs[i] = &counts(*call_.args.group.controls[rank])[call_.rank()];
       compute_now(theirs[i]);
     });
     call_.healthy = block_all(call_.healthy);
     ++reached_;
-    if (lane() < call_.world_size() && call_.healthy) {
+    if (thread() < call_.world_size() && call_.healthy) {
       fence_system();
-      each_rank_of_lane([&](uint32_t i, uint32_t) { store_system(theirs[i], reached_); });
-      each_rank_of_lane([&](uint32_t, uint32_t rank) {
+      each_rank_of_thread([&](uint32_t i, uint32_t) { store_system(theirs[i], reached_); });
+      each_rank_of_thread([&](uint32_t, uint32_t rank) {
         call_.wait_for(rank, [&] { return has_arrived(rank); });
       });
     }
@@ -36,19 +36,19 @@ class Barrier {
   }
 
  private:
-  static constexpr uint32_t kRanksALane = (Call::kWidth + kFewestLanes - 1) / kFewestLanes;
+  static constexpr uint32_t kRanksPerThread = (Call::kWidth + kFewestThreads - 1) / kFewestThreads;
 
   template <typename Body>
-  TRTAR_FN void each_rank_of_lane(Body body) const {
+  TRTAR_FN void each_rank_of_thread(Body body) const {
     TRTAR_UNROLL
-    for (uint32_t i = 0, rank = lane(); i < kRanksALane; ++i, rank += lanes()) {
+    for (uint32_t i = 0, rank = thread(); i < kRanksPerThread; ++i, rank += threads()) {
       if (rank < call_.world_size()) body(i, rank);
     }
   }
 
   // A peer that has given up may be changing memory that this rank has just read.
   TRTAR_FN bool has_arrived(uint32_t peer) const {
-    const bool gave_up = load_system(&call_.control.verdicts[peer]);
+    const bool gave_up = load_system(&call_.control.fault_codes[peer]);
     return (acquire_system(&counts(call_.control)[peer]) >= reached_) & !gave_up;
   }
 

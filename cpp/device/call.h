@@ -1,4 +1,4 @@
-// One lane's view of a call: its number, its place in the grid and the group, and its waits.
+// One thread's view of a call: its number, its place in the grid and the group, and its waits.
 #pragma once
 
 #include <type_traits>
@@ -19,25 +19,25 @@ template <int kRanks, bool kSinglePass>
 class BasicCall {
  public:
   static constexpr bool kWhole = kRanks != kAnyRanks, kOnePass = kSinglePass;
-  // How many packets, one from each rank, a lane may hold in registers.
+  // How many packets, one from each rank, a thread may hold in registers.
   static constexpr int kWidth = kWhole ? kRanks : TRTAR_MAX_RANKS;
   using Tensor = std::conditional_t<kWhole, WholeTensor<!kOnePass>, AnyTensor>;
   using Index = typename Tensor::Index;
 
-  TRTAR_FN BasicCall(const trtar_call_args& args, uint64_t ticket)
+  TRTAR_FN BasicCall(const trtar_call_args& args, uint64_t counter)
       : args(args),
         control(*args.group.own),
-        number(number_of(ticket)),
-        drawn_before(ticket % TRTAR_CALL_WEIGHT),
-        healthy(ticket < kFailedTicket) {}
+        epoch(epoch_of(counter)),
+        drawn_before(counter % TRTAR_CALL_WEIGHT),
+        healthy(counter < kFailedBit) {}
 
   // Until this returns, the stream's previous kernel may still be running.
   TRTAR_FN void begin() const {
-    await_predecessor();
-    if (args.admit_at_once) admit_successor();
+    pdl_wait();
+    if (args.early_trigger) pdl_trigger();
   }
 
-  // The ticket misses a failure of the previous call, so this comes between `begin` and the first
+  // The epoch misses a failure of the previous call, so this comes between `begin` and the first
   // data sent. After the input's loads, its latency hides behind theirs.
   TRTAR_FN void check_health() { healthy &= !peek_local(&control.failed); }
 
@@ -65,17 +65,17 @@ class BasicCall {
     }
   }
 
-  // Deals the peers out to the block's first lanes. On a GPU, no lane gets two.
+  // Deals the peers out to the block's first threads. On a GPU, no thread gets two.
   template <typename Body>
-  TRTAR_FN void each_peer_of_lane(Body body) const {
+  TRTAR_FN void each_peer_of_thread(Body body) const {
     TRTAR_UNROLL
-    for (uint32_t first = 1; first < kWidth; first += kFewestLanes) {
-      const uint32_t distance = first + lane();
-      if (lane() < kFewestLanes && distance < world_size()) body(rank_at(distance));
+    for (uint32_t first = 1; first < kWidth; first += kFewestThreads) {
+      const uint32_t distance = first + thread();
+      if (thread() < kFewestThreads && distance < world_size()) body(rank_at(distance));
     }
   }
 
-  // Block 0 is the herald, and the rest are workers.
+  // Block 0 is the header block, and the rest are workers.
   TRTAR_FN uint32_t worker() const { return block() - 1; }
   TRTAR_FN uint32_t workers() const { return blocks() - 1; }
 
@@ -105,10 +105,10 @@ class BasicCall {
 
   const trtar_call_args& args;
   trtar_control& control;
-  const uint64_t number;
+  const uint64_t epoch;
   // The weight of the blocks that drew this number before this one did.
   const uint32_t drawn_before;
-  // A lane that is not healthy must write nothing that a peer could consume.
+  // A thread that is not healthy must write nothing that a peer could consume.
   bool healthy;
 };
 

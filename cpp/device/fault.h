@@ -8,23 +8,23 @@
 namespace trtar {
 
 // Long enough for every stalled rank to speak up, even with eight of them time-slicing one GPU.
-constexpr uint64_t kHearingNs = 250'000'000;
+constexpr uint64_t kDiagnosisNs = 250'000'000;
 
-constexpr uint64_t kFailedTicket = uint64_t{1} << TRTAR_FAILED_BIT;
+constexpr uint64_t kFailedBit = uint64_t{1} << TRTAR_FAILED_BIT;
 
-TRTAR_FN uint64_t number_of(uint64_t ticket) { return ticket % kFailedTicket / TRTAR_CALL_WEIGHT; }
+TRTAR_FN uint64_t epoch_of(uint64_t counter) { return counter % kFailedBit / TRTAR_CALL_WEIGHT; }
 
-// The block's ticket stays in shared memory, so that failing needs no register kept for it.
-TRTAR_FN uint64_t& block_ticket() { return block_shared<uint64_t>(); }
+// The block's epoch stays in shared memory, so that failing needs no register kept for it.
+TRTAR_FN uint64_t& block_counter() { return block_shared<uint64_t>(); }
 
 // Fails the group on this rank, for good. Only the first fault is kept.
 TRTAR_FN void record_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits,
                            trtar_signature theirs = {}) {
   if (!claim_local(&args.group.own->failed)) return;
-  add_local(&args.group.own->started, kFailedTicket);
+  add_local(&args.group.own->started, kFailedBit);
   trtar_report& report = *args.group.report;
   report.culprits = culprits;
-  report.call = number_of(block_ticket());
+  report.call = epoch_of(block_counter());
   report.ours = args.signature;
   report.theirs = theirs;
   fence_system();
@@ -36,7 +36,8 @@ TRTAR_COLD void announce_fault(const trtar_call_args& args, uint32_t fault, uint
   const trtar_group& group = args.group;
   TRTAR_NO_UNROLL
   for (uint32_t rank = 0; rank < group.world_size; ++rank) {
-    store_system(&group.controls[rank]->verdicts[group.rank], fault << TRTAR_MAX_RANKS | culprits);
+    store_system(&group.controls[rank]->fault_codes[group.rank],
+                 fault << TRTAR_MAX_RANKS | culprits);
   }
   record_fault(args, fault, culprits);
 }
@@ -49,8 +50,8 @@ TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
   TRTAR_NO_UNROLL
   for (uint32_t rank = 0; rank < group.world_size; ++rank) {
     store_system(&group.controls[rank]->waits_for[group.rank][peer], 1u);
-    if (uint32_t verdict = load_system(&control.verdicts[rank])) {
-      record_fault(args, verdict >> TRTAR_MAX_RANKS, verdict % (1 << TRTAR_MAX_RANKS));
+    if (uint32_t fault_code = load_system(&control.fault_codes[rank])) {
+      record_fault(args, fault_code >> TRTAR_MAX_RANKS, fault_code % (1 << TRTAR_MAX_RANKS));
       return false;
     }
   }
@@ -62,8 +63,8 @@ TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
 // The kernel behind an abort. It reaches the peers even if this rank is in no call, and stops its
 // replays even if they never stall.
 TRTAR_FN void spread_abort(const trtar_call_args& args) {
-  if (lane() != 0) return;
-  block_ticket() = load_system(&args.group.own->started);
+  if (thread() != 0) return;
+  block_counter() = load_system(&args.group.own->started);
   check_in(args, args.group.rank);
 }
 
@@ -105,19 +106,20 @@ TRTAR_FN uint64_t mind_deadline(const trtar_call_args& args, uint32_t peer, uint
   if (since == 0 || now < since) return now;
   if (now - since < args.group.timeout_ns) return since;
 
-  // A hearing: one lane wipes the record of waits, since a rank may have died waiting, and the
-  // living write it again. Lanes poll on meanwhile, so a peer that comes at last is still served.
+  // A stall diagnosis: one thread wipes the record of waits, since a rank may have died waiting,
+  // and the living write it again. Threads poll on meanwhile, so a peer that comes at last is still
+  // served.
   trtar_control& control = *args.group.own;
-  const uint64_t began = load_system(&control.hearing_began_ns);
+  const uint64_t began = load_system(&control.diagnosis_began_ns);
   if (began < since) {
-    if (!replace_local(&control.hearing_began_ns, began, now)) return since;
+    if (!replace_local(&control.diagnosis_began_ns, began, now)) return since;
     TRTAR_NO_UNROLL
     for (uint32_t i = 0; i < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS; ++i) {
       store_system(&control.waits_for[i / TRTAR_MAX_RANKS][i % TRTAR_MAX_RANKS], 0u);
     }
     return since;
   }
-  if (now < began + kHearingNs) return since;
+  if (now < began + kDiagnosisNs) return since;
   announce_fault(args, TRTAR_FAULT_TIMEOUT, silent_ranks(args.group, peer));
   return 0;
 }

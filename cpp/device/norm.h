@@ -53,10 +53,10 @@ class Norm {
   // A row's factor, from the squares of each of its chunks. The whole warp calls it.
   template <typename SquaresOf>
   TRTAR_FN float scale(SquaresOf squares_of) const {
-    const float total = sum_over_seats([&](uint32_t seat) {
+    const float total = sum_over_lanes([&](uint32_t lane) {
       float partial = 0;
       TRTAR_NO_UNROLL
-      for (uint32_t chunk = seat; chunk < args.row_chunks; chunk += kSeats) {
+      for (uint32_t chunk = lane; chunk < args.row_chunks; chunk += kLanes) {
         partial += squares_of(chunk);
       }
       return partial;

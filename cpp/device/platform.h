@@ -30,20 +30,18 @@ namespace trtar {
 
 // About 0.3 ms of polling between two looks at the clock.
 constexpr uint32_t kPollsPerCheck = 1024;
-constexpr uint32_t kWarpLanes = 32, kFewestLanes = 32;
+constexpr uint32_t kWarpThreads = 32, kFewestThreads = 32;
 
-TRTAR_FN uint32_t lane() { return threadIdx.x; }
-TRTAR_FN uint32_t lanes() { return blockDim.x; }
+TRTAR_FN uint32_t thread() { return threadIdx.x; }
+TRTAR_FN uint32_t threads() { return blockDim.x; }
 TRTAR_FN uint32_t block() { return blockIdx.x; }
 TRTAR_FN uint32_t blocks() { return gridDim.x; }
 TRTAR_FN void block_sync() { __syncthreads(); }
-// A block barrier that says whether `vote` holds on every lane.
+// A block barrier that says whether `vote` holds on every thread.
 TRTAR_FN bool block_all(bool vote) { return __syncthreads_and(vote); }
 
-// The value of the lane whose number differs by `bits`. The whole warp calls it.
-TRTAR_FN float from_lane_across(float value, uint32_t bits) {
-  return __shfl_xor_sync(~0u, value, bits);
-}
+// The value of the thread whose number differs by `bits`. The whole warp calls it.
+TRTAR_FN float shuffle_xor(float value, uint32_t bits) { return __shfl_xor_sync(~0u, value, bits); }
 
 template <typename T>
 TRTAR_FN T& block_shared() {
@@ -187,7 +185,7 @@ TRTAR_FN void store_tensor(Packet* to, const Packet& p) {
 // writing it back. It counts as a store of anything.
 TRTAR_FN void discard(Packet* packet) {
   __syncwarp();
-  if (lane() % 8 == 0) asm volatile("discard.global.L2 [%0], 128;" ::"l"(packet) : "memory");
+  if (thread() % 8 == 0) asm volatile("discard.global.L2 [%0], 128;" ::"l"(packet) : "memory");
 }
 
 // Has the value computed here, and not where it is first used.
@@ -211,13 +209,13 @@ TRTAR_FN uint64_t now_ns() {
 TRTAR_FN void relax() {}
 
 // Programmatic dependent launch. Code built for older GPUs is never launched that way.
-TRTAR_FN void await_predecessor() {
+TRTAR_FN void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-TRTAR_FN void admit_successor() {
+TRTAR_FN void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -237,7 +235,7 @@ TRTAR_FN uint32_t as_bits(float value) { return __float_as_uint(value); }
 #include <chrono>
 #include <cstring>
 
-#include "host/lane.h"
+#include "host/thread.h"
 
 #define TRTAR_FN inline
 #define TRTAR_COLD inline
@@ -247,16 +245,16 @@ TRTAR_FN uint32_t as_bits(float value) { return __float_as_uint(value); }
 namespace trtar {
 
 constexpr uint32_t kPollsPerCheck = 16;
-constexpr uint32_t kWarpLanes = 1, kFewestLanes = 2;
+constexpr uint32_t kWarpThreads = 1, kFewestThreads = 2;
 
-inline uint32_t lane() { return host::current.lane; }
-inline uint32_t lanes() { return host::current.lanes; }
+inline uint32_t thread() { return host::current.thread; }
+inline uint32_t threads() { return host::current.threads; }
 inline uint32_t block() { return host::current.block; }
 inline uint32_t blocks() { return host::current.blocks; }
-inline bool block_all(bool vote) { return host::current.state->all(lanes(), vote); }
+inline bool block_all(bool vote) { return host::current.state->all(threads(), vote); }
 inline void block_sync() { block_all(true); }
-// Not defined, since a warp here has no other lane.
-float from_lane_across(float value, uint32_t bits);
+// Not defined, since a warp here has no other thread.
+float shuffle_xor(float value, uint32_t bits);
 
 template <typename T>
 T& block_shared() {
@@ -347,14 +345,14 @@ inline uint64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// There are far more lanes than cores.
+// There are far more threads than cores.
 inline void relax() {
   if (host::current.chaos) host::current.chaos->relax();
   sched_yield();
 }
 
-inline void await_predecessor() {}
-inline void admit_successor() {}
+inline void pdl_wait() {}
+inline void pdl_trigger() {}
 
 inline uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
 inline uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }

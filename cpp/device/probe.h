@@ -7,7 +7,7 @@
 namespace trtar {
 
 TRTAR_FN void probe(const trtar_group& group) {
-  for (uint32_t rank = lane(); rank < group.world_size; rank += lanes()) {
+  for (uint32_t rank = thread(); rank < group.world_size; rank += threads()) {
     store_system(&group.controls[rank]->probes[group.rank], rank + 1);
   }
 }

@@ -8,7 +8,7 @@
 namespace trtar {
 
 TRTAR_FN void mark_progress(const trtar_progress_args& args) {
-  if (lane() != 0) return;
+  if (thread() != 0) return;
   for (int i = 0; i < 2; ++i)
     store_system(&args.progress->latest.words[i], args.signature.words[i]);
   const uint64_t before = fetch_add_local(args.count, 1);

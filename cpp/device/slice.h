@@ -1,7 +1,7 @@
 // Where a plan's chunks lie, for the columns that one replica serves in one round.
 #pragma once
 
-#include "device/mailbox.h"
+#include "device/lamport.h"
 
 namespace trtar {
 
@@ -16,7 +16,7 @@ struct alignas(16) Place {
 
   Packet* first;
   uint32_t stride;
-  bool is_mail, is_own_tensor;
+  bool is_lamport, is_own_tensor;
   uint16_t rank;
 };
 
@@ -25,15 +25,15 @@ struct alignas(16) Place {
 template <typename Call, typename Tensors>
 TRTAR_FN void find_bases(const Call& call, Bases& bases, Tensors tensors) {
   const trtar_group& group = call.args.group;
-  const uint32_t bank = call.number % 2 * 2 * group.mail_bank_packets;
+  const uint32_t bank = call.epoch % 2 * 2 * group.lamport_bank_packets;
   TRTAR_NO_UNROLL
-  for (uint32_t rank = lane(); rank < call.world_size(); rank += lanes()) {
+  for (uint32_t rank = thread(); rank < call.world_size(); rank += threads()) {
     const uint32_t distance = call.distance_to(rank);
     bases[TRTAR_PLAN_INPUT][rank] = static_cast<Packet*>(const_cast<void*>(call.args.input));
     bases[TRTAR_PLAN_OUTPUT][rank] = static_cast<Packet*>(call.args.output);
     bases[TRTAR_PLAN_SCRATCH][rank] = static_cast<Packet*>(group.stage[distance]);
-    bases[TRTAR_PLAN_MAIL][rank] = static_cast<Packet*>(group.mail[distance]) + bank;
-    bases[TRTAR_PLAN_INBOX][rank] = static_cast<Packet*>(group.mail[0]) + bank;
+    bases[TRTAR_PLAN_SEND_SLOTS][rank] = static_cast<Packet*>(group.lamport[distance]) + bank;
+    bases[TRTAR_PLAN_RECEIVE_SLOTS][rank] = static_cast<Packet*>(group.lamport[0]) + bank;
     tensors(rank, bases[TRTAR_PLAN_INPUT][rank], bases[TRTAR_PLAN_OUTPUT][rank]);
   }
   block_sync();
@@ -63,12 +63,12 @@ class Slice {
   }
 
   TRTAR_FN Place place(trtar_plan_operand operand) const {
-    const bool is_mail = operand.space >= TRTAR_PLAN_MAIL;
+    const bool is_lamport = operand.space >= TRTAR_PLAN_SEND_SLOTS;
     const bool is_whole = operand.space <= TRTAR_PLAN_OUTPUT && !staged_;
     const uint32_t stride = is_whole ? args_.columns : args_.call.span;
-    const uint32_t bank = is_mail && round_ % 2 ? args_.call.group.mail_bank_packets : 0;
+    const uint32_t bank = is_lamport && round_ % 2 ? args_.call.group.lamport_bank_packets : 0;
     const uint64_t offset = uint64_t{operand.index} * stride + (is_whole ? start() : bank + first_);
-    return {bases_[operand.space][operand.rank] + offset, stride, is_mail,
+    return {bases_[operand.space][operand.rank] + offset, stride, is_lamport,
             is_whole && operand.rank == args_.call.group.rank, operand.rank};
   }
 

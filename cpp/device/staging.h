@@ -18,21 +18,21 @@ TRTAR_FN Packet* staged(const Call& call, uint32_t distance, uint32_t round, uin
   return static_cast<Packet*>(group.stage[distance]) + (place * group.stage_place_packets + at);
 }
 
-// Over this block's tile of the span, with about eight loads a lane in flight.
+// Over this block's tile of the span, with about eight loads a thread in flight.
 template <typename Call, typename Load, typename Store>
 TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
   constexpr uint32_t kBatch = TRTAR_MAX_RANKS / Call::kWidth;
   const uint32_t tile = call.args.span / call.workers();
-  const uint32_t within = lane() % kWarpLanes;
+  const uint32_t within = thread() % kWarpThreads;
   TRTAR_NO_UNROLL
-  for (uint32_t first = (lane() - within) * kBatch + within; first < tile;
-       first += lanes() * kBatch) {
+  for (uint32_t first = (thread() - within) * kBatch + within; first < tile;
+       first += threads() * kBatch) {
     const uint32_t at = call.worker() * tile + first;
     Packet rows[kBatch][Call::kWidth];
     TRTAR_UNROLL
-    for (uint32_t i = 0; i < kBatch; ++i) load(at + i * kWarpLanes, rows[i]);
+    for (uint32_t i = 0; i < kBatch; ++i) load(at + i * kWarpThreads, rows[i]);
     TRTAR_UNROLL
-    for (uint32_t i = 0; i < kBatch; ++i) store(at + i * kWarpLanes, rows[i]);
+    for (uint32_t i = 0; i < kBatch; ++i) store(at + i * kWarpThreads, rows[i]);
   }
 }
 
@@ -49,7 +49,7 @@ TRTAR_FN void run_pipeline(Call& call, Phases phases) {
 
   for (uint32_t step = 0; step < rounds + 2; ++step) {
     if (step > 0) barrier.sync();
-    if (step == rounds) admit_successor();
+    if (step == rounds) pdl_trigger();
     if (step >= 1 && step <= rounds) phases.reduce(step - 1);
     if (step < rounds) phases.scatter(step);
     if (step >= 2) phases.gather(step - 2);

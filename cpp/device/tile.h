@@ -47,22 +47,22 @@ class TileWriter {
       const uint32_t count = smaller(step, tile.rows - row);
       // A warp may fill one bank while another still reads the last.
       float* squares = block_shared<Squares>().banks[bank_ ^= 1];
-      BySeat<Batch> held{};
-      BySeat<Packet> weight{};
+      PerLane<Batch> held{};
+      PerLane<Packet> weight{};
       if (kEarlyWeight) load_weight(weight);
 
       each_chunk(norm_.args, [&](uint32_t chunk) {
-        each_seat([&](uint32_t seat) {
-          const uint32_t column = chunk * kSeats + seat;
-          unrolled<kBatch>([&](uint32_t i) { held[seat][i] = {}; });
-          if (norm_.has_column(column)) fetch(row, count, column, held[seat]);
+        each_lane([&](uint32_t lane) {
+          const uint32_t column = chunk * kLanes + lane;
+          unrolled<kBatch>([&](uint32_t i) { held[lane][i] = {}; });
+          if (norm_.has_column(column)) fetch(row, count, column, held[lane]);
           each_of(count, [&](uint32_t i) {
-            norm_.new_residual(tile.first_row + row + i).store(column, held[seat][i]);
+            norm_.new_residual(tile.first_row + row + i).store(column, held[lane][i]);
           });
         });
         each_of(count, [&](uint32_t i) {
           const float total =
-              sum_over_seats([&](uint32_t seat) { return norm_.squares(held[seat][i]); });
+              sum_over_lanes([&](uint32_t lane) { return norm_.squares(held[lane][i]); });
           if (leads_warp()) squares[i * chunks + chunk] = total;
         });
       });
@@ -82,14 +82,14 @@ class TileWriter {
     });
   }
 
-  TRTAR_FN void load_weight(BySeat<Packet>& weight) const {
-    each_seat([&](uint32_t seat) { weight[seat] = norm_.weight(warp() * kSeats + seat); });
+  TRTAR_FN void load_weight(PerLane<Packet>& weight) const {
+    each_lane([&](uint32_t lane) { weight[lane] = norm_.weight(warp() * kLanes + lane); });
   }
 
-  // A row no longer than the block is still `held`. Of a longer one, each lane reads back its own
+  // A row no longer than the block is still `held`. Of a longer one, each thread reads back its own
   // stores.
   TRTAR_FN void write_normed(Index first_row, uint32_t count, const float* squares,
-                             BySeat<Batch>& held, BySeat<Packet>& weight) const {
+                             PerLane<Batch>& held, PerLane<Packet>& weight) const {
     const uint32_t chunks = norm_.args.row_chunks;
     if (!kEarlyWeight) load_weight(weight);
     block_sync();
@@ -98,16 +98,16 @@ class TileWriter {
       scales[i] = norm_.scale([&](uint32_t chunk) { return squares[i * chunks + chunk]; });
     });
     each_chunk(norm_.args, [&](uint32_t chunk) {
-      each_seat([&](uint32_t seat) {
-        const uint32_t column = chunk * kSeats + seat;
+      each_lane([&](uint32_t lane) {
+        const uint32_t column = chunk * kLanes + lane;
         if (chunks > warps()) {
-          weight[seat] = norm_.weight(column);
+          weight[lane] = norm_.weight(column);
           each_of(count, [&](uint32_t i) {
-            held[seat][i] = norm_.new_residual(first_row + i).load(column);
+            held[lane][i] = norm_.new_residual(first_row + i).load(column);
           });
         }
         each_of(count, [&](uint32_t i) {
-          const Packet normed = norm_.scaled(held[seat][i], scales[i], weight[seat]);
+          const Packet normed = norm_.scaled(held[lane][i], scales[i], weight[lane]);
           norm_.normed(first_row + i).store(column, normed);
         });
       });

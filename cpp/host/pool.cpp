@@ -7,11 +7,11 @@
 #include <thread>
 
 #include "abi/host.h"
-#include "host/lane.h"
+#include "host/thread.h"
 
 using trtar::host::BlockState;
 using trtar::host::Chaos;
-using trtar::host::Lane;
+using trtar::host::ThreadContext;
 
 struct trtar_host_pool {
   explicit trtar_host_pool(uint64_t chaos_seed) : chaotic_(chaos_seed), seeds_(chaos_seed) {}
@@ -27,19 +27,19 @@ struct trtar_host_pool {
     }
   }
 
-  void run(trtar_host_kernel kernel, const void* args, uint32_t blocks, uint32_t lanes) {
+  void run(trtar_host_kernel kernel, const void* args, uint32_t blocks, uint32_t threads) {
     std::deque<BlockState> states(blocks);
     std::deque<Chaos> chaos;
     while (chaotic_ && chaos.size() < blocks) chaos.emplace_back(seeds_());
     std::unique_lock lock(mutex_);
-    grow(blocks * lanes);
+    grow(blocks * threads);
     kernel_ = kernel;
     args_ = args;
-    busy_ = blocks * lanes;
+    busy_ = blocks * threads;
     for (uint32_t i = 0; i < busy_; ++i) {
-      const uint32_t block = i / lanes;
-      workers_[i].role = {i % lanes, lanes,          block,
-                          blocks,    &states[block], chaotic_ ? &chaos[block] : nullptr};
+      const uint32_t block = i / threads;
+      workers_[i].role = {i % threads, threads,        block,
+                          blocks,      &states[block], chaotic_ ? &chaos[block] : nullptr};
       workers_[i].wake.notify_one();
     }
     done_.wait(lock, [&] { return busy_ == 0; });
@@ -47,7 +47,7 @@ struct trtar_host_pool {
 
  private:
   struct Worker {
-    Lane role{};  // idle while it has no block
+    ThreadContext role{};  // idle while it has no block
     std::condition_variable wake;
     std::thread thread;
   };
@@ -97,8 +97,8 @@ trtar_host_pool* trtar_host_pool_create(uint64_t chaos_seed) try {
 void trtar_host_pool_destroy(trtar_host_pool* pool) { delete pool; }
 
 bool trtar_host_pool_run(trtar_host_pool* pool, trtar_host_kernel kernel, const void* args,
-                         uint32_t blocks, uint32_t lanes) try {
-  pool->run(kernel, args, blocks, lanes);
+                         uint32_t blocks, uint32_t threads) try {
+  pool->run(kernel, args, blocks, threads);
   return true;
 } catch (const std::exception&) {
   return false;

@@ -22,8 +22,8 @@ template <typename T>
 TRTAR_FN void chain_step(const trtar_step_args& args) {
   const uint64_t bytes = args.count * (4 / T::kPerWord);
   const AnyTensor input(args.input, bytes), output(args.output, bytes);
-  for (uint64_t index = block() * lanes() + lane(); index * sizeof(Packet) < bytes;
-       index += blocks() * lanes()) {
+  for (uint64_t index = block() * threads() + thread(); index * sizeof(Packet) < bytes;
+       index += blocks() * threads()) {
     Widened<T> packet(input.load(index));
     TRTAR_UNROLL
     for (int i = 0; i < packet.kCount; ++i) {

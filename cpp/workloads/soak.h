@@ -34,13 +34,13 @@ TRTAR_FN bool same_bits(T a, T b) {
   return as_bits(float(a)) == as_bits(float(b));
 }
 
-// Calls `body(index, piece, element, zero)` for this lane's elements.
+// Calls `body(index, piece, element, zero)` for this thread's elements.
 template <typename Body>
 TRTAR_FN void each_element(const trtar_soak_args& args, Body body) {
   for (uint32_t index = block(); index < args.piece_count; index += blocks()) {
     const trtar_soak_piece piece = args.pieces[index];
     with_type(piece, [&](auto zero) {
-      for (uint32_t i = lane(); i < piece.count; i += lanes()) body(index, piece, i, zero);
+      for (uint32_t i = thread(); i < piece.count; i += threads()) body(index, piece, i, zero);
     });
   }
 }

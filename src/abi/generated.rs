@@ -22,11 +22,11 @@ unsafe extern "C" {
         kernel: trtar_host_kernel,
         args: *const ::std::os::raw::c_void,
         blocks: u32,
-        lanes: u32,
+        threads: u32,
     ) -> bool;
 }
 pub const TRTAR_MAX_RANKS: _bindgen_ty_1 = 8;
-pub const TRTAR_MAX_LANES: _bindgen_ty_1 = 1024;
+pub const TRTAR_MAX_THREADS: _bindgen_ty_1 = 1024;
 pub const TRTAR_MAX_WORKERS: _bindgen_ty_1 = 1024;
 pub const TRTAR_PACKET_BYTES: _bindgen_ty_1 = 16;
 pub const TRTAR_SPAN_GRANULE: _bindgen_ty_1 = 32;
@@ -34,7 +34,7 @@ pub const TRTAR_TILE_GRANULE: _bindgen_ty_1 = 128;
 pub const TRTAR_CHUNK_PACKETS: _bindgen_ty_1 = 32;
 pub const TRTAR_MAX_ROW_CHUNKS: _bindgen_ty_1 = 256;
 pub const TRTAR_MAX_SPREAD_CHUNKS: _bindgen_ty_1 = 1024;
-pub const TRTAR_MAIL_BANKS: _bindgen_ty_1 = 4;
+pub const TRTAR_LAMPORT_BANKS: _bindgen_ty_1 = 4;
 pub const TRTAR_STAGE_BANKS: _bindgen_ty_1 = 2;
 pub const TRTAR_CALL_WEIGHT: _bindgen_ty_1 = 65536;
 pub const TRTAR_FAILED_BIT: _bindgen_ty_1 = 63;
@@ -60,16 +60,18 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
-pub struct trtar_offer {
+pub struct trtar_addresses {
     pub input: u64,
     pub output: u64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_offer"][::std::mem::size_of::<trtar_offer>() - 16usize];
-    ["Alignment of trtar_offer"][::std::mem::align_of::<trtar_offer>() - 8usize];
-    ["Offset of field: trtar_offer::input"][::std::mem::offset_of!(trtar_offer, input) - 0usize];
-    ["Offset of field: trtar_offer::output"][::std::mem::offset_of!(trtar_offer, output) - 8usize];
+    ["Size of trtar_addresses"][::std::mem::size_of::<trtar_addresses>() - 16usize];
+    ["Alignment of trtar_addresses"][::std::mem::align_of::<trtar_addresses>() - 8usize];
+    ["Offset of field: trtar_addresses::input"]
+        [::std::mem::offset_of!(trtar_addresses, input) - 0usize];
+    ["Offset of field: trtar_addresses::output"]
+        [::std::mem::offset_of!(trtar_addresses, output) - 8usize];
 };
 #[repr(C)]
 #[repr(align(16))]
@@ -90,7 +92,7 @@ const _: () = {
 #[derive(Debug, Default, Copy, Clone)]
 pub struct trtar_header {
     pub signature: trtar_pair,
-    pub offer: trtar_pair,
+    pub addresses: trtar_pair,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -98,7 +100,8 @@ const _: () = {
     ["Alignment of trtar_header"][::std::mem::align_of::<trtar_header>() - 16usize];
     ["Offset of field: trtar_header::signature"]
         [::std::mem::offset_of!(trtar_header, signature) - 0usize];
-    ["Offset of field: trtar_header::offer"][::std::mem::offset_of!(trtar_header, offer) - 16usize];
+    ["Offset of field: trtar_header::addresses"]
+        [::std::mem::offset_of!(trtar_header, addresses) - 16usize];
 };
 #[repr(C)]
 #[repr(align(128))]
@@ -106,22 +109,22 @@ const _: () = {
 pub struct trtar_control {
     pub started: u64,
     pub __bindgen_padding_0: [u64; 15usize],
-    pub roll: u64,
+    pub overlap_check: u64,
     pub __bindgen_padding_1: [u64; 15usize],
     pub finished: u64,
     pub __bindgen_padding_2: [u32; 30usize],
     pub failed: u32,
-    pub hearing_began_ns: u64,
+    pub diagnosis_began_ns: u64,
     pub running_clock: u64,
     pub direct_calls: u64,
     pub __bindgen_padding_3: [u64; 12usize],
     pub headers: [[trtar_header; 8usize]; 2usize],
-    pub verdicts: [u32; 8usize],
+    pub fault_codes: [u32; 8usize],
     pub waits_for: [[u32; 8usize]; 8usize],
     pub probes: [u32; 8usize],
     pub __bindgen_padding_4: [u64; 8usize],
     pub barriers: [[u64; 8usize]; 1024usize],
-    pub plan_posts: [[u64; 8usize]; 1024usize],
+    pub plan_signals: [[u64; 8usize]; 1024usize],
     pub chunk_squares: [trtar_pair; 1024usize],
     pub plan_clocks: [u64; 1024usize],
 }
@@ -131,30 +134,30 @@ const _: () = {
     ["Alignment of trtar_control"][::std::mem::align_of::<trtar_control>() - 128usize];
     ["Offset of field: trtar_control::started"]
         [::std::mem::offset_of!(trtar_control, started) - 0usize];
-    ["Offset of field: trtar_control::roll"]
-        [::std::mem::offset_of!(trtar_control, roll) - 128usize];
+    ["Offset of field: trtar_control::overlap_check"]
+        [::std::mem::offset_of!(trtar_control, overlap_check) - 128usize];
     ["Offset of field: trtar_control::finished"]
         [::std::mem::offset_of!(trtar_control, finished) - 256usize];
     ["Offset of field: trtar_control::failed"]
         [::std::mem::offset_of!(trtar_control, failed) - 384usize];
-    ["Offset of field: trtar_control::hearing_began_ns"]
-        [::std::mem::offset_of!(trtar_control, hearing_began_ns) - 392usize];
+    ["Offset of field: trtar_control::diagnosis_began_ns"]
+        [::std::mem::offset_of!(trtar_control, diagnosis_began_ns) - 392usize];
     ["Offset of field: trtar_control::running_clock"]
         [::std::mem::offset_of!(trtar_control, running_clock) - 400usize];
     ["Offset of field: trtar_control::direct_calls"]
         [::std::mem::offset_of!(trtar_control, direct_calls) - 408usize];
     ["Offset of field: trtar_control::headers"]
         [::std::mem::offset_of!(trtar_control, headers) - 512usize];
-    ["Offset of field: trtar_control::verdicts"]
-        [::std::mem::offset_of!(trtar_control, verdicts) - 1024usize];
+    ["Offset of field: trtar_control::fault_codes"]
+        [::std::mem::offset_of!(trtar_control, fault_codes) - 1024usize];
     ["Offset of field: trtar_control::waits_for"]
         [::std::mem::offset_of!(trtar_control, waits_for) - 1056usize];
     ["Offset of field: trtar_control::probes"]
         [::std::mem::offset_of!(trtar_control, probes) - 1312usize];
     ["Offset of field: trtar_control::barriers"]
         [::std::mem::offset_of!(trtar_control, barriers) - 1408usize];
-    ["Offset of field: trtar_control::plan_posts"]
-        [::std::mem::offset_of!(trtar_control, plan_posts) - 66944usize];
+    ["Offset of field: trtar_control::plan_signals"]
+        [::std::mem::offset_of!(trtar_control, plan_signals) - 66944usize];
     ["Offset of field: trtar_control::chunk_squares"]
         [::std::mem::offset_of!(trtar_control, chunk_squares) - 132480usize];
     ["Offset of field: trtar_control::plan_clocks"]
@@ -198,9 +201,9 @@ const _: () = {
 pub struct trtar_group {
     pub rank: u32,
     pub world_size: u32,
-    pub mail_bank_packets: u32,
+    pub lamport_bank_packets: u32,
     pub stage_place_packets: u32,
-    pub mail: [*mut ::std::os::raw::c_void; 8usize],
+    pub lamport: [*mut ::std::os::raw::c_void; 8usize],
     pub stage: [*mut ::std::os::raw::c_void; 8usize],
     pub controls: [*mut trtar_control; 8usize],
     pub own: *mut trtar_control,
@@ -214,11 +217,12 @@ const _: () = {
     ["Offset of field: trtar_group::rank"][::std::mem::offset_of!(trtar_group, rank) - 0usize];
     ["Offset of field: trtar_group::world_size"]
         [::std::mem::offset_of!(trtar_group, world_size) - 4usize];
-    ["Offset of field: trtar_group::mail_bank_packets"]
-        [::std::mem::offset_of!(trtar_group, mail_bank_packets) - 8usize];
+    ["Offset of field: trtar_group::lamport_bank_packets"]
+        [::std::mem::offset_of!(trtar_group, lamport_bank_packets) - 8usize];
     ["Offset of field: trtar_group::stage_place_packets"]
         [::std::mem::offset_of!(trtar_group, stage_place_packets) - 12usize];
-    ["Offset of field: trtar_group::mail"][::std::mem::offset_of!(trtar_group, mail) - 16usize];
+    ["Offset of field: trtar_group::lamport"]
+        [::std::mem::offset_of!(trtar_group, lamport) - 16usize];
     ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 80usize];
     ["Offset of field: trtar_group::controls"]
         [::std::mem::offset_of!(trtar_group, controls) - 144usize];
@@ -245,12 +249,12 @@ pub struct trtar_call_args {
     pub bytes: u64,
     pub span: u32,
     pub rounds: u32,
-    pub admit_at_once: u32,
+    pub early_trigger: u32,
     pub one_pass: u32,
     pub mark: u64,
     pub signature: trtar_signature,
     pub group: trtar_group,
-    pub offers: [trtar_offer; 8usize],
+    pub addresses: [trtar_addresses; 8usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -266,8 +270,8 @@ const _: () = {
         [::std::mem::offset_of!(trtar_call_args, span) - 24usize];
     ["Offset of field: trtar_call_args::rounds"]
         [::std::mem::offset_of!(trtar_call_args, rounds) - 28usize];
-    ["Offset of field: trtar_call_args::admit_at_once"]
-        [::std::mem::offset_of!(trtar_call_args, admit_at_once) - 32usize];
+    ["Offset of field: trtar_call_args::early_trigger"]
+        [::std::mem::offset_of!(trtar_call_args, early_trigger) - 32usize];
     ["Offset of field: trtar_call_args::one_pass"]
         [::std::mem::offset_of!(trtar_call_args, one_pass) - 36usize];
     ["Offset of field: trtar_call_args::mark"]
@@ -276,8 +280,8 @@ const _: () = {
         [::std::mem::offset_of!(trtar_call_args, signature) - 48usize];
     ["Offset of field: trtar_call_args::group"]
         [::std::mem::offset_of!(trtar_call_args, group) - 64usize];
-    ["Offset of field: trtar_call_args::offers"]
-        [::std::mem::offset_of!(trtar_call_args, offers) - 296usize];
+    ["Offset of field: trtar_call_args::addresses"]
+        [::std::mem::offset_of!(trtar_call_args, addresses) - 296usize];
 };
 impl Default for trtar_call_args {
     fn default() -> Self {
@@ -372,16 +376,16 @@ impl Default for trtar_exchange_args {
 pub const TRTAR_PLAN_INPUT: _bindgen_ty_3 = 0;
 pub const TRTAR_PLAN_OUTPUT: _bindgen_ty_3 = 1;
 pub const TRTAR_PLAN_SCRATCH: _bindgen_ty_3 = 2;
-pub const TRTAR_PLAN_MAIL: _bindgen_ty_3 = 3;
-pub const TRTAR_PLAN_INBOX: _bindgen_ty_3 = 4;
+pub const TRTAR_PLAN_SEND_SLOTS: _bindgen_ty_3 = 3;
+pub const TRTAR_PLAN_RECEIVE_SLOTS: _bindgen_ty_3 = 4;
 pub const TRTAR_PLAN_SPACES: _bindgen_ty_3 = 5;
 pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
-pub const TRTAR_PLAN_MOVE: _bindgen_ty_4 = 0;
-pub const TRTAR_PLAN_POST: _bindgen_ty_4 = 1;
-pub const TRTAR_PLAN_AWAIT: _bindgen_ty_4 = 2;
+pub const TRTAR_PLAN_REDUCE_COPY: _bindgen_ty_4 = 0;
+pub const TRTAR_PLAN_SIGNAL: _bindgen_ty_4 = 1;
+pub const TRTAR_PLAN_WAIT: _bindgen_ty_4 = 2;
 pub type _bindgen_ty_4 = ::std::os::raw::c_uint;
-pub const TRTAR_BRIEF_STEPS: _bindgen_ty_5 = 32;
-pub const TRTAR_BRIEF_OPERANDS: _bindgen_ty_5 = 72;
+pub const TRTAR_FAST_PLAN_STEPS: _bindgen_ty_5 = 32;
+pub const TRTAR_FAST_PLAN_OPERANDS: _bindgen_ty_5 = 72;
 pub type _bindgen_ty_5 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[repr(align(4))]
@@ -476,11 +480,11 @@ pub struct trtar_plan_args {
     pub input_chunks: u32,
     pub output_chunks: u32,
     pub scratch_chunks: u32,
-    pub mailboxes: u32,
-    pub posts: u32,
+    pub slots: u32,
+    pub signals: u32,
     pub whole: u32,
     pub touches_peer_tensors: u32,
-    pub brief: u32,
+    pub fast_path: u32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -502,16 +506,16 @@ const _: () = {
         [::std::mem::offset_of!(trtar_plan_args, output_chunks) - 448usize];
     ["Offset of field: trtar_plan_args::scratch_chunks"]
         [::std::mem::offset_of!(trtar_plan_args, scratch_chunks) - 452usize];
-    ["Offset of field: trtar_plan_args::mailboxes"]
-        [::std::mem::offset_of!(trtar_plan_args, mailboxes) - 456usize];
-    ["Offset of field: trtar_plan_args::posts"]
-        [::std::mem::offset_of!(trtar_plan_args, posts) - 460usize];
+    ["Offset of field: trtar_plan_args::slots"]
+        [::std::mem::offset_of!(trtar_plan_args, slots) - 456usize];
+    ["Offset of field: trtar_plan_args::signals"]
+        [::std::mem::offset_of!(trtar_plan_args, signals) - 460usize];
     ["Offset of field: trtar_plan_args::whole"]
         [::std::mem::offset_of!(trtar_plan_args, whole) - 464usize];
     ["Offset of field: trtar_plan_args::touches_peer_tensors"]
         [::std::mem::offset_of!(trtar_plan_args, touches_peer_tensors) - 468usize];
-    ["Offset of field: trtar_plan_args::brief"]
-        [::std::mem::offset_of!(trtar_plan_args, brief) - 472usize];
+    ["Offset of field: trtar_plan_args::fast_path"]
+        [::std::mem::offset_of!(trtar_plan_args, fast_path) - 472usize];
 };
 impl Default for trtar_plan_args {
     fn default() -> Self {

@@ -12,7 +12,7 @@ use super::id::random;
 use super::limit::{Limit, RunningClock};
 use super::link::Link;
 use super::member::Member;
-use super::transport::{self, send};
+use super::socket::{self, send};
 use crate::error::{Error, Result, bail, error, name_ranks};
 use crate::log::log;
 
@@ -40,14 +40,14 @@ pub(super) fn connect(
             below.iter().enumerate().filter(|&(lower, _)| links[lower].is_none())
         {
             if pending.iter().all(|handshake| handshake.dialled != Some(lower))
-                && let Some(socket) = transport::dial(address)?
+                && let Some(socket) = socket::dial(address)?
             {
                 pending.extend(Handshake::begin(member, socket, Some(lower))?);
             }
             // Each dial may block, and the clock takes a long gap for a suspension.
             waited.elapsed();
         }
-        let callers = std::iter::from_fn(|| transport::accept(listener?).transpose());
+        let callers = std::iter::from_fn(|| socket::accept(listener?).transpose());
         for socket in callers.take(MAX_PENDING) {
             pending.extend(Handshake::begin(member, socket?, None)?);
         }
@@ -104,8 +104,8 @@ fn time_for_a_second_claim(member: &Member, waited: Duration, limit: &Limit) -> 
 /// not form a group with this launch's other ranks. Gives this rank's own error.
 pub(super) fn claim_again(member: &Member, address: &SockAddr) -> Error {
     let claimant = Member { rank: member.rank + SECOND_CLAIM, ..*member };
-    let socket = transport::dial(address).ok().flatten();
-    let holder = socket.as_ref().and_then(transport::peer_credentials);
+    let socket = socket::dial(address).ok().flatten();
+    let holder = socket.as_ref().and_then(socket::peer_credentials);
     let begin = |socket| Handshake::begin(&claimant, socket, Some(member.rank)).ok()?;
     if let Some(mut handshake) = socket.and_then(begin) {
         let limit = Limit { timeout: Duration::from_secs(1), aborts: Vec::new() };
@@ -154,7 +154,7 @@ impl Handshake {
     fn begin(member: &Member, socket: Socket, dialled: Option<usize>) -> Result<Option<Self>> {
         let mut greeting: [u8; GREETING_BYTES] = random()?;
         greeting[..2].copy_from_slice(&[member.rank as u8, member.world_size as u8]);
-        let greeted = transport::admit(&socket)
+        let greeted = socket::admit(&socket)
             && socket.set_nonblocking(true).and_then(|()| send(&socket, &greeting)).is_ok();
         Ok(greeted.then_some(Self { socket, dialled, greeting, received: [0; _], filled: 0 }))
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::id::UniqueId;
-use super::transport::{host_name, machine_name};
+use super::socket::{host_name, machine_name};
 use crate::abi::TRTAR_MAX_RANKS;
 use crate::error::{Result, bail};
 
@@ -75,15 +75,15 @@ impl Member {
         if rank >= world_size || world_size > MAX_WORLD_SIZE {
             return Self::new(id, rank, world_size);
         }
-        let mut offer = id.at(&address).unwrap_or(id).to_bytes().to_vec();
-        offer.extend(if address.is_empty() { machine_name() } else { host_name() }.bytes());
-        offer.resize(UniqueId::BYTES + HOST_BYTES, 0);
+        let mut own = id.at(&address).unwrap_or(id).to_bytes().to_vec();
+        own.extend(if address.is_empty() { machine_name() } else { host_name() }.bytes());
+        own.resize(UniqueId::BYTES + HOST_BYTES, 0);
 
-        let mut offers = vec![0; world_size * offer.len()];
-        all_gather(&offer, &mut offers)?;
-        let id = UniqueId::from_bytes(&offers[..UniqueId::BYTES])?;
-        let elsewhere = |theirs: &[u8]| theirs[UniqueId::BYTES..] != offer[UniqueId::BYTES..];
-        let Some(other) = offers.chunks(offer.len()).position(elsewhere) else {
+        let mut all = vec![0; world_size * own.len()];
+        all_gather(&own, &mut all)?;
+        let id = UniqueId::from_bytes(&all[..UniqueId::BYTES])?;
+        let elsewhere = |theirs: &[u8]| theirs[UniqueId::BYTES..] != own[UniqueId::BYTES..];
+        let Some(other) = all.chunks(own.len()).position(elsewhere) else {
             return Self::new(id.within_a_node(), rank, world_size);
         };
         if id.address().is_none() {

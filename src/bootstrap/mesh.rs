@@ -14,11 +14,11 @@ use super::handshake;
 use super::limit::{Limit, RunningClock};
 use super::link::Link;
 use super::member::{Launch, Member};
-use super::transport::{listen, local_address, own_end, send};
+use super::socket::{listen, local_address, own_end, send};
 use crate::error::{Error, Result, bail, error, name_ranks};
 
 /// A rank that waits for the silent one is a step behind, and silent too. This is its time to say so.
-const HEARING: Duration = Duration::from_millis(250);
+const DIAGNOSIS: Duration = Duration::from_millis(250);
 
 #[derive(Serialize, Deserialize)]
 enum Message<T> {
@@ -180,12 +180,12 @@ impl Mesh {
             if silent.is_empty() {
                 return Ok(());
             }
-            let hearing = if silent.len() > 1 { HEARING } else { Duration::ZERO };
+            let diagnosis = if silent.len() > 1 { DIAGNOSIS } else { Duration::ZERO };
             if self.limit.check_aborts().is_err() {
                 bail!(Aborted, "rank {} aborted the group while {step}", self.member.rank);
             }
             let timeout = self.limit.timeout;
-            if waited.elapsed() >= timeout.saturating_add(hearing) {
+            if waited.elapsed() >= timeout.saturating_add(diagnosis) {
                 let ranks = name_ranks(silent);
                 bail!(Timeout, "{ranks} did not answer within {timeout:?} while {step}");
             }

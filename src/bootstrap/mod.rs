@@ -13,7 +13,7 @@ mod member;
 mod mesh;
 #[cfg(feature = "mpi")]
 mod mpi;
-mod transport;
+mod socket;
 
 pub use id::UniqueId;
 pub(crate) use id::random;
@@ -23,4 +23,4 @@ pub(crate) use member::{MAX_WORLD_SIZE, Member};
 pub(crate) use mesh::Mesh;
 #[cfg(feature = "mpi")]
 pub(crate) use mpi::member_of;
-pub(crate) use transport::host_name;
+pub(crate) use socket::host_name;

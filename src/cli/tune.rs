@@ -30,7 +30,7 @@ pub(super) struct Args {
 }
 
 /// The ways to run a call: a name, a strategy, and whether it is staged and registered.
-const WAYS: [(&str, Strategy, bool, bool); 5] = [
+const VARIANTS: [(&str, Strategy, bool, bool); 5] = [
     ("oneshot", Strategy::OneShot, false, false),
     ("twoshot", Strategy::TwoShot, false, false),
     ("staged", Strategy::TwoShot, true, false),
@@ -39,7 +39,7 @@ const WAYS: [(&str, Strategy, bool, bool); 5] = [
 ];
 
 /// A size, and each way's microseconds.
-type Row = (u64, [f64; WAYS.len()]);
+type Row = (u64, [f64; VARIANTS.len()]);
 
 pub(super) fn run(args: &Args) -> Result<Outcome> {
     let path = args.output.clone().or(Options::default().tuning_table);
@@ -76,13 +76,13 @@ fn measure(rank: &mut Rank, largest: usize) -> Result<Option<Vec<Row>>> {
     ];
     rank.row(format_args!(
         "#      bytes{}  (us)",
-        WAYS.map(|way| format!("{:>10}", way.0)).concat()
+        VARIANTS.map(|variant| format!("{:>10}", variant.0)).concat()
     ));
     let comm = rank.comm.clone();
     let mut rows = Vec::new();
     for bytes in (0..).map(|power| SMALLEST << power).take_while(|&bytes| bytes <= largest) {
-        let mut times = [0.0; WAYS.len()];
-        for (time, (name, strategy, staged, registered)) in times.iter_mut().zip(WAYS) {
+        let mut times = [0.0; VARIANTS.len()];
+        for (time, (name, strategy, staged, registered)) in times.iter_mut().zip(VARIANTS) {
             let forced = Thresholds {
                 one_shot_up_to: 0,
                 staged_above: staged.then_some(0),
@@ -122,7 +122,7 @@ fn measure(rank: &mut Rank, largest: usize) -> Result<Option<Vec<Row>>> {
 }
 
 fn fit(rows: &[Row]) -> Thresholds {
-    let crossover = |pair: fn([f64; WAYS.len()]) -> (f64, f64)| {
+    let crossover = |pair: fn([f64; VARIANTS.len()]) -> (f64, f64)| {
         best_switch(&rows.iter().map(|&(bytes, times)| (bytes, pair(times))).collect::<Vec<_>>())
     };
     Thresholds {

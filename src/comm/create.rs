@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::kernels::Kernels;
 use super::options::Options;
-use super::way::Way;
+use super::transport::Transport;
 use super::{Communicator, Inner};
 use crate::bootstrap::{Launcher, Limit, Member, UniqueId};
 use crate::device::Device;
@@ -87,26 +87,26 @@ impl Communicator {
     ) -> Result<Self> {
         let aborted = Arc::default();
         limit.aborts.push(Arc::clone(&aborted));
-        let (cards, kernels, handoff) = match Way::find(device, member, options, &limit, &aborted)?
-        {
-            Way::Kernels(workspace) => (
-                workspace.cards().into(),
-                Some(Arc::new(Kernels::new(*workspace, options)?)),
-                OnceLock::new(),
-            ),
-            Way::Nccl(cards, handoff) => (cards, None, Ok(handoff).into()),
-        };
+        let (peers, kernels, fallback) =
+            match Transport::find(device, member, options, &limit, &aborted)? {
+                Transport::Kernels(workspace) => (
+                    workspace.peers().into(),
+                    Some(Arc::new(Kernels::new(*workspace, options)?)),
+                    OnceLock::new(),
+                ),
+                Transport::Nccl(peers, fallback) => (peers, None, Ok(fallback).into()),
+            };
         let communicator = Self(Arc::new(ProcessLocal::new(Inner {
             options: options.clone(),
             member: Member { launch: None, ..member },
             device: device.clone(),
-            sharing: sharing(&cards),
-            has_siblings_in_process: cards.iter().filter(|card| card.is_in_this_process()).count()
+            sharing: sharing(&peers),
+            has_siblings_in_process: peers.iter().filter(|peer| peer.is_in_this_process()).count()
                 > 1,
             aborted,
             host_failure: OnceLock::new(),
             failure_was_seen: false.into(),
-            handoff,
+            fallback,
             kernels,
             uploads: Default::default(),
         })));

@@ -201,7 +201,7 @@ impl Communicator {
                 Some(kernels) => kernels.launch_exchange(signature, shards, tensors, stream),
                 None => self
                     .0
-                    .handoff()?
+                    .fallback()?
                     .enqueue(signature, stream, |nccl| nccl.exchange(shards, tensors, stream)),
             }
         })

@@ -19,7 +19,7 @@ use crate::log::log;
 use crate::nccl::Shards;
 use crate::pattern::Pattern;
 use crate::select::{
-    self, Algorithm, Fabric, Grid, Link, Replica, Rows, Schedule, Thresholds, Tiling,
+    self, Algorithm, Grid, LaunchLimits, Link, Replica, Rows, Schedule, Thresholds, Tiling,
 };
 use crate::strategy::Strategy;
 use crate::workspace::{Sharing, Workspace, sharing};
@@ -28,7 +28,7 @@ type Tensors = (*const c_void, *mut c_void);
 
 pub(super) struct Kernels {
     group: trtar_group,
-    fabric: Fabric,
+    limits: LaunchLimits,
     shares_gpu: bool,
     last_was_short: AtomicBool,
     pub link: Link,
@@ -52,10 +52,10 @@ impl Kernels {
         thresholds.ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
         // SAFETY: the view and the workspace live and die together.
         let report = unsafe { Report::new(workspace.report()) };
-        let (fabric, shares_gpu) =
-            (workspace.fabric(), sharing(workspace.cards()) != Sharing::Dedicated);
+        let (limits, shares_gpu) =
+            (workspace.limits(), sharing(workspace.peers()) != Sharing::Dedicated);
         let last_was_short = true.into();
-        Ok(Self { group, fabric, shares_gpu, last_was_short, link, thresholds, report, workspace })
+        Ok(Self { group, limits, shares_gpu, last_was_short, link, thresholds, report, workspace })
     }
 
     pub fn takes_ring(&self, strategy: Strategy, bytes: u64) -> bool {
@@ -76,13 +76,13 @@ impl Kernels {
             (thresholds.unwrap_or(&self.thresholds), self.group.world_size);
         let bytes = (signature.rows * signature.length * dtype.size()) as u64;
         let algorithm = thresholds.algorithm(signature.strategy, world_size, bytes);
-        let schedule = select::schedule(&self.fabric, algorithm, bytes);
+        let schedule = select::schedule(&self.limits, algorithm, bytes);
         let mut args = self.call_args(signature, &schedule, (input, output), bytes, stream);
         if thresholds.goes_direct(signature.strategy, world_size, bytes)
-            && let Some(offers) =
-                self.workspace.offers(input as usize, output as usize, [bytes as usize; 2])
+            && let Some(addresses) =
+                self.workspace.addresses(input as usize, output as usize, [bytes as usize; 2])
         {
-            (args.offers, args.one_pass) = (offers, 0);
+            (args.addresses, args.one_pass) = (addresses, 0);
         }
         let ranks = self.ranks_if_whole(&args, bytes as usize);
         let kernel = Kernel::AllReduce { algorithm, dtype, ranks };
@@ -103,7 +103,7 @@ impl Kernels {
         let algorithm =
             self.thresholds.norm_algorithm(signature.strategy, self.group.world_size, bytes);
         let rows = Rows { count: args.rows, chunks: args.row_chunks.into() };
-        let Tiling { form, schedule, tile_rows } = select::tiling(&self.fabric, algorithm, rows);
+        let Tiling { form, schedule, tile_rows } = select::tiling(&self.limits, algorithm, rows);
         let call = self.call_args(signature, &schedule, (input, output), bytes, stream);
         let others = [args.residual, args.weight, args.bias, args.new_residual];
         let offsets = others.iter().fold(args.row_bytes as usize, |all, &it| all | it as usize);
@@ -128,7 +128,7 @@ impl Kernels {
         let padded = (pieces * piece_bytes.next_multiple_of(PACKET_BYTES)) as u64;
         let staged = self.thresholds.stages_exchange(signature.strategy, padded);
         let algorithm = if staged { Algorithm::Staged } else { Algorithm::TwoShot };
-        let schedule = select::schedule(&self.fabric, algorithm, padded);
+        let schedule = select::schedule(&self.limits, algorithm, padded);
         let args = trtar_exchange_args {
             call: self.call_args(signature, &schedule, tensors, padded, stream),
             rows: rows as u64,
@@ -142,18 +142,18 @@ impl Kernels {
         unsafe { self.launch(kernel, &schedule, &args, stream) }
     }
 
-    /// Sets the slice too, and clears `brief` if the call is too long. A plan that touches peers'
+    /// Sets the slice too, and clears `fast-path` if the call is too long. A plan that touches peers'
     /// tensors must have room to stage them, since only the kernel learns whether all are registered.
     pub fn schedule_plan(&self, args: &mut trtar_plan_args) -> Result<Schedule> {
         let tensors = args.touches_peer_tensors * (args.input_chunks + args.output_chunks);
         let replica = Replica {
             blocks: args.blocks.into(),
             staged_chunks: (args.scratch_chunks + tensors).into(),
-            mailboxes: args.mailboxes.into(),
+            slots: args.slots.into(),
         };
         let schedule;
-        (schedule, args.slice) = select::replicate(&self.fabric, replica, args.columns)?;
-        args.brief &= u32::from(schedule.rounds == 1 && args.slice <= schedule.grid.lanes);
+        (schedule, args.slice) = select::replicate(&self.limits, replica, args.columns)?;
+        args.fast_path &= u32::from(schedule.rounds == 1 && args.slice <= schedule.grid.threads);
         Ok(schedule)
     }
 
@@ -171,11 +171,13 @@ impl Kernels {
         let trtar_call_args { input, output, .. } = args.call;
         args.call = self.call_args(signature, schedule, (input, output), bytes[0] as u64, stream);
         if args.touches_peer_tensors != 0 {
-            args.call.offers =
-                self.workspace.offers(input as usize, output as usize, bytes).unwrap_or_default();
+            args.call.addresses = self
+                .workspace
+                .addresses(input as usize, output as usize, bytes)
+                .unwrap_or_default();
         }
-        let is_brief = args.brief != 0 && self.ranks_if_whole(&args.call, 0).is_some();
-        let kernel = if is_brief { Kernel::BriefPlan(dtype) } else { Kernel::Plan(dtype) };
+        let is_fast = args.fast_path != 0 && self.ranks_if_whole(&args.call, 0).is_some();
+        let kernel = if is_fast { Kernel::FastPlan(dtype) } else { Kernel::Plan(dtype) };
         // SAFETY: as in `launch_sum`.
         unsafe { self.launch(kernel, schedule, &args, stream) }
     }
@@ -190,7 +192,7 @@ impl Kernels {
         args: &Args,
         stream: RawStream,
     ) -> Result<()> {
-        let is_short = schedule.admit_at_once;
+        let is_short = schedule.early_trigger;
         let must_wait =
             self.shares_gpu && self.last_was_short.swap(is_short, Ordering::Relaxed) && !is_short;
         let grid = Grid { dependent: !must_wait, ..schedule.grid };
@@ -212,12 +214,12 @@ impl Kernels {
             bytes,
             span: schedule.span,
             rounds: schedule.rounds,
-            admit_at_once: schedule.admit_at_once.into(),
+            early_trigger: schedule.early_trigger.into(),
             one_pass: schedule.is_one_pass().into(),
             mark: BuildHasherDefault::<DefaultHasher>::new().hash_one((input, output, stream)),
             signature: signature.pack(),
             group: self.group,
-            offers: Default::default(),
+            addresses: Default::default(),
         }
     }
 

@@ -5,17 +5,17 @@ mod call;
 mod create;
 mod exchange;
 mod extent;
-mod handoff;
 mod kernels;
+mod nccl_fallback;
 mod norm;
 mod options;
 mod plans;
 mod registered;
 mod signature;
 mod status;
+mod transport;
 mod tuning;
 mod watchdog;
-mod way;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -26,8 +26,8 @@ pub(crate) use self::binding::bound_to;
 pub use self::call::AllReduce;
 pub(crate) use self::create::Siblings;
 pub use self::exchange::Exchange;
-use self::handoff::Handoff;
 use self::kernels::Kernels;
+use self::nccl_fallback::NcclFallback;
 pub use self::norm::{AllReduceRmsNorm, NormTensors};
 pub(crate) use self::options::timeout_from_seconds;
 pub use self::options::{DEFAULT_GROUP, Options};
@@ -35,9 +35,9 @@ pub use self::plans::RunPlan;
 use self::plans::Uploads;
 pub use self::registered::CallCounts;
 use self::signature::Signature;
+pub(crate) use self::transport::VERSION;
 pub(crate) use self::tuning::read_table;
-use self::watchdog::Duty;
-pub(crate) use self::way::VERSION;
+use self::watchdog::WatchdogContext;
 use crate::bootstrap::{Limit, Member, Mesh};
 use crate::device::{Access, Buffer, Device, RawStream, Stream};
 use crate::dtype::{DType, Element};
@@ -69,7 +69,7 @@ struct Inner {
     host_failure: OnceLock<Error>,
     failure_was_seen: AtomicBool,
     /// From set-up if there are no `kernels`, and else from the first call that asks for NCCL.
-    handoff: OnceLock<Result<Handoff>>,
+    fallback: OnceLock<Result<NcclFallback>>,
     kernels: Option<Arc<Kernels>>,
     uploads: Uploads,
 }
@@ -261,22 +261,23 @@ impl Inner {
         unsafe {
             match self.kernels_for(signature.strategy) {
                 Some(kernels) => kernels.launch_sum(thresholds, signature, dtype, tensors, stream),
-                None => self.handoff()?.enqueue(signature, stream, |nccl| {
+                None => self.fallback()?.enqueue(signature, stream, |nccl| {
                     nccl.all_reduce(signature.rows * signature.length, dtype, tensors, stream)
                 }),
             }
         }
     }
 
-    fn handoff(&self) -> Result<&Handoff> {
+    fn fallback(&self) -> Result<&NcclFallback> {
         let start = || {
             let limit = Limit { timeout: self.options.timeout, aborts: vec![self.aborted.clone()] };
             let member = Member { id: self.member.id.within_a_node(), ..self.member };
             let mesh = Mesh::join(member.in_group("the nccl strategy"), limit.clone())?;
-            let duty = Duty { aborted: self.aborted.clone(), kernels: self.kernels.clone() };
-            Handoff::start(&self.device, mesh, &limit, duty)
+            let context =
+                WatchdogContext { aborted: self.aborted.clone(), kernels: self.kernels.clone() };
+            NcclFallback::start(&self.device, mesh, &limit, context)
         };
-        self.handoff.get_or_init(start).as_ref().map_err(Clone::clone)
+        self.fallback.get_or_init(start).as_ref().map_err(Clone::clone)
     }
 
     fn own_abort(&self) -> Error {
@@ -288,8 +289,8 @@ impl Inner {
     }
 
     fn cause_of_failure(&self) -> Option<Error> {
-        let of_nccl = self.handoff.get().and_then(|started| {
-            started.as_ref().map_or_else(|error| Some(error.clone()), Handoff::failure)
+        let of_nccl = self.fallback.get().and_then(|started| {
+            started.as_ref().map_or_else(|error| Some(error.clone()), NcclFallback::failure)
         });
         let of_kernels =
             || self.kernels.as_ref()?.report.failure(self.member.rank, self.options.timeout);

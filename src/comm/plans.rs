@@ -190,11 +190,11 @@ impl Communicator {
             input_chunks,
             output_chunks,
             scratch_chunks: needs.scratch_chunks,
-            mailboxes: needs.mailboxes,
-            posts: needs.posts,
+            slots: needs.slots,
+            signals: needs.signals,
             whole: needs.whole,
             touches_peer_tensors: needs.touches_peer_tensors.into(),
-            brief: needs.may_be_brief.into(),
+            fast_path: needs.has_fast_path.into(),
             ..Default::default()
         };
         (args.call.input, args.call.output) = (input, output);

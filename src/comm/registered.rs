@@ -66,7 +66,7 @@ impl Communicator {
             None => stream.synchronize().map(|()| (0, 0))?,
         };
         let handed =
-            self.0.handoff.get().into_iter().flatten().map(|nccl| nccl.calls()).sum::<u64>();
+            self.0.fallback.get().into_iter().flatten().map(|nccl| nccl.calls()).sum::<u64>();
         Ok(CallCounts { total: own + handed, direct })
     }
 }

@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(5);
 const NOTICE: Duration = Duration::from_millis(250);
 
 /// What ties the watchdog to the rest of its communicator.
-pub(super) struct Duty {
+pub(super) struct WatchdogContext {
     pub aborted: Arc<AtomicBool>,
     /// They must not go on with the output of a call that failed.
     pub kernels: Option<Arc<Kernels>>,
@@ -72,7 +72,7 @@ impl Shared {
         &self,
         mut mesh: Mesh,
         timeout: Duration,
-        duty: Duty,
+        context: WatchdogContext,
         closing: &mpsc::Receiver<()>,
     ) {
         let (mut seen, mut since) = ([0; 2], RunningClock::start());
@@ -90,7 +90,7 @@ impl Shared {
                 since = RunningClock::start();
             }
             seen = marks;
-            let aborted = duty
+            let aborted = context
                 .aborted
                 .load(Ordering::Relaxed)
                 .then(|| error!(Aborted, "rank {} aborted the group", self.rank));
@@ -102,7 +102,7 @@ impl Shared {
             }
         };
         mesh.report(&failure);
-        duty.kernels.iter().for_each(|kernels| kernels.abort());
+        context.kernels.iter().for_each(|kernels| kernels.abort());
         std::thread::sleep(NOTICE);
         self.session.abort();
     }

@@ -52,10 +52,10 @@ pub(crate) struct DeviceInfo {
     pub name: String,
     /// Every process may call its own GPU 0, so only this tells GPUs apart.
     pub uuid: String,
-    /// How many lanes of our kernels the device holds at once.
-    pub resident_lanes: u32,
-    pub max_lanes: u32,
-    pub min_lanes: u32,
+    /// How many threads of our kernels the device holds at once.
+    pub resident_threads: u32,
+    pub max_threads: u32,
+    pub min_threads: u32,
     /// Whether kernels of different processes run side by side, rather than in time slices.
     pub concurrent_processes: bool,
 }

@@ -71,11 +71,11 @@ impl Device {
 
     /// For a kernel that waits for nobody, and loops over so many items.
     pub(crate) fn plain_grid(&self, items: usize) -> Grid {
-        let DeviceInfo { kind, max_lanes, resident_lanes, .. } = *self.info();
-        let lanes = max_lanes.min(128);
-        let most = if kind == DeviceKind::Host { 1 } else { resident_lanes / lanes };
-        let blocks = items.div_ceil(lanes as usize).clamp(1, most as usize) as u32;
-        Grid { blocks, lanes, dependent: false }
+        let DeviceInfo { kind, max_threads, resident_threads, .. } = *self.info();
+        let threads = max_threads.min(128);
+        let most = if kind == DeviceKind::Host { 1 } else { resident_threads / threads };
+        let blocks = items.div_ceil(threads as usize).clamp(1, most as usize) as u32;
+        Grid { blocks, threads, dependent: false }
     }
 
     pub(crate) fn used_bytes(&self) -> Result<usize> {

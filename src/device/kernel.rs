@@ -27,7 +27,7 @@ pub(crate) enum Kernel {
         ranks: Option<u32>,
     },
     Plan(DType),
-    BriefPlan(DType),
+    FastPlan(DType),
     ChainStep(DType),
     SoakFill,
     SoakCheck,
@@ -52,7 +52,7 @@ impl Kernel {
         ];
         for &dtype in DType::ALL {
             all.extend(
-                [Self::ChainStep, Self::LocalNorm, Self::Plan, Self::BriefPlan].map(|it| it(dtype)),
+                [Self::ChainStep, Self::LocalNorm, Self::Plan, Self::FastPlan].map(|it| it(dtype)),
             );
             for ranks in (2..=TRTAR_MAX_RANKS).map(Some).chain([None]) {
                 all.extend(Algorithm::ALL.map(|algorithm| Self::AllReduce {
@@ -81,7 +81,7 @@ impl Kernel {
                 | Self::Norm { .. }
                 | Self::Exchange { .. }
                 | Self::Plan(_)
-                | Self::BriefPlan(_)
+                | Self::FastPlan(_)
         )
     }
 
@@ -95,12 +95,12 @@ impl Kernel {
             }
             Self::LocalNorm(dtype) => format!("norm_local_{dtype}"),
             Self::Exchange { staged, sums, ranks } => {
-                let form = if staged { "staged" } else { "mailed" };
+                let form = if staged { "staged" } else { "lamport" };
                 let dtype = sums.map_or("bytes".into(), |dtype| dtype.to_string());
                 format!("exchange_{form}_{dtype}_{}", ranks.unwrap_or(0))
             }
             Self::Plan(dtype) => format!("plan_{dtype}"),
-            Self::BriefPlan(dtype) => format!("plan_brief_{dtype}"),
+            Self::FastPlan(dtype) => format!("plan_fast_{dtype}"),
             Self::ChainStep(dtype) => format!("chain_step_{dtype}"),
             Self::SoakFill => "soak_fill".into(),
             Self::SoakCheck => "soak_check".into(),

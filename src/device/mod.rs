@@ -3,11 +3,11 @@
 mod backend;
 mod buffer;
 mod cuda;
+#[cfg(test)]
+mod fault_injector;
 mod handle;
 mod host;
 mod kernel;
-#[cfg(test)]
-mod meddler;
 mod memory;
 mod stream;
 
@@ -19,10 +19,10 @@ pub(crate) use cuda::{
     describe_gpu, driver_version, drop_what_graphs_released, link_between,
     poison_in_current_context,
 };
+#[cfg(test)]
+pub(crate) use fault_injector::{FaultInjector, Step};
 pub use handle::Device;
 pub(crate) use kernel::Kernel;
-#[cfg(test)]
-pub(crate) use meddler::{Meddler, Step};
 pub(crate) use memory::Memory;
 pub(crate) use stream::Timer;
 pub use stream::{Graph, Stream};

@@ -1,10 +1,10 @@
 //! MSCCL++'s execution plans: read, checked and lowered. Pure, but for reading a file.
 
 mod buffers;
+mod dry_run;
 mod json;
 mod pieces;
 mod program;
-mod rehearsal;
 mod schema;
 mod schema_2024;
 mod source;
@@ -96,8 +96,8 @@ impl Plan {
         let ranks = read_ranks(&document)?;
         let buffers = Buffers::new(pattern, head.inplace, &ranks)?;
         let pieces = pieces::cut(&ranks, &buffers)?;
-        let rehearsal = rehearsal::rehearse(&pieces.blocks)?;
-        let (codes, needs) = program::lower(&pieces, &rehearsal, &buffers)?;
+        let dry_run = dry_run::run(&pieces.blocks)?;
+        let (codes, needs) = program::lower(&pieces, &dry_run, &buffers)?;
 
         let mut digest = blake3::Hasher::new();
         digest.update(format!("{pattern:?} {} {needs:?}", buffers.shard).as_bytes());

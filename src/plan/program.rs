@@ -1,16 +1,16 @@
-//! Lowers a rehearsed plan to the kernel's three instructions: move, post and await.
+//! Lowers a dry-run plan to the kernel's three instructions: move, signal and await.
 
 use std::collections::{HashMap, HashSet};
 
 use super::buffers::{Buffers, Chunk};
+use super::dry_run::{DryRun, Event};
 use super::pieces::{Action, Cell, Pieces};
-use super::rehearsal::{Event, Rehearsal};
 use super::source::Buffer;
 use crate::abi::{self, trtar_plan_operand, trtar_plan_step};
 use crate::error::{Result, bail};
 
-const MAIL: u8 = abi::TRTAR_PLAN_MAIL as u8;
-const INBOX: u8 = abi::TRTAR_PLAN_INBOX as u8;
+const SEND_SLOTS: u8 = abi::TRTAR_PLAN_SEND_SLOTS as u8;
+const RECEIVE_SLOTS: u8 = abi::TRTAR_PLAN_RECEIVE_SLOTS as u8;
 const MAX_INDEX: usize = u16::MAX as usize;
 
 /// One block's steps, and the operands that they index.
@@ -25,13 +25,13 @@ pub(crate) struct Code {
 pub(crate) struct Needs {
     pub blocks: u32,
     pub scratch_chunks: u32,
-    pub mailboxes: u32,
-    pub posts: u32,
+    pub slots: u32,
+    pub signals: u32,
     /// What a move's `from` and `to` are fractions of.
     pub whole: u32,
     pub touches_peer_tensors: bool,
-    /// Whether nothing but mail passes between blocks, and their code is short.
-    pub may_be_brief: bool,
+    /// Whether nothing but Lamport buffer passes between blocks, and their code is short.
+    pub has_fast_path: bool,
 }
 
 /// A move of one cell.
@@ -44,45 +44,45 @@ struct Transfer {
 /// By rank and block.
 pub(super) fn lower(
     pieces: &Pieces,
-    rehearsal: &Rehearsal,
+    dry_run: &DryRun,
     buffers: &Buffers,
 ) -> Result<(Vec<Vec<Code>>, Needs)> {
     let action = |at: &Event| &pieces.blocks[at.rank][at.block][at.index].action;
-    let mut mail = Mail::default();
-    for at in &rehearsal.order {
+    let mut slots = Slots::default();
+    for at in &dry_run.order {
         if let Action::Move { sources, targets } = action(at) {
-            mail.note(at.rank, sources, targets)?;
+            slots.note(at.rank, sources, targets)?;
         }
     }
     let mut listeners = HashMap::<Event, u8>::new();
-    for (at, awaited) in &rehearsal.awaited {
+    for (at, awaited) in &dry_run.awaited {
         others(at, awaited).for_each(|&raise| *listeners.entry(raise).or_default() |= 1 << at.rank);
     }
 
     let blocks = pieces.blocks.iter().map(Vec::len).max().unwrap_or(0).max(1);
     let mut codes = vec![vec![Code::default(); blocks]; pieces.blocks.len()];
-    let (mut written, mut posts) = (HashSet::new(), HashMap::new());
+    let (mut written, mut signals) = (HashSet::new(), HashMap::new());
     let mut last_block = None;
-    for at in &rehearsal.order {
+    for at in &dry_run.order {
         let code = &mut codes[at.rank][at.block];
         let is_unbroken = last_block.replace((at.rank, at.block)) == Some((at.rank, at.block));
         if let Action::Move { sources, targets } = action(at) {
             // Packets that came only later may be the answer to this block's last move.
             let may_join = is_unbroken || sources.iter().all(|cell| !cell.packets);
-            code.add_move(
+            code.add_reduce_copy(
                 may_join,
-                transfer(sources, targets, buffers, &mut written, &mut mail),
+                transfer(sources, targets, buffers, &mut written, &mut slots),
                 &pieces.cuts,
             );
         } else if let Some(&ranks) = listeners.get(at) {
-            posts.insert(*at, code.add_post(ranks));
-        } else if let Some(awaited) = rehearsal.awaited.get(at) {
-            let post = |it: &Event| trtar_plan_operand {
+            signals.insert(*at, code.add_signal(ranks));
+        } else if let Some(awaited) = dry_run.awaited.get(at) {
+            let signal = |it: &Event| trtar_plan_operand {
                 space: it.block as u8,
                 rank: it.rank as u8,
-                index: posts[it],
+                index: signals[it],
             };
-            code.add_await(others(at, awaited).map(post));
+            code.add_wait(others(at, awaited).map(signal));
         }
     }
     // What a plan in place never writes is a result already, but in the input.
@@ -96,17 +96,14 @@ pub(super) fn lower(
             {
                 let copy =
                     Transfer { part, sources: vec![operand(input)], targets: vec![operand(home)] };
-                own[(index % buffers.shard) as usize * blocks / buffers.shard as usize].add_move(
-                    true,
-                    copy,
-                    &pieces.cuts,
-                );
+                own[(index % buffers.shard) as usize * blocks / buffers.shard as usize]
+                    .add_reduce_copy(true, copy, &pieces.cuts);
             }
         }
     }
     let needs = Needs {
         blocks: blocks as u32,
-        posts: posts.values().copied().max().unwrap_or(0).into(),
+        signals: signals.values().copied().max().unwrap_or(0).into(),
         whole: pieces.cuts[pieces.cuts.len() - 1],
         ..Needs::default()
     };
@@ -114,12 +111,13 @@ pub(super) fn lower(
         own.iter().fold(needs, |needs, code| code.add_needs(rank, needs))
     });
     let is_short = |code: &Code| {
-        code.steps.len() <= abi::TRTAR_BRIEF_STEPS as usize
-            && code.operands.len() <= abi::TRTAR_BRIEF_OPERANDS as usize
+        code.steps.len() <= abi::TRTAR_FAST_PLAN_STEPS as usize
+            && code.operands.len() <= abi::TRTAR_FAST_PLAN_OPERANDS as usize
     };
-    let only_mails = needs.posts == 0 && needs.scratch_chunks == 0 && !needs.touches_peer_tensors;
-    let may_be_brief = only_mails && codes.iter().flatten().all(is_short);
-    Ok((codes, Needs { may_be_brief, ..needs }))
+    let only_lamport =
+        needs.signals == 0 && needs.scratch_chunks == 0 && !needs.touches_peer_tensors;
+    let has_fast_path = only_lamport && codes.iter().flatten().all(is_short);
+    Ok((codes, Needs { has_fast_path, ..needs }))
 }
 
 fn others<'a>(at: &'a Event, awaited: &'a [Event]) -> impl Iterator<Item = &'a Event> {
@@ -140,10 +138,10 @@ fn transfer(
     targets: &[Cell],
     buffers: &Buffers,
     written: &mut HashSet<(Chunk, usize)>,
-    mail: &mut Mail,
+    slots: &mut Slots,
 ) -> Transfer {
     let read = |cell: &Cell| match buffers.locate(cell.chunk) {
-        _ if cell.packets => mail.next_box(cell),
+        _ if cell.packets => slots.next_slot(cell),
         (home, Some(input)) if !written.contains(&(home, cell.part)) => operand(input),
         (home, _) => operand(home),
     };
@@ -154,7 +152,7 @@ fn transfer(
     };
     for cell in targets {
         if cell.packets {
-            transfer.targets.extend(mail.boxes_of(cell));
+            transfer.targets.extend(slots.slots_of(cell));
         } else {
             let home = buffers.locate(cell.chunk).0;
             written.insert((home, cell.part));
@@ -164,37 +162,37 @@ fn transfer(
     transfer
 }
 
-/// Packets go by mail, which its one reader clears. So each reader of a cell has a box of its own.
+/// Packets go by Lamport buffer, which its one reader clears. So each reader of a cell has a slot of its own.
 #[derive(Default)]
-struct Mail {
-    cells: HashMap<Cell, Letters>,
-    /// The parts of a chunk share a box, as they lie in different columns.
-    boxes: HashMap<(Chunk, usize), u16>,
-    boxes_by_rank: [usize; abi::TRTAR_MAX_RANKS as usize],
+struct Slots {
+    cells: HashMap<Cell, Readers>,
+    /// The parts of a chunk share a slot, as they lie in different columns.
+    slots: HashMap<(Chunk, usize), u16>,
+    slots_by_rank: [usize; abi::TRTAR_MAX_RANKS as usize],
 }
 
 #[derive(Default)]
-struct Letters {
+struct Readers {
     sender: u8,
-    boxes: Vec<u16>,
+    slots: Vec<u16>,
     taken: usize,
 }
 
-impl Mail {
+impl Slots {
     fn note(&mut self, rank: usize, sources: &[Cell], targets: &[Cell]) -> Result<()> {
         for cell in sources.iter().filter(|cell| cell.packets) {
-            let (letters, count) =
-                (self.cells.entry(*cell).or_default(), &mut self.boxes_by_rank[rank]);
-            if *count == MAX_INDEX || letters.boxes.len() == 64 {
+            let (readers, count) =
+                (self.cells.entry(*cell).or_default(), &mut self.slots_by_rank[rank]);
+            if *count == MAX_INDEX || readers.slots.len() == 64 {
                 bail!(
                     InvalidArgument,
                     "rank {rank} reads over {MAX_INDEX} chunks of packets, or one of them over 64 times"
                 );
             }
             let fresh = || std::mem::replace(count, *count + 1) as u16;
-            letters
-                .boxes
-                .push(*self.boxes.entry((cell.chunk, letters.boxes.len())).or_insert_with(fresh));
+            readers
+                .slots
+                .push(*self.slots.entry((cell.chunk, readers.slots.len())).or_insert_with(fresh));
         }
         for cell in targets.iter().filter(|cell| cell.packets) {
             self.cells.entry(*cell).or_default().sender = rank as u8;
@@ -202,21 +200,21 @@ impl Mail {
         Ok(())
     }
 
-    /// As a source, a box names its sender.
-    fn next_box(&mut self, cell: &Cell) -> trtar_plan_operand {
-        let letters = self.cells.entry(*cell).or_default();
-        letters.taken += 1;
+    /// As a source, a slot names its sender.
+    fn next_slot(&mut self, cell: &Cell) -> trtar_plan_operand {
+        let readers = self.cells.entry(*cell).or_default();
+        readers.taken += 1;
         trtar_plan_operand {
-            space: INBOX,
-            rank: letters.sender,
-            index: letters.boxes[letters.taken - 1],
+            space: RECEIVE_SLOTS,
+            rank: readers.sender,
+            index: readers.slots[readers.taken - 1],
         }
     }
 
-    fn boxes_of(&self, cell: &Cell) -> impl Iterator<Item = trtar_plan_operand> {
+    fn slots_of(&self, cell: &Cell) -> impl Iterator<Item = trtar_plan_operand> {
         let rank = cell.chunk.rank as u8;
-        self.cells[cell].boxes.iter().map(move |&index| trtar_plan_operand {
-            space: MAIL,
+        self.cells[cell].slots.iter().map(move |&index| trtar_plan_operand {
+            space: SEND_SLOTS,
             rank,
             index,
         })
@@ -236,7 +234,7 @@ impl Code {
         self.steps.last_mut().filter(|last| u32::from(last.kind) == kind)
     }
 
-    fn add_move(
+    fn add_reduce_copy(
         &mut self,
         may_join: bool,
         Transfer { part, sources, targets }: Transfer,
@@ -247,7 +245,7 @@ impl Code {
         let operands = [sources, targets].concat();
         if let Some(last) = self.steps.last_mut()
             && may_join
-            && u32::from(last.kind) == abi::TRTAR_PLAN_MOVE
+            && u32::from(last.kind) == abi::TRTAR_PLAN_REDUCE_COPY
             && (last.from, (last.sources, last.targets)) == (from, counts)
             && extends(&self.operands[last.first_operand as usize..], *last, &operands)
         {
@@ -262,44 +260,47 @@ impl Code {
             to,
             ..Default::default()
         };
-        self.add(abi::TRTAR_PLAN_MOVE, step);
+        self.add(abi::TRTAR_PLAN_REDUCE_COPY, step);
         self.operands.extend(operands);
     }
 
-    /// Gives the post's number in its block, from 1. Two in a row are one.
-    fn add_post(&mut self, ranks: u8) -> u16 {
-        if let Some(last) = self.last_if(abi::TRTAR_PLAN_POST) {
+    /// Gives the signal's number in its block, from 1. Two in a row are one.
+    fn add_signal(&mut self, ranks: u8) -> u16 {
+        if let Some(last) = self.last_if(abi::TRTAR_PLAN_SIGNAL) {
             last.ranks |= ranks;
             return last.count;
         }
-        let earlier = self.steps.iter().rfind(|step| u32::from(step.kind) == abi::TRTAR_PLAN_POST);
-        let count = earlier.map_or(1, |post| post.count + 1);
-        self.add(abi::TRTAR_PLAN_POST, trtar_plan_step { ranks, count, ..Default::default() });
+        let earlier =
+            self.steps.iter().rfind(|step| u32::from(step.kind) == abi::TRTAR_PLAN_SIGNAL);
+        let count = earlier.map_or(1, |signal| signal.count + 1);
+        self.add(abi::TRTAR_PLAN_SIGNAL, trtar_plan_step { ranks, count, ..Default::default() });
         count
     }
 
-    fn add_await(&mut self, posts: impl Iterator<Item = trtar_plan_operand>) {
-        for post in posts {
-            match self.last_if(abi::TRTAR_PLAN_AWAIT) {
+    fn add_wait(&mut self, signals: impl Iterator<Item = trtar_plan_operand>) {
+        for signal in signals {
+            match self.last_if(abi::TRTAR_PLAN_WAIT) {
                 Some(last) if last.sources < u16::MAX => last.sources += 1,
                 _ => self.add(
-                    abi::TRTAR_PLAN_AWAIT,
+                    abi::TRTAR_PLAN_WAIT,
                     trtar_plan_step { sources: 1, ..Default::default() },
                 ),
             }
-            self.operands.push(post);
+            self.operands.push(signal);
         }
     }
 
     fn add_needs(&self, rank: usize, mut needs: Needs) -> Needs {
-        for step in self.steps.iter().filter(|step| u32::from(step.kind) == abi::TRTAR_PLAN_MOVE) {
+        for step in
+            self.steps.iter().filter(|step| u32::from(step.kind) == abi::TRTAR_PLAN_REDUCE_COPY)
+        {
             for it in &self.operands[step.first_operand as usize..]
                 [..usize::from(step.sources + step.targets)]
             {
                 let end = u32::from(it.index) + u32::from(step.count);
                 match it.space.into() {
-                    abi::TRTAR_PLAN_MAIL | abi::TRTAR_PLAN_INBOX => {
-                        needs.mailboxes = needs.mailboxes.max(end)
+                    abi::TRTAR_PLAN_SEND_SLOTS | abi::TRTAR_PLAN_RECEIVE_SLOTS => {
+                        needs.slots = needs.slots.max(end)
                     }
                     abi::TRTAR_PLAN_SCRATCH => needs.scratch_chunks = needs.scratch_chunks.max(end),
                     _ => needs.touches_peer_tensors |= usize::from(it.rank) != rank,
@@ -317,7 +318,8 @@ fn extends(
     step: trtar_plan_step,
     next: &[trtar_plan_operand],
 ) -> bool {
-    let space = |it: &trtar_plan_operand| if it.space == INBOX { MAIL } else { it.space };
+    let space =
+        |it: &trtar_plan_operand| if it.space == RECEIVE_SLOTS { SEND_SLOTS } else { it.space };
     let gap = |a: &trtar_plan_operand, b: &trtar_plan_operand| {
         b.index.checked_sub(a.index).filter(|_| (space(a), a.rank) == (space(b), b.rank))
     };

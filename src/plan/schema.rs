@@ -162,7 +162,7 @@ impl Scope<'_> {
             op.semaphore_ids.iter().map(counter).collect::<Result<_>>()
         };
         Ok(match op.name.as_str() {
-            // A lane keeps its columns from step to step, so a block needs no barrier of its own.
+            // A thread keeps its columns from step to step, so a block needs no barrier of its own.
             "nop" => vec![],
             "signal" | "rlxsignal" => vec![Operation::Raise(channels(true)?)],
             "wait" | "rlxwait" => vec![Operation::Lower(channels(false)?)],

@@ -7,7 +7,7 @@ mod thresholds;
 mod tiles;
 
 pub(crate) use replicas::{Replica, replicate};
-pub(crate) use schedule::{Fabric, Grid, Schedule, schedule};
+pub(crate) use schedule::{Grid, LaunchLimits, Schedule, schedule};
 pub(crate) use table::{Entry, Table};
 pub(crate) use thresholds::{Algorithm, Link, Thresholds};
 pub(crate) use tiles::{NormForm, Rows, Tiling, tiling};

@@ -12,7 +12,7 @@ const MIB: u64 = 1 << 20;
 pub(crate) enum Algorithm {
     OneShot,
     TwoShot,
-    /// Two-shot with barriers in place of mail.
+    /// Two-shot with barriers in place of Lamport buffer.
     Staged,
     Ring,
 }
@@ -62,7 +62,7 @@ impl Thresholds {
             Link::Nvlink => Self {
                 // SGLang's published crossovers on H100.
                 one_shot_up_to: by_ranks(2 * MIB, 128 * KIB, 64 * KIB),
-                // All three forms of two-shot send the same bytes, and mail waits for the fewest
+                // All three forms of two-shot send the same bytes, and Lamport buffer waits for the fewest
                 // trips. It needs no fence until a call outgrows two banks, of 4 MiB of tensor each.
                 staged_above: Some(8 * MIB),
                 direct_above: Some(8 * MIB),
@@ -95,7 +95,7 @@ impl Thresholds {
         }
     }
 
-    /// A fused block has the mail of whole rows, which on many ranks makes one-shot dear sooner.
+    /// A fused block has the Lamport buffer of whole rows, which on many ranks makes one-shot dear sooner.
     pub fn norm_algorithm(&self, strategy: Strategy, world_size: u32, bytes: u64) -> Algorithm {
         let one_shot_up_to = self.one_shot_up_to / if world_size > 4 { 2 } else { 1 };
         Self { one_shot_up_to, ..*self }.algorithm(strategy, world_size, bytes)

@@ -1,7 +1,7 @@
 //! The memory through which a group talks: allocated, exchanged, mapped, tested and torn down.
 
-mod graveyard;
-mod neighbours;
+mod deferred_free;
+mod peers;
 mod registered;
 mod self_test;
 
@@ -10,19 +10,19 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::neighbours::{Card, Sharing, check_agreement, sharing};
-use self::registered::{Offers, Regions};
+pub(crate) use self::peers::{PeerInfo, Sharing, check_agreement, sharing};
+use self::registered::{AddressesByRank, Regions};
 use crate::abi::{TRTAR_CALL_WEIGHT, TRTAR_FAILED_BIT, trtar_group, trtar_report};
 use crate::bootstrap::Mesh;
 use crate::device::{Device, Memory, Stream};
 use crate::error::{Error, Result, error, lock};
 use crate::layout::Layout;
-use crate::select::{Fabric, Link};
+use crate::select::{LaunchLimits, Link};
 
 pub(crate) struct Workspace {
     layout: Layout,
     rank: usize,
-    cards: Vec<Card>,
+    peers: Vec<PeerInfo>,
     /// Every rank's memory as this rank addresses it, by rank. Empty until mapped.
     mapped: Vec<Arc<Memory>>,
     own: Arc<Memory>,
@@ -43,18 +43,20 @@ impl Workspace {
         bytes: usize,
         terms: Vec<(String, String)>,
     ) -> Result<Self> {
-        graveyard::sweep();
+        deferred_free::sweep();
         let prepared = Self::allocate(device, bytes, mesh.member().world_size);
-        let card =
-            prepared.as_ref().map_err(Clone::clone).and_then(|_| Card::new(device, bytes, terms));
-        let cards = mesh.all_gather("allocating workspaces", card)?;
+        let peer = prepared
+            .as_ref()
+            .map_err(Clone::clone)
+            .and_then(|_| PeerInfo::new(device, bytes, terms));
+        let peers = mesh.all_gather("allocating workspaces", peer)?;
         let (layout, own, report, stream) = prepared?;
-        neighbours::check_agreement(&cards)?;
+        peers::check_agreement(&peers)?;
 
         let mut workspace = Self {
             layout,
             rank: mesh.member().rank,
-            cards,
+            peers,
             mapped: Vec::new(),
             own: Arc::new(own),
             regions: Regions::default(),
@@ -64,7 +66,7 @@ impl Workspace {
         };
         let own = Ok(workspace.own.clone());
         workspace.mapped =
-            workspace.with_mesh(|mesh| neighbours::map_all(own, &workspace.cards, mesh))?;
+            workspace.with_mesh(|mesh| peers::map_all(own, &workspace.peers, mesh))?;
         workspace.with_mesh(|mesh| {
             self_test::run(&workspace.group(), &workspace.own, mesh, &workspace.stream)
         })?;
@@ -81,7 +83,7 @@ impl Workspace {
         let stream = Stream::new(device)?;
         let own = Memory::allocate(device, layout.bytes())?;
         own.fill(layout.control(), 0, &stream)?;
-        own.fill(layout.mail(), 0xff, &stream)?;
+        own.fill(layout.lamport(), 0xff, &stream)?;
         stream.synchronize()?;
         Ok((layout, own, Memory::pinned(device, size_of::<trtar_report>())?, stream))
     }
@@ -100,7 +102,7 @@ impl Workspace {
 
     /// Collective.
     pub fn allocate_registered(&self, bytes: usize) -> Result<Arc<Memory>> {
-        self.with_mesh(|mesh| self.regions.allocate(self.device(), bytes, &self.cards, mesh))
+        self.with_mesh(|mesh| self.regions.allocate(self.device(), bytes, &self.peers, mesh))
     }
 
     /// Whether an exchange between the hosts has broken off, so that no other can follow.
@@ -116,8 +118,13 @@ impl Workspace {
         }
     }
 
-    pub fn offers(&self, input: usize, output: usize, bytes: [usize; 2]) -> Option<Offers> {
-        self.regions.offers(input, output, bytes)
+    pub fn addresses(
+        &self,
+        input: usize,
+        output: usize,
+        bytes: [usize; 2],
+    ) -> Option<AddressesByRank> {
+        self.regions.addresses(input, output, bytes)
     }
 
     /// How many calls have started, and how many of them ran directly.
@@ -149,7 +156,7 @@ impl Workspace {
         let mut group = trtar_group {
             rank: self.rank as u32,
             world_size: world_size as u32,
-            mail_bank_packets: self.layout.mail_bank_packets(),
+            lamport_bank_packets: self.layout.lamport_bank_packets(),
             stage_place_packets: self.layout.stage_place_packets(),
             own: self.own.at(self.layout.control().start),
             report: self.report(),
@@ -158,19 +165,19 @@ impl Workspace {
         for (rank, memory) in self.mapped.iter().enumerate() {
             let distance = (rank + world_size - self.rank) % world_size;
             group.controls[rank] = memory.at(self.layout.control().start);
-            group.mail[distance] = memory.at(self.layout.mail().start);
+            group.lamport[distance] = memory.at(self.layout.lamport().start);
             group.stage[distance] = memory.at(self.layout.stage().start);
         }
         group
     }
 
-    pub fn fabric(&self) -> Fabric {
-        neighbours::fabric(&self.cards, &self.layout)
+    pub fn limits(&self) -> LaunchLimits {
+        peers::limits(&self.peers, &self.layout)
     }
 
     /// Collective: the worst link between any two ranks.
     pub fn link(&self) -> Result<Link> {
-        let links = self.cards.iter().map(|card| self.device().link_to(card.device()));
+        let links = self.peers.iter().map(|peer| self.device().link_to(peer.device()));
         let own = links.collect::<Result<Vec<_>>>();
         Ok(self
             .all_gather("comparing links", own)?
@@ -180,13 +187,13 @@ impl Workspace {
             .unwrap_or(Link::Shared))
     }
 
-    pub fn cards(&self) -> &[Card] {
-        &self.cards
+    pub fn peers(&self) -> &[PeerInfo] {
+        &self.peers
     }
 
     /// The ranks in other processes.
     fn remote_ranks(&self) -> impl Iterator<Item = usize> {
-        (0..self.cards.len()).filter(|&rank| !self.cards[rank].is_in_this_process())
+        (0..self.peers.len()).filter(|&rank| !self.peers[rank].is_in_this_process())
     }
 }
 
@@ -198,7 +205,7 @@ impl Drop for Workspace {
         let mut own = self.regions.unmap();
         own.push(self.own.clone());
         if let Some(mesh) = lock(&self.mesh).take() {
-            graveyard::bury(own, mesh, self.remote_ranks().collect());
+            deferred_free::free_once_unmapped(own, mesh, self.remote_ranks().collect());
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 
-use super::neighbours::{self, Card};
-use crate::abi::{TRTAR_HEADER_PAYLOAD_BITS, TRTAR_MAX_RANKS, trtar_offer};
+use super::peers::{self, PeerInfo};
+use crate::abi::{TRTAR_HEADER_PAYLOAD_BITS, TRTAR_MAX_RANKS, trtar_addresses};
 use crate::bootstrap::Mesh;
 use crate::device::{Device, Memory};
 use crate::error::{Result, bail};
@@ -13,7 +13,7 @@ const MAX_REGIONS: usize = 1024;
 
 const STEP: &str = "allocating registered memory";
 
-pub(crate) type Offers = [trtar_offer; TRTAR_MAX_RANKS as usize];
+pub(crate) type AddressesByRank = [trtar_addresses; TRTAR_MAX_RANKS as usize];
 
 /// One allocation on every rank.
 struct Region {
@@ -34,7 +34,7 @@ impl Regions {
         &self,
         device: &Device,
         bytes: usize,
-        cards: &[Card],
+        peers: &[PeerInfo],
         mesh: &mut Mesh,
     ) -> Result<Arc<Memory>> {
         let rank = mesh.member().rank;
@@ -57,7 +57,7 @@ impl Regions {
         }
 
         let own = Memory::allocate(device, bytes).map(Arc::new);
-        let mapped = neighbours::map_all(own.clone(), cards, mesh).and_then(|mapped| {
+        let mapped = peers::map_all(own.clone(), peers, mesh).and_then(|mapped| {
             let addresses: Vec<_> = mapped.iter().map(|memory| memory.address()).collect();
             let address_on =
                 mesh.all_gather(STEP, Ok(addresses))?.iter().map(|on| on[rank]).collect();
@@ -71,7 +71,12 @@ impl Regions {
     }
 
     /// What to tell each rank, if both tensors are registered.
-    pub fn offers(&self, input: usize, output: usize, bytes: [usize; 2]) -> Option<Offers> {
+    pub fn addresses(
+        &self,
+        input: usize,
+        output: usize,
+        bytes: [usize; 2],
+    ) -> Option<AddressesByRank> {
         let regions = self.read();
         let find = |address: usize, bytes: usize| {
             regions.iter().find_map(|region| {
@@ -84,16 +89,16 @@ impl Regions {
         let halved = |address: usize| {
             Some(address as u64 / 2).filter(|half| half >> TRTAR_HEADER_PAYLOAD_BITS == 0)
         };
-        let mut offers = Offers::default();
-        for (offer, (input_base, output_base)) in
-            offers.iter_mut().zip(input_on.iter().zip(output_on))
+        let mut addresses = AddressesByRank::default();
+        for (for_rank, (input_base, output_base)) in
+            addresses.iter_mut().zip(input_on.iter().zip(output_on))
         {
-            *offer = trtar_offer {
+            *for_rank = trtar_addresses {
                 input: halved(input_base + input)?,
                 output: halved(output_base + output)?,
             };
         }
-        Some(offers)
+        Some(addresses)
     }
 
     /// Unmaps the peers' memory, and gives this rank's, which they may still have mapped.

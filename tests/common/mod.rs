@@ -1,16 +1,16 @@
 //! What the test files share.
 #![allow(dead_code)]
 
+pub mod call_sequence;
 pub mod foreign;
 pub mod fuzz;
 pub mod group;
 pub mod native;
 pub mod plans;
 pub mod process;
-pub mod puppet;
+pub mod rank_process;
 pub mod relay;
-pub mod scene;
-pub mod tape;
+pub mod test_case;
 
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -52,10 +52,10 @@ pub fn gpu() -> Option<MutexGuard<'static, ()>> {
     }
 }
 
-/// Runs a test on one kind of device, or serves it as a puppet.
+/// Runs a test on one kind of device, or serves it as a rank process.
 pub fn run_on(kind: DeviceKind, test: fn(DeviceKind)) {
-    if puppet::is_this_process() {
-        puppet::serve(kind);
+    if rank_process::is_this_process() {
+        rank_process::serve(kind);
     } else if kind == DeviceKind::Host {
         test(kind);
     } else if let Some(_alone) = gpu() {

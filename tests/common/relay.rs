@@ -56,7 +56,7 @@ pub fn on_gpu<T>(index: usize, calls: impl FnOnce(sys::CUdevice) -> T) -> T {
 
 struct Shape {
     blocks: u32,
-    lanes: u32,
+    threads: u32,
     shared_bytes: u32,
     dependent: bool,
 }
@@ -93,7 +93,7 @@ impl Relay {
 
     pub fn copy(&self, from: &Buffer<f32>, to: &Buffer<f32>, delay: Duration, stream: &Stream) {
         let bytes = 4 * from.len().min(to.len()) as u64;
-        let shape = Shape { blocks: 1, lanes: 256, shared_bytes: 0, dependent: self.dependent };
+        let shape = Shape { blocks: 1, threads: 256, shared_bytes: 0, dependent: self.dependent };
         let args = [from.as_ptr() as u64, to.as_ptr() as u64, bytes, delay.as_nanos() as u64];
         self.launch(shape, args, stream);
     }
@@ -101,13 +101,17 @@ impl Relay {
     /// Takes seven eighths of the GPU's threads.
     pub fn hog(&self, time: Duration, stream: &Stream) {
         let blocks = self.multiprocessors * 7 / 4;
-        let shape = Shape { blocks, lanes: 1024, shared_bytes: 0, dependent: false };
+        let shape = Shape { blocks, threads: 1024, shared_bytes: 0, dependent: false };
         self.launch(shape, [0, 0, 0, time.as_nanos() as u64], stream);
     }
 
     /// Does nothing, in one narrow block. The narrower a kernel, the larger a carve-out it needs.
     pub fn pass_through(&self, shared_bytes: u32, stream: &Stream) {
-        self.launch(Shape { blocks: 1, lanes: 64, shared_bytes, dependent: false }, [0; 4], stream);
+        self.launch(
+            Shape { blocks: 1, threads: 64, shared_bytes, dependent: false },
+            [0; 4],
+            stream,
+        );
     }
 
     fn launch(&self, shape: Shape, mut args: [u64; 4], stream: &Stream) {
@@ -121,7 +125,7 @@ impl Relay {
                 gridDimX: shape.blocks,
                 gridDimY: 1,
                 gridDimZ: 1,
-                blockDimX: shape.lanes,
+                blockDimX: shape.threads,
                 blockDimY: 1,
                 blockDimZ: 1,
                 sharedMemBytes: shape.shared_bytes,

@@ -12,20 +12,20 @@
 void bound() {
   const int eight = 8;
   const Plugin for_eight = built({{"world_size", &eight, PluginFieldType::kINT32, 1}});
-  CHECK(!enqueue(attach(for_eight), lanes[0][0], 2));
+  CHECK(!enqueue(attach(for_eight), io[0][0], 2));
   if (device == 0) driver("cuCtxSynchronize");
   {
     Pair pair;
     const auto layers = pair.attach_all(built());
     for (int tokens : {4, 0, 0, 1, 128}) pair.check(layers, tokens);
-    CHECK(!enqueue(attach(built()), lanes[0][0], 2));
+    CHECK(!enqueue(attach(built()), io[0][0], 2));
   }
 
   // The layers keep their communicators, and the last to go waits for the calls.
   for (int cycle = 0; cycle < 200; ++cycle) {
     auto layers = Pair().attach_all(built());
     fill(0);
-    for (int rank : {0, 1}) CHECK(enqueue(layers[rank], lanes[rank][0], 3));
+    for (int rank : {0, 1}) CHECK(enqueue(layers[rank], io[rank][0], 3));
     for (int rank : {cycle % 2, 1 - cycle % 2}) layers[rank].reset();
     for (int rank : {0, 1}) check_sum(rank, 0, 3);
   }
@@ -36,7 +36,7 @@ void bound() {
   trtar_comm* comm;
   CHECK(trtar_comm_create_all(&comm, &device, 1, nullptr) == TRTAR_OK);
   CHECK(trtar_comm_bind(comm, "tp") == TRTAR_OK);
-  CHECK(!enqueue(attach(for_eight), lanes[0][0], 1));
+  CHECK(!enqueue(attach(for_eight), io[0][0], 1));
   CHECK(trtar_comm_status(comm) == TRTAR_ABORTED);
   trtar_comm_destroy(comm);
 }
@@ -48,30 +48,29 @@ void ranked() {
   auto first = pair.attach_all(of_rank(0)), second = pair.attach_all(of_rank(1));
   std::swap(first[1], second[1]);
   pair.check(first, 3);
-  CHECK(enqueue(first[0], lanes[0][0], 3) && !enqueue(second[1], lanes[1][0], 3));
-  CHECK(trtar_comm_synchronize(pair.comms[0], lanes[0][0].stream) == TRTAR_ABORTED);
+  CHECK(enqueue(first[0], io[0][0], 3) && !enqueue(second[1], io[1][0], 3));
+  CHECK(trtar_comm_synchronize(pair.comms[0], io[0][0].stream) == TRTAR_ABORTED);
 }
 
 // As in an engine from buildEngineWithConfig. Writing NaN takes a CUDA context.
 void never_serialised() {
   const Plugin plugin = create({}, TensorRTPhase::kBUILD);
-  for (int turn = 0; turn < 3; ++turn)
-    CHECK(enqueue(attach(plugin), lanes[0][0], 1) == (device == 0));
+  for (int turn = 0; turn < 3; ++turn) CHECK(enqueue(attach(plugin), io[0][0], 1) == (device == 0));
 }
 
 void alone(bool meant) {
   const Plugin plugin = meant ? built({integer("world_size", 1)}) : built();
   const Plugin layers[] = {attach(plugin), attach(plugin)};
-  for (const Plugin& layer : layers) CHECK(enqueue(layer, lanes[0][0], 1));
+  for (const Plugin& layer : layers) CHECK(enqueue(layer, io[0][0], 1));
 }
 
 void launched() {
-  lanes[0][0].tensor[1] = 1;
+  io[0][0].tensor[1] = 1;
   {
     Plugin first = attach(built()), second = attach(built());
-    CHECK(enqueue(second, lanes[0][0], 1));
+    CHECK(enqueue(second, io[0][0], 1));
   }
-  printf("sum %g\n", lanes[0][0].tensor[1]);
+  printf("sum %g\n", io[0][0].tensor[1]);
 }
 
 void save(const char* to) {
@@ -137,13 +136,13 @@ void contexts() {
     const auto finish = [&](int context) {
       for (std::thread& thread : threads) thread.join();
       threads.clear();
-      for (int rank : {0, 1}) trtar_comm_synchronize(pair.comms[rank], lanes[rank][context].stream);
+      for (int rank : {0, 1}) trtar_comm_synchronize(pair.comms[rank], io[rank][context].stream);
     };
     for (int context : {0, 1}) {
       for (int rank : {0, 1}) {
         const int chosen = context ^ (rank && turn % 4 == 3);
         threads.emplace_back(
-            [&, rank, chosen] { enqueue(layers[chosen][rank], lanes[rank][chosen], kMaxTokens); });
+            [&, rank, chosen] { enqueue(layers[chosen][rank], io[rank][chosen], kMaxTokens); });
       }
       if (!racing) finish(context);
     }

@@ -96,19 +96,19 @@ inline std::array<Values, 2> run(const Layer& layer, const Tensors& inputs,
   for (int rank : {0, 1}) {
     const void* from[4];
     for (size_t i = 0; i < values.size(); ++i) {
-      float* to = lanes[rank][0].tensor + 16 * i;
+      float* to = io[rank][0].tensor + 16 * i;
       std::transform(values[i].begin(), values[i].end(), to,
                      [&](float x) { return rank && !i ? 10 * x : x; });
       from[i] = to;
     }
-    void* to[] = {lanes[rank][1].tensor, lanes[rank][1].tensor + each};
+    void* to[] = {io[rank][1].tensor, io[rank][1].tensor + each};
     if (runtime(attached[rank])
-            .enqueue(inputs.data(), nullptr, from, to, nullptr, lanes[rank][0].stream))
+            .enqueue(inputs.data(), nullptr, from, to, nullptr, io[rank][0].stream))
       return {};
   }
   for (int rank : {0, 1}) {
-    CHECK(trtar_comm_synchronize(pair.comms[rank], lanes[rank][0].stream) == TRTAR_OK);
-    results[rank].assign(lanes[rank][1].tensor, lanes[rank][1].tensor + outputs * each);
+    CHECK(trtar_comm_synchronize(pair.comms[rank], io[rank][0].stream) == TRTAR_OK);
+    results[rank].assign(io[rank][1].tensor, io[rank][1].tensor + outputs * each);
   }
   return results;
 }

@@ -43,7 +43,7 @@ void play(std::vector<Rank>& ranks, uint32_t own) {
     const uint32_t count = agreed() % limit & (agreed() % 4 ? ~3 : ~0), workers = 1 + agreed() % 3;
     const uint32_t shards = algorithm == kOneShot ? 1 : kRanks,
                    shard = (count + 4 * shards - 1) / (4 * shards);
-    const bool one_pass = algorithm != kStaged && shard <= workers * kLanes;
+    const bool one_pass = algorithm != kStaged && shard <= workers * kThreads;
     const bool registered = agreed() % 3 == 0 && mine() % 8 != 0 && algorithm != kRing && count > 0;
 
     float* input = ranks[own].input + (mine() % 4 == 0);
@@ -55,21 +55,21 @@ void play(std::vector<Rank>& ranks, uint32_t own) {
     args.output = output;
     args.bytes = count * sizeof(float);
     args.span = algorithm == kStaged ? workers * TRTAR_TILE_GRANULE
-                : one_pass           ? workers * kLanes
+                : one_pass           ? workers * kThreads
                                      : 32 + agreed() % 3 * 32;
     args.rounds = std::max((shard + args.span - 1) / args.span, 1u);
     args.one_pass = one_pass && !registered;
     args.mark = call;
     args.signature = {{count, algorithm}};
     args.group = group_of(ranks, own);
-    for (trtar_offer& offer : args.offers) {
-      if (registered) offer = {uintptr_t(input) / 2, uintptr_t(output) / 2};
+    for (trtar_addresses& addresses : args.addresses) {
+      if (registered) addresses = {uintptr_t(input) / 2, uintptr_t(output) / 2};
     }
 
     for (uint32_t i = 0; i < count; ++i) input[i] = (own + 1) * (i + call);
     const bool whole = (uintptr_t(input) | uintptr_t(output) | args.bytes) % sizeof(Packet) == 0;
     auto kernel = whole ? kernel_for<kRanks>(algorithm) : kernel_for<kAnyRanks>(algorithm);
-    ranks[own].wrong += !trtar_host_pool_run(pool, kernel, &args, workers + 1, kLanes);
+    ranks[own].wrong += !trtar_host_pool_run(pool, kernel, &args, workers + 1, kThreads);
     for (uint32_t i = 0; i < count; ++i) {
       ranks[own].wrong += output[i] != kRanks * (kRanks + 1) / 2 * (i + call);
     }
@@ -93,17 +93,17 @@ uint32_t count_wrong() {
   return wrong;
 }
 
-// Block 1 of one launch draws its ticket, and then block 1 of another.
+// Block 1 of one launch draws its epoch, and then block 1 of another.
 bool sees_launches_draw_in_turns() {
   std::vector<Rank> ranks(2);
   host::BlockState state;
-  host::current = {0, kLanes, 1, 3, &state, nullptr};
+  host::current = {0, kThreads, 1, 3, &state, nullptr};
   trtar_call_args args{};
   args.group = group_of(ranks, 0);
-  draw_ticket(args);
+  take_epoch(args);
   const bool first_passed = !ranks[0].report.fault;
   args.mark = 1;
-  draw_ticket(args);
+  take_epoch(args);
   return first_passed && ranks[0].report.fault == TRTAR_FAULT_OVERLAP;
 }
 

@@ -9,7 +9,7 @@
 
 using namespace trtar;
 
-constexpr uint32_t kLanes = 2, kMaxCount = 6000, kMaxSpan = 384, kMaxWorkers = 3;
+constexpr uint32_t kThreads = 2, kMaxCount = 6000, kMaxSpan = 384, kMaxWorkers = 3;
 
 struct Setting {
   uint32_t calls = 150;
@@ -23,8 +23,8 @@ inline Setting setting;
 struct Rank {
   trtar_control control{};
   trtar_report report{};
-  std::vector<Packet> mail =
-      std::vector(TRTAR_MAIL_BANKS * 2 * TRTAR_MAX_RANKS * kMaxSpan, poison());
+  std::vector<Packet> lamport =
+      std::vector(TRTAR_LAMPORT_BANKS * 2 * TRTAR_MAX_RANKS * kMaxSpan, poison());
   std::vector<Packet> stage = std::vector<Packet>(TRTAR_STAGE_BANKS * TRTAR_MAX_RANKS * kMaxSpan);
   alignas(16) float input[kMaxCount + 1], output[kMaxCount + 1];
   alignas(16) float residual[kMaxCount], new_residual[kMaxCount], weight[kMaxCount];
@@ -35,14 +35,14 @@ inline trtar_group group_of(std::vector<Rank>& ranks, uint32_t own) {
   trtar_group group{};
   group.rank = own;
   group.world_size = ranks.size();
-  group.mail_bank_packets = 2 * TRTAR_MAX_RANKS * kMaxSpan;
+  group.lamport_bank_packets = 2 * TRTAR_MAX_RANKS * kMaxSpan;
   group.stage_place_packets = kMaxSpan;
   group.own = &ranks[own].control;
   group.report = &ranks[own].report;
   group.timeout_ns = setting.timeout_ns;
   for (uint32_t i = 0; i < ranks.size(); ++i) {
     group.controls[i] = &ranks[i].control;
-    group.mail[i] = ranks[(own + i) % ranks.size()].mail.data();
+    group.lamport[i] = ranks[(own + i) % ranks.size()].lamport.data();
     group.stage[i] = ranks[(own + i) % ranks.size()].stage.data();
   }
   return group;
@@ -54,7 +54,7 @@ struct Turn {
   void run(trtar_host_kernel kernel, trtar_call_args& call, uint32_t workers) const {
     call.mark = number;
     call.group = group;
-    rank.wrong += !trtar_host_pool_run(pool, kernel, &call, workers + 1, kLanes);
+    rank.wrong += !trtar_host_pool_run(pool, kernel, &call, workers + 1, kThreads);
   }
 
   float term(uint32_t of_rank, uint32_t index) const { return (of_rank + 1) * (index + number); }

@@ -30,8 +30,8 @@ template <uint32_t kRanks>
 void norm(const Turn& turn) {
   auto& [rank, group, pool, number, agreed, mine] = turn;
   const uint32_t form = agreed() % 4, hidden = 4 * (1 + agreed() % 96) - (agreed() % 4 == 0);
-  const uint32_t rows = agreed() % (form == 0 ? 4 : 15), chunks = rounded_up(hidden, 4 * kSeats);
-  const uint32_t workers = form == 0 ? 1 + rows * chunks / kLanes : 1 + agreed() % kMaxWorkers;
+  const uint32_t rows = agreed() % (form == 0 ? 4 : 15), chunks = rounded_up(hidden, 4 * kLanes);
+  const uint32_t workers = form == 0 ? 1 + rows * chunks / kThreads : 1 + agreed() % kMaxWorkers;
   const uint32_t tile_rows = 1 + agreed() % (4 / chunks);
 
   float *input = rank.input + (mine() % 4 == 0), *normed = mine() % 2 ? input : rank.output;
@@ -71,7 +71,7 @@ void exchange(const Turn& turn) {
   const uint32_t count = 4 * (1 + agreed() % limit) - (agreed() % 4 == 0);
   const uint32_t workers = 1 + agreed() % kMaxWorkers, packets = rows * rounded_up(count, 4);
   const uint32_t shards_in = pattern == kGather ? 1 : kRanks;
-  // Copies also carry the word that marks an empty box.
+  // Copies also carry the word that marks an empty slot.
   auto bits = [&](uint32_t of_rank, uint32_t i) {
     return pattern != kScatter && i % 5 == 0 ? ~0u - i % 2 : as_bits(turn.term(of_rank, i));
   };
@@ -81,15 +81,15 @@ void exchange(const Turn& turn) {
   for (uint32_t i = 0; i < rows * shards_in * count; ++i) input[i] = as_float(bits(group.rank, i));
   trtar_exchange_args args{{}, rows, 4 * count, pattern == kGather};
   args.call.input = input, args.call.output = output;
-  args.call.one_pass = !staged && packets <= workers * kLanes;
+  args.call.one_pass = !staged && packets <= workers * kThreads;
   args.call.span = staged               ? workers * TRTAR_TILE_GRANULE
-                   : args.call.one_pass ? workers * kLanes
+                   : args.call.one_pass ? workers * kThreads
                                         : 32 + agreed() % 3 * 32;
   args.call.rounds = rounded_up(packets, args.call.span);
   args.call.signature = {{rows * count, 16 + pattern}};
   const bool whole = input == rank.input && count % 4 == 0;
-  turn.run(one_of<trtar_exchange_args, kRanks, MailedExchange<Bytes>, StagedExchange<Bytes>,
-                  MailedExchange<Float32>, StagedExchange<Float32>>(
+  turn.run(one_of<trtar_exchange_args, kRanks, LamportExchange<Bytes>, StagedExchange<Bytes>,
+                  LamportExchange<Float32>, StagedExchange<Float32>>(
                2 * (pattern == kScatter) + staged, whole),
            args.call, workers);
 

@@ -23,10 +23,10 @@ extern "C" IPluginCreatorInterface* const* getCreators(int32_t& count);
 constexpr int kHidden = 2, kMaxTokens = 128;
 
 // On a GPU, tensors are pinned host memory, so that the same code checks them.
-struct Lane {
+struct Io {
   float* tensor;
   cudaStream_t stream;
-} lanes[2][2];  // by rank and context
+} io[2][2];  // by rank and context
 int device = TRTAR_DEVICE_HOST;
 
 template <typename... Args>
@@ -44,9 +44,9 @@ void open_device(bool gpu) {
   }
   static float on_host[2][2][kMaxTokens * kHidden];
   for (int i = 0; i < 4; ++i) {
-    Lane& lane = lanes[i / 2][i % 2] = {on_host[i / 2][i % 2], nullptr};
-    if (gpu) driver("cuMemAllocHost_v2", &lane.tensor, sizeof on_host[0][0]);
-    if (gpu) driver("cuStreamCreate", &lane.stream, /*non-blocking*/ 1);
+    Io& tensors = io[i / 2][i % 2] = {on_host[i / 2][i % 2], nullptr};
+    if (gpu) driver("cuMemAllocHost_v2", &tensors.tensor, sizeof on_host[0][0]);
+    if (gpu) driver("cuStreamCreate", &tensors.stream, /*non-blocking*/ 1);
   }
 }
 
@@ -80,22 +80,22 @@ Plugin load(const std::string& state, const std::string& name = "AllReduce") {
 Plugin built(Fields fields = {}) { return load(state_of(create(fields, TensorRTPhase::kBUILD))); }
 Plugin attach(const Plugin& plugin) { return Plugin(runtime(plugin).attachToContext(nullptr)); }
 
-bool enqueue(const Plugin& plugin, const Lane& lane, int64_t tokens) {
+bool enqueue(const Plugin& plugin, const Io& tensors, int64_t tokens) {
   PluginTensorDesc desc{{2, {tokens, kHidden}}, DataType::kFLOAT, TensorFormat::kLINEAR, 1};
-  void* pointer = tokens ? lane.tensor : nullptr;
-  return runtime(plugin).enqueue(&desc, &desc, &pointer, &pointer, nullptr, lane.stream) == 0;
+  void* pointer = tokens ? tensors.tensor : nullptr;
+  return runtime(plugin).enqueue(&desc, &desc, &pointer, &pointer, nullptr, tensors.stream) == 0;
 }
 
 void fill(int context) {
   for (int i = 0; i < 2 * kMaxTokens * kHidden; ++i)
-    lanes[i % 2][context].tensor[i / 2] = i + 1000 * context;
+    io[i % 2][context].tensor[i / 2] = i + 1000 * context;
 }
 
 // The first `tokens` rows are sums, and the rest untouched.
 void check_sum(int rank, int context, int tokens) {
   for (int i = 0; i < kMaxTokens * kHidden; ++i) {
     const float first = 2 * i + 1000 * context;
-    CHECK(lanes[rank][context].tensor[i] == (i < tokens * kHidden ? 2 * first + 1 : first + rank));
+    CHECK(io[rank][context].tensor[i] == (i < tokens * kHidden ? 2 * first + 1 : first + rank));
   }
 }
 
@@ -123,9 +123,9 @@ struct Pair {
 
   void check(const std::array<Plugin, 2>& layers, int tokens) {
     fill(0);
-    for (int rank : {0, 1}) CHECK(enqueue(layers[rank], lanes[rank][0], tokens));
+    for (int rank : {0, 1}) CHECK(enqueue(layers[rank], io[rank][0], tokens));
     for (int rank : {0, 1})
-      CHECK(trtar_comm_synchronize(comms[rank], lanes[rank][0].stream) == TRTAR_OK);
+      CHECK(trtar_comm_synchronize(comms[rank], io[rank][0].stream) == TRTAR_OK);
     for (int rank : {0, 1}) check_sum(rank, 0, tokens);
   }
 

@@ -9,10 +9,10 @@ use crate::abi::{
     trtar_group,
 };
 use crate::bootstrap::{Member, Mesh};
+use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
 use crate::common::plans;
-use crate::common::tape::Tape;
-use crate::device::{Kernel, Meddler};
+use crate::device::{FaultInjector, Kernel};
 use crate::workspace::Workspace;
 use crate::{Communicator, DeviceKind, ErrorKind, Plan, Strategy, UniqueId, f16};
 
@@ -29,7 +29,7 @@ fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
         let controls = [(); 2].map(|()| Arc::new(AtomicPtr::<trtar_control>::default()));
         let devices = [0, 1].map(|rank| {
             let control = controls[rank].clone();
-            let spy = Meddler::new(device(kind, rank), move |step| {
+            let spy = FaultInjector::new(device(kind, rank), move |step| {
                 if let Some(group) = argument::<trtar_group>(step, |kernel| kernel == Kernel::Probe)
                 {
                     control.store(group.own, Ordering::Relaxed);
@@ -40,19 +40,20 @@ fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
         });
         let ranks = group_on(&devices, &options_for(kind));
         for (device, control) in devices.iter().zip(&controls) {
-            let (control, ticket) =
+            let (control, counter) =
                 (control.load(Ordering::Relaxed), [start * u64::from(TRTAR_CALL_WEIGHT)]);
             let barriers = vec![[start; TRTAR_MAX_RANKS as usize]; TRTAR_MAX_WORKERS as usize];
             // SAFETY: these are fields of the idle workspace.
             unsafe {
-                device.poke(&raw mut (*control).started, &ticket).unwrap();
-                device.poke(&raw mut (*control).finished, &ticket).unwrap();
+                device.poke(&raw mut (*control).started, &counter).unwrap();
+                device.poke(&raw mut (*control).finished, &counter).unwrap();
                 device.poke((&raw mut (*control).barriers).cast(), &barriers).unwrap();
             }
         }
         let large = [(2_200_000, Strategy::TwoShot), (300_000, Strategy::OneShot)];
         let tiny = std::iter::repeat_n((8, Strategy::OneShot), (1 << 16) - large.len());
-        Tape::<f16>::new(large.into_iter().chain(tiny).chain(large), 2, 1).run(&ranks, |_, _| {});
+        CallSequence::<f16>::new(large.into_iter().chain(tiny).chain(large), 2, 1)
+            .run(&ranks, |_, _| {});
         assert_eq!(
             ranks[0].comm.call_counts(&ranks[0].stream).unwrap().total,
             start + (1 << 16) + 2
@@ -61,7 +62,7 @@ fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
 }
 
 fn another_operation_is_a_mismatch(kind: DeviceKind) {
-    let other = Meddler::new(device(kind, 1), |step| {
+    let other = FaultInjector::new(device(kind, 1), |step| {
         if let Some(args) =
             argument::<trtar_call_args>(step, |kernel| matches!(kernel, Kernel::AllReduce { .. }))
         {
@@ -69,14 +70,18 @@ fn another_operation_is_a_mismatch(kind: DeviceKind) {
         }
         Ok(())
     });
-    let usual = Meddler::new(device(kind, 0), |_| Ok(()));
+    let usual = FaultInjector::new(device(kind, 0), |_| Ok(()));
     let ranks = group_on(&[usual.device(), other.device()], &options_for(kind));
-    let tape = Tape::<f16>::new([(100, Strategy::Auto)], 2, 1);
-    let loaded: Vec<_> = ranks.iter().map(|rank| tape.load(rank)).collect();
-    (0..2).for_each(|r| tape.play(&ranks[r], &loaded[r]).unwrap());
+    let sequence = CallSequence::<f16>::new([(100, Strategy::Auto)], 2, 1);
+    let loaded: Vec<_> = ranks.iter().map(|rank| sequence.load(rank)).collect();
+    (0..2).for_each(|r| sequence.play(&ranks[r], &loaded[r]).unwrap());
     for r in 0..2 {
         let words = format!("disagree on the operation: rank {}", 1 - r);
-        assert_error(tape.check(&ranks[r], &loaded[r]).unwrap_err(), ErrorKind::Mismatch, &words);
+        assert_error(
+            sequence.check(&ranks[r], &loaded[r]).unwrap_err(),
+            ErrorKind::Mismatch,
+            &words,
+        );
     }
 }
 
@@ -105,13 +110,13 @@ fn a_plan_that_has_not_heard_from_its_peers_leaves_staging_alone(kind: DeviceKin
     for make in [plans::direct_all_reduce, plans::pipelined_all_reduce] {
         let stage = Arc::new(AtomicPtr::<u8>::default());
         let noted = stage.clone();
-        let spy = Meddler::new(device(kind, 0), move |step| {
+        let spy = FaultInjector::new(device(kind, 0), move |step| {
             if let Some(group) = argument::<trtar_group>(step, |kernel| kernel == Kernel::Probe) {
                 noted.store(group.stage[0].cast(), Ordering::Relaxed);
             }
             Ok(())
         });
-        let silent = Meddler::new(device(kind, 1), |_| Ok(()));
+        let silent = FaultInjector::new(device(kind, 1), |_| Ok(()));
         let ranks = group_on(&[spy.device(), silent.device()], &within(0.2));
         // SAFETY: the smallest staging is larger, and the workspace is idle.
         let staged =

@@ -9,8 +9,8 @@ use crate::abi::{trtar_control, trtar_group};
 use crate::common::Need;
 use crate::common::group::*;
 use crate::common::process::{installed, mpirun, run};
-use crate::common::puppet::{Order, Place, Puppet, reduce_once, this_test};
-use crate::device::{Kernel, Meddler, Memory, Step};
+use crate::common::rank_process::{Order, Place, RankProcess, reduce_once, this_test};
+use crate::device::{FaultInjector, Kernel, Memory, Step};
 use crate::error::{Result, bail};
 use crate::{Communicator, DeviceKind, ErrorKind, UniqueId};
 
@@ -24,50 +24,50 @@ on_both_devices!(
 /// Rank 0 of three. Rank 1 is a thread and rank 2 a process, so every kind of step occurs.
 struct Trio {
     kind: DeviceKind,
-    puppet: Puppet,
+    process: RankProcess,
 }
 
 impl Trio {
     fn new(kind: DeviceKind) -> Self {
-        Self { kind, puppet: Puppet::start(1).remove(0) }
+        Self { kind, process: RankProcess::start(1).remove(0) }
     }
 
     /// A device that calls `meddle` at its step number `at`, and lists its steps.
-    fn meddler(
+    fn injector(
         &self,
         at: usize,
-        meddle: fn() -> Result<()>,
-    ) -> (Arc<Meddler>, Arc<Mutex<Vec<&'static str>>>) {
+        inject: fn() -> Result<()>,
+    ) -> (Arc<FaultInjector>, Arc<Mutex<Vec<&'static str>>>) {
         let steps = Arc::<Mutex<Vec<_>>>::default();
         let (listed, next) = (steps.clone(), AtomicUsize::new(0));
         let hook = move |step: Step| {
             listed.lock().unwrap().push(if let Step::Named(name) = step { name } else { "launch" });
-            if next.fetch_add(1, Ordering::Relaxed) == at { meddle() } else { Ok(()) }
+            if next.fetch_add(1, Ordering::Relaxed) == at { inject() } else { Ok(()) }
         };
-        (Meddler::new(device(self.kind, 0), hook), steps)
+        (FaultInjector::new(device(self.kind, 0), hook), steps)
     }
 
-    /// The puppet's reply is left to the caller.
+    /// The rank process's reply is left to the caller.
     fn join<T: Send>(
         &self,
-        first: &Arc<Meddler>,
+        first: &Arc<FaultInjector>,
         then: impl Fn(Result<Communicator>) -> T + Sync,
     ) -> Vec<T> {
         let (id, second) =
-            (UniqueId::new().unwrap(), Meddler::new(device(self.kind, 1), |_| Ok(())));
-        self.puppet.order(Order::Join(Place::new(id, 2, 3, 20.0)));
+            (UniqueId::new().unwrap(), FaultInjector::new(device(self.kind, 1), |_| Ok(())));
+        self.process.order(Order::Join(Place::new(id, 2, 3, 20.0)));
         in_parallel([first.device(), second.device()].into_iter().enumerate(), |(rank, device)| {
             then(Communicator::new(&device, 3, id, rank, &within(20.0)))
         })
     }
 
     fn steps(&self) -> Vec<&'static str> {
-        let (meddler, steps) = self.meddler(usize::MAX, || Ok(()));
-        let comms = self.join(&meddler, Result::unwrap);
-        self.puppet.done();
-        self.puppet.order(Order::Drop);
+        let (injector, steps) = self.injector(usize::MAX, || Ok(()));
+        let comms = self.join(&injector, Result::unwrap);
+        self.process.done();
+        self.process.order(Order::Drop);
         in_parallel(comms, drop);
-        self.puppet.done();
+        self.process.done();
         let steps = steps.lock().unwrap().clone();
         for name in [
             "allocate",
@@ -88,17 +88,17 @@ impl Trio {
 
 /// The two others are processes, as on a GPU a thread's allocations would wait for their calls.
 fn a_rank_may_be_late_at_any_step(kind: DeviceKind) {
-    let puppets = Puppet::start(2);
+    let processes = RankProcess::start(2);
     for at in 0.. {
         let (id, next) = (UniqueId::new().unwrap(), Arc::new(AtomicUsize::new(0)));
-        for (rank, puppet) in puppets.iter().enumerate() {
-            puppet
+        for (rank, process) in processes.iter().enumerate() {
+            process
                 .order(Order::Join(Place::new(id, rank + 1, 3, 20.0)))
                 .order(Order::Reduce(1))
                 .order(Order::Drop);
         }
         let taken = next.clone();
-        let late = Meddler::new(device(kind, 0), move |_| {
+        let late = FaultInjector::new(device(kind, 0), move |_| {
             std::thread::sleep(Duration::from_secs(u64::from(
                 next.fetch_add(1, Ordering::Relaxed) == at,
             )));
@@ -109,7 +109,7 @@ fn a_rank_may_be_late_at_any_step(kind: DeviceKind) {
         let was_the_last = taken.load(Ordering::Relaxed) == at + 1;
         reduce_once(&rank, 1).unwrap();
         drop(rank);
-        puppets.iter().for_each(|puppet| (0..3).for_each(|_| puppet.done()));
+        processes.iter().for_each(|process| (0..3).for_each(|_| process.done()));
         if was_the_last {
             return assert!(at > 10);
         }
@@ -119,13 +119,13 @@ fn a_rank_may_be_late_at_any_step(kind: DeviceKind) {
 fn any_failed_step_reaches_every_rank_and_leaks_nothing(kind: DeviceKind) {
     let trio = Trio::new(kind);
     for (at, name) in trio.steps().into_iter().enumerate() {
-        let (meddler, _) = trio.meddler(at, || bail!(System, "out of memory"));
-        let errors = trio.join(&meddler, Result::unwrap_err);
+        let (injector, _) = trio.injector(at, || bail!(System, "out of memory"));
+        let errors = trio.join(&injector, Result::unwrap_err);
         let kinds = [ErrorKind::System, ErrorKind::PeerFailed, ErrorKind::PeerFailed];
-        for (error, kind) in errors.into_iter().chain([trio.puppet.failure().0]).zip(kinds) {
+        for (error, kind) in errors.into_iter().chain([trio.process.failure().0]).zip(kinds) {
             assert_error(error, kind, "out of memory");
         }
-        assert_eq!(held_after_a_sweep(&meddler, 0), 0, "after step {at}, {name}");
+        assert_eq!(held_after_a_sweep(&injector, 0), 0, "after step {at}, {name}");
     }
 }
 
@@ -133,7 +133,7 @@ fn lost_writes_are_named_by_the_pair(kind: DeviceKind) {
     let nowhere = Memory::allocate(&device(kind, 2), size_of::<trtar_control>()).unwrap();
     let address = nowhere.address();
     let devices = [0, 1, 2].map(|rank| {
-        let lossy = Meddler::new(device(kind, rank), move |step| {
+        let lossy = FaultInjector::new(device(kind, rank), move |step| {
             if let Some(group) =
                 argument::<trtar_group>(step, |kernel| kernel == Kernel::Probe && rank == 2)
             {
@@ -154,7 +154,7 @@ fn lost_writes_are_named_by_the_pair(kind: DeviceKind) {
 /// The job's ranks are this test again. Their deadline is far beyond the 10 seconds allowed.
 fn a_failed_exchange_ends_an_mpirun_job(kind: DeviceKind) {
     if let Ok(rank) = std::env::var("OMPI_COMM_WORLD_RANK").map(|rank| rank.parse().unwrap()) {
-        let failing = Meddler::new(device(kind, rank), move |step| match step {
+        let failing = FaultInjector::new(device(kind, rank), move |step| match step {
             Step::Named("import") if rank == 1 => bail!(System, "bad handle"),
             _ => Ok(()),
         });

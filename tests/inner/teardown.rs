@@ -4,8 +4,8 @@ use std::any::Any;
 
 use super::held_after_a_sweep;
 use crate::common::group::*;
-use crate::common::puppet::{Order, Place, Puppet};
-use crate::device::Meddler;
+use crate::common::rank_process::{Order, Place, RankProcess};
+use crate::device::FaultInjector;
 use crate::{Buffer, DeviceKind, Strategy, UniqueId};
 
 on_both_devices!(
@@ -16,8 +16,8 @@ on_both_devices!(
 /// The 24 orders of a rank's four objects come round in turn, while the ranks' turns are shuffled.
 /// The output outlives them, to show that the call in flight ended well.
 fn any_drop_order_is_safe_with_a_call_in_flight(kind: DeviceKind) {
-    let meddlers = [0, 1].map(|rank| Meddler::new(device(kind, rank), |_| Ok(())));
-    let devices = meddlers.each_ref().map(Meddler::device);
+    let injectors = [0, 1].map(|rank| FaultInjector::new(device(kind, rank), |_| Ok(())));
+    let devices = injectors.each_ref().map(FaultInjector::device);
     let readers = devices.each_ref().map(|device| crate::Stream::new(device).unwrap());
     let mut random = fastrand::Rng::with_seed(1);
     for cycle in 0..200 {
@@ -53,7 +53,7 @@ fn any_drop_order_is_safe_with_a_call_in_flight(kind: DeviceKind) {
         });
         drop(outputs);
         assert_eq!(
-            meddlers.each_ref().map(|meddler| held_after_a_sweep(meddler, 1)),
+            injectors.each_ref().map(|injector| held_after_a_sweep(injector, 1)),
             [1, 1],
             "only the readers, in cycle {cycle}"
         );
@@ -61,12 +61,13 @@ fn any_drop_order_is_safe_with_a_call_in_flight(kind: DeviceKind) {
 }
 
 fn memory_outlives_a_peers_mapping_and_no_more(kind: DeviceKind) {
-    let (meddler, id) = (Meddler::new(device(kind, 0), |_| Ok(())), UniqueId::new().unwrap());
-    let peer = Puppet::start(1).remove(0);
+    let (injector, id) =
+        (FaultInjector::new(device(kind, 0), |_| Ok(())), UniqueId::new().unwrap());
+    let peer = RankProcess::start(1).remove(0);
     peer.order(Order::Join(Place::new(id, 1, 2, 30.0)));
-    drop(Place::new(id, 0, 2, 30.0).join(&meddler.device()).unwrap());
+    drop(Place::new(id, 0, 2, 30.0).join(&injector.device()).unwrap());
     peer.done();
-    assert_eq!(held_after_a_sweep(&meddler, 1), 1, "the workspace");
+    assert_eq!(held_after_a_sweep(&injector, 1), 1, "the workspace");
     peer.order(Order::Drop).done();
-    assert_eq!(held_after_a_sweep(&meddler, 0), 0);
+    assert_eq!(held_after_a_sweep(&injector, 0), 0);
 }

@@ -30,9 +30,10 @@ fn lies_in(access: &Instruction, base: Base, part: std::ops::Range<usize>) -> bo
 
 fn broken_rule(access: &Instruction) -> Option<&'static str> {
     let own_words = 0..offset_of!(trtar_control, headers);
-    let shared = touches(access, &[Base::Mail, Base::Stage, Base::PeerControl, Base::OwnControl]);
+    let shared =
+        touches(access, &[Base::Lamport, Base::Stage, Base::PeerControl, Base::OwnControl]);
     let private = lies_in(access, Base::OwnControl, own_words)
-        && !touches(access, &[Base::Mail, Base::Stage, Base::PeerControl]);
+        && !touches(access, &[Base::Lamport, Base::Stage, Base::PeerControl]);
     let flags = lies_in(access, Base::Report, 0..offset_of!(trtar_report, culprits));
     let narrow_scope =
         ["cta", "cluster", "gpu", "gl", "volatile"].iter().any(|scope| access.is(scope));
@@ -57,8 +58,8 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
         .filter_map(|access| Some(format!("{}: {}", broken_rule(access)?, access.text)))
         .collect();
     let has = |test: &dyn Fn(&Instruction) -> bool| instructions.iter().any(test);
-    let headers = offset_of!(trtar_control, headers)..offset_of!(trtar_control, verdicts);
-    let barriers = offset_of!(trtar_control, barriers)..offset_of!(trtar_control, plan_posts);
+    let headers = offset_of!(trtar_control, headers)..offset_of!(trtar_control, fault_codes);
+    let barriers = offset_of!(trtar_control, barriers)..offset_of!(trtar_control, plan_signals);
 
     let mut fenced = false;
     for instruction in instructions {
@@ -73,9 +74,9 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     let is_any =
         |families: &[&str]| families.iter().any(|it| name.starts_with(&format!("trtar_{it}")));
     let goes_direct = is_any(&["oneshot", "twoshot", "staged"]);
-    let runs_plans = is_any(&["plan"]) && !is_any(&["plan_brief"]);
+    let runs_plans = is_any(&["plan"]) && !is_any(&["plan_fast"]);
     let has_barriers = goes_direct || name.contains("staged");
-    let data = if name.contains("staged") { Base::Stage } else { Base::Mail };
+    let data = if name.contains("staged") { Base::Stage } else { Base::Lamport };
     let acquires = |part: &std::ops::Range<usize>| {
         has(&|load| load.is("acquire") && lies_in(load, Base::OwnControl, part.clone()))
     };
@@ -95,9 +96,9 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
             "the wrong wait for its predecessor",
         ),
     ];
-    let posts = offset_of!(trtar_control, plan_posts)..offset_of!(trtar_control, chunk_squares);
-    if runs_plans && !(acquires(&headers) && acquires(&posts) && has(&|it| it.is("fence"))) {
-        faults.push("no acquire of a header or a post, or no fence".into());
+    let signals = offset_of!(trtar_control, plan_signals)..offset_of!(trtar_control, chunk_squares);
+    if runs_plans && !(acquires(&headers) && acquires(&signals) && has(&|it| it.is("fence"))) {
+        faults.push("no acquire of a header or a signal, or no fence".into());
     }
     if goes_direct || (is_any(&["ring", "norm", "exchange"]) && !is_any(&["norm_local"])) {
         faults.extend(musts.iter().filter(|(holds, _)| !holds).map(|(_, fault)| fault.to_string()));
@@ -114,7 +115,7 @@ fn faults(ptx: &str) -> Vec<String> {
 fn hot_kernels(report: &str) -> Vec<(&str, bool)> {
     let frame = |text| {
         let (name, rest) = str::split_once(text, '\n')?;
-        let hot = name.starts_with("trtar_plan_brief")
+        let hot = name.starts_with("trtar_plan_fast")
             || (name.starts_with("trtar_")
                 && name.rsplit('_').next()?.parse().is_ok_and(|ranks: u8| ranks > 0));
         hot.then(|| {
@@ -207,7 +208,7 @@ const MUTANTS: [Mutant; 12] = [
     },
     Mutant {
         name: "spills",
-        file: "device/mailbox.h",
+        file: "device/lamport.h",
         right: "own.packet.words[i] |= row[rank].words[i] & ones_if_own(rank)",
         wrong: "own.packet.words[i] = row[call_.rank()].words[i]",
     },

@@ -15,7 +15,7 @@ pub enum Base {
     Tensor,
     /// A peer's tensor, by an address in shared memory.
     PeerTensor,
-    Mail,
+    Lamport,
     Stage,
     PeerControl,
     OwnControl,
@@ -156,7 +156,7 @@ fn pointer_at(offset: i64, group_at: i64) -> Option<Base> {
         (offset_of!(trtar_group, own), Some(Base::OwnControl)),
         (offset_of!(trtar_group, controls), Some(Base::PeerControl)),
         (offset_of!(trtar_group, stage), Some(Base::Stage)),
-        (offset_of!(trtar_group, mail), Some(Base::Mail)),
+        (offset_of!(trtar_group, lamport), Some(Base::Lamport)),
     ];
     fields.into_iter().find(|(start, _)| within >= *start)?.1
 }

@@ -4,7 +4,7 @@ use std::thread;
 
 use super::*;
 use crate::bootstrap::link::MAX_MESSAGE_BYTES;
-use crate::bootstrap::transport::dial;
+use crate::bootstrap::socket::dial;
 use crate::common::fuzz::{damaged, for_any};
 use crate::common::process::free_address;
 use crate::{ErrorKind, UniqueId};

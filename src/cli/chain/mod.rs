@@ -190,7 +190,7 @@ impl Chain<'_> {
             let trips = |strategy: &Strategy| {
                 if *strategy == Strategy::Ring { 2 * world_size - 2 } else { 2 }
             };
-            let of_plan = self.plan.as_ref().map_or(0, |plan| 3 + plan.needs().posts as usize);
+            let of_plan = self.plan.as_ref().map_or(0, |plan| 3 + plan.needs().signals as usize);
             let trips = (self.args.strategy.iter().map(trips).sum::<usize>() + of_plan)
                 * self.args.dtype.len();
             let slices = trips * sizes.len() * measure::RUNS_A_SIZE * world_size;

@@ -5,7 +5,7 @@ use cudarc::driver::sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_A
 use cudarc::driver::sys::CUdevice_attribute::*;
 
 use super::driver::{self, cu, cu_get};
-use crate::abi::TRTAR_MAX_LANES;
+use crate::abi::TRTAR_MAX_THREADS;
 use crate::device::backend::{DeviceInfo, DeviceKind};
 use crate::error::{Error, Result, bail, error};
 use crate::select::Link;
@@ -60,10 +60,10 @@ pub(super) fn describe(gpu: CUdevice) -> Result<DeviceInfo> {
         kind: DeviceKind::Cuda,
         name: name.into_owned(),
         uuid: uuid(gpu)?,
-        resident_lanes: multiprocessors * TRTAR_MAX_LANES,
-        max_lanes: TRTAR_MAX_LANES,
+        resident_threads: multiprocessors * TRTAR_MAX_THREADS,
+        max_threads: TRTAR_MAX_THREADS,
         // Every supported GPU holds sixteen blocks on a multiprocessor.
-        min_lanes: TRTAR_MAX_LANES / 16,
+        min_threads: TRTAR_MAX_THREADS / 16,
         // Drivers before 12.3 do not know the attribute.
         concurrent_processes: attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED).is_ok_and(|on| on != 0),
     })

@@ -180,7 +180,7 @@ impl Backend for Cuda {
             gridDimX: grid.blocks,
             gridDimY: 1,
             gridDimZ: 1,
-            blockDimX: grid.lanes,
+            blockDimX: grid.threads,
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: 0,

@@ -16,8 +16,8 @@ use crate::abi::{trtar_host_find_kernel, trtar_host_pool_run};
 use crate::error::{Result, bail, error, lock};
 use crate::select::{Grid, Link};
 
-/// With one lane a block, a missing block barrier would go unseen.
-const LANES: u32 = 2;
+/// With one thread a block, a missing block barrier would go unseen.
+const THREADS: u32 = 2;
 /// Enough for grids to vary with the size, and few enough threads for a small machine.
 const RESIDENT_BLOCKS: u32 = 6;
 
@@ -59,9 +59,9 @@ impl Host {
             kind: DeviceKind::Host,
             name: "host".into(),
             uuid: "host".into(),
-            resident_lanes: RESIDENT_BLOCKS * LANES,
-            max_lanes: LANES,
-            min_lanes: LANES,
+            resident_threads: RESIDENT_BLOCKS * THREADS,
+            max_threads: THREADS,
+            min_threads: THREADS,
             concurrent_processes: true,
         };
         let streams = Arc::<Streams>::default();
@@ -168,7 +168,7 @@ impl Backend for Host {
             let args = copy.as_ptr().cast();
             // SAFETY: the caller's promise about the arguments.
             if !unsafe {
-                trtar_host_pool_run(pool.0.as_ptr(), entry, args, grid.blocks, grid.lanes)
+                trtar_host_pool_run(pool.0.as_ptr(), entry, args, grid.blocks, grid.threads)
             } {
                 bail!(System, "cannot start the host device's threads: raise `ulimit -u`");
             }

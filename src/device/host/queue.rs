@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use crate::abi::{trtar_host_pool, trtar_host_pool_create, trtar_host_pool_destroy};
 use crate::error::{Error, Result, bail, error, lock};
 
-/// The threads that play a kernel's lanes.
+/// The threads that play a kernel's threads.
 pub(super) struct Pool(pub NonNull<trtar_host_pool>);
 
 // SAFETY: a pool has one user at a time, on any thread.

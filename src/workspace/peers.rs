@@ -9,7 +9,7 @@ use crate::device::{Device, DeviceInfo, DeviceKind, Memory};
 use crate::error::{ErrorKind, Result, bail, error};
 use crate::fork::ProcessMutex;
 use crate::layout::Layout;
-use crate::select::Fabric;
+use crate::select::LaunchLimits;
 
 /// A process id alone repeats across namespaces, and a random number alone survives a fork.
 type ProcessKey = (u32, [u8; 16]);
@@ -20,14 +20,14 @@ fn this_process() -> Result<ProcessKey> {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct PeerInfo {
     /// Settings by name, which must be the same on all ranks.
     terms: Vec<(String, String)>,
     device: DeviceInfo,
     process: ProcessKey,
 }
 
-impl Card {
+impl PeerInfo {
     pub fn new(
         device: &Device,
         workspace_bytes: usize,
@@ -51,9 +51,9 @@ impl Card {
     }
 }
 
-pub(crate) fn check_agreement(cards: &[Card]) -> Result<()> {
-    for (rank, card) in cards.iter().enumerate() {
-        for ((what, first), (_, theirs)) in cards[0].terms.iter().zip(&card.terms) {
+pub(crate) fn check_agreement(peers: &[PeerInfo]) -> Result<()> {
+    for (rank, peer) in peers.iter().enumerate() {
+        for ((what, first), (_, theirs)) in peers[0].terms.iter().zip(&peer.terms) {
             if first != theirs {
                 bail!(
                     Mismatch,
@@ -76,9 +76,9 @@ pub(crate) enum Sharing {
     TimeSliced,
 }
 
-pub(crate) fn sharing(cards: &[Card]) -> Sharing {
-    let pairs = cards.iter().enumerate().flat_map(|(i, a)| cards[..i].iter().map(move |b| (a, b)));
-    let of_pair = |(a, b): (&Card, &Card)| match a.shares_gpu_with(b) {
+pub(crate) fn sharing(peers: &[PeerInfo]) -> Sharing {
+    let pairs = peers.iter().enumerate().flat_map(|(i, a)| peers[..i].iter().map(move |b| (a, b)));
+    let of_pair = |(a, b): (&PeerInfo, &PeerInfo)| match a.shares_gpu_with(b) {
         false => Sharing::Dedicated,
         true if a.process == b.process || a.device.concurrent_processes => Sharing::Concurrent,
         true => Sharing::TimeSliced,
@@ -86,21 +86,21 @@ pub(crate) fn sharing(cards: &[Card]) -> Sharing {
     pairs.map(of_pair).max().unwrap_or(Sharing::Dedicated)
 }
 
-pub(super) fn fabric(cards: &[Card], layout: &Layout) -> Fabric {
+pub(super) fn limits(peers: &[PeerInfo], layout: &Layout) -> LaunchLimits {
     let shares =
-        |card: &Card| match cards.iter().filter(|other| card.shares_gpu_with(other)).count() {
+        |peer: &PeerInfo| match peers.iter().filter(|other| peer.shares_gpu_with(other)).count() {
             0 => 1,
             // Half of a GPU saturates any link, and leaves room for what else runs there.
             sharers => sharers.max(2) as u32,
         };
-    let share = |card: &Card| card.device.resident_lanes / shares(card);
-    Fabric {
-        world_size: cards.len() as u32,
-        resident_lanes: cards.iter().map(share).min().unwrap_or_default(),
-        shares: cards.iter().map(shares).max().unwrap_or(1),
-        max_lanes: cards.iter().map(|card| card.device.max_lanes).min().unwrap_or_default(),
-        min_lanes: cards.iter().map(|card| card.device.min_lanes).min().unwrap_or_default(),
-        mail_bank_packets: layout.mail_bank_packets(),
+    let share = |peer: &PeerInfo| peer.device.resident_threads / shares(peer);
+    LaunchLimits {
+        world_size: peers.len() as u32,
+        resident_threads: peers.iter().map(share).min().unwrap_or_default(),
+        shares: peers.iter().map(shares).max().unwrap_or(1),
+        max_threads: peers.iter().map(|peer| peer.device.max_threads).min().unwrap_or_default(),
+        min_threads: peers.iter().map(|peer| peer.device.min_threads).min().unwrap_or_default(),
+        lamport_bank_packets: layout.lamport_bank_packets(),
         stage_place_packets: layout.stage_place_packets(),
     }
 }
@@ -108,18 +108,18 @@ pub(super) fn fabric(cards: &[Card], layout: &Layout) -> Fabric {
 /// Collective: every rank's `own` as this rank addresses it, by rank.
 pub(super) fn map_all(
     own: Result<Arc<Memory>>,
-    cards: &[Card],
+    peers: &[PeerInfo],
     mesh: &mut Mesh,
 ) -> Result<Vec<Arc<Memory>>> {
-    let export = !cards.iter().all(Card::is_in_this_process);
+    let export = !peers.iter().all(PeerInfo::is_in_this_process);
     let locator = own.clone().and_then(|own| Locator::publish(&own, export));
     let locators = mesh.all_gather("exchanging handles", locator)?;
     let own = own?;
-    let open = |(rank, (locator, card)): (usize, (&Locator, _))| {
-        let memory = locator.open(own.device(), card);
+    let open = |(rank, (locator, peer)): (usize, (&Locator, _))| {
+        let memory = locator.open(own.device(), peer);
         memory.map_err(|error| error.context(format!("mapping the memory of rank {rank}")))
     };
-    let mapped: Result<Vec<_>> = locators.iter().zip(cards).enumerate().map(open).collect();
+    let mapped: Result<Vec<_>> = locators.iter().zip(peers).enumerate().map(open).collect();
     // What is out of one rank's reach is so for the group, which may then go another way.
     let out_of_reach = match &mapped {
         Err(error) if error.kind() == ErrorKind::Unavailable => Ok(Some(error.clone())),
@@ -153,7 +153,7 @@ impl Locator {
         Ok(Self { bytes: memory.bytes(), key: Arc::as_ptr(memory) as usize, handle })
     }
 
-    fn open(&self, device: &Device, owner: &Card) -> Result<Arc<Memory>> {
+    fn open(&self, device: &Device, owner: &PeerInfo) -> Result<Arc<Memory>> {
         if !owner.is_in_this_process() {
             let imported = Memory::import(device, &owner.device, &self.handle, self.bytes);
             return imported.map(Arc::new).map_err(|cause| match owner.process.0 == std::process::id() {

@@ -1,5 +1,5 @@
-// The moves of a plan. With `kBrief`, a lane has one column, and touches only mail and its own
-// rank's tensors, which are aligned.
+// The moves of a plan. With `kFast`, a thread has one column, and touches only Lamport buffer and
+// its own rank's tensors, which are aligned.
 #pragma once
 
 #include "device/slice.h"
@@ -21,18 +21,18 @@ TRTAR_FN void store_anywhere(Packet* to, const Packet& packet) {
 }
 
 // `places(i)` is the place of a step's operand.
-template <typename T, bool kBrief, typename Call, typename Places>
-class Mover {
+template <typename T, bool kFast, typename Call, typename Places>
+class ReduceCopy {
  public:
-  TRTAR_FN Mover(Call& call, const trtar_plan_step& step, Places places)
+  TRTAR_FN ReduceCopy(Call& call, const trtar_plan_step& step, Places places)
       : call_(call), step_(step), places_(places) {}
 
-  // A lane has the same columns in every step.
+  // A thread has the same columns in every step.
   TRTAR_FN void move(uint32_t from, uint32_t to) {
-    first_ = kBrief ? lane() : from + ((lane() - from) & (lanes() - 1)), end_ = to;
+    first_ = kFast ? thread() : from + ((thread() - from) & (threads() - 1)), end_ = to;
     if (first_ < from || first_ >= to) return;
     const bool is_copy = step_.sources == 1;
-    if (kBrief && (is_copy ? step_.count : step_.sources) <= 2) {
+    if (kFast && (is_copy ? step_.count : step_.sources) <= 2) {
       is_copy ? copy<2>() : add_up<2>();
     } else {
       is_copy ? copy<kBatch>() : add_up<kBatch>();
@@ -40,8 +40,8 @@ class Mover {
   }
 
  private:
-  // A brief call cannot afford the spills that a fourth load brings.
-  static constexpr uint32_t kBatch = kBrief ? 3 : 4;
+  // A fast-path call cannot afford the spills that a fourth load brings.
+  static constexpr uint32_t kBatch = kFast ? 3 : 4;
 
   struct Load {
     bool wanted;
@@ -51,24 +51,25 @@ class Mover {
 
   template <typename Body>
   TRTAR_FN void each_column(uint32_t stride, Body body) const {
-    if constexpr (kBrief) {
+    if constexpr (kFast) {
       body(first_);
     } else {
       TRTAR_NO_UNROLL
-      for (uint32_t column = first_; column < end_; column += stride * lanes()) body(column);
+      for (uint32_t column = first_; column < end_; column += stride * threads()) body(column);
     }
   }
 
   // Several chunks at once, or else several columns.
   template <uint32_t kWidth>
   TRTAR_FN void copy() {
-    const bool by_chunks = kBrief || step_.count > 1;
+    const bool by_chunks = kFast || step_.count > 1;
     TRTAR_NO_UNROLL
     for (uint32_t chunk = 0; chunk < step_.count; chunk += kWidth) {
       each_column(by_chunks ? 1 : kWidth, [&](uint32_t column) {
         auto item = [&, from = places_(0)](uint32_t i) {
-          return by_chunks ? Load{chunk + i < step_.count, from, chunk + i, column}
-                           : Load{column + i * lanes() < end_, from, chunk, column + i * lanes()};
+          return by_chunks
+                     ? Load{chunk + i < step_.count, from, chunk + i, column}
+                     : Load{column + i * threads() < end_, from, chunk, column + i * threads()};
         };
         Packet packets[kWidth];
         fetch(item, packets);
@@ -110,24 +111,25 @@ class Mover {
     }
   }
 
-  // All loads fly at once. Mail is polled until it is there, and then cleared.
+  // All loads fly at once. The Lamport buffer is polled until it is there, and then cleared.
   template <uint32_t kWidth, typename Item>
   TRTAR_FN void fetch(Item item, Packet (&packets)[kWidth]) {
     Packet* addresses[kWidth];
-    bool is_mail[kWidth];
+    bool is_lamport[kWidth];
     unrolled<kWidth>([&](uint32_t i) {
       const Load it = item(i);
-      addresses[i] = it.from.at(it.chunk, it.column), is_mail[i] = it.wanted & it.from.is_mail;
+      addresses[i] = it.from.at(it.chunk, it.column),
+      is_lamport[i] = it.wanted & it.from.is_lamport;
       packets[i] = poison();
-      if constexpr (kBrief) {
+      if constexpr (kFast) {
         load_system_if(it.wanted, addresses[i], packets[i]);
       } else if (it.wanted && call_.healthy) {
         packets[i] = load_anywhere(addresses[i]);
       }
     });
-    if (kBrief) call_.check_health();
+    if (kFast) call_.check_health();
     auto missing = [&](uint32_t i) {
-      return is_mail[i] & (largest_word(packets[i]) == kEmptyWord);
+      return is_lamport[i] & (largest_word(packets[i]) == kSentinel);
     };
     auto ready = [&] {
       bool all = true;
@@ -145,7 +147,7 @@ class Mover {
     if (!call_.wait([] {}, ready, late))
       unrolled<kWidth>([&](uint32_t i) { packets[i] = poison(); });
     unrolled<kWidth>([&](uint32_t i) {
-      if (is_mail[i]) store_system(addresses[i], poison());
+      if (is_lamport[i]) store_system(addresses[i], poison());
     });
   }
 
@@ -159,10 +161,10 @@ class Mover {
   }
 
   static TRTAR_FN void deliver(const Place& to, uint32_t chunk, uint32_t column, Packet packet) {
-    // Mail must be a `Letter`.
-    for (uint32_t& word : packet.words) word = smaller(word, kEmptyWord - to.is_mail);
+    // The Lamport buffer must be a `Sanitised`.
+    for (uint32_t& word : packet.words) word = smaller(word, kSentinel - to.is_lamport);
     Packet* address = to.at(chunk, column);
-    kBrief ? store_system(address, packet) : store_anywhere(address, packet);
+    kFast ? store_system(address, packet) : store_anywhere(address, packet);
   }
 
   Call& call_;
@@ -171,10 +173,10 @@ class Mover {
   uint32_t first_, end_;
 };
 
-template <typename T, bool kBrief, typename Call, typename Places>
+template <typename T, bool kFast, typename Call, typename Places>
 TRTAR_FN void move(Call& call, const trtar_plan_step& step, uint32_t from, uint32_t to,
                    Places places) {
-  Mover<T, kBrief, Call, Places>(call, step, places).move(from, to);
+  ReduceCopy<T, kFast, Call, Places>(call, step, places).move(from, to);
 }
 
 }  // namespace trtar

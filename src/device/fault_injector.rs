@@ -17,13 +17,13 @@ pub(crate) enum Step<'a> {
 
 type Hook = dyn Fn(Step) -> Result<()> + Send + Sync;
 
-pub(crate) struct Meddler {
+pub(crate) struct FaultInjector {
     inner: Device,
     hook: Box<Hook>,
     held: AtomicIsize,
 }
 
-impl Meddler {
+impl FaultInjector {
     pub fn new(
         inner: Device,
         hook: impl Fn(Step) -> Result<()> + Send + Sync + 'static,
@@ -51,7 +51,7 @@ impl Meddler {
 
 /// The reason for every `unsafe` block here is the caller's promise, passed on.
 #[allow(clippy::undocumented_unsafe_blocks)]
-impl Backend for Meddler {
+impl Backend for FaultInjector {
     fn info(&self) -> &DeviceInfo {
         self.inner.info()
     }
@@ -85,8 +85,9 @@ impl Backend for Meddler {
     }
 
     fn reach(&self, other: &dyn Backend) -> Result<()> {
-        let meddler = (other as &dyn Any).downcast_ref::<Self>();
-        self.step("reach")?.reach(meddler.map_or(other, |meddler| meddler.inner.backend().unwrap()))
+        let injector = (other as &dyn Any).downcast_ref::<Self>();
+        self.step("reach")?
+            .reach(injector.map_or(other, |injector| injector.inner.backend().unwrap()))
     }
 
     unsafe fn release(&self, address: usize, origin: Origin) {

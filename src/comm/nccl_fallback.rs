@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::call::AllReduce;
 use super::signature::Signature;
-use super::watchdog::{Duty, Shared};
+use super::watchdog::{Shared, WatchdogContext};
 use crate::abi::trtar_progress_args;
 use crate::bootstrap::{Limit, Mesh, RunningClock};
 use crate::device::{Device, DeviceKind, Kernel, Memory, RawStream, Stream};
@@ -22,15 +22,20 @@ const GRACE: Duration = Duration::from_secs(2);
 /// NCCL connects an algorithm at its first use, and these sizes reach its tree and its ring.
 const WARM_UP_COUNTS: [usize; 2] = [1, 4 << 20];
 
-pub(super) struct Handoff {
+pub(super) struct NcclFallback {
     shared: Arc<Shared>,
     /// Dropping the first tells the watchdog to close, and it drops its end of the second when done.
     watchdog: Mutex<Option<(mpsc::Sender<()>, mpsc::Receiver<()>)>>,
 }
 
-impl Handoff {
+impl NcclFallback {
     /// Collective. If it fails on one rank, it fails on all. `limit` bounds only this.
-    pub fn start(device: &Device, mut mesh: Mesh, limit: &Limit, duty: Duty) -> Result<Self> {
+    pub fn start(
+        device: &Device,
+        mut mesh: Mesh,
+        limit: &Limit,
+        context: WatchdogContext,
+    ) -> Result<Self> {
         let (rank, world_size) = (mesh.member().rank, mesh.member().world_size);
         let library = match device.kind() {
             DeviceKind::Cuda => Library::get(),
@@ -62,12 +67,12 @@ impl Handoff {
         let (shared, timeout) = (Arc::new(shared), limit.timeout);
         let watched = shared.clone();
         spawn(move || {
-            watched.watch(mesh, timeout, duty, &closed);
+            watched.watch(mesh, timeout, context, &closed);
             drop((watched, running));
         })?;
-        let handoff = Self { shared, watchdog: Some((closing, ended)).into() };
+        let fallback = Self { shared, watchdog: Some((closing, ended)).into() };
 
-        let reset = || handoff.shared.count.fill(0..size_of::<u64>(), 0, &stream);
+        let reset = || fallback.shared.count.fill(0..size_of::<u64>(), 0, &stream);
         reset()?;
         for count in WARM_UP_COUNTS {
             let (call, tensors) = (
@@ -76,14 +81,14 @@ impl Handoff {
             );
             // SAFETY: the scratch holds that many, and waits for the device when dropped.
             unsafe {
-                handoff.enqueue(call.signature(), stream.raw(), |nccl| {
+                fallback.enqueue(call.signature(), stream.raw(), |nccl| {
                     nccl.all_reduce(count, call.dtype, tensors, stream.raw())
                 })
             }?;
         }
         reset().and_then(|()| stream.synchronize())?;
-        handoff.shared.marks().store(0, Ordering::Relaxed);
-        handoff.failure().map_or(Ok(handoff), Err)
+        fallback.shared.marks().store(0, Ordering::Relaxed);
+        fallback.failure().map_or(Ok(fallback), Err)
     }
 
     /// # Safety
@@ -125,7 +130,7 @@ impl Handoff {
     }
 }
 
-impl Drop for Handoff {
+impl Drop for NcclFallback {
     fn drop(&mut self) {
         // The watchdog bounds this wait.
         let _ = self.shared.count.device().wait_for_all();

@@ -3,14 +3,14 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock};
 
-use super::handoff::Handoff;
+use super::nccl_fallback::NcclFallback;
 use super::options::Options;
-use super::watchdog::Duty;
+use super::watchdog::WatchdogContext;
 use crate::bootstrap::{Limit, Member, Mesh, host_name};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, bail};
 use crate::log::log;
-use crate::workspace::{Card, Workspace, check_agreement};
+use crate::workspace::{PeerInfo, Workspace, check_agreement};
 
 /// Two builds between releases may share a number and yet not a protocol.
 pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
@@ -30,12 +30,12 @@ pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
-pub(super) enum Way {
+pub(super) enum Transport {
     Kernels(Box<Workspace>),
-    Nccl(Vec<Card>, Handoff),
+    Nccl(Vec<PeerInfo>, NcclFallback),
 }
 
-impl Way {
+impl Transport {
     /// Collective, and the same on every rank.
     pub fn find(
         device: &Device,
@@ -73,24 +73,25 @@ impl Way {
         limit: &Limit,
         aborted: &Arc<AtomicBool>,
     ) -> Result<Self> {
-        let cards = mesh.all_gather(
+        let peers = mesh.all_gather(
             "comparing settings",
-            Card::new(device, options.workspace_bytes, terms(options)),
+            PeerInfo::new(device, options.workspace_bytes, terms(options)),
         )?;
-        check_agreement(&cards)?;
+        check_agreement(&peers)?;
         if !options.allow_inexact {
             bail!(
                 Unavailable,
                 "{why}. NCCL can serve such a group, though not exactly: set the option allow_inexact (TRTAR_ALLOW_INEXACT=1)"
             );
         }
-        let (rank, duty) = (mesh.member().rank, Duty { aborted: aborted.clone(), kernels: None });
-        let handoff = Handoff::start(device, mesh, limit, duty)
+        let (rank, context) =
+            (mesh.member().rank, WatchdogContext { aborted: aborted.clone(), kernels: None });
+        let fallback = NcclFallback::start(device, mesh, limit, context)
             .map_err(|error| error.context(format!("{why}, so the group needs NCCL")))?;
         if rank == 0 {
             log!(WARN, "group {:?} hands every call to NCCL: {why}", options.name);
         }
-        Ok(Self::Nccl(cards, handoff))
+        Ok(Self::Nccl(peers, fallback))
     }
 }
 

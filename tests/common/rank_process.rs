@@ -13,12 +13,12 @@ use trt_allreduce::{
     Strategy, Stream, UniqueId, f16,
 };
 
+use super::call_sequence::CallSequence;
 use super::group::*;
 use super::relay::Relay;
-use super::scene::{Call, Placing, Scene};
-use super::tape::Tape;
+use super::test_case::{Call, Placing, TestCase};
 
-const VARIABLE: &str = "TRTAR_TEST_PUPPET";
+const VARIABLE: &str = "TRTAR_TEST_RANK_PROCESS";
 /// Sets a reply apart from the harness's own output.
 const MARK: &str = "reply: ";
 
@@ -76,7 +76,7 @@ pub enum Reply {
     Failed(Error, Duration),
 }
 
-pub struct Puppet {
+pub struct RankProcess {
     child: Child,
     replies: mpsc::Receiver<Reply>,
 }
@@ -93,7 +93,7 @@ pub fn this_test() -> Command {
     command
 }
 
-impl Puppet {
+impl RankProcess {
     /// Returns once all have their devices.
     pub fn start(count: usize) -> Vec<Self> {
         Self::start_with(count, |_, command| command)
@@ -115,9 +115,9 @@ impl Puppet {
             });
             Self { child, replies }
         };
-        let puppets: Vec<_> = (0..count).map(start).collect();
-        puppets.iter().for_each(Self::done);
-        puppets
+        let processes: Vec<_> = (0..count).map(start).collect();
+        processes.iter().for_each(Self::done);
+        processes
     }
 
     pub fn order(&self, order: Order) -> &Self {
@@ -128,7 +128,7 @@ impl Puppet {
 
     #[track_caller]
     pub fn reply(&self) -> Reply {
-        self.replies.recv_timeout(Duration::from_secs(60)).expect("the puppet has died or hangs")
+        self.replies.recv_timeout(Duration::from_secs(60)).expect("the process has died or hangs")
     }
 
     #[track_caller]
@@ -151,33 +151,33 @@ impl Puppet {
     }
 }
 
-impl Drop for Puppet {
+impl Drop for RankProcess {
     fn drop(&mut self) {
         self.child.kill().and_then(|()| self.child.wait()).unwrap();
     }
 }
 
-/// What a puppet runs for `Order::Reduce`, and in each phase of a cycle that makes calls.
-pub fn short_tape(world_size: usize, seed: u64) -> Tape<f16> {
+/// What a rank process runs for `Order::Reduce`, and in each phase of a cycle that makes calls.
+pub fn short_sequence(world_size: usize, seed: u64) -> CallSequence<f16> {
     let calls = [8, 4104].into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
-    Tape::new(calls.chain([(410_000, Strategy::TwoShot)]), world_size, seed)
+    CallSequence::new(calls.chain([(410_000, Strategy::TwoShot)]), world_size, seed)
 }
 
 pub fn reduce_once(rank: &Rank, seed: u64) -> Result<()> {
-    play_once(rank, &short_tape(rank.comm.world_size(), seed))
+    play_once(rank, &short_sequence(rank.comm.world_size(), seed))
 }
 
-fn play_once(rank: &Rank, tape: &Tape<f16>) -> Result<()> {
-    let loaded = tape.load(rank);
-    tape.play(rank, &loaded).and_then(|()| tape.check(rank, &loaded))
+fn play_once(rank: &Rank, sequence: &CallSequence<f16>) -> Result<()> {
+    let loaded = sequence.load(rank);
+    sequence.play(rank, &loaded).and_then(|()| sequence.check(rank, &loaded))
 }
 
 fn replay_once(rank: &Rank, seed: u64) -> Result<()> {
-    let tape = short_tape(rank.comm.world_size(), seed);
-    let loaded = tape.load(rank);
-    let graph = rank.stream.capture(|| tape.play(rank, &loaded))?;
+    let sequence = short_sequence(rank.comm.world_size(), seed);
+    let loaded = sequence.load(rank);
+    let graph = rank.stream.capture(|| sequence.play(rank, &loaded))?;
     // SAFETY: the buffers and the communicator live.
-    unsafe { graph.launch(&rank.stream) }.and_then(|()| tape.check(rank, &loaded))
+    unsafe { graph.launch(&rank.stream) }.and_then(|()| sequence.check(rank, &loaded))
 }
 
 /// A fake GPU runs no kernel, and so no norm.
@@ -192,9 +192,9 @@ fn other_collectives(rank: &Rank, runs_kernels: bool) -> Result<()> {
     exchanges.chain(runs_kernels.then_some(Call::Norm { call, biased: true })).try_for_each(
         |call| {
             let placing = |rank| Placing { in_place: rank % 2 == 1, ..Placing::default() };
-            let scene = Scene::new(call, rank.comm.world_size(), 1, placing);
-            let memory = scene.load(rank);
-            scene.enqueue(rank, &memory).and_then(|()| scene.check(rank, &memory))
+            let case = TestCase::new(call, rank.comm.world_size(), 1, placing);
+            let memory = case.load(rank);
+            case.enqueue(rank, &memory).and_then(|()| case.check(rank, &memory))
         },
     )
 }
@@ -216,8 +216,8 @@ pub(super) fn serve(kind: DeviceKind) {
             Order::Reduce(seed) => reduce_once(joined.as_ref().unwrap(), seed),
             Order::Replay(seed) => replay_once(joined.as_ref().unwrap(), seed),
             Order::ReduceThroughNccl(seed) => {
-                let tape = Tape::<f16>::new([(4104, Strategy::Nccl); 3], 2, seed);
-                play_once(joined.as_ref().unwrap(), &tape)
+                let sequence = CallSequence::<f16>::new([(4104, Strategy::Nccl); 3], 2, seed);
+                play_once(joined.as_ref().unwrap(), &sequence)
             }
             Order::OtherCollectives => other_collectives(joined.as_ref().unwrap(), kind == real),
             Order::UsesNccl => {
@@ -245,7 +245,7 @@ fn cycle(
     joined: &mut Option<Rank>,
     since: &mut Instant,
 ) -> Result<()> {
-    let tape = short_tape(place.world_size, 1);
+    let sequence = short_sequence(place.world_size, 1);
     let mut enter = |phase| {
         say(Reply::Entered(phase));
         *since = Instant::now();
@@ -253,17 +253,17 @@ fn cycle(
     loop {
         enter(Phase::SetUp);
         let rank = joined.insert(place.join(device)?);
-        let mut loaded = tape.load(rank);
-        let graph = rank.stream.capture(|| tape.play(rank, &loaded))?;
+        let mut loaded = sequence.load(rank);
+        let graph = rank.stream.capture(|| sequence.play(rank, &loaded))?;
         for phase in [Phase::Calls, Phase::Replays] {
-            tape.wipe(rank, &mut loaded);
+            sequence.wipe(rank, &mut loaded);
             enter(phase);
             match phase {
-                Phase::Calls => tape.play(rank, &loaded)?,
+                Phase::Calls => sequence.play(rank, &loaded)?,
                 // SAFETY: the buffers and the communicator live.
                 _ => unsafe { graph.launch(&rank.stream) }?,
             }
-            tape.check(rank, &loaded)?;
+            sequence.check(rank, &loaded)?;
         }
         drop((graph, loaded));
         enter(Phase::Teardown);

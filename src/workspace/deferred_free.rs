@@ -13,15 +13,15 @@ use crate::fork::ProcessMutex;
 
 const GRACE: Duration = Duration::from_secs(1);
 
-struct Grave {
+struct DeferredFree {
     _memory: Vec<Arc<Memory>>,
     mesh: Mesh,
     still_mapping: Vec<usize>,
 }
 
-static GRAVES: ProcessMutex<Vec<Grave>> = ProcessMutex::new();
+static DEFERRED: ProcessMutex<Vec<DeferredFree>> = ProcessMutex::new();
 
-impl Grave {
+impl DeferredFree {
     fn is_mapped(&mut self) -> bool {
         self.still_mapping.retain(|&rank| !self.mesh.has_left(rank));
         !self.still_mapping.is_empty()
@@ -29,20 +29,25 @@ impl Grave {
 }
 
 /// Ranks of this process need no watching: they hold the memory by reference count.
-pub(super) fn bury(memory: Vec<Arc<Memory>>, mut mesh: Mesh, remote_ranks: Vec<usize>) {
+pub(super) fn free_once_unmapped(
+    memory: Vec<Arc<Memory>>,
+    mut mesh: Mesh,
+    remote_ranks: Vec<usize>,
+) {
     mesh.leave();
     // A rank that has just been silent for a whole timeout would only delay the error.
     let grace = if mesh.is_out_of_step() { Duration::ZERO } else { GRACE };
-    let mut grave = Grave { _memory: memory, mesh, still_mapping: remote_ranks };
+    let mut deferred = DeferredFree { _memory: memory, mesh, still_mapping: remote_ranks };
     let start = Instant::now();
-    while grave.is_mapped() && start.elapsed() < grace {}
-    GRAVES.lock().push(grave);
+    while deferred.is_mapped() && start.elapsed() < grace {}
+    DEFERRED.lock().push(deferred);
     sweep();
 }
 
 pub(super) fn sweep() {
     drop_what_graphs_released();
-    let unmapped: Vec<_> = GRAVES.lock().extract_if(.., |grave| !grave.is_mapped()).collect();
+    let unmapped: Vec<_> =
+        DEFERRED.lock().extract_if(.., |deferred| !deferred.is_mapped()).collect();
     // Freeing waits for the device, so it comes after the lock.
     drop(unmapped);
 }

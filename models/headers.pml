@@ -1,17 +1,17 @@
-/* Stamped headers in two banks (herald.h).
+/* Stamped headers in two banks (headers.h).
  *
  * A header is only ever polled, so one that lands late is no different from a slow reader. */
 
 typedef Header {
   byte stamp, signature;
-  bool offer
+  bool addresses
 }
 Header headers[RANKS * 2 * RANKS];
 
 #ifdef ONE_HEADER_BANK
 #define header_bank 0
 #else
-#define header_bank (number % 2)
+#define header_bank (epoch % 2)
 #endif
 #define header(owner, sender) headers[((owner) * 2 + header_bank) * RANKS + (sender)]
 
@@ -20,7 +20,7 @@ Header headers[RANKS * 2 * RANKS];
 #else
 #define STAMPS CALLS
 #endif
-#define own_stamp ((number + 1) % STAMPS)
+#define own_stamp ((epoch + 1) % STAMPS)
 #define header_has_arrived(peer) (header(rank, peer).stamp == own_stamp)
 #define header_is_of_this_call(peer) (header(rank, peer).signature == call)
 
@@ -34,17 +34,17 @@ inline send_headers() {
     for (distance : 1 .. RANKS - 1) {
       header(rank_at(distance), rank).stamp = own_stamp;
       header(rank_at(distance), rank).signature = call;
-      header(rank_at(distance), rank).offer = offered[rank]
+      header(rank_at(distance), rank).addresses = registered[rank]
     };
     skip
   }
 }
 
-inline herald() {
+inline check_headers() {
 #ifndef HEADER_BEFORE_BEGIN
   send_headers();
 #endif
-  d_step { forbid(false_overlap, finished[rank] / CALL_WEIGHT < number) };
+  d_step { forbid(false_overlap, finished[rank] / CALL_WEIGHT < epoch) };
   yield();
   d_step { receive_headers() }
 }

@@ -1,4 +1,4 @@
-// What a CPU thread knows of the lane that it plays.
+// What a CPU thread knows of the thread that it plays.
 #pragma once
 
 #include <sched.h>
@@ -11,11 +11,11 @@
 namespace trtar::host {
 
 struct BlockState {
-  // A barrier that says whether every lane voted yes.
-  bool all(uint32_t lanes, bool vote) {
+  // A barrier that says whether every thread voted yes.
+  bool all(uint32_t threads, bool vote) {
     uint64_t barrier = passed.load(std::memory_order_relaxed);
     if (!vote) vetoed[barrier % 2].store(barrier + 1, std::memory_order_relaxed);
-    if (arrivals.fetch_add(1, std::memory_order_acq_rel) % lanes == lanes - 1) {
+    if (arrivals.fetch_add(1, std::memory_order_acq_rel) % threads == threads - 1) {
       passed.store(barrier + 1, std::memory_order_release);
     }
     while (passed.load(std::memory_order_acquire) == barrier) sched_yield();
@@ -26,12 +26,12 @@ struct BlockState {
   alignas(16) unsigned char shared[2064];
 };
 
-struct Lane {
-  uint32_t lane, lanes, block, blocks;
+struct ThreadContext {
+  uint32_t thread, threads, block, blocks;
   BlockState* state;
   Chaos* chaos;  // or null
 };
 
-inline thread_local Lane current;
+inline thread_local ThreadContext current;
 
 }  // namespace trtar::host

@@ -10,7 +10,7 @@ use super::group::*;
 const STEP: usize = 8;
 const GUARD: f32 = -1000.0;
 
-pub struct Tape<T> {
+pub struct CallSequence<T> {
     /// Each with the start of its output.
     calls: Vec<(AllReduce, usize)>,
     inputs: Vec<Vec<T>>,
@@ -23,7 +23,7 @@ pub struct Loaded<T> {
     pub output: Buffer<T>,
 }
 
-impl<T: Element> Tape<T> {
+impl<T: Element> CallSequence<T> {
     pub fn new(
         calls: impl IntoIterator<Item = (usize, Strategy)>,
         world_size: usize,

@@ -1,20 +1,20 @@
-// A brief call of a plan: nothing but mail passes between its blocks, and a lane has one column.
-// Its time would go to working out addresses, so that is done while the predecessor still runs.
-// A rank whose tensors are misaligned takes part through plan.h.
+// A fast-path call of a plan: nothing but Lamport buffer passes between its blocks, and a thread
+// has one column. Its time would go to working out addresses, so that is done while the predecessor
+// still runs. A rank whose tensors are misaligned takes part through plan.h.
 #pragma once
 
-#include "device/mover.h"
+#include "device/reduce_copy.h"
 
 namespace trtar {
 
 template <typename T>
-struct BriefPlan {
+struct FastPlan {
   static constexpr bool kHasOnePass = false;
 
   struct Shared {
     Bases bases;
-    trtar_plan_step steps[TRTAR_BRIEF_STEPS];  // from one column to another
-    Place places[TRTAR_BRIEF_OPERANDS];
+    trtar_plan_step steps[TRTAR_FAST_PLAN_STEPS];  // from one column to another
+    Place places[TRTAR_FAST_PLAN_OPERANDS];
   };
 
   template <typename Call>
@@ -24,11 +24,11 @@ struct BriefPlan {
     find_bases(call, shared.bases, [](uint32_t, Packet*&, Packet*&) {});
     const Slice slice(args, shared.bases, false, call.worker(), 0);
     TRTAR_NO_UNROLL
-    for (uint32_t i = lane(); i < code.operand_count; i += lanes())
+    for (uint32_t i = thread(); i < code.operand_count; i += threads())
       shared.places[i] = slice.place(code.operands[i]);
-    // From the last lane down, so that these loads fly beside those.
+    // From the last thread down, so that these loads fly beside those.
     TRTAR_NO_UNROLL
-    for (uint32_t i = lanes() - 1 - lane(); i < code.step_count; i += lanes()) {
+    for (uint32_t i = threads() - 1 - thread(); i < code.step_count; i += threads()) {
       trtar_plan_step step = code.steps[i];
       step.from = slice.cut(step.from), step.to = slice.cut(step.to);
       shared.steps[i] = step;

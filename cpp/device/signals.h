@@ -1,7 +1,7 @@
-// How the blocks of a plan wait for each other. A block posts how far it has got, and others await
-// that. This serves for signals, semaphores and barriers alike, with no atomic.
+// How the blocks of a plan wait for each other. A block signals how far it has got, and others
+// await that. This serves for signals, semaphores and barriers alike, with no atomic.
 //
-// Posts are times on a clock that runs on from call to call, so none needs clearing. Every worker
+// Signals are times on a clock that runs on from call to call, so none needs clearing. Every worker
 // has its own copy of that clock, and all copies on all ranks read the same between calls.
 #pragma once
 
@@ -10,32 +10,33 @@
 namespace trtar {
 
 template <typename Call>
-class Posts {
+class Signals {
  public:
   // After the call has begun.
-  TRTAR_FN Posts(Call& call, const trtar_plan_args& args)
+  TRTAR_FN Signals(Call& call, const trtar_plan_args& args)
       : call_(call), args_(args), clock_(load_system(&call.control.plan_clocks[call.worker()])) {}
 
   TRTAR_FN void note_move() { moved_ = true; }
 
   // Vouches for all that this block has done or awaited.
-  TRTAR_FN void post(uint32_t ranks, uint32_t number) {
+  TRTAR_FN void signal(uint32_t ranks, uint32_t number) {
     publish(ranks, number, moved_ || awaited_);
   }
 
-  // `post_of(i)` names a post by its rank, by its block in `space`, and by its number in `index`.
-  template <typename PostOf>
-  TRTAR_FN void await(uint32_t count, PostOf post_of) {
+  // `signal_of(i)` names a signal by its rank, by its block in `space`, and by its number in
+  // `index`.
+  template <typename SignalOf>
+  TRTAR_FN void await(uint32_t count, SignalOf signal_of) {
     const uint32_t first_block = call_.worker() - call_.worker() % args_.blocks;
     TRTAR_NO_UNROLL
-    for (uint32_t i = lane(); i < count; i += lanes()) {
-      const trtar_plan_operand post = post_of(i);
-      call_.wait_for(post.rank, [&] {
+    for (uint32_t i = thread(); i < count; i += threads()) {
+      const trtar_plan_operand signal = signal_of(i);
+      call_.wait_for(signal.rank, [&] {
         // A peer that has given up may be changing memory that this rank has just read.
-        const bool gave_up = load_system(&call_.control.verdicts[post.rank]);
-        const uint64_t posted =
-            acquire_system(&call_.control.plan_posts[first_block + post.space][post.rank]);
-        return (posted > clock_ + post.index) & !gave_up;
+        const bool gave_up = load_system(&call_.control.fault_codes[signal.rank]);
+        const uint64_t signalled =
+            acquire_system(&call_.control.plan_signals[first_block + signal.space][signal.rank]);
+        return (signalled > clock_ + signal.index) & !gave_up;
       });
     }
     call_.healthy = block_all(call_.healthy);
@@ -51,14 +52,14 @@ class Posts {
     });
   }
 
-  // A round has the plan's posts, a meeting before them, and two after.
-  TRTAR_FN void end_round() { clock_ += args_.posts + 3; }
+  // A round has the plan's signals, a meeting before them, and two after.
+  TRTAR_FN void end_round() { clock_ += args_.signals + 3; }
 
   // Also sets the clocks of the workers that this call lacks.
   TRTAR_FN void end_call() const {
     block_sync();
-    for (uint32_t i = call_.worker() + lane() * call_.workers(); i < TRTAR_MAX_WORKERS;
-         i += lanes() * call_.workers()) {
+    for (uint32_t i = call_.worker() + thread() * call_.workers(); i < TRTAR_MAX_WORKERS;
+         i += threads() * call_.workers()) {
       store_system(&call_.control.plan_clocks[i], clock_);
     }
   }
@@ -66,12 +67,12 @@ class Posts {
  private:
   TRTAR_FN void publish(uint32_t ranks, uint32_t number, bool fenced) {
     call_.healthy = block_all(call_.healthy);
-    if (lane() == 0 && call_.healthy) {
+    if (thread() == 0 && call_.healthy) {
       if (fenced) fence_system();
       TRTAR_NO_UNROLL
       for (uint32_t rank = 0; ranks >> rank; ++rank) {
         if (ranks >> rank & 1) {
-          store_system(&call_.args.group.controls[rank]->plan_posts[call_.worker()][call_.rank()],
+          store_system(&call_.args.group.controls[rank]->plan_signals[call_.worker()][call_.rank()],
                        clock_ + number + 1);
         }
       }

@@ -20,7 +20,7 @@ pub(super) struct Event {
 }
 
 #[derive(Default)]
-pub(super) struct Rehearsal {
+pub(super) struct DryRun {
     /// Every piece, after all that it depends on.
     pub order: Vec<Event>,
     /// What a wait is for: at most one event of each block.
@@ -47,16 +47,16 @@ struct State {
 
 type Blocks<'a> = [Vec<Vec<Piece<'a>>>];
 
-pub(super) fn rehearse(blocks: &Blocks) -> Result<Rehearsal> {
+pub(super) fn run(blocks: &Blocks) -> Result<DryRun> {
     let starts = |(rank, own): (usize, &Vec<_>)| {
         (0..own.len()).map(move |block| Event { rank, block, index: 0 })
     };
     let mut next: Vec<_> = blocks.iter().enumerate().flat_map(starts).collect();
     let piece = |at: &Event| blocks[at.rank][at.block].get(at.index);
-    let (mut state, mut rehearsal) = (State::default(), Rehearsal::default());
+    let (mut state, mut dry_run) = (State::default(), DryRun::default());
     let mut pairs = 0;
     while !next.is_empty() {
-        let before = rehearsal.order.len();
+        let before = dry_run.order.len();
         for at in &mut next {
             while let Some(Piece { label, action }) = piece(at)
                 && let Some(awaited) =
@@ -69,13 +69,13 @@ pub(super) fn rehearse(blocks: &Blocks) -> Result<Rehearsal> {
                         "{label}: the plan has over {MAX_PAIRS} waits of one block for another"
                     );
                 }
-                rehearsal.awaited.extend((!awaited.is_empty()).then_some((*at, awaited)));
-                rehearsal.order.push(*at);
+                dry_run.awaited.extend((!awaited.is_empty()).then_some((*at, awaited)));
+                dry_run.order.push(*at);
                 at.index += 1;
             }
         }
         next.retain(|at| piece(at).is_some());
-        if rehearsal.order.len() == before && !next.is_empty() {
+        if dry_run.order.len() == before && !next.is_empty() {
             return Err(why_stuck(blocks, &next.iter().flat_map(piece).collect::<Vec<_>>()));
         }
     }
@@ -89,7 +89,7 @@ pub(super) fn rehearse(blocks: &Blocks) -> Result<Rehearsal> {
             );
         }
     }
-    Ok(rehearsal)
+    Ok(dry_run)
 }
 
 impl State {

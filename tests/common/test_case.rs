@@ -5,8 +5,8 @@ use trt_allreduce::{
     Result, RunPlan, Strategy, bf16, f16,
 };
 
+use super::call_sequence::make_whole;
 use super::group::*;
-use super::tape::make_whole;
 
 const GUARD: u8 = 0xa5;
 
@@ -41,13 +41,13 @@ struct Memory {
     starts: Vec<usize>,
 }
 
-pub struct Scene {
+pub struct TestCase {
     call: Call,
     plan: Option<Plan>,
     by_rank: Vec<Memory>,
 }
 
-impl Scene {
+impl TestCase {
     pub fn new(
         call: Call,
         world_size: usize,
@@ -275,7 +275,7 @@ fn exchange_data<T: Element>(call: Exchange, world_size: usize, seed: u64) -> Ve
     (0..world_size).map(of_rank).collect()
 }
 
-/// Rich in the words that mail reserves for itself, and in their neighbours.
+/// Rich in the words that Lamport buffer reserves for itself, and in their neighbours.
 fn any_bits(bytes: usize, seed: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(seed);
     let word = |_| match random.u32(..16) {

@@ -1,0 +1,63 @@
+/* The Lamport buffer in four banks, by the parity of the call and of the round (lamport.h). */
+
+#if defined(NO_BANK_BY_CALL)
+#define call_parity 0
+#elif defined(BANK_BY_BLOCK_COUNTER)
+#define call_parity calls_of_block[_pid / 2]
+#else
+#define call_parity (epoch % 2)
+#endif
+
+#ifdef NO_BANK_BY_ROUND
+#define round_parity 0
+#else
+#define round_parity (round % 2)
+#endif
+
+/* Each algorithm lays its slots out differently over the same words. */
+#define slots (algorithm == OneShot -> RANKS : (algorithm == TwoShot -> 2 * RANKS : 2 * RANKS - 2))
+#define lamport(owner, slot) \
+  (lamport_of(owner) + (call_parity * 2 + round_parity) * BANK_WORDS + at * slots + (slot))
+
+#define each_round for (round : 0 .. rounds - 1)
+
+inline end_round() {
+  if
+#ifndef NO_ROUND_FENCE
+  :: round + 1 < rounds && rounds != 2 -> fence()
+#endif
+  :: else
+  fi
+}
+
+inline send(peer, slot, part) {
+  forbid(overwritten_unread, value[lamport(peer, slot)] != SENTINEL);
+  store(lamport(peer, slot), label(round, part, rank, at))
+}
+
+#define is_full(slot) (value[lamport(rank, slot)] != SENTINEL)
+
+inline take(peer, slot, part) {
+  poll(lamport(rank, slot), label(round, part, peer, at));
+  store(lamport(rank, slot), SENTINEL)
+}
+
+inline receive(peer, slot, part) { d_step { is_full(slot); take(peer, slot, part) } }
+
+/* Slot r holds rank r's terms, and slot N + r its sums. */
+inline send_to_all(part) {
+  d_step {
+    for (distance : 1 .. RANKS - 1) { send(rank_at(distance), part * RANKS + rank, part) };
+    skip
+  }
+}
+
+inline receive_from_all(part) {
+  d_step {
+    is_full(part * RANKS + rank_at(1)) && is_full(part * RANKS + rank_at(RANKS - 1));
+    for (distance : 1 .. RANKS - 1) {
+      take(rank_at(distance), part * RANKS + rank_at(distance), part)
+    };
+    skip
+  }
+}
