@@ -44,7 +44,7 @@ test-long:
 	@scripts/setup build test
 	cargo test --release --locked --no-fail-fast -- --ignored --test-threads=1 --show-output
 	TRTAR_TEST_EFFORT=20 cargo test --release --locked --lib --test properties -- fuzzed any_sequence
-	models/check long
+	tests/spin/check long
 
 lint:
 	@scripts/setup build test lint
@@ -52,7 +52,7 @@ lint:
 	$(QUICK) cargo clippy --locked --all-targets --all-features -- -D warnings
 	clang-format --dry-run --Werror $(NATIVE)
 	scripts/bindings | diff -u src/abi/generated.rs - || { echo 'run `make bindings`'; exit 1; }
-	shellcheck scripts/* models/check .ci/run
+	shellcheck scripts/* tests/spin/check .ci/run
 	ruff check $(PYTHON_FOLDERS) && ruff format --check $(PYTHON_FOLDERS)
 	mypy --strict
 

@@ -11,15 +11,15 @@ const PTX_ARCHITECTURE: u32 = 90;
 
 const SHIM: [&str; 6] = [
     "cpp/tensorrt/creator.cpp",
-    "cpp/tensorrt/engine.cpp",
+    "cpp/command/engine.cpp",
     "cpp/tensorrt/plugin_v2.cpp",
     "cpp/tensorrt/plugin_v3.cpp",
     "cpp/tensorrt/registry.cpp",
-    "cpp/tensorrt/vtable_driver.cpp",
+    "cpp/command/vtable_driver.cpp",
 ];
 
 /// The kernels' sources, which ranks must have in common to work together.
-const PROTOCOL: [&str; 3] = ["cpp/abi/launch.h", "cpp/collectives", "cpp/device"];
+const PROTOCOL: [&str; 3] = ["cpp/abi/launch.h", "cpp/plan_executor", "cpp/protocol"];
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -78,7 +78,7 @@ fn build_host_code(toolkit: &Toolkit, tensorrt: &Path, out: &Path) -> Result<()>
         // The IPluginV2DynamicExt adapter is built, and tested, against newer headers too.
         .flag("-Wno-deprecated-declarations")
         .files(SHIM)
-        .files([Path::new("cpp/host/pool.cpp"), &host_kernels])
+        .files([Path::new("cpp/platform/host/pool.cpp"), &host_kernels])
         .try_compile("trtar_cpp")
         .map_err(|e| e.to_string())
 }

@@ -14,7 +14,7 @@ fn the_kernels_are_clean_under_thread_sanitizer() {
     let program = compile(
         "race_check.cpp",
         "race_check",
-        &["cpp/host/pool.cpp", "-O1", "-g", "-fsanitize=thread"],
+        &["cpp/platform/host/pool.cpp", "-O1", "-g", "-fsanitize=thread"],
     );
     // Older sanitizers cannot cope with the address randomisation of newer kernels.
     let sanitized = |args| run(&mut wrapped("setarch", "-R", &command(&program, args)));
@@ -29,50 +29,50 @@ fn under_chaos(program: &Path, seed: u64, timeout_ms: u32) -> Ended {
 
 #[test]
 fn the_kernels_are_exact_under_chaos() {
-    let program = compile("race_check.cpp", "chaos_check", &["cpp/host/pool.cpp", "-O1"]);
+    let program = compile("race_check.cpp", "chaos_check", &["cpp/platform/host/pool.cpp", "-O1"]);
     (0..3).for_each(|seed| drop(under_chaos(&program, seed, 120_000).exits(0).says("wrong 0")));
 }
 
 const MUTANTS: [Mutant; 7] = [
     Mutant {
         name: "no fence in the barrier",
-        file: "device/barrier.h",
+        file: "protocol/barrier.h",
         right: "fence_system();",
         wrong: "",
     },
     Mutant {
         name: "no fence between rounds",
-        file: "device/lamport.h",
+        file: "protocol/lamport.h",
         right: "fence_system();",
         wrong: "{}",
     },
     Mutant {
         name: "a frozen counter",
-        file: "device/call.h",
+        file: "protocol/call.h",
         right: "epoch(epoch_of(counter))",
         wrong: "epoch(0)",
     },
     Mutant {
         name: "one Lamport bank for all calls",
-        file: "device/lamport.h",
+        file: "protocol/lamport.h",
         right: "call.epoch % 2",
         wrong: "0",
     },
     Mutant {
         name: "one Lamport bank for all rounds",
-        file: "device/lamport.h",
+        file: "protocol/lamport.h",
         right: "bank_ += round % 2 ?",
         wrong: "bank_ += bank_packets ? 0 : round % 2 ?",
     },
     Mutant {
         name: "one staging buffer",
-        file: "device/staging.h",
+        file: "protocol/staging.h",
         right: "round % TRTAR_STAGE_BANKS",
         wrong: "round * 0",
     },
     Mutant {
         name: "a packet taken whole",
-        file: "device/lamport.h",
+        file: "protocol/lamport.h",
         right: "larger(larger(p.words[0], p.words[1]), larger(p.words[2], p.words[3]))",
         wrong: "p.words[3]",
     },
@@ -86,7 +86,7 @@ fn chaos_catches_every_mutant() {
             "race_check.cpp",
             "mutant",
             &[
-                "cpp/host/pool.cpp",
+                "cpp/platform/host/pool.cpp",
                 "-DTWO_RANKS_ONLY",
                 "-DSUMS_ONLY",
                 "-I",
@@ -108,16 +108,20 @@ fn chaos_catches_every_mutant() {
 fn a_dropped_barrier_in_the_norm_or_in_an_exchange_is_caught() {
     let in_file = |name, file, right| Mutant { name, file, right, wrong: "" };
     for mutant in [
-        in_file("no barrier before the squares are read", "device/tile.h", "block_sync();"),
+        in_file(
+            "no barrier before the squares are read",
+            "algorithms/norm/tile.h",
+            "block_sync();",
+        ),
         in_file(
             "no barrier before staging is read",
-            "collectives/exchange.h",
+            "algorithms/exchange.h",
             "      barrier.sync();",
         ),
     ] {
         let headers = mutant.write();
         let flags = [
-            "cpp/host/pool.cpp",
+            "cpp/platform/host/pool.cpp",
             "-fsanitize=thread",
             "-DTWO_RANKS_ONLY",
             "-I",
@@ -137,6 +141,6 @@ fn a_dropped_barrier_in_the_norm_or_in_an_exchange_is_caught() {
 #[test]
 fn spin_passes_the_models_and_catches_their_mutants() {
     if installed("spin", Need::Tools) {
-        run(&mut command(root().join("models/check"), "")).exits(0);
+        run(&mut command(root().join("tests/spin/check"), "")).exits(0);
     }
 }

@@ -14,7 +14,7 @@ typedef struct trtar_host_pool trtar_host_pool;
 // Null if no kernel has that name.
 trtar_host_kernel trtar_host_find_kernel(const char* name);
 
-// A seed other than 0 turns on the chaos of host/chaos.h.
+// A seed other than 0 turns on the chaos of platform/host/chaos.h.
 trtar_host_pool* trtar_host_pool_create(uint64_t chaos_seed);
 void trtar_host_pool_destroy(trtar_host_pool* pool);
 

@@ -7,10 +7,10 @@
 #include <thread>
 #include <vector>
 
-#include "collectives/oneshot.h"
-#include "collectives/ring.h"
-#include "collectives/staged.h"
-#include "collectives/twoshot.h"
+#include "algorithms/oneshot.h"
+#include "algorithms/ring.h"
+#include "algorithms/staged.h"
+#include "algorithms/twoshot.h"
 #include "race_group.h"
 #include "race_others.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "abi/host.h"
-#include "collectives/frame.h"
+#include "protocol/frame.h"
 
 using namespace trtar;
 

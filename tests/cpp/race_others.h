@@ -4,10 +4,10 @@
 #include <cmath>
 #include <cstring>
 
-#include "collectives/exchange.h"
-#include "collectives/norm_oneshot.h"
-#include "collectives/norm_spread.h"
-#include "collectives/norm_twoshot.h"
+#include "algorithms/exchange.h"
+#include "algorithms/norm/oneshot.h"
+#include "algorithms/norm/spread.h"
+#include "algorithms/norm/twoshot.h"
 #include "race_group.h"
 
 template <typename Args, int kRanks, typename... Collectives>

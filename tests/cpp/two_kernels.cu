@@ -1,7 +1,7 @@
 // Between them these use every primitive. A mutant of them builds in seconds.
-#include "collectives/frame.h"
-#include "collectives/staged.h"
-#include "collectives/twoshot.h"
+#include "algorithms/staged.h"
+#include "algorithms/twoshot.h"
+#include "protocol/frame.h"
 
 using namespace trtar;
 

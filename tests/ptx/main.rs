@@ -160,7 +160,7 @@ fn no_hot_kernel_spills() {
 }
 
 const fn in_platform(name: &'static str, right: &'static str, wrong: &'static str) -> Mutant {
-    Mutant { name, file: "device/platform.h", right, wrong }
+    Mutant { name, file: "platform/platform.h", right, wrong }
 }
 
 /// Each is named by the fault that must be found.
@@ -196,19 +196,19 @@ const MUTANTS: [Mutant; 12] = [
     in_platform("the wrong wait for its predecessor", "griddepcontrol.wait;", ""),
     Mutant {
         name: "a barrier's flag with no fence",
-        file: "device/barrier.h",
+        file: "protocol/barrier.h",
         right: "fence_system();",
         wrong: "",
     },
     Mutant {
         name: "an atomic on memory that a peer touches",
-        file: "device/barrier.h",
+        file: "protocol/barrier.h",
         right: "store_system(theirs[i], reached_)",
         wrong: "add_local(theirs[i], 1)",
     },
     Mutant {
         name: "spills",
-        file: "device/lamport.h",
+        file: "protocol/lamport.h",
         right: "own.packet.words[i] |= row[rank].words[i] & ones_if_own(rank)",
         wrong: "own.packet.words[i] = row[call_.rank()].words[i]",
     },

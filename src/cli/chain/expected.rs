@@ -15,7 +15,7 @@ fn scramble(x: u32) -> u32 {
     (x ^ x >> 15).wrapping_mul(0x85eb_ca6b) >> 16
 }
 
-/// As in `cpp/workloads/chain_step.h`.
+/// As in `cpp/command/chain_step.h`.
 fn salt(layer: u32, rank: usize, column: usize) -> u32 {
     scramble((layer * 8 + rank as u32) * COLUMNS as u32 + column as u32)
 }

@@ -1,0 +1,54 @@
+// One-shot with the residual and the norm. A block sends its tile to every peer, and norms the sums
+// as they come. Slot r holds rank r's packets.
+#pragma once
+
+#include "algorithms/norm/tile.h"
+#include "protocol/lamport.h"
+
+namespace trtar {
+
+template <typename T>
+struct OneShotNorm {
+  static constexpr bool kHasOnePass = false;
+
+  template <typename Call>
+  static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
+    using Index = typename Call::Index;
+    // Whether the terms leave registers for loads that could hide behind the wait.
+    constexpr bool kHasRoom = Call::kWidth <= 4;
+    const Norm<T, typename Call::Tensor> norm(args);
+    TileWriter<T, typename Call::Tensor, 1, kHasRoom> writer(args);
+    LamportBuffer lamport(call, call.world_size());
+    auto offset = [&](uint32_t row, uint32_t column) {
+      return (call.worker() * args.tile_rows + row) * args.row_chunks * kLanes + column;
+    };
+    call.begin();
+
+    lamport.each_round([&](Index round) {
+      const Tile<Index> tile(args, round * call.workers() + call.worker());
+      each_chunk(args, [&](uint32_t chunk) {
+        each_lane([&](uint32_t lane) {
+          const uint32_t column = chunk * kLanes + lane;
+          TRTAR_NO_UNROLL
+          for (uint32_t row = 0; row < tile.rows && norm.has_column(column); ++row) {
+            const Sanitised own(norm.input(tile.first_row + row).load(column));
+            call.check_health();
+            lamport.send_to_all(0, offset(row, column), own);
+          }
+        });
+      });
+      writer.write(tile, [&](uint32_t row, uint32_t, uint32_t column, Packet(&total)[1]) {
+        const Sanitised own(norm.input(tile.first_row + row).load(column));
+        Packet residual = norm.residual(tile.first_row + row).load_if(kHasRoom, column);
+        Packet terms[Call::kWidth];
+        lamport.receive_from_all(0, offset(row, column), own, terms);
+        pdl_trigger();
+        const Widened<T> summed = wide_sum<T>(terms, call.world_size());
+        if (!kHasRoom) residual = norm.residual(tile.first_row + row).load(column);
+        total[0] = norm.with_addends(summed, norm.bias(column), residual);
+      });
+    });
+  }
+};
+
+}  // namespace trtar

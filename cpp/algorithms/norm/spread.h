@@ -1,0 +1,75 @@
+// One-shot with the residual and the norm, for a few rows. One multiprocessor would take longer
+// over a row's Lamport buffer than the trip does, so each warp of many blocks has one chunk, and
+// they trade their squares through this rank's control. Slot r holds rank r's packets.
+#pragma once
+
+#include "algorithms/norm/arithmetic.h"
+#include "protocol/lamport.h"
+
+namespace trtar {
+
+// Half of the float goes in each word, beside a stamp so wide that it never comes round again.
+TRTAR_FN Pair stamped_squares(uint64_t epoch, float squares) {
+  const uint64_t stamp = (epoch + 1) << 16;
+  return {stamp | as_bits(squares) >> 16, stamp | (as_bits(squares) & 0xffff)};
+}
+
+template <typename Call>
+TRTAR_FN float await_squares(Call& call, uint32_t chunk) {
+  const uint64_t stamp = (call.epoch + 1) << 16;
+  Pair halves;
+  const bool arrived = call.wait_for(call.rank(), [&] {
+    halves = load_system(&call.control.chunk_squares[chunk]);
+    return ((halves.first ^ stamp) | (halves.second ^ stamp)) >> 16 == 0;
+  });
+  return as_float(arrived ? uint32_t(halves.first << 16 | (halves.second & 0xffff)) : ~0u);
+}
+
+template <typename T>
+struct SpreadNorm {
+  static constexpr bool kHasOnePass = true;
+
+  template <typename Call>
+  static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
+    const Norm<T, typename Call::Tensor> norm(args);
+    const uint32_t chunk = call.worker() * warps() + warp(), row = chunk / args.row_chunks;
+    const uint32_t row_start = row * args.row_chunks, first_column = (chunk - row_start) * kLanes;
+    auto each_column = [&](auto body) {
+      each_lane([&](uint32_t lane) {
+        if (norm.has_column(first_column + lane)) body(lane, first_column + lane);
+      });
+    };
+    LamportBuffer lamport(call, call.world_size());
+    call.begin();
+    if (row >= args.rows) return;
+
+    PerLane<Packet> held{}, residual, weight;
+    each_column([&](uint32_t lane, uint32_t column) {
+      held[lane] = norm.input(row).load(column);
+      residual[lane] = norm.residual(row).load(column);
+      call.check_health();
+      lamport.send_to_all(0, chunk * kLanes + lane, Sanitised(held[lane]));
+    });
+    each_column([&](uint32_t lane, uint32_t column) {
+      Packet terms[Call::kWidth];
+      lamport.receive_from_all(0, chunk * kLanes + lane, Sanitised(held[lane]), terms);
+      const Widened<T> total = wide_sum<T>(terms, call.world_size());
+      held[lane] = norm.with_addends(total, norm.bias(column), residual[lane]);
+    });
+
+    const float squares = sum_over_lanes([&](uint32_t lane) { return norm.squares(held[lane]); });
+    if (leads_warp()) {
+      store_system(&call.control.chunk_squares[chunk], stamped_squares(call.epoch, squares));
+    }
+    each_column([&](uint32_t lane, uint32_t column) {
+      weight[lane] = norm.weight(column);
+      norm.new_residual(row).store(column, held[lane]);
+    });
+    const float scale = norm.scale([&](uint32_t i) { return await_squares(call, row_start + i); });
+    each_column([&](uint32_t lane, uint32_t column) {
+      norm.normed(row).store(column, norm.scaled(held[lane], scale, weight[lane]));
+    });
+  }
+};
+
+}  // namespace trtar

@@ -1,0 +1,209 @@
+// Two-shot with the residual and the norm. The chunks of a tile are dealt out to the ranks. Each
+// rank makes the new residual of its own chunks, and all gather that and norm it. So the bytes over
+// links are the plain all-reduce's.
+#pragma once
+
+#include "algorithms/norm/tile.h"
+#include "protocol/lamport.h"
+#include "protocol/staging.h"
+
+namespace trtar {
+
+// Slot r holds rank r's terms, and slot N + r its sums.
+template <typename Call>
+struct ByLamport {
+  static constexpr uint32_t kBatch = 2;
+
+  TRTAR_FN void send_term(uint32_t, uint32_t owner, uint32_t at, const Packet& term) const {
+    call.check_health();
+    lamport.send(call.distance_to(owner), 0, at, Sanitised(term));
+  }
+
+  TRTAR_FN void take_terms(uint32_t, uint32_t at, const Packet& own,
+                           Packet (&terms)[Call::kWidth]) const {
+    call.check_health();
+    lamport.receive_from_all(0, at, Sanitised(own), terms);
+    pdl_trigger();
+  }
+
+  TRTAR_FN void release_terms(uint32_t, uint32_t) const {}
+
+  // To this rank too, where another warp may be the one to norm it.
+  TRTAR_FN void send_sum(uint32_t, uint32_t at, const Packet& total) const {
+    call.each(0, [&](uint32_t distance) {
+      lamport.send(distance, call.world_size(), at, Sanitised(total));
+    });
+  }
+
+  template <uint32_t kCount>
+  TRTAR_FN void take_sums(uint32_t, const Source (&sources)[kCount], Packet (&sums)[kCount]) const {
+    lamport.receive_batch(call.world_size(), sources, sums);
+  }
+
+  Call& call;
+  LamportBuffer<Call>& lamport;
+};
+
+template <typename Call>
+struct ByStaging {
+  static constexpr uint32_t kBatch = Call::kWhole ? 4 : 2;
+
+  TRTAR_FN void send_term(uint32_t round, uint32_t owner, uint32_t at, const Packet& term) const {
+    if (call.healthy)
+      store_system(staged(call, call.distance_to(owner), round, call.rank(), at), term);
+  }
+
+  TRTAR_FN void take_terms(uint32_t round, uint32_t at, const Packet& own,
+                           Packet (&terms)[Call::kWidth]) const {
+    call.each(0, [&](uint32_t rank) {
+      terms[rank] = own;
+      load_system_if(rank != call.rank(), staged(call, 0, afresh(round), rank, at), terms[rank]);
+    });
+  }
+
+  TRTAR_FN void release_terms(uint32_t round, uint32_t at) const {
+    TRTAR_NO_UNROLL
+    for (uint32_t distance = 1; distance < call.world_size(); ++distance) {
+      discard(staged(call, 0, round, call.rank_at(distance), at));
+    }
+  }
+
+  TRTAR_FN void send_sum(uint32_t round, uint32_t at, const Packet& total) const {
+    if (call.healthy) store_system(staged(call, 0, round, call.rank(), at), total);
+  }
+
+  template <uint32_t kCount>
+  TRTAR_FN void take_sums(uint32_t round, const Source (&sources)[kCount],
+                          Packet (&sums)[kCount]) const {
+    unrolled<kCount>([&](uint32_t i) {
+      const auto [wanted, owner, at] = sources[i];
+      sums[i] = poison();
+      load_system_if(wanted & call.healthy, staged(call, call.distance_to(owner), round, owner, at),
+                     sums[i]);
+    });
+  }
+
+  Call& call;
+};
+
+template <typename T, typename Call, typename Carrier>
+class NormPhases {
+ public:
+  TRTAR_FN NormPhases(Carrier carrier, const trtar_norm_args& args)
+      : carrier_(carrier), call_(carrier.call), args_(args), norm_(args), writer_(args) {}
+
+  TRTAR_FN void scatter(uint32_t round) const {
+    const Tile<Index> tile = tile_of(round);
+    each_chunk(args_, [&](uint32_t chunk) {
+      each_lane([&](uint32_t lane) {
+        const uint32_t column = chunk * kLanes + lane;
+        TRTAR_NO_UNROLL
+        for (uint32_t row = 0; row < tile.rows && norm_.has_column(column); row += kBatch) {
+          Source to[kBatch];
+          Packet terms[kBatch];
+          unrolled<kBatch>([&](uint32_t i) {
+            to[i] = place_of(row + i < tile.rows, row + i, column);
+            to[i].wanted &= to[i].sender != call_.rank();
+            terms[i] = norm_.input(tile.first_row + row + i).load_if(to[i].wanted, column);
+          });
+          unrolled<kBatch>([&](uint32_t i) {
+            if (to[i].wanted) carrier_.send_term(round, to[i].sender, to[i].at, terms[i]);
+          });
+        }
+      });
+    });
+  }
+
+  // Every warp takes a turn at this rank's chunks, which may all lie in a few columns.
+  TRTAR_FN void reduce(uint32_t round) const {
+    const Tile<Index> tile = tile_of(round);
+    const uint32_t ranks = call_.world_size();
+    const uint32_t first_own = (call_.rank() + ranks - call_.worker() % ranks) % ranks;
+    TRTAR_NO_UNROLL
+    for (uint32_t chunk = first_own + warp() * ranks; chunk < tile.rows * args_.row_chunks;
+         chunk += warps() * ranks) {
+      const Index row = tile.first_row + chunk / args_.row_chunks;
+      each_lane([&](uint32_t lane) {
+        const uint32_t column = chunk % args_.row_chunks * kLanes + lane, at = offset(chunk, lane);
+        if (norm_.has_column(column)) {
+          const Packet own = norm_.input(row).load(column);
+          const Packet residual = norm_.residual(row).load(column);
+          Packet terms[Call::kWidth];
+          carrier_.take_terms(round, at, own, terms);
+          const Widened<T> summed = wide_sum<T>(terms, ranks);
+          carrier_.send_sum(round, at, norm_.with_addends(summed, norm_.bias(column), residual));
+        }
+        carrier_.release_terms(round, at);
+      });
+    }
+  }
+
+  TRTAR_FN void gather(uint32_t round) {
+    writer_.write(
+        tile_of(round), [&](uint32_t row, uint32_t count, uint32_t column, Packet(&sums)[kBatch]) {
+          Source from[kBatch];
+          unrolled<kBatch>([&](uint32_t i) { from[i] = place_of(i < count, row + i, column); });
+          carrier_.take_sums(round, from, sums);
+        });
+  }
+
+ private:
+  // The rows that a thread has in flight.
+  static constexpr uint32_t kBatch = Carrier::kBatch;
+  using Index = typename Call::Index;
+
+  TRTAR_FN Tile<Index> tile_of(Index round) const {
+    return {args_, round * call_.workers() + call_.worker()};
+  }
+
+  // Each block starts its deal at another rank, so that tiles of few chunks load the links evenly.
+  TRTAR_FN Source place_of(bool wanted, uint32_t row, uint32_t column) const {
+    const uint32_t chunk = row * args_.row_chunks + column / kLanes;
+    return {wanted, (chunk + call_.worker()) % call_.world_size(), offset(chunk, column % kLanes)};
+  }
+
+  TRTAR_FN uint32_t offset(uint32_t chunk, uint32_t lane) const {
+    const uint32_t ranks = call_.world_size();
+    const uint32_t share = (args_.tile_rows * args_.row_chunks + ranks - 1) / ranks;
+    return (call_.worker() * share + chunk / ranks) * kLanes + lane;
+  }
+
+  const Carrier carrier_;
+  Call& call_;
+  const trtar_norm_args& args_;
+  const Norm<T, typename Call::Tensor> norm_;
+  TileWriter<T, typename Call::Tensor, kBatch> writer_;
+};
+
+// A chunk has the same owner in every round. So whoever writes to a bank again has heard from its
+// reader in the round between, as `each_round` needs.
+template <typename T>
+struct TwoShotNorm {
+  static constexpr bool kHasOnePass = false;
+
+  template <typename Call>
+  static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
+    LamportBuffer lamport(call, 2 * call.world_size());
+    NormPhases<T, Call, ByLamport<Call>> phases({call, lamport}, args);
+    call.begin();
+    lamport.each_round([&](uint32_t round) {
+      phases.scatter(round);
+      phases.reduce(round);
+      phases.gather(afresh(round));
+    });
+  }
+};
+
+template <typename T>
+struct StagedNorm {
+  static constexpr bool kHasOnePass = false;
+
+  template <typename Call>
+  static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
+    call.begin();
+    call.check_health();
+    run_pipeline(call, NormPhases<T, Call, ByStaging<Call>>({call}, args));
+  }
+};
+
+}  // namespace trtar

@@ -1,0 +1,42 @@
+// One-shot: every rank sends its whole tensor to every peer, and sums what it gets.
+// One trip, and N - 1 tensors over each rank's links. Slot r holds rank r's packets.
+#pragma once
+
+#include "algorithms/direct.h"
+#include "protocol/lamport.h"
+#include "protocol/sum.h"
+
+namespace trtar {
+
+template <typename T>
+struct OneShot {
+  static constexpr bool kHasOnePass = true;
+
+  template <typename Call>
+  static TRTAR_FN void work(Call& call) {
+    if (try_direct<T>(call)) return;
+    using Index = typename Call::Index;
+    const auto input = call.input(), output = call.output();
+    LamportBuffer lamport(call, call.world_size());
+    call.begin();
+
+    lamport.each_round([&](Index round) {
+      const Index start = round * call.args.span;
+      Sanitised own({});
+      lamport.each_offset([&](uint32_t at) {
+        own = Sanitised(input.load(start + at));
+        call.check_health();
+        lamport.send_to_all(0, at, own);
+      });
+      lamport.each_offset([&](uint32_t at) {
+        Packet terms[Call::kWidth];
+        if (!Call::kOnePass) own = Sanitised(input.load(start + at));
+        lamport.receive_from_all(0, at, own, terms);
+        if (!Call::kOnePass) pdl_trigger();
+        output.store(start + at, sum<T>(terms, call.world_size()));
+      });
+    });
+  }
+};
+
+}  // namespace trtar

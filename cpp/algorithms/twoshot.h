@@ -1,0 +1,56 @@
+// Two-shot: rank r sums shard r of everyone's tensor, and sends the result to all.
+// Two trips, and 2 (N - 1) / N of a tensor over each rank's links, the least possible.
+// Slot r holds rank r's terms, and slot N + r its sums.
+#pragma once
+
+#include "algorithms/direct.h"
+#include "protocol/lamport.h"
+#include "protocol/sum.h"
+
+namespace trtar {
+
+template <typename T>
+struct TwoShot {
+  static constexpr bool kHasOnePass = false;
+
+  template <typename Call>
+  static TRTAR_FN void work(Call& call) {
+    if (try_direct<T>(call)) return;
+    using Index = typename Call::Index;
+    const auto input = call.input(), output = call.output();
+    const uint32_t rank = call.rank(), world_size = call.world_size();
+    LamportBuffer lamport(call, 2 * world_size);
+    call.begin();
+
+    lamport.each_round([&](Index round) {
+      auto index = [&](uint32_t shard, uint32_t at) {
+        return (round * world_size + shard) * call.args.span + at;
+      };
+      Packet row[Call::kWidth];
+
+      lamport.each_offset([&](uint32_t at) {
+        call.each(1, [&](uint32_t distance) {
+          row[distance] = input.load(index(call.rank_at(distance), at));
+        });
+        call.check_health();
+        call.each(
+            1, [&](uint32_t distance) { lamport.send(distance, 0, at, Sanitised(row[distance])); });
+      });
+      lamport.each_offset([&](uint32_t at) {
+        lamport.receive_from_all(0, at, Sanitised(input.load(index(rank, at))), row);
+        pdl_trigger();
+        const Packet total = sum<T>(row, world_size);
+        lamport.send_to_all(world_size, at, Sanitised(total));
+        output.store(index(rank, at), total);
+      });
+      lamport.each_offset([&](uint32_t at) {
+        lamport.receive_from_all(world_size, at, Sanitised({}), row);
+        call.each(0, [&](uint32_t shard) {
+          if (shard != rank) output.store(index(shard, at), row[shard]);
+        });
+      });
+    });
+  }
+};
+
+}  // namespace trtar

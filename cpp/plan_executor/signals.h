@@ -1,0 +1,89 @@
+// How the blocks of a plan wait for each other. A block signals how far it has got, and others
+// await that. This serves for signals, semaphores and barriers alike, with no atomic.
+//
+// Signals are times on a clock that runs on from call to call, so none needs clearing. Every worker
+// has its own copy of that clock, and all copies on all ranks read the same between calls.
+#pragma once
+
+#include "protocol/call.h"
+
+namespace trtar {
+
+template <typename Call>
+class Signals {
+ public:
+  // After the call has begun.
+  TRTAR_FN Signals(Call& call, const trtar_plan_args& args)
+      : call_(call), args_(args), clock_(load_system(&call.control.plan_clocks[call.worker()])) {}
+
+  TRTAR_FN void note_move() { moved_ = true; }
+
+  // Vouches for all that this block has done or awaited.
+  TRTAR_FN void signal(uint32_t ranks, uint32_t number) {
+    publish(ranks, number, moved_ || awaited_);
+  }
+
+  // `signal_of(i)` names a signal by its rank, by its block in `space`, and by its number in
+  // `index`.
+  template <typename SignalOf>
+  TRTAR_FN void await(uint32_t count, SignalOf signal_of) {
+    const uint32_t first_block = call_.worker() - call_.worker() % args_.blocks;
+    TRTAR_NO_UNROLL
+    for (uint32_t i = thread(); i < count; i += threads()) {
+      const trtar_plan_operand signal = signal_of(i);
+      call_.wait_for(signal.rank, [&] {
+        // A peer that has given up may be changing memory that this rank has just read.
+        const bool gave_up = load_system(&call_.control.fault_codes[signal.rank]);
+        const uint64_t signalled =
+            acquire_system(&call_.control.plan_signals[first_block + signal.space][signal.rank]);
+        return (signalled > clock_ + signal.index) & !gave_up;
+      });
+    }
+    call_.healthy = block_all(call_.healthy);
+    awaited_ = true;
+  }
+
+  // A barrier of this replica on all ranks. Each block need vouch only for its own moves.
+  TRTAR_FN void meet(uint32_t number) {
+    const uint32_t ranks = call_.world_size();
+    publish((1 << ranks) - 1, number, moved_);
+    await(ranks * args_.blocks, [&](uint32_t i) {
+      return trtar_plan_operand{uint8_t(i / ranks), uint8_t(i % ranks), uint16_t(number)};
+    });
+  }
+
+  // A round has the plan's signals, a meeting before them, and two after.
+  TRTAR_FN void end_round() { clock_ += args_.signals + 3; }
+
+  // Also sets the clocks of the workers that this call lacks.
+  TRTAR_FN void end_call() const {
+    block_sync();
+    for (uint32_t i = call_.worker() + thread() * call_.workers(); i < TRTAR_MAX_WORKERS;
+         i += threads() * call_.workers()) {
+      store_system(&call_.control.plan_clocks[i], clock_);
+    }
+  }
+
+ private:
+  TRTAR_FN void publish(uint32_t ranks, uint32_t number, bool fenced) {
+    call_.healthy = block_all(call_.healthy);
+    if (thread() == 0 && call_.healthy) {
+      if (fenced) fence_system();
+      TRTAR_NO_UNROLL
+      for (uint32_t rank = 0; ranks >> rank; ++rank) {
+        if (ranks >> rank & 1) {
+          store_system(&call_.args.group.controls[rank]->plan_signals[call_.worker()][call_.rank()],
+                       clock_ + number + 1);
+        }
+      }
+    }
+    if (fenced) moved_ = awaited_ = false;
+  }
+
+  Call& call_;
+  const trtar_plan_args& args_;
+  uint64_t clock_;
+  bool moved_ = false, awaited_ = false;
+};
+
+}  // namespace trtar

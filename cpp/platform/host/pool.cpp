@@ -1,0 +1,105 @@
+// The threads behind one host stream. They outlive a launch, since a chain makes thousands.
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <new>
+#include <random>
+#include <thread>
+
+#include "abi/host.h"
+#include "platform/host/thread.h"
+
+using trtar::host::BlockState;
+using trtar::host::Chaos;
+using trtar::host::ThreadContext;
+
+struct trtar_host_pool {
+  explicit trtar_host_pool(uint64_t chaos_seed) : chaotic_(chaos_seed), seeds_(chaos_seed) {}
+
+  ~trtar_host_pool() {
+    {
+      std::lock_guard lock(mutex_);
+      closing_ = true;
+    }
+    for (Worker& worker : workers_) {
+      worker.wake.notify_one();
+      if (worker.thread.joinable()) worker.thread.join();
+    }
+  }
+
+  void run(trtar_host_kernel kernel, const void* args, uint32_t blocks, uint32_t threads) {
+    std::deque<BlockState> states(blocks);
+    std::deque<Chaos> chaos;
+    while (chaotic_ && chaos.size() < blocks) chaos.emplace_back(seeds_());
+    std::unique_lock lock(mutex_);
+    grow(blocks * threads);
+    kernel_ = kernel;
+    args_ = args;
+    busy_ = blocks * threads;
+    for (uint32_t i = 0; i < busy_; ++i) {
+      const uint32_t block = i / threads;
+      workers_[i].role = {i % threads, threads,        block,
+                          blocks,      &states[block], chaotic_ ? &chaos[block] : nullptr};
+      workers_[i].wake.notify_one();
+    }
+    done_.wait(lock, [&] { return busy_ == 0; });
+  }
+
+ private:
+  struct Worker {
+    ThreadContext role{};  // idle while it has no block
+    std::condition_variable wake;
+    std::thread thread;
+  };
+
+  void grow(size_t threads) {
+    if (workers_.size() < threads) workers_.resize(threads);
+    for (Worker& worker : workers_) {
+      if (!worker.thread.joinable())
+        worker.thread = std::thread([this, &worker] { serve(worker); });
+    }
+  }
+
+  void serve(Worker& worker) {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      worker.wake.wait(lock, [&] { return worker.role.state || closing_; });
+      if (closing_) return;
+      trtar::host::current = worker.role;
+      lock.unlock();
+      Chaos* chaos = trtar::host::current.chaos;
+      if (chaos) chaos->begin();
+      kernel_(args_);
+      if (chaos) chaos->flush();
+      lock.lock();
+      worker.role = {};
+      if (--busy_ == 0) done_.notify_one();
+    }
+  }
+
+  const bool chaotic_;
+  std::mt19937_64 seeds_;
+  std::mutex mutex_;
+  std::condition_variable done_;
+  std::deque<Worker> workers_;
+  trtar_host_kernel kernel_ = nullptr;
+  const void* args_ = nullptr;
+  uint32_t busy_ = 0;
+  bool closing_ = false;
+};
+
+trtar_host_pool* trtar_host_pool_create(uint64_t chaos_seed) try {
+  return new trtar_host_pool(chaos_seed);
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+
+void trtar_host_pool_destroy(trtar_host_pool* pool) { delete pool; }
+
+bool trtar_host_pool_run(trtar_host_pool* pool, trtar_host_kernel kernel, const void* args,
+                         uint32_t blocks, uint32_t threads) try {
+  pool->run(kernel, args, blocks, threads);
+  return true;
+} catch (const std::exception&) {
+  return false;
+}

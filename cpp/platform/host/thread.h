@@ -1,0 +1,37 @@
+// What a CPU thread knows of the thread that it plays.
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+#include <cstdint>
+
+#include "platform/host/chaos.h"
+
+namespace trtar::host {
+
+struct BlockState {
+  // A barrier that says whether every thread voted yes.
+  bool all(uint32_t threads, bool vote) {
+    uint64_t barrier = passed.load(std::memory_order_relaxed);
+    if (!vote) vetoed[barrier % 2].store(barrier + 1, std::memory_order_relaxed);
+    if (arrivals.fetch_add(1, std::memory_order_acq_rel) % threads == threads - 1) {
+      passed.store(barrier + 1, std::memory_order_release);
+    }
+    while (passed.load(std::memory_order_acquire) == barrier) sched_yield();
+    return vetoed[barrier % 2].load(std::memory_order_relaxed) != barrier + 1;
+  }
+
+  std::atomic<uint64_t> arrivals{0}, passed{0}, vetoed[2]{};
+  alignas(16) unsigned char shared[2064];
+};
+
+struct ThreadContext {
+  uint32_t thread, threads, block, blocks;
+  BlockState* state;
+  Chaos* chaos;  // or null
+};
+
+inline thread_local ThreadContext current;
+
+}  // namespace trtar::host

@@ -1,0 +1,127 @@
+// How a call fails: the deadline, finding the silent rank, and telling the host and the peers.
+// None of this runs in a call whose peers keep up.
+#pragma once
+
+#include "abi/launch.h"
+#include "platform/platform.h"
+
+namespace trtar {
+
+// Long enough for every stalled rank to speak up, even with eight of them time-slicing one GPU.
+constexpr uint64_t kDiagnosisNs = 250'000'000;
+
+constexpr uint64_t kFailedBit = uint64_t{1} << TRTAR_FAILED_BIT;
+
+TRTAR_FN uint64_t epoch_of(uint64_t counter) { return counter % kFailedBit / TRTAR_CALL_WEIGHT; }
+
+// The block's epoch stays in shared memory, so that failing needs no register kept for it.
+TRTAR_FN uint64_t& block_counter() { return block_shared<uint64_t>(); }
+
+// Fails the group on this rank, for good. Only the first fault is kept.
+TRTAR_FN void record_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits,
+                           trtar_signature theirs = {}) {
+  if (!claim_local(&args.group.own->failed)) return;
+  add_local(&args.group.own->started, kFailedBit);
+  trtar_report& report = *args.group.report;
+  report.culprits = culprits;
+  report.call = epoch_of(block_counter());
+  report.ours = args.signature;
+  report.theirs = theirs;
+  fence_system();
+  store_system(&report.fault, fault);
+}
+
+// Also tells the peers, which would otherwise wait out the deadline and then blame this rank.
+TRTAR_COLD void announce_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits) {
+  const trtar_group& group = args.group;
+  TRTAR_NO_UNROLL
+  for (uint32_t rank = 0; rank < group.world_size; ++rank) {
+    store_system(&group.controls[rank]->fault_codes[group.rank],
+                 fault << TRTAR_MAX_RANKS | culprits);
+  }
+  record_fault(args, fault, culprits);
+}
+
+// Tells every rank that this one is alive and waits for `peer`. False if the group has failed.
+TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
+  const trtar_group& group = args.group;
+  trtar_control& control = *group.own;
+  if (load_system(&control.failed)) return false;
+  TRTAR_NO_UNROLL
+  for (uint32_t rank = 0; rank < group.world_size; ++rank) {
+    store_system(&group.controls[rank]->waits_for[group.rank][peer], 1u);
+    if (uint32_t fault_code = load_system(&control.fault_codes[rank])) {
+      record_fault(args, fault_code >> TRTAR_MAX_RANKS, fault_code % (1 << TRTAR_MAX_RANKS));
+      return false;
+    }
+  }
+  if (!load_system(&group.report->abort_requested)) return true;
+  announce_fault(args, TRTAR_FAULT_ABORTED, 1 << group.rank);
+  return false;
+}
+
+// The kernel behind an abort. It reaches the peers even if this rank is in no call, and stops its
+// replays even if they never stall.
+TRTAR_FN void spread_abort(const trtar_call_args& args) {
+  if (thread() != 0) return;
+  block_counter() = load_system(&args.group.own->started);
+  check_in(args, args.group.rank);
+}
+
+// Follows who waits for whom, from `peer` to the ranks that wait for nobody and yet send nothing.
+TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
+  uint32_t reached = 1 << peer, stalled = 0;
+  TRTAR_NO_UNROLL
+  for (uint32_t step = 0; step < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS * group.world_size; ++step) {
+    uint32_t waiter = step / TRTAR_MAX_RANKS % TRTAR_MAX_RANKS, awaited = step % TRTAR_MAX_RANKS;
+    if (reached >> waiter & 1 && load_system(&group.own->waits_for[waiter][awaited])) {
+      stalled |= 1 << waiter;
+      reached |= 1 << awaited;
+    }
+  }
+  uint32_t silent = reached & ~stalled;
+  return silent ? silent : 1 << peer;
+}
+
+// A clock that stands still while this rank does not run, so that a job which is suspended and
+// resumed blames nobody. Waiting threads read it many times a millisecond, so a long gap between
+// two readings is time in which none ran. Its word holds the running time above the low bits of the
+// real time at the last reading, both in ticks of 2^20 ns.
+TRTAR_FN uint64_t running_ns(trtar_control& control) {
+  constexpr uint32_t kBits = 20, kMask = (1 << kBits) - 1, kLongestGap = 256;
+  const uint64_t word = load_system(&control.running_clock);
+  const uint32_t tick = uint32_t(now_ns() >> kBits) & kMask, gap = (tick - uint32_t(word)) & kMask;
+  const uint64_t running = (word | kMask) + 1 + (gap <= kLongestGap ? gap << kBits : 0);
+  // A gap of -1 means that another thread has read the next tick, and stored it first.
+  if (gap != 0 && gap != kMask)
+    replace_local(&control.running_clock, word, running - (1 << kBits) + tick);
+  return running;
+}
+
+// Returns when the wait began, given 0 the first time, or 0 if it is time to give up. Inlined,
+// since the registers that a call reserves would make the polling loops spill.
+TRTAR_FN uint64_t mind_deadline(const trtar_call_args& args, uint32_t peer, uint64_t since) {
+  if (!check_in(args, peer)) return 0;
+  uint64_t now = running_ns(*args.group.own);
+  if (since == 0 || now < since) return now;
+  if (now - since < args.group.timeout_ns) return since;
+
+  // A stall diagnosis: one thread wipes the record of waits, since a rank may have died waiting,
+  // and the living write it again. Threads poll on meanwhile, so a peer that comes at last is still
+  // served.
+  trtar_control& control = *args.group.own;
+  const uint64_t began = load_system(&control.diagnosis_began_ns);
+  if (began < since) {
+    if (!replace_local(&control.diagnosis_began_ns, began, now)) return since;
+    TRTAR_NO_UNROLL
+    for (uint32_t i = 0; i < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS; ++i) {
+      store_system(&control.waits_for[i / TRTAR_MAX_RANKS][i % TRTAR_MAX_RANKS], 0u);
+    }
+    return since;
+  }
+  if (now < began + kDiagnosisNs) return since;
+  announce_fault(args, TRTAR_FAULT_TIMEOUT, silent_ranks(args.group, peer));
+  return 0;
+}
+
+}  // namespace trtar

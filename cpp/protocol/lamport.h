@@ -1,0 +1,202 @@
+// Barrier-free messages: the sender pushes a packet into the peer's memory, and the peer polls the
+// packet itself. One one-way trip, and no bytes but the payload.
+//
+// A rank's Lamport buffer is four banks, chosen by the parity of the call and of the round. In a
+// round, each offset of the span has a slot for every message that it receives, and is served by
+// the same thread on every rank. A warp's slots lie side by side, so that their distances are
+// constants.
+#pragma once
+
+#include "platform/platform.h"
+#include "protocol/call.h"
+
+namespace trtar {
+
+// An empty word is all ones. That is a NaN in all three types, and so is the word just below,
+// which is sent in its place.
+constexpr uint32_t kSentinel = 0xffffffff;
+
+// The words of a packet may land in any order, so each is checked.
+TRTAR_FN uint32_t largest_word(const Packet& p) {
+  return larger(larger(p.words[0], p.words[1]), larger(p.words[2], p.words[3]));
+}
+
+// A packet with no empty word.
+struct Sanitised {
+  TRTAR_FN explicit Sanitised(const Packet& content) {
+    TRTAR_UNROLL
+    for (int i = 0; i < 4; ++i) packet.words[i] = smaller(content.words[i], kSentinel - 1);
+  }
+  Packet packet;
+};
+
+// Where one packet of a batch comes from, if it is wanted at all.
+struct Source {
+  bool wanted;
+  uint32_t sender, at;
+};
+
+template <typename Call>
+class LamportBuffer {
+ public:
+  using Row = Packet[Call::kWidth];
+
+  TRTAR_FN LamportBuffer(Call& call, uint32_t slots)
+      : call_(call),
+        slots_(slots),
+        first_(call.worker() * threads() + thread()),
+        bank_(call.epoch % 2 * 2 * call.args.group.lamport_bank_packets) {
+    if constexpr (Call::kOnePass) {
+      call.each(0, [&](uint32_t distance) {
+        first_slots_[distance] = locate(distance, first_) + (distance ? own_slot() : 0);
+        compute_now(first_slots_[distance]);
+      });
+    }
+  }
+
+  // Runs `body(round)` for each round, of which there is at least one.
+  //
+  // Round r + 2 reuses the bank of round r. A peer writes there only once what this block sent in
+  // round r + 1 has reached it, if only round the ring. The fence completes the clearing of round r
+  // before that is sent.
+  template <typename Body>
+  TRTAR_FN void each_round(Body body) {
+    for (uint32_t round = 0;;) {
+      body(round);
+      if (Call::kOnePass || ++round >= call_.args.rounds) return;
+      const uint32_t bank_packets = call_.args.group.lamport_bank_packets;
+      bank_ += round % 2 ? bank_packets : -bank_packets;
+      if (call_.args.rounds == 2) continue;
+      block_sync();
+      if (thread() == 0) fence_system();
+      block_sync();
+    }
+  }
+
+  // Runs `body(offset)` for this thread's offsets of the span.
+  template <typename Body>
+  TRTAR_FN void each_offset(Body body) const {
+    if constexpr (Call::kOnePass) {
+      body(first_);
+    } else {
+      TRTAR_NO_UNROLL
+      for (uint32_t at = first_; at < call_.args.span; at += call_.workers() * threads()) body(at);
+    }
+  }
+
+  // Into slot `first_slot + rank` of the rank `distance` places on.
+  TRTAR_FN void send(uint32_t distance, uint32_t first_slot, uint32_t at,
+                     const Sanitised& sanitised) const {
+    Packet* own = Call::kOnePass ? first_slots_[distance] : locate(distance, at) + own_slot();
+    if (call_.healthy) store_system(own + first_slot * TRTAR_SPAN_GRANULE, sanitised.packet);
+  }
+
+  TRTAR_FN void send_to_all(uint32_t first_slot, uint32_t at, const Sanitised& sanitised) const {
+    call_.each(1, [&](uint32_t distance) { send(distance, first_slot, at, sanitised); });
+  }
+
+  // Into that very slot of the next rank.
+  TRTAR_FN void pass_on(uint32_t slot, uint32_t at, const Sanitised& sanitised) const {
+    if (call_.healthy) store_system(locate(1, at) + slot * TRTAR_SPAN_GRANULE, sanitised.packet);
+  }
+
+  TRTAR_FN Packet receive(uint32_t peer, uint32_t slot, uint32_t at) {
+    Packet* from = local_slot(slot, at);
+    Packet packet;
+    auto ready = [&] { return largest_word(packet = load_system(from)) != kSentinel; };
+    if (!call_.wait_for(peer, ready)) packet = poison();
+    store_system(from, poison());
+    return packet;
+  }
+
+  // Fills `row[rank]` from slot `first_slot + rank` for every peer, all loads in flight at once,
+  // and with `own` for this rank. A failed call loads nothing, which leaves poison.
+  TRTAR_FN void receive_from_all(uint32_t first_slot, uint32_t at, Sanitised own, Row& row) {
+    Packet* slots = local_slot(first_slot, at);
+    auto reset = [&] {
+      call_.each(0, [&](uint32_t rank) {
+        TRTAR_UNROLL
+        for (int i = 0; i < 4; ++i) row[rank].words[i] = own.packet.words[i] | ~ones_if_own(rank);
+      });
+    };
+    auto ready = [&] {
+      call_.each(0, [&](uint32_t rank) {
+        load_system_if(call_.healthy & (largest_word(row[rank]) == kSentinel),
+                       slots + rank * TRTAR_SPAN_GRANULE, row[rank]);
+      });
+      uint32_t largest = 0;
+      call_.each(0, [&](uint32_t rank) { largest = larger(largest, largest_word(row[rank])); });
+      return largest != kSentinel;
+    };
+    auto late = [&] {
+      uint32_t found = 0;
+      own.packet = {};
+      call_.each(0, [&](uint32_t rank) {
+        if (largest_word(row[rank]) == kSentinel) found = rank;
+        // Taken back from the row, it needs no registers of its own while polling.
+        TRTAR_UNROLL
+        for (int i = 0; i < 4; ++i) own.packet.words[i] |= row[rank].words[i] & ones_if_own(rank);
+      });
+      return found;
+    };
+    call_.wait(reset, ready, late);
+    call_.each(0, [&](uint32_t rank) {
+      if (rank != call_.rank()) store_system(slots + rank * TRTAR_SPAN_GRANULE, poison());
+    });
+  }
+
+  // Fills each wanted packet from slot `first_slot + sender`, and the rest with zeros.
+  template <uint32_t kCount>
+  TRTAR_FN void receive_batch(uint32_t first_slot, const Source (&sources)[kCount],
+                              Packet (&packets)[kCount]) {
+    auto slot = [&](uint32_t i) {
+      return local_slot(first_slot + sources[i].sender, sources[i].at);
+    };
+    auto missing = [&](uint32_t i) { return largest_word(packets[i]) == kSentinel; };
+    auto reset = [&] {
+      unrolled<kCount>([&](uint32_t i) { packets[i] = sources[i].wanted ? poison() : Packet{}; });
+    };
+    auto ready = [&] {
+      unrolled<kCount>(
+          [&](uint32_t i) { load_system_if(call_.healthy & missing(i), slot(i), packets[i]); });
+      bool all = true;
+      unrolled<kCount>([&](uint32_t i) { all &= !missing(i); });
+      return all;
+    };
+    auto late = [&] {
+      uint32_t found = 0;
+      unrolled<kCount>([&](uint32_t i) { found = missing(i) ? sources[i].sender : found; });
+      return found;
+    };
+    call_.wait(reset, ready, late);
+    unrolled<kCount>([&](uint32_t i) {
+      if (sources[i].wanted) store_system(slot(i), poison());
+    });
+  }
+
+ private:
+  // A choice by mask, since the compiler turns one by `if` into an index, and so into a stack
+  // array.
+  TRTAR_FN uint32_t ones_if_own(uint32_t rank) const { return rank == call_.rank() ? ~0u : 0; }
+
+  TRTAR_FN uint32_t own_slot() const { return call_.rank() * TRTAR_SPAN_GRANULE; }
+
+  // The first slot of an offset.
+  TRTAR_FN Packet* locate(uint32_t distance, uint32_t at) const {
+    const uint32_t within = at % TRTAR_SPAN_GRANULE;
+    return static_cast<Packet*>(call_.args.group.lamport[distance]) +
+           (bank_ + (at - within) * slots_ + within);
+  }
+
+  TRTAR_FN Packet* local_slot(uint32_t slot, uint32_t at) const {
+    return (Call::kOnePass ? first_slots_[0] : locate(0, at)) + slot * TRTAR_SPAN_GRANULE;
+  }
+
+  Call& call_;
+  const uint32_t slots_, first_;
+  uint32_t bank_;
+  // In a call of one pass, all addresses are worked out while the predecessor still runs.
+  Packet* first_slots_[Call::kWidth];
+};
+
+}  // namespace trtar

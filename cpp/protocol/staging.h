@@ -1,0 +1,59 @@
+// Plain memory that peers write and read, in turns that a barrier separates.
+//
+// A rank's staging has a place for each sender's terms, in each of two rounds. Its own place holds
+// its sums.
+#pragma once
+
+#include "protocol/barrier.h"
+#include "protocol/call.h"
+
+namespace trtar {
+
+// In the staging of the rank `distance` places on.
+template <typename Call>
+TRTAR_FN Packet* staged(const Call& call, uint32_t distance, uint32_t round, uint32_t rank,
+                        uint32_t at) {
+  const trtar_group& group = call.args.group;
+  const uint32_t place = rank * TRTAR_STAGE_BANKS + round % TRTAR_STAGE_BANKS;
+  return static_cast<Packet*>(group.stage[distance]) + (place * group.stage_place_packets + at);
+}
+
+// Over this block's tile of the span, with about eight loads a thread in flight.
+template <typename Call, typename Load, typename Store>
+TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
+  constexpr uint32_t kBatch = TRTAR_MAX_RANKS / Call::kWidth;
+  const uint32_t tile = call.args.span / call.workers();
+  const uint32_t within = thread() % kWarpThreads;
+  TRTAR_NO_UNROLL
+  for (uint32_t first = (thread() - within) * kBatch + within; first < tile;
+       first += threads() * kBatch) {
+    const uint32_t at = call.worker() * tile + first;
+    Packet rows[kBatch][Call::kWidth];
+    TRTAR_UNROLL
+    for (uint32_t i = 0; i < kBatch; ++i) load(at + i * kWarpThreads, rows[i]);
+    TRTAR_UNROLL
+    for (uint32_t i = 0; i < kBatch; ++i) store(at + i * kWarpThreads, rows[i]);
+  }
+}
+
+// Two-shot's three phases, each a round behind the last, so that one barrier serves them all.
+//
+// Two banks are enough: a step overwrites only what was read in the step before, across a barrier.
+// The next call needs none of its own. Its terms follow this call's last barrier, by which all
+// terms were read, and its sums follow its own first, which peers reach only once this call has
+// ended.
+template <typename Call, typename Phases>
+TRTAR_FN void run_pipeline(Call& call, Phases phases) {
+  const uint32_t rounds = call.args.rounds;
+  Barrier barrier(call);
+
+  for (uint32_t step = 0; step < rounds + 2; ++step) {
+    if (step > 0) barrier.sync();
+    if (step == rounds) pdl_trigger();
+    if (step >= 1 && step <= rounds) phases.reduce(step - 1);
+    if (step < rounds) phases.scatter(step);
+    if (step >= 2) phases.gather(step - 2);
+  }
+}
+
+}  // namespace trtar
