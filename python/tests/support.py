@@ -18,6 +18,11 @@ import trt_allreduce as ta
 ROOT = Path(__file__).parents[2]
 
 
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 def on_host(world_size, body, timeout=20):
     """Every rank's `body(comm)`, with a thread for each."""
     uid = ta.unique_id()
@@ -30,12 +35,12 @@ def on_host(world_size, body, timeout=20):
         return list(pool.map(rank_main, range(world_size)))
 
 
-def host_group(world_size, timeout=20, each=None):
+def host_group(world_size, timeout=20, each=None, uid=None):
     """Every rank's communicator, for a test that drives and closes them itself.
 
     `each` lists every rank's own settings.
     """
-    uid = ta.unique_id()
+    uid = uid or ta.unique_id()
 
     def join(rank):
         settings = each[rank] if each else {}
@@ -66,7 +71,7 @@ def exact_sum(world_size, shape, dtype):
 
 
 def swap_plan():
-    """The JSON of an all-to-all in packets, in place on two ranks."""
+    """An MSCCL++ execution plan, as JSON: an all-to-all in place on two ranks, by LL packets."""
 
     def gpu(rank):
         other, kept = (
@@ -110,6 +115,14 @@ def run_python(program, *arguments, **how):
     return run(*command, PYTHONPATH=path, **how).splitlines()
 
 
+def lean_tensorrt(major):
+    """The folders that hold pip's lean runtime and its bindings, for a program's `sys.path`."""
+    folders = [ROOT / f".tools/tensorrt-{major}{part}" for part in ("", "-bindings")]
+    if not all(folder.exists() for folder in folders):
+        pytest.skip(f"needs the lean runtime {major} and its bindings")
+    return list(map(str, folders))
+
+
 def mpirun(ranks, *command, **how):
     need_program("mpirun")
     flags = "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca pml ob1"
@@ -122,6 +135,6 @@ def need_program(name):
 
 
 def need_module(name):
-    """Unlike `importorskip`, it starts no MPI or CUDA in this process."""
+    """Unlike `importorskip`, this does not import the module, which could start MPI or CUDA."""
     if not importlib.util.find_spec(name):
         pytest.skip(f"needs {name}")

@@ -1,4 +1,4 @@
-"""Views of arrays. PyTorch, CuPy and NumPy are asked directly, which is quicker than a protocol."""
+"""Views of arrays. Reading PyTorch's, CuPy's or NumPy's directly is quicker than by DLPack."""
 
 import functools
 import math
@@ -55,10 +55,9 @@ def _torch_reader(torch: Any) -> Reader:
             device, stream = f"cuda:{gpu}", current_stream(gpu)
         else:
             device, stream = HOST if tensor.is_cpu else str(tensor.device), 0
-        dtype = element_type(tensor.dtype)
-        return View(
-            tensor.data_ptr(), tensor.numel(), dtype, device, stream, tensor.is_contiguous()
-        )
+        address, dtype = tensor.data_ptr(), element_type(tensor.dtype)
+        contiguous = tensor.is_contiguous()
+        return View(address, tensor.numel(), tensor.shape, dtype, device, stream, contiguous)
 
     return read
 
@@ -67,8 +66,8 @@ def _cupy_reader(cupy: Any) -> Reader:
     def read(array: Any, _: int | None) -> View:
         gpu, dtype = array.device.id, element_type(array.dtype)
         stream = cupy.cuda.get_current_stream(gpu).ptr
-        contiguous = array.flags.c_contiguous
-        return View(array.data.ptr, array.size, dtype, f"cuda:{gpu}", stream, contiguous)
+        device, contiguous = f"cuda:{gpu}", array.flags.c_contiguous
+        return View(array.data.ptr, array.size, array.shape, dtype, device, stream, contiguous)
 
     return read
 
@@ -78,6 +77,7 @@ def _read_numpy(array: Any, _: int | None) -> View:
         # `array.ctypes` imports a module, which fails in a `__del__` at interpreter exit.
         array.__array_interface__["data"][0],
         array.size,
+        array.shape,
         element_type(array.dtype),
         HOST,
         contiguous=array.flags.c_contiguous,
@@ -106,6 +106,7 @@ def _view_of_cuda_interface(interface: dict[str, Any]) -> View:
     return View(
         address,
         math.prod(shape),
+        tuple(shape),
         dtype,
         f"cuda:{_driver.gpu_of(address)}" if address else None,
         interface.get("stream") or 0,

@@ -1,62 +1,72 @@
 """Turns a collective's arrays into the arguments of its C function, or says what is wrong."""
 
+import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy
 
-from ._arguments import element_type, parse_eps, require_summable, unsigned
+from ._arguments import element_type, parse_eps, require_summable, signed, unsigned
 from ._arrays import view_of
 from ._errors import InvalidArgumentError
+from ._library import PATTERNS
+from ._shapes import Shape, Shards, alike, lie_end_to_end, shards_along
 from ._tracing import refuse_if_tracing
 from ._view import View
-
-Shape = tuple[int, ...]
 
 
 class Call(NamedTuple):
     function: str
-    # Those between the communicator and the strategy.
+    # The C function's arguments after the communicator and before the strategy.
     arguments: tuple[Any, ...]
     stream: int | None
-    # A DLPack array lives as long as its view.
+    # Held until the call is made, since a view may be the only owner of a DLPack export.
     views: tuple[View, ...]
 
 
-def between(
-    function: str,
-    shards: tuple[int, int],
-    x: Any,
-    out: Any,
-    device: str,
-    stream: int | None,
-    count: int | None,
-    dtype: Any,
+@dataclass(slots=True)
+class Operands:
+    """A collective's input and output, as the caller gave them. `out` is None for in place."""
+
+    x: Any
+    out: Any
+    # With these two, `x` and `out` are addresses.
+    count: int | None
+    dtype: Any
+
+
+def all_reduce(operands: Operands, device: str, stream: int | None) -> Call:
+    source, target, stream = _views(operands, (1, 1), device, stream, summed=True)
+    _require_end_to_end("all_reduce", source, target, (1, 1))
+    arguments = source.address, target.address, source.count, source.dtype.code
+    return Call("trtar_all_reduce", arguments, stream, (source, target))
+
+
+def run_plan(
+    plan: object, shards: Shards, operands: Operands, device: str, stream: int | None
 ) -> Call:
-    """A call from `x` to `out`, or to `x` again. They hold so many `shards` of one size."""
-    refuse_if_tracing()
-    if count is None and dtype is None:
-        source = view_of(x, stream)
-        stream = source.stream if stream is None else stream
-        target = source if out is None else view_of(out, stream)
+    source, target, stream = _views(operands, shards, device, stream, summed=True)
+    _require_end_to_end("run_plan", source, target, shards)
+    arguments = plan, source.address, target.address, source.count // shards[0], source.dtype.code
+    return Call("trtar_run_plan", arguments, stream, (source, target))
+
+
+def exchange(
+    pattern: str, ranks: int, operands: Operands, axis: int | None, device: str, stream: int | None
+) -> Call:
+    """An all-gather, a reduce-scatter or an all-to-all."""
+    shards = 1 if pattern == "all_gather" else ranks, 1 if pattern == "reduce_scatter" else ranks
+    source, target, stream = _views(operands, shards, device, stream, pattern == "reduce_scatter")
+    if axis is None:
+        _require_end_to_end(pattern, source, target, shards)
+        rows = 1
+    elif operands.count is not None:
+        raise InvalidArgumentError("`axis` needs arrays, since an address has no shape")
     else:
-        source = _view_of_address(x, "x", count, shards[0], dtype)
-        target = source if out is None else _view_of_address(out, "out", count, shards[1], dtype)
-    element, count = source.dtype, source.count // shards[0]
-    if function.startswith(("all_reduce", "reduce", "run_plan")):
-        require_summable(element)
-    source.require("x", device, written=out is None)
-    if out is not None:
-        target.require("out", device, written=True)
-    is_split = shards != (1, 1)
-    fits = (source.count, target.count) == (shards[0] * count, shards[1] * count)
-    if not fits or target.dtype != element or (is_split and not _split_alike(x, out, shards)):
-        rule = f"{function} takes {shards[0]} equal shards to {shards[1]}, on the first axis: "
-        held = f"`x` holds {_contents(x, source)}"
-        if out is not None:
-            held += f", but `out` holds {_contents(out, target)}"
-        raise InvalidArgumentError(rule * is_split + held)
-    arguments = source.address, target.address, count * element.units, element.code
-    return Call(f"trtar_{function}", arguments, stream, (source, target))
+        rows = _rows_before(signed(axis, "axis", 32), pattern, source, target, ranks)
+    element, count = source.dtype, source.count // shards[0] // max(rows, 1)
+    arguments = PATTERNS[pattern], source.address, target.address, rows, count * element.units
+    return Call("trtar_exchange", (*arguments, element.code), stream, (source, target))
 
 
 def rms_norm(arrays: dict[str, Any], eps: float, device: str, stream: int | None) -> Call:
@@ -74,44 +84,82 @@ def rms_norm(arrays: dict[str, Any], eps: float, device: str, stream: int | None
         is_row = name in ("weight", "bias")
         count, like = (hidden, (hidden,)) if is_row else (x.count, shape)
         fits = view.count == count and count % max(hidden, 1) == 0 and view.dtype == x.dtype
-        if not fits or not _alike(_shape(arrays[name]), like):
+        if not fits or not alike(_shape(arrays[name]), like):
             wanted = "one row of" if is_row else "like"
             raise InvalidArgumentError(
-                f"`{name}` holds {_contents(arrays[name], view)}, "
-                f"but must be {wanted} `x`, which holds {_contents(arrays['x'], x)}"
+                f"`{name}` holds {_contents(view)}, "
+                f"but must be {wanted} `x`, which holds {_contents(x)}"
             )
     addresses = (views[name].address if name in views else None for name in arrays)
     arguments = *addresses, x.count // max(hidden, 1), hidden, parse_eps(eps), x.dtype.code
     return Call("trtar_all_reduce_rms_norm", arguments, stream, tuple(views.values()))
 
 
-def _split_alike(x: Any, out: Any, shards: tuple[int, int]) -> bool:
-    """An array of one axis is a plain buffer, and goes with any shape."""
-    parts = []
-    for array, count in zip((x, out), shards, strict=True):
-        if len(shape := _squeezed(_shape(array))) > 1:
-            if shape[0] % count:
-                return False
-            parts.append((shape[0] // count, *shape[1:]))
-    return len(parts) < 2 or _alike(*parts)
+def _views(
+    operands: Operands, shards: Shards, device: str, stream: int | None, summed: bool
+) -> tuple[View, View, int | None]:
+    """The input, the output (which is the input for a call in place), and the call's stream."""
+    refuse_if_tracing()
+    x, out, count, dtype = operands.x, operands.out, operands.count, operands.dtype
+    if count is None and dtype is None:
+        source = view_of(x, stream)
+        stream = source.stream if stream is None else stream
+        target = source if out is None else view_of(out, stream)
+    else:
+        source = _view_of_address(x, "x", count, shards[0], dtype)
+        target = source if out is None else _view_of_address(out, "out", count, shards[1], dtype)
+    if summed:
+        require_summable(source.dtype)
+    source.require("x", device, written=out is None)
+    if out is not None:
+        target.require("out", device, written=True)
+    return source, target, stream
 
 
-def _alike(one: Shape, other: Shape) -> bool:
-    """Not every array tells its shape."""
-    return not one or not other or _squeezed(one) == _squeezed(other)
+def _require_end_to_end(collective: str, source: View, target: View, shards: Shards) -> None:
+    count = source.count // shards[0]
+    sizes_fit = (source.count, target.count) == (shards[0] * count, shards[1] * count)
+    fits, rule, remedy = sizes_fit and target.dtype == source.dtype, "", ""
+    if shards != (1, 1):
+        rule = f"{collective} takes {shards[0]} equal shards to {shards[1]}, on the first axis: "
+        if fits and not lie_end_to_end(source.shape, target.shape, shards):
+            fits, remedy = False, ". For another axis, pass `axis`" * (collective in PATTERNS)
+    if not fits:
+        raise InvalidArgumentError(rule + _both_contents(source, target) + remedy)
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(extent for extent in shape if extent != 1)
+def _rows_before(axis: int, pattern: str, source: View, target: View, ranks: int) -> int:
+    """The product of the extents before `axis`, which indexes the array that holds all shards."""
+    whole, other = (target, source) if pattern == "all_gather" else (source, target)
+    if not -len(whole.shape) <= axis < len(whole.shape):
+        name, shape = "out" if pattern == "all_gather" else "x", tuple(whole.shape)
+        raise InvalidArgumentError(f"`axis` is {axis}, but `{name}` has the shape {shape}")
+    axis %= len(whole.shape)
+    shapes = shards_along(whole.shape, axis, ranks)
+    if pattern == "all_to_all":
+        fits = bool(shapes) and other.shape == whole.shape
+        rule = f"needs one shape for `x` and `out`, whose axis {axis} divides among {ranks} ranks"
+    else:
+        fits = other.shape in shapes
+        verb = "joins" if pattern == "all_gather" else "splits"
+        rule = f"{verb} {ranks} equal shards on axis {axis}"
+    if not fits or source.dtype != target.dtype:
+        raise InvalidArgumentError(f"{pattern} {rule}: {_both_contents(source, target)}")
+    return math.prod(whole.shape[:axis])
 
 
 def _shape(array: Any) -> Shape:
     return tuple(getattr(array, "shape", ()))
 
 
-def _contents(array: Any, view: View) -> str:
-    shape = _shape(array)
-    return f"{view.count} {view.dtype.name}" + f" of shape {shape}" * (len(shape) > 1)
+def _contents(view: View) -> str:
+    shape = f" of shape {tuple(view.shape)}" if len(view.shape) > 1 else ""
+    return f"{view.count} {view.dtype.name}{shape}"
+
+
+def _both_contents(source: View, target: View) -> str:
+    of_out = "" if target is source else f", but `out` holds {_contents(target)}"
+    return f"`x` holds {_contents(source)}{of_out}"
 
 
 def _view_of_address(address: Any, name: str, count: int | None, shards: int, dtype: Any) -> View:
@@ -119,4 +167,4 @@ def _view_of_address(address: Any, name: str, count: int | None, shards: int, dt
         raise InvalidArgumentError("`count` and `dtype` go together, and with addresses only")
     element = element_type(dtype)
     count = unsigned(count, "count", 64 - element.size.bit_length())
-    return View(unsigned(address, name, 64), shards * count, element, None)
+    return View(unsigned(address, name, 64), shards * count, (), element, None)

@@ -25,6 +25,7 @@ from ._arguments import (
     require_summable,
     unsigned,
 )
+from ._calls import Operands
 from ._device import HOST, Device
 from ._driver import PER_THREAD_STREAM
 from ._errors import InvalidArgumentError
@@ -165,8 +166,8 @@ class Communicator(ProcessLocal):
 
         With `count` and `dtype`, `x` and `out` are addresses.
         """
-        stream = self._parse_stream(stream)
-        call = _calls.between("all_reduce", (1, 1), x, out, self.device, stream, count, dtype)
+        operands = Operands(x, out, count, dtype)
+        call = _calls.all_reduce(operands, self.device, self._parse_stream(stream))
         self._submit(call, parse_strategy(strategy), tag)
         return x if out is None else out
 
@@ -208,11 +209,14 @@ class Communicator(ProcessLocal):
         tag: int = 0,
         count: int | None = None,
         dtype: Any = None,
+        axis: int | None = None,
     ) -> Array:
-        """Joins every rank's `x` in `out`, in rank order. They may be of any type."""
-        shards, stream = (1, self.world_size), self._parse_stream(stream)
-        call = _calls.between("all_gather", shards, x, out, self.device, stream, count, dtype)
-        self._submit(call, parse_strategy(strategy), tag)
+        """Joins every rank's `x` in `out`, in rank order. They may be of any type.
+
+        `axis` is the axis of `out` along which they are concatenated or stacked. Without it, they
+        lie end to end, and shapes that imply an inner axis are refused.
+        """
+        self._exchange("all_gather", Operands(x, out, count, dtype), axis, strategy, stream, tag)
         return out
 
     def reduce_scatter(
@@ -225,11 +229,12 @@ class Communicator(ProcessLocal):
         tag: int = 0,
         count: int | None = None,
         dtype: Any = None,
+        axis: int | None = None,
     ) -> Array:
-        """Sums this rank's part of every rank's `x` into `out`."""
-        shards, stream = (self.world_size, 1), self._parse_stream(stream)
-        call = _calls.between("reduce_scatter", shards, x, out, self.device, stream, count, dtype)
-        self._submit(call, parse_strategy(strategy), tag)
+        """Splits every rank's `x` along `axis`, or the first, and sums part `rank` into `out`."""
+        self._exchange(
+            "reduce_scatter", Operands(x, out, count, dtype), axis, strategy, stream, tag
+        )
         return out
 
     def all_to_all(
@@ -242,12 +247,27 @@ class Communicator(ProcessLocal):
         tag: int = 0,
         count: int | None = None,
         dtype: Any = None,
+        axis: int | None = None,
     ) -> Array:
-        """Sends part `r` of `x` to rank `r`, and stores what that sends as part `r` of `out`."""
-        shards, stream = (self.world_size,) * 2, self._parse_stream(stream)
-        call = _calls.between("all_to_all", shards, x, out, self.device, stream, count, dtype)
-        self._submit(call, parse_strategy(strategy), tag)
+        """Sends part `r` of `x` to rank `r`, and stores what that sends as part `r` of `out`.
+
+        Both arrays are split along `axis`, or else the first. They may be of any type.
+        """
+        self._exchange("all_to_all", Operands(x, out, count, dtype), axis, strategy, stream, tag)
         return x if out is None else out
+
+    def _exchange(
+        self,
+        pattern: str,
+        operands: Operands,
+        axis: int | None,
+        strategy: str,
+        stream: Any,
+        tag: int,
+    ) -> None:
+        stream = self._parse_stream(stream)
+        call = _calls.exchange(pattern, self.world_size, operands, axis, self.device, stream)
+        self._submit(call, parse_strategy(strategy), tag)
 
     def prepare_plan(self, plan: Plan) -> None:
         """Uploads an execution plan. Its first call does so too, but then cannot be captured."""
@@ -265,30 +285,32 @@ class Communicator(ProcessLocal):
         dtype: Any = None,
     ) -> Array:
         """Runs an execution plan's collective from `x` into `out`, or else in place."""
-        shards, stream = require_plan(plan).shards, self._parse_stream(stream)
-        call = _calls.between("run_plan", shards, x, out, self.device, stream, count, dtype)
-        self._submit(call._replace(arguments=(plan.handle, *call.arguments)), None, tag)
+        plan, operands = require_plan(plan), Operands(x, out, count, dtype)
+        stream = self._parse_stream(stream)
+        call = _calls.run_plan(plan.handle, plan.shards, operands, self.device, stream)
+        self._submit(call, None, tag)
         return x if out is None else out
 
     def _submit(self, call: _calls.Call, strategy: int | None, tag: int) -> None:
-        """Only an execution plan has no strategy."""
+        """`strategy` is None for an execution plan, whose C function takes none."""
         codes = () if strategy is None else (strategy,)
-        ending = *codes, unsigned(tag, "tag", 32), call.stream
+        trailing = *codes, unsigned(tag, "tag", 32), call.stream
         if self.device == HOST:
             # NumPy has no streams: its arrays may be read or freed as soon as this returns.
-            self._wait(lambda handle: _enqueue(handle, call, ending) or _synchronize(handle, 0))
+            self._wait(lambda handle: _enqueue(handle, call, trailing) or _synchronize(handle, 0))
         elif strategy == NCCL and not self._started_nccl and call.stream != PER_THREAD_STREAM:
-            # The first such call starts NCCL, which waits for the peers.
-            self._wait(lambda handle: _enqueue(handle, call, ending))
+            # The first such call starts NCCL, which waits for the peers, so Ctrl-C must reach it.
+            # A per-thread stream cannot go this way: the worker's is not the caller's.
+            self._wait(lambda handle: _enqueue(handle, call, trailing))
             self._started_nccl = True
         else:
-            check(_enqueue(self._handle, call, ending))
+            check(_enqueue(self._handle, call, trailing))
 
     def _wait(self, wait: Callable[[Handle], int]) -> None:
-        """Runs `wait`, which returns a status, on a handle that a concurrent `close` leaves valid.
+        """Runs `wait`, which holds the handle and so keeps it valid through a concurrent `close`.
 
-        The status is raised only once `wait` has returned, since a traceback through it would keep
-        the handle alive after `close`.
+        `wait` returns a status and does not raise: a traceback through its frame would keep the
+        handle alive after `close`.
         """
         interruptibly(lambda: check(wait(self._handle)), self.abort)
 
@@ -314,7 +336,7 @@ class Communicator(ProcessLocal):
     def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> Any:
         """An uninitialised array in registered memory. Every rank must call this.
 
-        A type of PyTorch's gives a tensor. Any other gives a CuPy array, or on the host NumPy's.
+        A `torch.dtype` gives a tensor. Any other gives a CuPy array, or a NumPy array on the host.
         """
         given = shape if isinstance(shape, Iterable) else [shape]
         extents = tuple(unsigned(extent, "shape", 63) for extent in given)
@@ -324,13 +346,16 @@ class Communicator(ProcessLocal):
         return array_over(self.allocate(max(math.prod(extents), 1) * element.size), extents, dtype)
 
     def call_counts(self) -> CallCounts:
-        """Covers the calls that have ended, replays of a graph included."""
+        """Counts the calls that have completed, replays of a CUDA graph included."""
         total, direct = c_uint64(), c_uint64()
         check(library().trtar_comm_call_counts(self._handle, total, direct))
         return CallCounts(total.value, direct.value)
 
     def bind(self, group: str = "tp") -> None:
-        """Makes the layers of `group` use this rank, in the contexts this thread then creates."""
+        """Has layers of `group` use this rank, in the execution contexts this thread then makes."""
+        # Binding itself cannot fail, so a forked child would get its error only from TensorRT.
+        if self._is_inherited:
+            self.check()
         check(library().trtar_comm_bind(self._handle, c_string(group, "group")))
 
     def synchronize(self, stream: Any = None) -> None:
@@ -352,7 +377,7 @@ class Communicator(ProcessLocal):
         return int(library().trtar_comm_status(handle))
 
     def check(self) -> None:
-        """Raises if the group has failed. It does not wait, so it covers the calls that ended."""
+        """Raises if the group has failed. It does not wait, so it sees only completed calls."""
         check(library().trtar_comm_status(self._handle))
 
     def abort(self) -> None:
@@ -377,7 +402,7 @@ class Communicator(ProcessLocal):
         return self
 
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
-        # The peers need not sit out their deadline for a rank that has failed.
+        # Without the abort, the peers would wait for this rank until their deadline.
         if _is_failure(raised):
             self.abort()
         self.close()
@@ -393,7 +418,8 @@ _COMMUNICATORS: weakref.WeakSet[Communicator] = weakref.WeakSet()
 @atexit.register
 def _abort_after_uncaught_exception() -> None:
     """Does what `__exit__` does, for communicators outside a `with` block."""
-    # The interpreter sets `last_value` when it prints a traceback. A prompt carries on after one.
+    # The interpreter sets `last_value` when it prints an uncaught exception. At an interactive
+    # prompt, which `ps1` marks, such an exception did not end the program.
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
         for comm in list(_COMMUNICATORS):
             comm.abort()
@@ -406,8 +432,8 @@ def _is_failure(raised: BaseException | None) -> bool:
     return raised is not None and not isinstance(raised, GeneratorExit)
 
 
-def _enqueue(handle: Handle, call: _calls.Call, ending: Iterable[Any]) -> int:
-    return int(getattr(library(), call.function)(handle, *call.arguments, *ending))
+def _enqueue(handle: Handle, call: _calls.Call, trailing: Iterable[Any]) -> int:
+    return int(getattr(library(), call.function)(handle, *call.arguments, *trailing))
 
 
 def _synchronize(handle: Handle, stream: int | None) -> int:

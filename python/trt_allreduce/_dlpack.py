@@ -1,4 +1,4 @@
-"""Reads a DLPack capsule. It is only borrowed, so its own destructor releases the array."""
+"""Reads a DLPack capsule without consuming it, so its own destructor releases the array."""
 
 import ctypes
 import math
@@ -52,7 +52,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, c_char_p
 
 
 def view_of_dlpack(array: Any, stream: int | None) -> View:
-    """The array's library orders its pending work before `stream`."""
+    """DLPack has the array's library make `stream` wait for its pending work on the array."""
     device_type, index = array.__dlpack_device__()
     if device_type in _CUDA_DEVICES:
         device, consumer = f"cuda:{index}", stream or LEGACY_STREAM
@@ -68,6 +68,7 @@ def view_of_dlpack(array: Any, stream: int | None) -> View:
     return View(
         tensor.data + tensor.byte_offset,
         math.prod(shape),
+        tuple(shape),
         element_type(f"{kind}{tensor.bits}{lanes}"),
         device,
         contiguous=is_row_major(shape, strides, 1),
@@ -91,7 +92,7 @@ def _open(capsule: object) -> tuple[_Tensor, bool]:
     name = _capsule_name(capsule)
     address = _capsule_pointer(capsule, name)
     if name == b"dltensor":
-        # Before 1.0 there are no flags, and immutable arrays such as JAX's look like any other.
+        # Before DLPack 1.0 there is no read-only flag, and the array may be immutable, like JAX's.
         return _Tensor.from_address(address), False
     versioned = _Versioned.from_address(address)
     if name != b"dltensor_versioned" or versioned.major != 1:

@@ -11,6 +11,7 @@ from ._errors import BY_STATUS, Error, UnavailableError
 
 DEVICE_CURRENT, DEVICE_HOST = -1, -2
 UNIQUE_ID_BYTES = 128
+PATTERNS = {"all_gather": 0, "reduce_scatter": 1, "all_to_all": 2}
 
 
 class Options(ctypes.Structure):
@@ -36,14 +37,11 @@ class PlanInfo(ctypes.Structure):
     )
 
 
-# The type, the strategy, the tag and the stream.
-_CALL_ENDING = c_int, c_int, c_uint32, c_void_p
+# A collective's last arguments: the type, the strategy, the tag and the stream.
+_TRAILING = c_int, c_int, c_uint32, c_void_p
 _ARGUMENTS: dict[str, list[Any]] = {
-    **dict.fromkeys(
-        ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"),
-        [*[c_void_p] * 3, c_size_t, *_CALL_ENDING],
-    ),
-    "all_reduce_rms_norm": [*[c_void_p] * 7, c_size_t, c_size_t, ctypes.c_float, *_CALL_ENDING],
+    "all_reduce": [*[c_void_p] * 3, c_size_t, *_TRAILING],
+    "all_reduce_rms_norm": [*[c_void_p] * 7, c_size_t, c_size_t, ctypes.c_float, *_TRAILING],
     "comm_abort": [c_void_p],
     "comm_alloc": [c_void_p, c_size_t, POINTER(c_void_p)],
     "comm_bind": [c_void_p, c_char_p],
@@ -57,15 +55,18 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "comm_synchronize": [c_void_p, c_void_p],
     "comm_uses_nccl": [c_void_p],
     "comm_world_size": [c_void_p],
+    "exchange": [c_void_p, c_int, c_void_p, c_void_p, c_size_t, c_size_t, *_TRAILING],
     "free": [c_void_p],
+    "last_error": [],
     "main": [c_int, POINTER(c_char_p)],
     "plan_describe": [c_void_p, POINTER(PlanInfo)],
     "plan_destroy": [c_void_p],
-    "plan_parse": [POINTER(c_void_p), c_char_p, c_size_t],
+    "plan_parse": [POINTER(c_void_p), c_void_p, c_size_t],
     "run_plan": [*[c_void_p] * 4, c_size_t, c_int, c_uint32, c_void_p],
     "register_plugins": [],
     "unique_id_create": [c_char_p],
     "unique_id_create_at": [c_char_p, c_char_p],
+    "version": [],
 }
 
 
@@ -87,7 +88,7 @@ def version() -> str:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Opened late, since it looks for TensorRT then, and the caller may yet import its own."""
+    """Opening it loads a TensorRT, so this waits for the first use: the program may choose one."""
     try:
         opened = ctypes.CDLL(library_path())
     except OSError as cause:
@@ -100,6 +101,6 @@ def library() -> ctypes.CDLL:
 
 
 def check(status: int) -> None:
-    """Raises for a failed call. The message is kept by thread, so call this on the same one."""
+    """Raises for a failed call. The message is thread-local, so call this on the same thread."""
     if status:
         raise BY_STATUS.get(status, Error)(library().trtar_last_error().decode(errors="replace"))

@@ -11,6 +11,7 @@ from ._errors import InvalidArgumentError
 class View:
     address: int
     count: int
+    shape: tuple[int, ...]  # empty for a scalar, and for a bare address
     dtype: DType
     device: str | None  # None for a bare address, whose device is unknown
     stream: int = 0  # the current stream of the array's library
