@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ._errors import BY_STATUS, Error, UnavailableError
+from ._pip_tensorrt import load_pip_tensorrt
 
 DEVICE_CURRENT, DEVICE_HOST = -1, -2
 UNIQUE_ID_BYTES = 128
@@ -89,6 +90,7 @@ def version() -> str:
 @functools.cache
 def library() -> ctypes.CDLL:
     """Opening it loads a TensorRT, so this waits for the first use: the program may choose one."""
+    load_pip_tensorrt()
     try:
         opened = ctypes.CDLL(library_path())
     except OSError as cause:
