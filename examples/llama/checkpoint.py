@@ -19,8 +19,8 @@ def locate(model: str) -> Path:
 
 
 class Shard:
-    """Each rank has whole key-value heads with their query heads, and a part of the MLP and of the
-    vocabulary. The parts of the first two may differ in size."""
+    """One rank's weights: whole key-value heads with their query heads, and a part of the MLP and
+    of the vocabulary. Ranks may have different numbers of heads and of MLP columns."""
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         self.config = config = json.loads((folder / "config.json").read_text())
@@ -42,7 +42,7 @@ class Shard:
                 f"{heads} heads and {kv_heads} key-value heads do not fit {ranks} ranks"
             )
         own = self._part(groups)
-        self.kv_heads, self.queries_a_head = len(own), heads // groups
+        self.kv_heads, self.queries_per_head = len(own), heads // groups
         self._queries = np.arange(heads * self.head_size).reshape(groups, -1)[own].ravel()
         self._keys = (
             np.arange(kv_heads * self.head_size)
@@ -60,14 +60,14 @@ class Shard:
         return self._files[f"{name}.weight"].get_tensor(f"{name}.weight")
 
     def projection(self, layer: int, name: str) -> Any:
-        """As the right side of a product. After `o` and `down`, a rank has one term of a sum."""
+        """Transposed, for `x @ weight`. `o` and `down` are row-parallel, and the rest by column."""
         block = "self_attn" if len(name) == 1 else "mlp"
         weight = self.whole(f"model.layers.{layer}.{block}.{name}_proj").T
         own = {"q": self._queries, "o": self._queries, "k": self._keys, "v": self._keys}
         return weight.take(own.get(name, self._neurons), axis=0 if name in ("o", "down") else 1)
 
     def head(self) -> Any:
-        """The vocabulary is padded to equal parts."""
+        """This rank's columns of the LM head, padded since an all-gather needs equal shards."""
         weight = self.whole("lm_head" if "lm_head.weight" in self._files else "model.embed_tokens")
         weight = np.pad(weight, [(0, -len(weight) % self.ranks), (0, 0)])
         return np.split(weight, self.ranks)[self.rank].T

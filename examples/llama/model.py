@@ -60,7 +60,7 @@ class Llama:
         return helper.make_model(graph, opset_imports=opsets, ir_version=8)
 
     def sum_and_norm(self, term: str, residual: str, weight: Any) -> tuple[str, str]:
-        """Where the ranks meet, twice a layer."""
+        """The all-reduce after attention or the MLP, with the residual add and the next norm."""
         normed, total = f"normed{self.collectives}", f"sum{self.collectives}"
         if self.fused:
             inputs = [term, residual, self.real(weight)]
@@ -72,7 +72,9 @@ class Llama:
 
     def collective(self, plugin: str, inputs: list[str], outputs: list[str], **fields: Any) -> None:
         self.collectives += 1
-        fields |= {"world_size": self.shard.ranks, "tag": self.collectives}
+        # The weights are one rank's. With `rank`, the engine fails on any other rank, where it
+        # would give wrong logits.
+        fields |= {"world_size": self.shard.ranks, "rank": self.shard.rank, "tag": self.collectives}
         self.nodes.append(make_node(plugin, inputs, outputs, **fields))
 
     def rms_norm(self, x: str, weight: Any) -> str:
@@ -102,7 +104,7 @@ class Llama:
 
     def attention(self, x: str, layer: int) -> str:
         op, heads, size = self.op, self.shard.kv_heads, self.shard.head_size
-        group = self.shard.queries_a_head
+        group = self.shard.queries_per_head
 
         def split(name: str, *shape: int) -> str:
             return op("Reshape", self.project(x, layer, name), self.ints(-1, *shape, size))

@@ -30,7 +30,7 @@ def build(add_layers, **inputs):
 
 
 def every_plugin(network, x, residual, weight, bias, ids):
-    add, size = ta.tensorrt, {"world_size": ranks}
+    add, size = ta.tensorrt, {"world_size": ranks, "rank": rank}
     biased = add.add_all_reduce_rms_norm(network, x, residual, weight, bias, eps=0.5)
     plain = add.add_all_reduce_rms_norm(network, x, residual, weight, strategy="twoshot")
     return {
@@ -49,12 +49,14 @@ def run(context, inputs, wanted):
         context.set_tensor_address(name, memory[name].address)
         if name in inputs:
             context.set_input_shape(name, array.shape)
-            checked(cuda.cudaMemcpy(memory[name].address, array.ctypes.data, array.nbytes, ANY_WAY))
+            checked(
+                cuda.cudaMemcpy(memory[name].address, array.ctypes.data, array.nbytes, BY_ADDRESS)
+            )
     assert context.execute_async_v3(0)
     comm.synchronize()
     for name, array in wanted.items():
         got = np.empty(context.get_tensor_shape(name), array.dtype)
-        checked(cuda.cudaMemcpy(got.ctypes.data, memory[name].address, got.nbytes, ANY_WAY))
+        checked(cuda.cudaMemcpy(got.ctypes.data, memory[name].address, got.nbytes, BY_ADDRESS))
         np.testing.assert_allclose(got, array, rtol=1e-6 * (name == "normed"), err_msg=name)
 
 
@@ -84,14 +86,15 @@ def scatter_alone(network, x):
     return {"y": ta.tensorrt.add_reduce_scatter(network, x, world_size=5, axis=1).get_output(0)}
 
 
-ANY_WAY = cuda.cudaMemcpyKind.cudaMemcpyDefault
+# CUDA infers the direction of such a copy from the two addresses.
+BY_ADDRESS = cuda.cudaMemcpyKind.cudaMemcpyDefault
 rows, row = (trt.float32, (-1, HIDDEN)), (trt.float32, (HIDDEN,))
 with ta.Communicator.from_env(0, timeout=60) as comm:
     rank, ranks = comm.rank, comm.world_size
-    plan = build(
+    serialized = build(
         every_plugin, x=rows, residual=rows, weight=row, bias=row, ids=(trt.int32, rows[1])
     )
-    engine = trt.Runtime(logger).deserialize_cuda_engine(plan)
+    engine = trt.Runtime(logger).deserialize_cuda_engine(serialized)
     context = ta.tensorrt.create_context(engine, comm)
     memory = {name: comm.allocate(1 << 20) for names in case(6) for name in names}
     for tokens in 6, 600, 12:

@@ -3,16 +3,18 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 from support import on_host, terms
 
-from trt_allreduce.onnx import rewrite
-
+# Only a missing third-party package is a reason to skip. The example's own modules must import.
+onnx = pytest.importorskip("onnx")
 save_file = pytest.importorskip("safetensors.numpy").save_file
-Shard = pytest.importorskip("checkpoint").Shard
-Llama = pytest.importorskip("model").Llama
-HostDecoder = pytest.importorskip("llama_host").HostDecoder
+
+from llama_host import HostDecoder  # noqa: E402
+
+from checkpoint import Shard  # noqa: E402
+from model import Llama  # noqa: E402
+from trt_allreduce.onnx import rewrite  # noqa: E402
 
 CONTEXT, TOKENS = 8, [5, 1, 30, 17, 9]
 
@@ -61,6 +63,14 @@ def test_shards_with_a_cache_give_what_the_whole_gives_at_once(folder, ranks, fu
     np.testing.assert_allclose(
         last_logits(folder, ranks, fused, [3, 1, 1]), [whole] * ranks, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_every_collective_names_the_rank_whose_weights_the_model_holds(folder, fused):
+    for rank in range(3):
+        nodes = Llama(Shard(folder, rank, 3), "float32", CONTEXT, fused).to_onnx().graph.node
+        ours = [node for node in nodes if node.domain == "trt_allreduce"]
+        assert [onnx.helper.get_node_attr_value(node, "rank") for node in ours] == [rank] * 5
 
 
 def test_heads_that_do_not_fit_are_refused(folder):

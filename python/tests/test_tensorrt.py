@@ -1,10 +1,9 @@
 """The helpers, on TensorRT's real lean bindings. Each version needs a process of its own."""
 
-import os
 import sys
 
 import pytest
-from support import ROOT, run, swap_plan
+from support import lean_tensorrt, run_python, swap_plan
 
 import trt_allreduce as ta
 
@@ -15,17 +14,20 @@ class Network:
     def add_plugin_v3(self, inputs, shape_inputs, plugin):
         return inputs, shape_inputs, plugin
 """
+# The bindings cannot read a plugin's integer fields back, so this prints those it is given.
+PRINT_INTEGERS = """
+import tensorrt_lean_bindings as trt
+def collect(fields, real=trt.PluginFieldCollection):
+    print(*(f"{it.name}={it.data[0]}:{it.type.name}" for it in fields if "INT" in it.type.name))
+    return real(fields)
+trt.PluginFieldCollection = collect
+"""
 
 
 @pytest.fixture(params=[10, 11])
 def with_tensorrt(request):
-    folders = [ROOT / f".tools/tensorrt-{request.param}{part}" for part in ("", "-bindings")]
-    if not all(folder.exists() for folder in folders):
-        pytest.skip(f"needs the lean runtime {request.param} and its bindings")
-    path = os.pathsep.join([*map(str, folders), *sys.path])
-    return lambda code: run(
-        sys.executable, "-c", f"import trt_allreduce as ta\n{code}", PYTHONPATH=path
-    ).splitlines()
+    path = lean_tensorrt(request.param)
+    return lambda code: run_python(f"import trt_allreduce as ta\n{code}", path=path)
 
 
 @pytest.mark.parametrize("first", ["", "ta.unique_id()", "import tensorrt_lean_bindings"])
@@ -39,15 +41,47 @@ print(creator.name, creator.plugin_version, creator.plugin_namespace)
 
 
 def test_a_layer_has_its_fields(with_tensorrt):
-    printed = with_tensorrt(f"""{NETWORK}
-import tensorrt_lean_bindings as trt
+    printed = with_tensorrt(f"""{NETWORK}{PRINT_INTEGERS}
 for tag in (None, 2**32 - 1):
     inputs, shape_inputs, plugin = ta.tensorrt.add_all_reduce(
         Network(), "x", "two-shot", group="mlp", world_size=4, tag=tag)
     build = plugin.get_capability_interface(trt.PluginCapabilityType.BUILD)
     print(inputs, shape_inputs, build.metadata_string)
 """)
-    assert printed == ["['x'] [] strategy=twoshot group=mlp"] * 2
+    assert printed == [
+        "world_size=4:INT32 tag=7:INT32",
+        "['x'] [] strategy=twoshot group=mlp",
+        "world_size=4:INT32 tag=4294967295:INT64",
+        "['x'] [] strategy=twoshot group=mlp",
+    ]
+
+
+def test_every_helper_passes_the_rank_to_its_plugin(with_tensorrt):
+    printed = with_tensorrt(f"""{NETWORK}{PRINT_INTEGERS}
+helpers, network = ta.tensorrt, Network()
+for rank in 0, 3:
+    place = dict(world_size=4, rank=rank)
+    helpers.create_all_reduce(**place)
+    helpers.add_all_reduce(network, "x", **place)
+    helpers.add_all_reduce_rms_norm(network, "x", "residual", "weight", **place)
+    helpers.add_all_gather(network, "x", **place)
+    helpers.add_reduce_scatter(network, "x", **place)
+    helpers.add_all_to_all(network, "x", **place)
+""")
+    assert [line.split()[1] for line in printed] == ["rank=0:INT32"] * 6 + ["rank=3:INT32"] * 6
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (dict(rank=-1), "`rank` is -1"),
+        (dict(rank="0"), "`rank` is a str"),
+        (dict(rank=2, world_size=2), "`rank` is 2, but `world_size` is 2"),
+    ],
+)
+def test_a_bad_rank_is_named(fields, message):
+    with pytest.raises(ta.InvalidArgumentError, match=message):
+        ta.tensorrt.create_all_reduce(**fields)
 
 
 def test_the_other_layers_have_their_inputs_and_fields(with_tensorrt):
@@ -66,11 +100,16 @@ for inputs, _, plugin in [
     assert printed[3].startswith("x 1 plan=")
 
 
-@pytest.mark.parametrize("field", ["group='g' * 200", "world_size=2**31 - 1"])
-def test_a_refused_field_raises(with_tensorrt, field):
+@pytest.mark.parametrize(
+    ("field", "good", "bad"),
+    [("group", "g" * 100, "g" * 200), ("world_size", 64, 65), ("rank", 63, 64)],
+    ids=["group", "world_size", "rank"],
+)
+def test_a_refused_field_raises(with_tensorrt, field, good, bad):
     printed = with_tensorrt(f"""
+ta.tensorrt.create_all_reduce({field}={good!r})
 try:
-    ta.tensorrt.create_all_reduce({field})
+    ta.tensorrt.create_all_reduce({field}={bad!r})
 except ta.InvalidArgumentError as error:
     print(error)
 """)

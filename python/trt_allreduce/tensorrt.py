@@ -47,9 +47,10 @@ def create_all_reduce(
     world_size: int | None = None,
     tag: int = 0,
     plan: Plan | None = None,
+    rank: int | None = None,
 ) -> Any:
     """An `AllReduce` plugin with these fields."""
-    return _create("AllReduce", _fields(strategy, group, world_size, plan) | _tag(tag))
+    return _create("AllReduce", _fields(strategy, group, world_size, rank, plan) | _tag(tag))
 
 
 def add_all_reduce(
@@ -61,13 +62,18 @@ def add_all_reduce(
     world_size: int | None = None,
     tag: int | None = None,
     plan: Plan | None = None,
+    rank: int | None = None,
 ) -> Any:
     """Adds a layer that sums `tensor` over the ranks, and returns it.
 
     The tag is by default the layer's index in the network, so that layers run out of order are an
     error. Ranks whose networks differ must give tags of their own.
+
+    `rank` is the rank whose weights the network holds. The layer then fails on any other, where it
+    would give a wrong sum.
     """
-    return _add(network, "AllReduce", [tensor], _fields(strategy, group, world_size, plan), tag)
+    fields = _fields(strategy, group, world_size, rank, plan)
+    return _add(network, "AllReduce", [tensor], fields, tag)
 
 
 def add_all_reduce_rms_norm(
@@ -82,6 +88,7 @@ def add_all_reduce_rms_norm(
     group: str = "tp",
     world_size: int | None = None,
     tag: int | None = None,
+    rank: int | None = None,
 ) -> Any:
     """Adds a layer that sums `tensor` over the ranks, adds `bias` and `residual`, and norms that.
 
@@ -89,7 +96,7 @@ def add_all_reduce_rms_norm(
     inputs but `tensor` must be the same on every rank.
     """
     inputs = [tensor, residual, weight] + ([] if bias is None else [bias])
-    fields = _fields(strategy, group, world_size)
+    fields = _fields(strategy, group, world_size, rank)
     fields["eps"] = numpy.array([parse_eps(eps)], numpy.float32)
     return _add(network, "AllReduceRmsNorm", inputs, fields, tag)
 
@@ -104,9 +111,10 @@ def add_all_gather(
     group: str = "tp",
     tag: int | None = None,
     plan: Plan | None = None,
+    rank: int | None = None,
 ) -> Any:
     """Adds a layer that joins every rank's `tensor` along `axis`, in rank order."""
-    fields = _fields(strategy, group, world_size, plan) | _axis(axis)
+    fields = _fields(strategy, group, world_size, rank, plan) | _axis(axis)
     return _add(network, "AllGather", [tensor], fields, tag)
 
 
@@ -120,9 +128,10 @@ def add_reduce_scatter(
     group: str = "tp",
     tag: int | None = None,
     plan: Plan | None = None,
+    rank: int | None = None,
 ) -> Any:
     """Adds a layer that sums `tensor` over the ranks, and keeps this rank's part along `axis`."""
-    fields = _fields(strategy, group, world_size, plan) | _axis(axis)
+    fields = _fields(strategy, group, world_size, rank, plan) | _axis(axis)
     return _add(network, "ReduceScatter", [tensor], fields, tag)
 
 
@@ -136,9 +145,10 @@ def add_all_to_all(
     group: str = "tp",
     tag: int | None = None,
     plan: Plan | None = None,
+    rank: int | None = None,
 ) -> Any:
     """Adds a layer that splits `tensor` along `axis`, and swaps part `r` for one of rank `r`'s."""
-    fields = _fields(strategy, group, world_size, plan) | _axis(axis)
+    fields = _fields(strategy, group, world_size, rank, plan) | _axis(axis)
     return _add(network, "AllToAll", [tensor], fields, tag)
 
 
@@ -199,11 +209,17 @@ def _add(network: Any, name: str, inputs: list[Any], fields: _Fields, tag: int |
     return layer
 
 
-def _fields(strategy: str, group: str, world_size: int | None, plan: Plan | None = None) -> _Fields:
+def _fields(
+    strategy: str, group: str, world_size: int | None, rank: int | None, plan: Plan | None = None
+) -> _Fields:
     parse_strategy(strategy)
     fields = {"strategy": _text(strategy, "strategy"), "group": _text(group, "group")}
     if world_size is not None:
         fields["world_size"] = _integer(unsigned(world_size, "world_size", 31))
+    if rank is not None:
+        fields["rank"] = _integer(unsigned(rank, "rank", 31))
+        if world_size is not None and rank >= world_size:
+            raise InvalidArgumentError(f"`rank` is {rank}, but `world_size` is {world_size}")
     if plan is not None:
         fields["plan"] = _text(require_plan(plan).json, "plan")
     return fields
@@ -218,7 +234,7 @@ def _axis(axis: int) -> _Fields:
 
 
 def _bindings() -> ModuleType:
-    """Those that the program has imported, or else the first that are installed."""
+    """TensorRT's Python module: one that the program has imported, or else the first installed."""
     for name in sorted(_BINDINGS, key=lambda name: name not in sys.modules):
         try:
             return importlib.import_module(name)
