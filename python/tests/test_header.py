@@ -1,0 +1,134 @@
+"""The package's copy of the C API, against the header. ctypes itself checks none of it."""
+
+import ctypes
+import re
+from ctypes import POINTER, c_char_p, c_int, c_void_p
+from pathlib import Path
+
+import pytest
+from support import ROOT, need_program, run
+
+import trt_allreduce as ta
+from trt_allreduce import _arguments, _errors, _library
+
+HEADER = ROOT / "include/trt_allreduce.h"
+CODE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
+STRUCTS = {"trtar_options": _library.Options, "trtar_plan_info": _library.PlanInfo}
+# The package has no use for these. `trtar_exchange` stands in for the three collectives.
+UNUSED = {
+    "trtar_all_gather",
+    "trtar_all_to_all",
+    "trtar_comm_create_all",
+    "trtar_comm_create_from_all_gather",
+    "trtar_plan_load",
+    "trtar_reduce_scatter",
+}
+
+FUNCTIONS = {
+    name: (result, [] if parameters == "void" else parameters.split(","))
+    for result, name, parameters in re.findall(r"^(\w[\w *]*) (trtar_\w+)\(([^)]*)\);", CODE, re.M)
+}
+ENUMS = {
+    name: re.findall(r"TRTAR_\w+", body)
+    for name, body in re.findall(r"enum (\w*) ?{(.*?)}", CODE, re.S)
+}
+FIELDS = {
+    name: re.findall(r"\s*([^;]+);", body)
+    for name, body in re.findall(r"struct (\w+) {(.*?)}", CODE, re.S)
+}
+C_TYPES = {
+    "void": None,
+    "int": c_int,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+    "size_t": ctypes.c_size_t,
+    "uint32_t": ctypes.c_uint32,
+    "uint64_t": ctypes.c_uint64,
+    **dict.fromkeys(["void*", "trtar_comm*", "trtar_plan*"], c_void_p),
+    **dict.fromkeys(["char*", "trtar_unique_id*"], c_char_p),
+    **dict.fromkeys(ENUMS, c_int),
+    **STRUCTS,
+}
+
+
+def ctypes_type(c_type):
+    bare = re.sub(r"\bconst\b|\s", "", c_type)
+    if bare not in C_TYPES and bare.endswith("*"):
+        return POINTER(ctypes_type(bare[:-1]))
+    return C_TYPES[bare]
+
+
+def type_and_name(declaration):
+    c_type, name = declaration.rsplit(maxsplit=1)
+    return ctypes_type(c_type), name
+
+
+@pytest.fixture(scope="module")
+def evaluate(tmp_path_factory):
+    """The values that the C compiler gives to integer expressions."""
+    need_program("cc")
+    program = tmp_path_factory.mktemp("header") / "print"
+
+    def values(*expressions):
+        prints = "".join(f'printf("%ld\\n", (long)({it}));' for it in expressions)
+        source = program.with_suffix(".c")
+        source.write_text(f'#include <stdio.h>\n#include "{HEADER}"\nint main() {{ {prints} }}')
+        run("cc", source, "-o", program)
+        return [int(line) for line in run(program).split()]
+
+    return values
+
+
+def test_the_package_calls_every_function_but_the_unused():
+    assert set(FUNCTIONS) == set(re.findall(r"\b(trtar_\w+)\(", CODE))
+    sources = "".join(path.read_text() for path in Path(ta.__file__).parent.glob("*.py"))
+    called = set(re.findall(r"[.\"](trtar_\w+)", sources))
+    assert called == set(FUNCTIONS) - UNUSED
+
+
+@pytest.mark.parametrize("name", sorted(set(FUNCTIONS) - UNUSED))
+def test_a_function_has_the_headers_types(name):
+    (result, parameters), function = FUNCTIONS[name], getattr(_library.library(), name)
+    assert function.restype is ctypes_type(result)
+    assert function.argtypes == [type_and_name(parameter)[0] for parameter in parameters]
+
+
+@pytest.mark.parametrize("name", STRUCTS)
+def test_a_struct_has_the_headers_layout(evaluate, name):
+    struct, fields = STRUCTS[name], [type_and_name(field)[::-1] for field in FIELDS[name]]
+    assert list(struct._fields_) == fields
+    offsets = [f"offsetof({name}, {field})" for field, _ in fields]
+    declared = [getattr(struct, field).offset for field, _ in fields]
+    assert evaluate(f"sizeof({name})", *offsets) == [ctypes.sizeof(struct), *declared]
+
+
+def test_the_only_other_struct_is_the_unique_id(evaluate):
+    assert set(FIELDS) - set(STRUCTS) == {"trtar_unique_id"}
+    assert evaluate("sizeof(trtar_unique_id)") == [_library.UNIQUE_ID_BYTES]
+
+
+def test_every_enum_has_the_headers_values(evaluate):
+    def values(enum):
+        names = [name.removeprefix("TRTAR_").lower() for name in ENUMS[enum]]
+        return dict(zip(names, evaluate(*ENUMS[enum]), strict=True))
+
+    dtypes = {name: name for name in ("float16", "bfloat16", "float32")} | {"bytes": "int8"}
+    declared = {
+        "trtar_dtype": {name: _arguments.element_type(it).code for name, it in dtypes.items()},
+        "trtar_strategy": {it: _arguments.parse_strategy(it) for it in _arguments._STRATEGIES},
+        "trtar_pattern": _library.PATTERNS,
+        "": {"device_current": _library.DEVICE_CURRENT, "device_host": _library.DEVICE_HOST},
+    }
+    assert declared == {enum: values(enum) for enum in ENUMS if enum != "trtar_status"}
+    assert set(evaluate(*(f"sizeof({enum})" for enum in ENUMS if enum))) == {ctypes.sizeof(c_int)}
+    assert {name: _errors.BY_STATUS.get(it) for name, it in values("trtar_status").items()} == {
+        "ok": None,
+        "invalid_argument": ta.InvalidArgumentError,
+        "unavailable": ta.UnavailableError,
+        "system": None,
+        "timeout": ta.PeerTimeoutError,
+        "mismatch": ta.MismatchError,
+        "aborted": ta.AbortedError,
+        "peer_failed": ta.PeerFailedError,
+        "internal": None,
+    }
