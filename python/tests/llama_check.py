@@ -1,4 +1,4 @@
-"""Holds a split Llama to the logits that llama_reference.py saved, whatever ran it."""
+"""Compares a split Llama's logits with those that llama_reference.py saved."""
 
 import os
 import statistics
@@ -23,13 +23,13 @@ def model_and_reference():
 
 
 def prompts(reference):
-    """Each with the reference's logits, a row for every token that it went on to pick."""
+    """Each prompt's tokens, with the reference's logits: a row for each token that it generated."""
     saved = np.load(reference)
     return [(saved[f"prompt{number}"].tolist(), saved[f"logits{number}"]) for number in range(3)]
 
 
 def follow(step, prompt, wanted):
-    """Feeds `step` the reference's tokens, so that one slip does not spoil all later logits."""
+    """Feeds `step` the reference's tokens, so that one wrong pick does not spoil later logits."""
     chosen = wanted.argmax(-1).tolist()
     logits = [step(prompt, 0)]
     logits += [step([token], at) for at, token in enumerate(chosen[:-1], len(prompt))]
@@ -47,8 +47,9 @@ def error(scores):
 
 
 def assert_as_right_as_the_whole(results, case):
-    """`results` has, by case, then rank, then prompt, what `follow` gave."""
+    """`results[case][rank][prompt]` is what `follow` gave. The whole is the model on one rank."""
     dtype, (first, *others) = case[0], results[case]
+    assert len(others) == case[1] - 1
     right = sum(np.equal(score["tokens"], score["wanted_tokens"]).sum() for score in first)
     print(f"\n{case}: error {error(first):.2g}, {right} of 96 tokens")
     for other, prompt, key in product(others, range(3), ["digest", "tokens"]):

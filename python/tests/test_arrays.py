@@ -5,17 +5,12 @@ import gc
 import ml_dtypes
 import numpy as np
 import pytest
-from support import exact_sum, on_host, terms
+from support import OnlyDLPack, exact_sum, on_host, terms
 
 import trt_allreduce as ta
 
 SHAPE = (7, 129)
 DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32]
-
-
-class OnlyDLPack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 class OldDLPack(OnlyDLPack):
@@ -101,9 +96,11 @@ def test_registered_arrays_are_reduced_directly_and_outlive_the_communicator(dty
 
 
 def test_registered_memory_goes_back_with_its_last_array(alone):
-    # A group holds at most 1024 allocations at once, so a leak would fail this.
-    sizes = [alone.empty(4, np.float32).size for _ in range(1100)]
-    assert sizes == [4] * 1100
+    arrays = [alone.empty(4, np.float32)[1:] for _ in range(1024)]
+    with pytest.raises(ta.Error, match="at most 1024 registered allocations"):
+        alone.empty(4, np.float32)
+    arrays.pop()
+    assert alone.empty(4, np.float32).shape == (4,)
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,15 @@
 
 import asyncio
 import pickle
+import socket
 import subprocess
 import sys
 import threading
+from concurrent import futures
 
 import numpy as np
 import pytest
-from support import host_group, on_host, run_python
+from support import host_group, on_host, run_python, sum_of_ones
 
 import trt_allreduce as ta
 
@@ -23,13 +25,18 @@ def test_a_communicator_knows_its_place():
 
 
 def test_a_missing_gpu_is_an_error_and_no_fallback():
-    with pytest.raises(ta.Error, match="driver|GPU"):
+    with pytest.raises((ta.UnavailableError, ta.InvalidArgumentError), match="driver|GPU 99"):
         ta.Communicator(1, ta.unique_id(), 0, "cuda:99")
 
 
 def test_an_id_may_carry_an_address():
-    assert len(ta.unique_id("127.0.0.1:29511")) == len(ta.unique_id())
-    with pytest.raises(ta.InvalidArgumentError):
+    with socket.create_server(("127.0.0.1", 0)) as occupant:
+        address = "{}:{}".format(*occupant.getsockname())
+        # Rank 0 can only collide with the occupant if it listens at the id's address.
+        with pytest.raises(ta.Error, match=f"{address}.*in use"):
+            ta.Communicator(2, ta.unique_id(address), 0, "host", 2)
+    assert sum_of_ones(*host_group(2, uid=ta.unique_id(address))) == [2, 2]
+    with pytest.raises(ta.InvalidArgumentError, match="no port"):
         ta.unique_id("no port")
 
 
@@ -97,6 +104,41 @@ def test_an_uncaught_exception_outside_with_fails_the_peers():
         with ta.Communicator(2, uid, 0, "host", 20) as comm:
             with pytest.raises(ta.AbortedError, match="rank 1 aborted"):
                 reduce_ones(comm)
+
+
+each_allocation = pytest.mark.parametrize(
+    "allocate",
+    [lambda comm: comm.allocate(64), lambda comm: comm.empty(8, "float32")],
+    ids=["allocate", "empty"],
+)
+
+
+def assert_has_failed(comm, error, message):
+    for call in comm.check, lambda: reduce_ones(comm), lambda: comm.allocate(64):
+        with pytest.raises(error, match=message):
+            call()
+
+
+@each_allocation
+def test_a_peers_abort_ends_an_allocation_before_its_deadline(allocate):
+    comm, peer = host_group(2, timeout=60)
+    with futures.ThreadPoolExecutor(1) as pool:
+        allocation = pool.submit(allocate, comm)
+        assert not futures.wait([allocation], 0.3).done
+        peer.abort()
+        with pytest.raises(ta.AbortedError, match="rank 1 aborted"):
+            allocation.result(20)
+    assert_has_failed(comm, ta.AbortedError, "rank 1 aborted")
+
+
+@each_allocation
+def test_an_allocation_that_times_out_fails_the_group(allocate):
+    comm, peer = host_group(2, timeout=2)
+    with pytest.raises(ta.PeerTimeoutError, match="rank 1"):
+        allocate(comm)
+    assert_has_failed(comm, ta.PeerTimeoutError, "rank 1")
+    with pytest.raises(ta.AbortedError, match="rank 0"):
+        reduce_ones(peer)
 
 
 # The deadline is longer than the test waits for the program, so only Ctrl-C can end the wait.

@@ -161,7 +161,7 @@ def test_the_interpreter_exits_while_daemon_threads_are_in_calls(ranks_that_call
 
 @pytest.fixture
 def closed_during_a_call(monkeypatch):
-    """The call of a rank that was closed between its enqueue and its wait, the rank, its peer."""
+    """Closes a rank between a call's enqueue and its wait. Yields the call and both ranks."""
     comm, peer = host_group(2)
     enqueued, closed, enqueue = threading.Event(), threading.Event(), library().trtar_all_reduce
 
@@ -202,4 +202,5 @@ def test_close_destroys_the_communicator_though_its_error_is_kept(monkeypatch):
     with pytest.raises(ta.AbortedError) as kept:
         comm.all_reduce(np.ones(1, np.float32))
     comm.close()
-    assert kept.traceback and len(destroyed) == 1
+    assert len(destroyed) == 1
+    del kept  # Until here, its traceback held the frames of the failed call.

@@ -13,7 +13,10 @@ from llama_check import (
 )
 from support import on_host
 
-HostDecoder = pytest.importorskip("llama_host").HostDecoder
+pytest.importorskip("onnx")
+pytest.importorskip("safetensors")
+
+from llama_host import HostDecoder  # noqa: E402
 
 pytestmark = [
     pytest.mark.checkpoint,
