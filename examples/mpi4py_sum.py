@@ -1,6 +1,6 @@
 """mpirun -n 2 python examples/mpi4py_sum.py [--device host]
 
-Rank 0 makes the id, and MPI hands it round.
+Rank 0 makes the id, and MPI broadcasts it.
 """
 
 import argparse

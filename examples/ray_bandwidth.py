@@ -49,8 +49,8 @@ class Rank:
         parts = self.slices(self.out)
         return int(sum((part != ramp * factor).astype("int64").sum() for part, ramp in parts))
 
-    def seconds_a_call(self, iterations: int) -> float:
-        self.reduce(1)  # lines the ranks up
+    def seconds_per_call(self, iterations: int) -> float:
+        self.reduce(1)  # acts as a barrier
         start = time.perf_counter()
         self.reduce(iterations)
         return (time.perf_counter() - start) / iterations
@@ -82,11 +82,12 @@ def print_table(ranks: list[Any], sizes: list[int], iterations: int) -> bool:
         count = size // 4
         row = f"{size:>12}  {count:>12}  {'float':>8}  {'sum':>6}  {-1:>6}"
         for in_place in (False, True):
-            # A step at a time: on a shared GPU, a call that waits can hold up a peer's other work.
+            # All ranks finish each step before the next. On a shared GPU, a kernel that spins for a
+            # peer can block that peer's other kernels.
             ray.get([rank.fill.remote(count, in_place) for rank in ranks])
             ray.get([rank.reduce.remote(1) for rank in ranks])
             wrong = sum(ray.get([rank.count_wrong.remote() for rank in ranks]))
-            seconds = max(ray.get([rank.seconds_a_call.remote(iterations) for rank in ranks]))
+            seconds = max(ray.get([rank.seconds_per_call.remote(iterations) for rank in ranks]))
             algbw = size / seconds / 1e9
             busbw = algbw * 2 * (len(ranks) - 1) / len(ranks)
             row += f"  {seconds * 1e6:>9.1f}  {algbw:>7.2f}  {busbw:>7.2f}  {wrong:>6}"

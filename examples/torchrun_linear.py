@@ -19,7 +19,7 @@ if on_gpu:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 device = "cuda" if on_gpu else "cpu"
 
-# The same on every rank, and such that bfloat16 holds every partial sum exactly.
+# The seed gives every rank the same values. A sum of 256 terms from -1 to 1 is exact in bfloat16.
 torch.manual_seed(0)
 x = torch.randint(-1, 2, (16, 256)).to(device, torch.bfloat16)
 weight = torch.randint(-1, 2, (256, 1024)).to(device, torch.bfloat16)

@@ -37,20 +37,23 @@ def build(model: onnx.ModelProto, context: int, level: int) -> bytes:
         profile.set_shape(name, [1], [1], [context])
     config.add_optimization_profile(profile)
     config.builder_optimization_level = level
-    # Every rank must run its collectives one after another, in one order.
+    # Auxiliary streams could reorder the collectives, which all ranks must run in one order.
     config.max_aux_streams = 0
     config.set_tactic_sources(0)
     config.clear_flag(trt.BuilderFlag.TF32)
     if STRONGLY_TYPED is None and network.get_output(0).dtype == trt.float16:
         keep_types(model, network, config)
-    if (plan := builder.build_serialized_network(network, config)) is None:
+    if (serialized := builder.build_serialized_network(network, config)) is None:
         raise RuntimeError("TensorRT cannot build the engine: its log says why")
-    return bytes(plan)
+    return bytes(serialized)
 
 
 def keep_types(model: onnx.ModelProto, network: Any, config: Any) -> None:
-    """TensorRT 8.6 forgets the model's types and picks its own by speed, so ranks might pick
-    different ones for a plugin, and a norm's squares overflow."""
+    """Pins each layer's precision, which TensorRT 8.6 would otherwise choose by timing.
+
+    Ranks could then choose different types for a collective, and a norm's squares would overflow
+    in float16.
+    """
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     widened: set[str] = set()
@@ -62,7 +65,7 @@ def keep_types(model: onnx.ModelProto, network: Any, config: Any) -> None:
     kept = kinds.PLUGIN_V2, kinds.MATRIX_MULTIPLY, kinds.ELEMENTWISE, kinds.REDUCE, kinds.UNARY
     for layer in network:
         if layer.type in kept and layer.get_output(0).dtype in (trt.float16, trt.float32):
-            # A float16 product may be summed in float16, which doubles the logits' error.
+            # TensorRT may accumulate a float16 product in float16, which doubles the logits' error.
             is_wide = layer.name in widened or layer.type == kinds.MATRIX_MULTIPLY
             layer.precision = dtype = trt.float32 if is_wide else trt.float16
             for index in range(layer.num_outputs):
@@ -77,12 +80,13 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 class Decoder:
-    def __init__(self, plan: bytes, comm: ta.Communicator) -> None:
+    def __init__(self, serialized_engine: bytes, comm: ta.Communicator) -> None:
         self.comm, self.runtime = comm, trt.Runtime(LOGGER)
         ta.tensorrt.load_plugin()
-        self.engine = engine = self.runtime.deserialize_cuda_engine(plan)
+        self.engine = engine = self.runtime.deserialize_cuda_engine(serialized_engine)
         self.stream = int(checked(cuda.cudaStreamCreate()))
-        # In registered memory, a large `AllReduce` between layers needs no staging.
+        # Peers can address registered memory. With the context's memory there, a large all-reduce
+        # between two layers needs no staging copy.
         needed = getattr(engine, "device_memory_size_v2", None) or engine.device_memory_size
         self.memory = comm.allocate(needed)
         self.context = ta.tensorrt.create_context(engine, comm, memory=self.memory)
@@ -121,7 +125,7 @@ class Decoder:
         slot = self.tensors["cache"].address + position * self.entry_bytes
         self.copy(slot, self.tensors["entries"].address, len(tokens) * self.entry_bytes)
         self.copy(self.logits.ctypes.data, self.tensors["logits"].address, self.logits.nbytes)
-        # Only this reports a peer that died during a replay.
+        # A graph's replay runs no host code, so only this call can report a peer that has died.
         self.comm.synchronize(self.stream)
         return self.logits.copy()
 

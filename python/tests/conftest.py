@@ -39,7 +39,7 @@ def with_builder():
 
 @pytest.fixture(scope="module")
 def mps(tmp_path_factory):
-    """Variables for a private MPS daemon. Without one, ranks take turns of milliseconds."""
+    """Variables for a private MPS daemon. Without MPS, ranks on one GPU are time-sliced."""
     need_program("nvidia-cuda-mps-control")
     folder = str(tmp_path_factory.mktemp("mps"))
     variables = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
@@ -57,7 +57,7 @@ def account_for_skip(report):
     if "gpu" in report.keywords or "GPU" in reason:
         need = "gpu"
     elif reason == "needs torch":
-        # It is too large for CI, which requires the other tools.
+        # CI requires "tools" but lacks PyTorch, which is too large, so it is a need of its own.
         need = "torch"
     else:
         need = "checkpoint" if "checkpoint" in report.keywords else "tools"

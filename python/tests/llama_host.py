@@ -12,7 +12,7 @@ class HostDecoder:
     def __init__(self, folder, comm, dtype, context, fused):
         shard = Shard(folder, comm.rank, comm.world_size)
         self.model = evaluator(Llama(shard, dtype, context, fused).to_onnx(), comm)
-        # Not zeros, so that a slot which the mask should hide changes the result.
+        # Random and not zero, so that the result changes if the mask fails to hide an unused slot.
         self.cache = terms(0, (context, 2 * shard.layers, shard.kv_heads, shard.head_size), dtype)
 
     def step(self, tokens, position):

@@ -57,7 +57,7 @@ def private_ray(tmp_path):
 
 def check_ray_table(arguments, variables, mebibytes):
     example = EXAMPLES / "ray_bandwidth.py"
-    # No rank may be killed under MPS. The example's own deadline ends a stall.
+    # Killing an MPS client can wedge the server, so only the example's own deadline ends a stall.
     printed = run(sys.executable, example, *arguments.split(), timeout=None, **variables)
     print(printed)
     rows = [line.split() for line in printed.splitlines() if "  sum  " in line]

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 import ml_dtypes
 import numpy as np
 import pytest
-from support import exact_sum, need_module, terms
+from support import OnlyDLPack, exact_sum, need_module, terms
 
 import trt_allreduce as ta
 
@@ -75,11 +75,6 @@ class CuPy:
             return stream.end_capture().launch
 
 
-class OnlyDLPack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
 class OnlyCudaInterface:
     def __init__(self, array):
         self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
@@ -97,7 +92,7 @@ def rank_main(body, framework, arguments, uid, rank):
 
 @pytest.fixture(scope="module")
 def on_gpu():
-    """Gives every rank's `body(comm, arrays, ...)`. The processes stay, as PyTorch loads slowly."""
+    """Runs `body(comm, arrays, ...)` on every rank. Processes are reused: PyTorch loads slowly."""
     need_module("torch")
     need_module("cupy")
     with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as pool:
@@ -106,7 +101,7 @@ def on_gpu():
             main = functools.partial(rank_main, body, framework, arguments, ta.unique_id())
             outcomes = [pool.submit(main, rank) for rank in range(RANKS)]
             wait(outcomes)
-            # A rank that fails aborts its peer, whose error then says little.
+            # A rank that fails aborts its peer, so raise the first rank's error and not the abort.
             outcomes.sort(key=lambda outcome: isinstance(outcome.exception(), ta.AbortedError))
             return [outcome.result() for outcome in outcomes]
 
@@ -162,7 +157,7 @@ def test_a_graph_captures_the_current_stream_and_mixes_with_eager_calls(on_gpu, 
 def registered(comm, arrays, dtype):
     x = comm.empty(SHAPE, arrays.dtype(dtype))
     gc.collect()
-    comm.empty(0, arrays.dtype(dtype))  # would take back freed memory
+    comm.empty(0, arrays.dtype(dtype))  # The next allocation reclaims any freed memory.
     arrays.copy(x, own_terms(comm, arrays, dtype))
     comm.all_reduce(x, strategy="twoshot")
     comm.synchronize()

@@ -18,26 +18,26 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, with_builder, mps):
-    """By type, rank count and form: for each rank, what it made of each prompt."""
+    """For each case (type, rank count, fused or not), every rank's scores on each prompt."""
     model, reference = model_and_reference()
-    folder = tmp_path_factory.mktemp("plans")
+    folder = tmp_path_factory.mktemp("engines")
     path = {"PYTHONPATH": os.pathsep.join([str(ROOT / "examples/llama"), *sys.path])}
 
-    def plan(case, rank):
+    def engine(case, rank):
         return folder / f"{'-'.join(map(str, case))}-{rank}.plan"
 
-    def build(plan):
-        run(*PROGRAM, "build", model, plan, timeout=900, **path)
+    def build(engine):
+        run(*PROGRAM, "build", model, engine, timeout=900, **path)
 
-    # No process may be killed under MPS. So builders stay outside it, and ranks have only their own
-    # deadline.
+    # Killing an MPS client can wedge the server and its other clients. So the builders, which have
+    # a time limit, run outside MPS, and the ranks end only by their communicator's deadline.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(build, [plan(case, rank) for case in CASES for rank in range(case[1])]))
+        list(pool.map(build, [engine(case, rank) for case in CASES for rank in range(case[1])]))
     for ranks in 1, 2, 3:
-        plans = [plan(case, "{}") for case in CASES if case[1] == ranks]
-        mpirun(ranks, *PROGRAM, "run", reference, *plans, timeout=None, **path, **mps)
+        engines = [engine(case, "{}") for case in CASES if case[1] == ranks]
+        mpirun(ranks, *PROGRAM, "run", reference, *engines, timeout=None, **path, **mps)
     return {
-        case: [json.loads(plan(case, r).with_suffix(".json").read_text()) for r in range(case[1])]
+        case: [json.loads(engine(case, r).with_suffix(".json").read_text()) for r in range(case[1])]
         for case in CASES
     }
 

@@ -36,7 +36,7 @@ _FLOAT32_MAX = float.fromhex("0x1.fffffep127")
 
 @functools.cache
 def element_type(dtype: Any) -> DType:
-    """From a name, or a type of NumPy, CuPy or PyTorch. One that cannot be summed goes as bytes."""
+    """From a name, or a type of NumPy, CuPy or PyTorch. A type with no sum is copied as bytes."""
     name = _name_of(dtype)
     if known := _DTYPES.get(name.removeprefix("torch.").lower()):
         return known

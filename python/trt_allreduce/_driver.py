@@ -1,4 +1,4 @@
-"""The few questions that the package asks of the CUDA driver itself."""
+"""The few CUDA driver calls that the package makes itself, and not through the library."""
 
 import contextlib
 import ctypes
@@ -40,7 +40,7 @@ def current_context() -> tuple[c_void_p, int] | None:
 
 
 def primary_context(gpu: int) -> c_void_p:
-    """Valid for as long as someone else retains it, as a communicator does."""
+    """Released at once, so it is valid only while another owner, the communicator, retains it."""
     context, device = c_void_p(), c_int()
     _call("cuDeviceGet", byref(device), gpu)
     _call("cuDevicePrimaryCtxRetain", byref(context), device)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# A signal that lands on another thread does not wake this one.
+# The kernel may deliver a signal to any thread, which would not wake the main one. So that polls.
 _POLL_SECONDS = 0.1
 
 

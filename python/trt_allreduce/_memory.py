@@ -34,7 +34,7 @@ class Memory(ProcessLocal):
 
 
 def array_over(memory: Memory, shape: tuple[int, ...], dtype: Any) -> Any:
-    """A tensor for a type of PyTorch's, else a NumPy or CuPy array. It keeps the memory alive."""
+    """A tensor for a `torch.dtype`, else a NumPy or CuPy array. It keeps the memory alive."""
     torch = sys.modules.get("torch")
     if torch and isinstance(dtype, torch.dtype):
         if memory.device == HOST:

@@ -15,10 +15,10 @@ _MAX_BYTES = 8 << 20
 
 
 class Plan:
-    """An execution plan that has passed its checks. One serves any number of communicators."""
+    """A parsed and validated execution plan. One serves any number of communicators."""
 
     world_size: int
-    shards: tuple[int, int]  # how many the input and the output hold
+    shards: tuple[int, int]  # how many shards the input and the output hold
     allows_in_place: bool
     granule_bytes: int  # a shard must be a multiple of this
 
@@ -35,7 +35,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
-        """From a file. An error names that too."""
+        """From a JSON file, whose name then starts any error."""
         # `open` would take an int for a file descriptor, and close it.
         name = parse_path(path, "path")
         try:

@@ -11,7 +11,7 @@ from ._errors import InvalidArgumentError
 
 def refuse_if_tracing() -> None:
     # The collective may have been given addresses or NumPy views, so this asks the tracers and not
-    # the arrays. Both keep their state by thread. A tracer that is not imported is not running.
+    # the arrays. Their state is thread-local. A tracer that is not imported is not running.
     is_jit_tracing = getattr(sys.modules.get("torch.jit"), "is_tracing", None)
     if is_jit_tracing and is_jit_tracing():
         raise untraceable("torch.jit.trace or torch.onnx.export")
