@@ -17,6 +17,17 @@ import trt_allreduce as ta
 
 ROOT = Path(__file__).parents[2]
 
+# What lets a plain `mpirun` run as root, on few cores and on loopback alone.
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+}
+
 
 class OnlyDLPack:
     def __init__(self, array):

@@ -1,11 +1,14 @@
 """The examples, under their real launchers."""
 
+import json
 import os
+import shutil
 import socket
 import sys
+from pathlib import Path
 
 import pytest
-from support import ROOT, mpirun, need_module, need_program, run
+from support import OPEN_MPI, ROOT, mpirun, need_module, need_program, run
 
 import trt_allreduce as ta
 
@@ -19,6 +22,67 @@ def test_c(tmp_path):
     flags = f"-I{ta.include_path()}", f"-L{folder}", f"-Wl,-rpath,{folder}", "-ltrt_allreduce"
     run("cc", "-std=c11", "-Wall", "-Wextra", "-Werror", EXAMPLES / "sum.c", *flags, "-o", program)
     assert sorted(mpirun(3, program).splitlines()) == [f"rank {r} of 3: 0 wrong" for r in range(3)]
+
+
+@pytest.fixture
+def rust_example():
+    program = ROOT / "target/release/examples/all_reduce"
+    if not program.exists():
+        pytest.skip("needs `cargo build --release --examples`, which `make test` includes")
+    return program
+
+
+def all_right(ranks):
+    return [f"rank {rank} of {ranks}: 0 wrong" for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+def test_the_rust_example_alone(rust_example, device, ranks):
+    printed = run(rust_example, device, ranks, CUDA_DEVICE_MAX_CONNECTIONS=32)
+    assert printed.splitlines() == all_right(ranks)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_rust_example_under_mpirun(rust_example, device, ranks):
+    need_program("mpirun")
+    printed = run("mpirun", "-n", ranks, rust_example, device, **OPEN_MPI)
+    assert sorted(printed.splitlines()) == all_right(ranks)
+
+
+@pytest.fixture(scope="module")
+def tensorrt_headers():
+    """The headers that build.rs uses: the named ones, or else those in the crate trtx-sys."""
+    if named := os.environ.get("TENSORRT_INCLUDE_DIR"):
+        return named
+    need_program("cargo")
+    flags = "--format-version=1", "--locked", f"--manifest-path={ROOT / 'Cargo.toml'}"
+    packages = json.loads(run("cargo", "metadata", *flags))["packages"]
+    (manifest,) = (it["manifest_path"] for it in packages if it["name"] == "trtx-sys")
+    return Path(manifest).parent / "TensorRT-Headers/TRT-Enterprise-11.4"
+
+
+@pytest.fixture(scope="module")
+def cuda_headers():
+    nvcc = shutil.which("nvcc")
+    on_path = nvcc and Path(nvcc).resolve().parents[1]
+    from_pypi = ROOT / ".tools/cuda/nvidia/cu13"
+    for toolkit in filter(
+        None, [os.environ.get("CUDA_HOME"), on_path, "/usr/local/cuda", from_pypi]
+    ):
+        if Path(toolkit, "include/cuda_runtime_api.h").exists():
+            return Path(toolkit, "include")
+    pytest.skip("needs the CUDA toolkit's headers")
+
+
+@pytest.mark.parametrize("source", ["build_engine.cpp", "run_engine.cpp"])
+def test_the_engine_examples_compile(source, tensorrt_headers, cuda_headers, tmp_path):
+    """Running them needs a GPU, and is the last part of test_tutorial.py."""
+    need_program("c++")
+    flags = "-std=c++17 -Wall -Wextra -Werror -c".split()
+    headers = "-isystem", tensorrt_headers, "-isystem", cuda_headers, f"-I{ta.include_path()}"
+    run("c++", *flags, *headers, EXAMPLES / "engine" / source, "-o", tmp_path / "example.o")
 
 
 @pytest.mark.parametrize("device", DEVICES)
