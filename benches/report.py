@@ -1,16 +1,18 @@
-"""Turns measurements into the tables of docs/performance.md, and into the plot."""
+"""Turns measurements into the README's figures, docs/performance.md's tables and its plot."""
 
 import json
-import re
+import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
 from measure import EXCHANGES, RANKS, SIZES, Row
 
+# A time, or a ratio of times, for each rank count and size in bytes.
 Cells = dict[tuple[int, int], float]
 
 PEERS = {"sglang": "SGLang", "tensorrt-llm": "TensorRT-LLM", "vllm": "vLLM"}
+# The algorithms that take any tensor, unlike those that need registered memory.
 ANY_BUFFER = ("oneshot", "twoshot")
 
 
@@ -91,11 +93,12 @@ def ratios(ours: Cells, theirs: Cells, smallest: int = 0) -> Cells:
 def comparisons(results: Results) -> dict[str, Cells]:
     auto, registered = results.kernels(["ours"], "auto"), results.kernels(["ours"], "registered")
     halves, large = results.bench("types"), results.bench("large")
+    # The times of 4 and 8 ranks, under the keys of the 3 and 6 that they are compared with.
     rounded_up = {
         (ranks * 3 // 4, size): time for (ranks, size), time in halves.items() if ranks in (4, 8)
     }
     return {
-        "`auto` over the best peer": ratios(auto, results.kernels(PEERS, *ANY_BUFFER)),
+        "`auto` over the best other library": ratios(auto, results.kernels(PEERS, *ANY_BUFFER)),
         "`auto` over TensorRT-LLM": ratios(auto, results.kernels(["tensorrt-llm"], *ANY_BUFFER)),
         "Registered over SGLang's, from 2M": ratios(
             registered, results.kernels(["sglang"], "registered"), 2 << 20
@@ -110,7 +113,7 @@ def comparisons(results: Results) -> dict[str, Cells]:
         "3 and 6 ranks over 4 and 8†": {
             cell: halves[cell] / time for cell, time in rounded_up.items()
         },
-        "Time a byte at 1 GiB over 128 MiB†": {
+        "Time per byte at 1 GiB over 128 MiB†": {
             (ranks, 1 << 30): large[ranks, 1 << 30] / 8 / large[ranks, 128 << 20] for ranks in RANKS
         },
     }
@@ -138,11 +141,11 @@ def ratios_table(compared: dict[str, Cells]) -> str:
         return [name, f"{geometric_mean(cells.values()):.2f}", worst_text, above]
 
     rows = (row(name, cells) for name, cells in compared.items() if cells)
-    return markdown(["Ratio of times", "Geometric mean", "Worst cell", "Cells above 1"], rows)
+    return markdown(["Ratio of times", "Geometric mean", "Worst case", "Cases above 1"], rows)
 
 
 def plot(results: Results, path: Path) -> None:
-    from matplotlib import pyplot  # Measuring must work without it.
+    from matplotlib import pyplot  # Imported late, since a GPU host that only measures may lack it.
 
     ours = results.kernels(["ours"], "auto")
     figure, axes = pyplot.subplots(
@@ -166,10 +169,47 @@ def plot(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def run(path: Path, docs: Path) -> None:
-    results = Results(path)
-    page = docs / "performance.md"
+def headline(results: Results) -> str:
+    """The README's paragraph on speed, worded so that it stays true whatever the figures are."""
+    compared = comparisons(results) | other_comparisons(results)
+
+    def mean(name: str) -> float:
+        return geometric_mean(compared[name].values())
+
+    tensorrt_llm, best = (
+        mean("`auto` over TensorRT-LLM"),
+        mean("`auto` over the best other library"),
+    )
+    cases = compared["`auto` over the best other library"].values()
+    registered = max(compared["Registered over SGLang's, from 2M"].values())
+    norm = mean("Fused over TensorRT-LLM's")
+    exchanges = [mean(f"{name.capitalize()} over NCCL's†") for name in EXCHANGES]
+    text = (
+        f"From 8 KiB to 32 MiB on 2, 4 and 8 ranks, the all-reduce takes {tensorrt_llm:.2f} of the "
+        f"time of TensorRT-LLM's kernels, and {best:.2f} of the best of SGLang's, TensorRT-LLM's "
+        "and vLLM's (geometric means). "
+        f"It is the fastest in {sum(ratio < 1 for ratio in cases)} of {len(cases)} cases. "
+        f"On registered memory, from 2 MiB, it takes up to {registered:.2f} times as long as "
+        f"SGLang's. The fused norm takes {norm:.2f} of the time of TensorRT-LLM's, and the other "
+        f"collectives {min(exchanges):.2f} to {max(exchanges):.2f} of NCCL's. "
+        f"**All ranks shared one {results.card}**, so no link was timed."
+    )
+    return textwrap.fill(text, width=100, break_on_hyphens=False)
+
+
+def with_parts(page: Path, parts: dict[str, str]) -> str:
+    """The page's text, with each part between `<!-- its name -->` and the next `<!-- end -->`."""
     text = page.read_text()
+    for name, part in parts.items():
+        before, start, rest = text.partition(f"<!-- {name} -->\n")
+        _, end, after = rest.partition("<!-- end -->")
+        if not end:
+            raise SystemExit(f"{page} lacks <!-- {name} -->, or the <!-- end --> after it")
+        text = f"{before}{start}{part}\n{end}{after}"
+    return text
+
+
+def write_pages(results: Results, root: Path) -> None:
     tables = {
         "times": times_table(results, series(results)),
         "ratios": ratios_table(comparisons(results)),
@@ -177,8 +217,15 @@ def run(path: Path, docs: Path) -> None:
         "exchanges": times_table(results, exchange_series(results)),
         "other ratios": ratios_table(other_comparisons(results)),
     }
-    for name, table in tables.items():
-        print(table, end="\n\n")
-        text = re.sub(f"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", f"\\g<1>{table}\n\\g<2>", text)
-    page.write_text(text)
-    plot(results, docs / "performance.png")
+    print(*tables.values(), sep="\n\n")
+    pages = {root / "docs/performance.md": tables, root / "README.md": {"speed": headline(results)}}
+    # Both texts are made before either is written, so that a failure cannot leave them at odds.
+    texts = {page: with_parts(page, parts) for page, parts in pages.items()}
+    for page, text in texts.items():
+        page.write_text(text)
+
+
+def run(path: Path, root: Path) -> None:
+    results = Results(path)
+    write_pages(results, root)
+    plot(results, root / "docs/performance.png")

@@ -1,7 +1,7 @@
-"""Time trt-allreduce beside its peers on one GPU, and write the results into the docs.
+"""Time trt-allreduce beside other libraries on one GPU, and write the results into the docs.
 
 measure PROGRAMS RESULTS   needs only a GPU, Python and the programs of `make bench`
-report RESULTS             rewrites the tables of docs/performance.md, and the plot
+report RESULTS             rewrites the README's figures, docs/performance.md's tables and its plot
 """
 
 import argparse
@@ -24,7 +24,7 @@ def main() -> None:
     if args.command == "measure":
         measure.run(args.programs, args.results)
     else:
-        report.run(args.results, Path(__file__).parent.parent / "docs")
+        report.run(args.results, Path(__file__).parent.parent)
 
 
 if __name__ == "__main__":
