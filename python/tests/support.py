@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +19,7 @@ import trt_allreduce as ta
 
 ROOT = Path(__file__).parents[2]
 
-# What lets a plain `mpirun` run as root, on few cores and on loopback alone.
+# What lets a plain `mpirun` run as root, on few cores, and with no interface but loopback.
 OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -132,6 +134,25 @@ def lean_tensorrt(major):
     if not all(folder.exists() for folder in folders):
         pytest.skip(f"needs the lean runtime {major} and its bindings")
     return list(map(str, folders))
+
+
+@functools.cache
+def private_network():
+    """The start of a command line whose rest sees no network but loopback, if the system allows.
+
+    Open MPI's mpirun listens on every interface, whichever ones it is told to use.
+    """
+    raise_loopback = """if True:
+        import fcntl, os, socket, struct, sys
+        SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+        fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+        os.execvp(sys.argv[1], sys.argv[1:])
+    """
+    prefix = ["unshare", "--map-root-user", "--net", sys.executable, "-c", raise_loopback]
+    if shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0:
+        return prefix
+    warnings.warn("no network namespace: mpirun will listen on every interface", stacklevel=2)
+    return []
 
 
 def mpirun(ranks, *command, **how):

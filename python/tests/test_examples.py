@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import OPEN_MPI, ROOT, mpirun, need_module, need_program, run
+from support import OPEN_MPI, ROOT, mpirun, need_module, need_program, private_network, run
 
 import trt_allreduce as ta
 
@@ -47,7 +47,7 @@ def test_the_rust_example_alone(rust_example, device, ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_rust_example_under_mpirun(rust_example, device, ranks):
     need_program("mpirun")
-    printed = run("mpirun", "-n", ranks, rust_example, device, **OPEN_MPI)
+    printed = run(*private_network(), "mpirun", "-n", ranks, rust_example, device, **OPEN_MPI)
     assert sorted(printed.splitlines()) == all_right(ranks)
 
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 import pytest
-from support import OPEN_MPI, ROOT, need_module, need_program
+from support import OPEN_MPI, ROOT, need_module, need_program, private_network
 
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -40,7 +40,7 @@ def follow_tutorial(folder, with_gpu):
             script = f". ./exported\n{code}export -p >exported"
             # SIGTERM, unlike the SIGKILL of subprocess's timeout, lets mpirun end its ranks.
             ended = subprocess.run(
-                ["timeout", "300", "sh", "-ec", script],
+                [*private_network(), "timeout", "300", "sh", "-ec", script],
                 cwd=folder,
                 env=variables,
                 capture_output=True,
