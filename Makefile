@@ -50,6 +50,7 @@ lint:
 	@scripts/setup build test lint
 	cargo fmt --check
 	$(QUICK) cargo clippy --locked --all-targets --all-features -- -D warnings
+	$(QUICK) cargo clippy --locked --no-default-features -- -D warnings
 	clang-format --dry-run --Werror $(NATIVE)
 	scripts/bindings | diff -u src/abi/generated.rs - || { echo 'run `make bindings`'; exit 1; }
 	shellcheck scripts/* tests/spin/check .ci/run

@@ -6,8 +6,12 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once};
+
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::error::{Result, bail, lock};
 
@@ -22,6 +26,12 @@ pub(crate) fn generation() -> u32 {
     // SAFETY: the handler only touches an atomic, and the library is never unloaded.
     HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     GENERATION.load(Ordering::Relaxed)
+}
+
+/// Makes the child get SIGTERM when the thread that spawned it ends, even by SIGKILL.
+pub(crate) fn terminate_with_parent(command: &mut Command) -> &mut Command {
+    // SAFETY: one system call, which takes no lock and so is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) }
 }
 
 /// A value that only the process which made it may use or drop. `Deref` is for reading plain data.

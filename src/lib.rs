@@ -24,6 +24,9 @@
 //! # Ok::<(), trt_allreduce::Error>(())
 //! ```
 
+// The lower modules have helpers that only the command uses. The default build finds dead code.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 // Each module imports only from those above it.
 mod error;
 
@@ -52,9 +55,14 @@ mod comm;
 
 mod plugin;
 
-mod capi;
+#[cfg(feature = "cli")]
+mod workload;
+
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+
+mod capi;
 
 // Tests that need the crate's insides, on the helpers of those that do not.
 #[cfg(test)]

@@ -3,6 +3,8 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod calls;
+#[cfg(feature = "cli")]
+mod command;
 mod plans;
 mod status;
 

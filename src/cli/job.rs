@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::output::Outcome;
 use super::rank::{Rank, Setting};
-use super::{Outcome, spawn};
+use super::spawn;
 use crate::bootstrap::{Launcher, Member};
 use crate::comm::{Siblings, timeout_from_seconds};
 use crate::error::{Result, bail, catch_panic, error};
@@ -34,7 +35,7 @@ pub(super) struct JobArgs {
     device: DeviceChoice,
     /// Start them as threads of this process
     #[arg(long)]
-    in_process: bool,
+    pub in_process: bool,
     /// Find the launcher's other ranks through MPI_COMM_WORLD (needs the `mpi` feature)
     #[arg(long, conflicts_with = "in_process")]
     mpi: bool,
@@ -70,8 +71,8 @@ pub(super) fn parse_seconds(text: &str) -> Result<Duration> {
 }
 
 /// What a rank does. It returns whether every result was right.
-pub(super) trait Body: Fn(&mut Rank) -> Result<bool> + Sync {}
-impl<F: Fn(&mut Rank) -> Result<bool> + Sync> Body for F {}
+pub(super) trait Body: Fn(&Rank) -> Result<bool> + Sync {}
+impl<F: Fn(&Rank) -> Result<bool> + Sync> Body for F {}
 
 pub(super) struct Job {
     /// 0 on the host device.
@@ -88,7 +89,7 @@ impl Job {
         Self::for_plan(args, None)
     }
 
-    /// A plan's rank count is the default, and the only one allowed.
+    /// An execution plan is for one rank count, which is then the default and the only one allowed.
     pub fn for_plan(args: &JobArgs, plan: Option<&Plan>) -> Result<Self> {
         args.check()?;
         let launcher = match Launcher::detect() {
@@ -105,10 +106,6 @@ impl Job {
                 "--ranks is {ranks}, but {name} started {}: drop --ranks",
                 member.world_size
             );
-        }
-        if args.in_process {
-            // SAFETY: no other thread runs yet. Each rank needs a hardware queue of its own.
-            unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
         }
         let (gpus, fallback) = match args.device {
             DeviceChoice::Host => (0, None),

@@ -1,4 +1,5 @@
-//! The `trt-allreduce` command.
+//! The `trt-allreduce` command. What it runs on a device is in `workload`.
+#![forbid(unsafe_code)]
 
 mod bench;
 mod chain;
@@ -13,14 +14,12 @@ mod spawn;
 mod timing;
 mod tune;
 
-use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
-use std::os::unix::ffi::OsStrExt;
-use std::process::ExitCode;
-use std::sync::Mutex;
+use std::ffi::OsString;
 
 use clap::Parser;
 
-use crate::error::{Error, ErrorKind, catch_panic, lock};
+use self::output::Outcome;
+use crate::error::lock;
 
 /// Tensor-parallel all-reduce for TensorRT.
 #[derive(Parser)]
@@ -42,49 +41,26 @@ enum Command {
     Soak(soak::Args),
 }
 
-/// How a run ended. The values are the exit codes.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Outcome {
-    Right = 0,
-    Failed = 1,
-    BadUsage = 2,
-}
+impl Command {
+    fn bench_args(&self) -> Option<&bench::Args> {
+        match self {
+            Self::Bench(collective) => Some(collective.parts().1),
+            Self::Plan(plan::Command::Run { args, .. }) => Some(args),
+            _ => None,
+        }
+    }
 
-impl Outcome {
-    fn report(error: &Error) -> Self {
-        output::complain(format_args!("error: {error}"));
-        if error.kind() == ErrorKind::InvalidArgument { Self::BadUsage } else { Self::Failed }
+    fn runs_ranks_as_threads(&self) -> bool {
+        match self {
+            Self::Chain(chain::Args { job, .. })
+            | Self::Tune(tune::Args { job, .. })
+            | Self::Soak(soak::Args { job, .. }) => job.in_process,
+            _ => self.bench_args().is_some_and(|args| args.job.in_process),
+        }
     }
 }
 
-/// The program that runs this same command, and its arguments.
-static INVOCATION: Mutex<Vec<OsString>> = Mutex::new(Vec::new());
-
-/// This program again, and the arguments that it was given.
-fn again() -> (std::process::Command, Vec<OsString>) {
-    let mut words = lock(&INVOCATION).clone().into_iter();
-    (std::process::Command::new(words.next().unwrap_or_default()), words.collect())
-}
-
-/// Runs the command with this process's arguments.
-pub fn main() -> ExitCode {
-    let mut words: Vec<_> = std::env::args_os().collect();
-    if let (Some(first), Ok(program)) = (words.first_mut(), std::env::current_exe()) {
-        *first = program.into();
-    }
-    ExitCode::from(run(words) as u8)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn trtar_main(count: c_int, words: *const *const c_char) -> c_int {
-    // SAFETY: the header asks for that many strings.
-    let word =
-        |index| OsStr::from_bytes(unsafe { CStr::from_ptr(*words.add(index)) }.to_bytes()).into();
-    let words = (0..if words.is_null() { 0 } else { count.max(0) as usize }).map(word).collect();
-    catch_panic(|| Ok(run(words))).unwrap_or_else(|error| Outcome::report(&error)) as c_int
-}
-
-/// An error is the outcome of a run that has already printed its help or its complaint.
+/// On `Err`, the help or the usage error has already been printed.
 fn parse(words: &[OsString]) -> Result<Command, Outcome> {
     let parse_once = |words: &[OsString]| {
         Command::try_parse_from(words).map_err(|answer| {
@@ -93,23 +69,29 @@ fn parse(words: &[OsString]) -> Result<Command, Outcome> {
         })
     };
     let command = parse_once(words)?;
-    let args = match &command {
-        Command::Bench(collective) => collective.parts().1,
-        Command::Plan(plan::Command::Run { args, .. }) => args,
-        _ => return Ok(command),
-    };
+    let Some(args) = command.bench_args() else { return Ok(command) };
     let translated = args.nccl_tests.translate(words).map_err(|error| Outcome::report(&error))?;
     let translated: Vec<_> = translated.into_iter().map(OsString::from).collect();
     // The first three words are the program, the command and its subcommand.
     parse_once(&[&words[..3], &translated, &words[3..]].concat())
 }
 
-fn run(words: Vec<OsString>) -> Outcome {
+/// Runs the command and gives its exit code. The first word is the program, which is run again to
+/// start ranks.
+///
+/// Only a program's entry point can know that changing the environment is safe, so it passes
+/// `set_variable`. That is called before the command starts any thread.
+pub fn run(words: Vec<OsString>, set_variable: impl FnOnce(&str, &str)) -> u8 {
     let command = match parse(&words) {
         Ok(command) => command,
-        Err(outcome) => return outcome,
+        Err(outcome) => return outcome as u8,
     };
-    *lock(&INVOCATION) = words;
+    if command.runs_ranks_as_threads() {
+        // CUDA maps a process's streams to 8 hardware queues by default. A rank's kernel that is
+        // queued behind another rank's would deadlock with it, so each needs a queue of its own.
+        set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    }
+    *lock(&spawn::INVOCATION) = words;
     crate::plugin::forward_tracing();
     let outcome = match command {
         Command::Chain(args) => chain::run(&args),
@@ -119,5 +101,5 @@ fn run(words: Vec<OsString>) -> Outcome {
         Command::Doctor(args) => doctor::run(&args),
         Command::Soak(args) => soak::run(&args),
     };
-    outcome.unwrap_or_else(|error| Outcome::report(&error))
+    outcome.unwrap_or_else(|error| Outcome::report(&error)) as u8
 }

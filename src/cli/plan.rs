@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
+use super::bench;
+use super::output::{self, Outcome};
 use super::size::Size;
-use super::{Outcome, bench, output};
 use crate::Plan;
 use crate::error::Result;
+use crate::workload::Operation;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -44,7 +46,7 @@ pub(super) fn run(command: &Command) -> Result<Outcome> {
     match command {
         Command::Run { file, args } => {
             let plan = Plan::load(file)?;
-            bench::run(bench::Operation::of(&plan), args, Some(plan), Size(1 << 20))
+            bench::run(Operation::of(&plan), args, Some(plan), Size(1 << 20))
         }
         Command::Check { file, json } => Ok(match Plan::load(file) {
             Ok(plan) => describe(&plan, *json),
@@ -60,7 +62,7 @@ pub(super) fn run(command: &Command) -> Result<Outcome> {
 }
 
 fn describe(plan: &Plan, json: bool) -> Outcome {
-    let (name, operation) = (plan.name(), bench::Operation::of(plan).to_string());
+    let (name, operation) = (plan.name(), Operation::of(plan).to_string());
     let (ranks, blocks, granule) = (plan.world_size(), plan.needs().blocks, plan.granule_bytes());
     let (&least, &most) = (plan.message_bytes().start(), plan.message_bytes().end());
     if json {

@@ -1,5 +1,6 @@
-//! What a command has on each rank: a communicator, a stream, a side channel and a voice.
+//! What a command has on each rank: a communicator, a stream, a side channel, and printing.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,12 +11,13 @@ use serde::de::DeserializeOwned;
 
 use super::output;
 use crate::bootstrap::{Limit, Member, Mesh, watching};
-use crate::device::Memory;
 use crate::error::{Error, Result};
+use crate::workload::Work;
 use crate::workspace::Sharing;
 use crate::{Communicator, DeviceKind, Options, Stream};
 
-/// Ranks drift apart while they load engines and check results, by more than a call may.
+/// Added to the side channel's timeout. Ranks drift apart while they load engines and check results,
+/// by more than the timeout of one call.
 const HOST_WORK: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
@@ -32,7 +34,7 @@ pub(super) struct Rank {
     pub comm: Communicator,
     pub stream: Stream,
     pub setting: Setting,
-    mesh: Mesh,
+    mesh: RefCell<Mesh>,
 }
 
 impl Rank {
@@ -45,22 +47,21 @@ impl Rank {
         let timeout = setting.options.timeout.saturating_add(HOST_WORK);
         let limit = Limit { timeout, aborts: vec![setting.stop.clone()] };
         let mesh = Mesh::join(member.in_group("the command's side channel"), limit)?;
-        Ok(Self { comm, stream, setting, mesh })
+        Ok(Self { comm, stream, setting, mesh: mesh.into() })
     }
 
     /// Runs `body` with the rank's context current, turning a signal into an abort.
-    pub fn run(mut self, body: impl Fn(&mut Self) -> Result<bool>) -> Result<bool> {
+    pub fn run(self, body: impl Fn(&Self) -> Result<bool>) -> Result<bool> {
         self.introduce();
-        let (comm, stop) = (self.comm.clone(), self.setting.stop.clone());
-        let device = comm.device().clone();
+        let (comm, stop) = (&self.comm, &self.setting.stop);
         let abort_on_signal = || {
             if stop.load(Ordering::Relaxed) {
                 comm.abort();
             }
         };
-        let outcome = watching(abort_on_signal, || device.while_current(|| body(&mut self)));
+        let outcome = watching(abort_on_signal, || comm.device().while_current(|| body(&self)));
         outcome.inspect_err(|error| {
-            self.mesh.report(error);
+            self.mesh.borrow_mut().report(error);
             self.comm.abort();
         })
     }
@@ -94,30 +95,26 @@ impl Rank {
         }
     }
 
-    /// Collective if `registered`.
-    pub fn allocate(&self, bytes: usize, registered: bool) -> Result<Arc<Memory>> {
-        if registered {
-            self.comm.allocate_bytes(bytes)
-        } else {
-            Memory::allocate(self.comm.device(), bytes).map(Arc::new)
-        }
+    /// Every rank's value, in rank order.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
+        self.mesh.borrow_mut().all_gather("keeping step", Ok(own))
     }
 
-    pub fn gather<T: Serialize + DeserializeOwned>(&mut self, own: T) -> Result<Vec<T>> {
-        self.mesh.all_gather("keeping step", Ok(own))
-    }
-
-    /// Collective: this rank's outcome, unless another rank's is a failure.
-    pub fn all_succeed<T>(&mut self, own: Result<T>) -> Result<T> {
+    /// This rank's outcome, unless another rank's is a failure. Every rank must call it.
+    pub fn all_succeed<T>(&self, own: Result<T>) -> Result<T> {
         let shared = own.as_ref().map(drop).map_err(Clone::clone);
-        self.mesh.all_gather("keeping step", shared).and(own)
+        self.mesh.borrow_mut().all_gather("keeping step", shared).and(own)
     }
 
-    /// Waits for every rank's stream. Whatever follows may allocate or free: that waits for the
-    /// whole GPU, and so would deadlock with the spinning kernel of a rank in the same process.
-    pub fn settle(&mut self) -> Result<()> {
+    /// Waits for every rank's stream. Call it before allocating or freeing: those wait for the whole
+    /// GPU, and would deadlock with a kernel of another rank of this process that waits for ours.
+    pub fn barrier(&self) -> Result<()> {
         self.comm.synchronize(&self.stream)?;
         self.gather(()).map(drop)
+    }
+
+    pub fn run_between_barriers(&self, work: &Work) -> Result<()> {
+        self.barrier().and_then(|()| work.enqueue()).and_then(|()| self.barrier())
     }
 
     /// A remark from rank 0.

@@ -1,17 +1,28 @@
 //! Starts this same command once for each rank, and sees that none outlives the rest.
 
-use std::os::unix::process::CommandExt;
-use std::process::{Child, ExitStatus};
+use std::ffi::OsString;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 
+use super::output::{self, Outcome};
 use super::rank::Setting;
-use super::{Outcome, output};
 use crate::UniqueId;
 use crate::bootstrap::variables;
-use crate::error::{Result, error};
+use crate::error::{Result, error, lock};
+use crate::fork::terminate_with_parent;
+
+/// The program that runs this same command, and its arguments.
+pub(super) static INVOCATION: Mutex<Vec<OsString>> = Mutex::new(Vec::new());
+
+/// This program again, and the arguments that it was given.
+pub(super) fn this_command() -> (Command, Vec<OsString>) {
+    let mut words = lock(&INVOCATION).clone().into_iter();
+    (Command::new(words.next().unwrap_or_default()), words.collect())
+}
 
 pub(super) fn run_children(world_size: usize, setting: &Setting) -> Result<Outcome> {
     let id = UniqueId::new()?;
@@ -51,15 +62,12 @@ pub(super) fn run_children(world_size: usize, setting: &Setting) -> Result<Outco
 }
 
 fn start(rank: usize, world_size: usize, id: UniqueId) -> std::io::Result<Child> {
-    let (mut command, args) = super::again();
+    let (mut command, args) = this_command();
     command.args(args);
     command.env(variables::RANK, rank.to_string());
     command.env(variables::WORLD_SIZE, world_size.to_string());
     command.env(variables::UNIQUE_ID, id.to_string());
-    let follow_parent =
-        || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
-    // SAFETY: one system call, which is safe between fork and exec.
-    unsafe { command.pre_exec(follow_parent) }.spawn()
+    terminate_with_parent(&mut command).spawn()
 }
 
 fn outcome_of(rank: usize, status: Option<ExitStatus>) -> Outcome {

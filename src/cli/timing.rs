@@ -1,11 +1,11 @@
 //! Times repeated calls with device events, on the slowest rank.
 
 use super::rank::Rank;
-use crate::Stream;
 use crate::device::Timer;
 use crate::error::Result;
+use crate::workload::Work;
 
-/// Keeps a rank's samples within one message.
+/// Ranks exchange their samples in one message of the mesh, whose size is limited.
 const MAX_SAMPLES: usize = 1000;
 
 #[derive(Clone, Copy)]
@@ -26,42 +26,38 @@ pub(super) struct Timing {
 }
 
 impl Timing {
-    /// By nearest rank.
+    /// By the nearest-rank method.
     pub fn percentile(&self, percent: usize) -> f64 {
         self.samples[(self.samples.len() * percent).div_ceil(100).max(1) - 1].into()
     }
 }
 
-/// Collective. Events between calls slow them, so the mean has a run of its own, without any.
-pub(super) fn time(
-    rank: &mut Rank,
-    repeats: Repeats,
-    call: &dyn Fn(&Stream) -> Result<()>,
-) -> Result<Timing> {
+/// Every rank must call it. Events between calls slow them, so the mean comes from a run with none,
+/// and the samples from a second run.
+pub(super) fn time(rank: &Rank, repeats: Repeats, call: &Work) -> Result<Timing> {
     let Repeats { warmups, calls, replays, blocking } = repeats;
-    let call =
-        &|on: &Stream| call(on).and_then(|()| if blocking { on.synchronize() } else { Ok(()) });
-    rank.settle()?;
-    repeat(warmups, call, &rank.stream)?;
-    rank.settle()?;
+    let repeat = |work: &Work, times: u32| {
+        let wait = || if blocking { rank.stream.synchronize() } else { Ok(()) };
+        (0..times).try_for_each(|_| work.enqueue().and_then(|()| wait()))
+    };
+    rank.barrier()?;
+    repeat(call, warmups)?;
+    rank.barrier()?;
 
-    let graph = (replays > 0)
-        .then(|| rank.stream.capture(|| repeat(calls, call, &rank.stream)))
-        .transpose()?;
-    let (units, calls_a_unit) = if graph.is_some() { (replays, calls) } else { (calls, 1) };
-    // SAFETY: what `call` names outlives this function, which waits for the stream.
-    let unit =
-        |on: &Stream| graph.as_ref().map_or_else(|| call(on), |graph| unsafe { graph.launch(on) });
+    // A unit is what one sample times: a replay of the graph, or else one eager call.
+    let graph = (replays > 0).then(|| call.capture(calls)).transpose()?;
+    let (unit, units, calls_a_unit) =
+        graph.as_ref().map_or((call, calls, 1), |it| (it, replays, calls));
     let whole = Timer::new(rank.comm.device())?;
     let each = (0..units).take(MAX_SAMPLES).map(|_| Timer::new(rank.comm.device()));
     let each: Vec<_> = each.collect::<Result<_>>()?;
 
-    rank.settle()?;
-    // The first unit absorbs the skew between the ranks' hosts.
-    unit(&rank.stream)?;
-    whole.bracket(&rank.stream, || repeat(units, &unit, &rank.stream))?;
-    each.iter().try_for_each(|timer| timer.bracket(&rank.stream, || unit(&rank.stream)))?;
-    rank.settle()?;
+    rank.barrier()?;
+    // The ranks' hosts leave a barrier at different times. An untimed unit absorbs that skew.
+    repeat(unit, 1)?;
+    whole.bracket(&rank.stream, || repeat(unit, units))?;
+    each.iter().try_for_each(|timer| timer.bracket(&rank.stream, || repeat(unit, 1)))?;
+    rank.barrier()?;
 
     let microseconds =
         |timer: &Timer| Ok(timer.elapsed()?.as_secs_f32() * 1e6 / calls_a_unit as f32);
@@ -72,8 +68,4 @@ pub(super) fn time(
     let mut samples: Vec<_> = (1..=each.len()).map(slowest).collect();
     samples.sort_by(f32::total_cmp);
     Ok(Timing { mean: f64::from(slowest(0)) / f64::from(units), samples })
-}
-
-fn repeat(times: u32, what: &dyn Fn(&Stream) -> Result<()>, on: &Stream) -> Result<()> {
-    (0..times).try_for_each(|_| what(on))
 }

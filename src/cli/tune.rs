@@ -4,16 +4,17 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::Outcome;
-use super::bench::{Operation, Tensors};
+use super::bench::Tensors;
 use super::job::{Job, JobArgs};
+use super::output::Outcome;
 use super::rank::Rank;
 use super::size::Size;
 use super::timing::{self, Repeats};
 use crate::comm::read_table;
 use crate::error::{Result, bail, error};
 use crate::select::{Entry, Thresholds};
-use crate::{AllReduce, DType, Options, Strategy, Stream, f16};
+use crate::workload::{Implementation, Operation};
+use crate::{Options, Strategy, f16};
 
 const SMALLEST: usize = 4 << 10;
 
@@ -26,11 +27,12 @@ pub(super) struct Args {
     #[arg(short = 'e', long, value_name = "BYTES")]
     maxbytes: Option<Size>,
     #[command(flatten)]
-    job: JobArgs,
+    pub job: JobArgs,
 }
 
-/// The ways to run a call: a name, a strategy, and whether it is staged and registered.
-const VARIANTS: [(&str, Strategy, bool, bool); 5] = [
+/// The algorithms: a name, a strategy, whether to force staging, and whether the tensors are
+/// registered.
+const ALGORITHMS: [(&str, Strategy, bool, bool); 5] = [
     ("oneshot", Strategy::OneShot, false, false),
     ("twoshot", Strategy::TwoShot, false, false),
     ("staged", Strategy::TwoShot, true, false),
@@ -38,8 +40,8 @@ const VARIANTS: [(&str, Strategy, bool, bool); 5] = [
     ("ring", Strategy::Ring, false, false),
 ];
 
-/// A size, and each way's microseconds.
-type Row = (u64, [f64; VARIANTS.len()]);
+/// A size, and each algorithm's microseconds.
+type Row = (u64, [f64; ALGORITHMS.len()]);
 
 pub(super) fn run(args: &Args) -> Result<Outcome> {
     let path = args.output.clone().or(Options::default().tuning_table);
@@ -52,7 +54,7 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
     if largest < SMALLEST {
         bail!(InvalidArgument, "--maxbytes must be at least {SMALLEST}");
     }
-    job.run(|rank: &mut Rank| {
+    job.run(|rank: &Rank| {
         let link = rank.comm.link().ok_or_else(|| {
             error!(InvalidArgument, "this group uses NCCL, so there is nothing to tune")
         })?;
@@ -68,7 +70,7 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
 }
 
 /// `None` if a sum was wrong.
-fn measure(rank: &mut Rank, largest: usize) -> Result<Option<Vec<Row>>> {
+fn measure(rank: &Rank, largest: usize) -> Result<Option<Vec<Row>>> {
     let count = largest / size_of::<f16>();
     let tensors = [
         Tensors::<f16>::new(rank, Operation::AllReduce, count, false)?,
@@ -76,36 +78,27 @@ fn measure(rank: &mut Rank, largest: usize) -> Result<Option<Vec<Row>>> {
     ];
     rank.row(format_args!(
         "#      bytes{}  (us)",
-        VARIANTS.map(|variant| format!("{:>10}", variant.0)).concat()
+        ALGORITHMS.map(|(name, ..)| format!("{name:>10}")).concat()
     ));
-    let comm = rank.comm.clone();
     let mut rows = Vec::new();
     for bytes in (0..).map(|power| SMALLEST << power).take_while(|&bytes| bytes <= largest) {
-        let mut times = [0.0; VARIANTS.len()];
-        for (time, (name, strategy, staged, registered)) in times.iter_mut().zip(VARIANTS) {
+        let mut times = [0.0; ALGORITHMS.len()];
+        for (time, (name, strategy, staged, registered)) in times.iter_mut().zip(ALGORITHMS) {
             let forced = Thresholds {
                 one_shot_up_to: 0,
                 staged_above: staged.then_some(0),
                 direct_above: None,
                 ring_above: None,
             };
-            let call = AllReduce::new(bytes / size_of::<f16>(), DType::Float16).strategy(strategy);
-            let tensors = &tensors[usize::from(registered)];
-            let (input, output) = tensors.pointers(call.count, false);
-            // SAFETY: the tensors are of the largest size.
-            let enqueue = |on: &Stream| unsafe {
-                comm.enqueue_under(Some(&forced), call, input, output, on.raw())
-            };
-            let wrong = tensors.count_wrong(rank, call.count, false, &enqueue)?;
+            let (tensors, count) = (&tensors[usize::from(registered)], bytes / size_of::<f16>());
+            let call =
+                tensors.call(Implementation::Strategy(strategy, Some(&forced)), count, false)?;
+            let wrong = tensors.count_wrong(count, false, &call)?;
             let calls = ((16 << 20) / bytes).clamp(2, 50) as u32;
-            *time = timing::time(
-                rank,
-                Repeats { warmups: 1, calls, replays: 3, blocking: false },
-                &enqueue,
-            )?
-            .percentile(50);
+            let repeats = Repeats { warmups: 1, calls, replays: 3, blocking: false };
+            *time = timing::time(rank, repeats, &call)?.percentile(50);
             rank.record(json!({
-                "dtype": "float16", "strategy": name, "count": call.count, "bytes": bytes,
+                "dtype": "float16", "strategy": name, "count": count, "bytes": bytes,
                 "time_us": *time, "wrong": wrong,
             }));
             if wrong > 0 {
@@ -122,7 +115,7 @@ fn measure(rank: &mut Rank, largest: usize) -> Result<Option<Vec<Row>>> {
 }
 
 fn fit(rows: &[Row]) -> Thresholds {
-    let crossover = |pair: fn([f64; VARIANTS.len()]) -> (f64, f64)| {
+    let crossover = |pair: fn([f64; ALGORITHMS.len()]) -> (f64, f64)| {
         best_switch(&rows.iter().map(|&(bytes, times)| (bytes, pair(times))).collect::<Vec<_>>())
     };
     Thresholds {
@@ -134,13 +127,13 @@ fn fit(rows: &[Row]) -> Thresholds {
     }
 }
 
-/// The size above which taking the second time of each pair gives the least product of times. One
-/// noisy size so moves it only if that is worth it. `None` if the first is best throughout.
+/// The size above which to switch from the first algorithm of each pair to the second, or `None` for
+/// never. It minimises the product of the times over all sizes, so one noisy size moves it little.
 fn best_switch(rows: &[(u64, (f64, f64))]) -> Option<u64> {
     let gain_from =
         |first: usize| rows[first..].iter().map(|(_, (old, new))| (old / new).ln()).sum::<f64>();
     let first = (0..=rows.len()).max_by(|&a, &b| gain_from(a).total_cmp(&gain_from(b)))?;
-    // Sizes double, so this is halfway to the one before.
+    // Sizes double, so three quarters of one is halfway between it and the one before.
     rows.get(first).map(|&(bytes, _)| if first == 0 { 0 } else { bytes / 4 * 3 })
 }
 

@@ -116,7 +116,7 @@ impl Memory {
         on.synchronize()
     }
 
-    fn locate(&self, offset: usize, bytes: usize, stream: &Stream) -> Result<usize> {
+    pub fn locate(&self, offset: usize, bytes: usize, stream: &Stream) -> Result<usize> {
         if !self.device.is(stream.device()) {
             bail!(InvalidArgument, "the buffer and the stream are of different devices");
         }

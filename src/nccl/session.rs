@@ -41,7 +41,7 @@ fn code_of(dtype: Option<DType>) -> c_int {
 
 pub(crate) struct Session {
     library: &'static Library,
-    world_size: usize,
+    pub world_size: usize,
     /// `None` once it has ended.
     comm: Mutex<Option<Comm>>,
 }

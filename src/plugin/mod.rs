@@ -12,6 +12,7 @@ mod logger;
 mod norm;
 mod table;
 mod tensor;
+mod version;
 
 pub(crate) use call_fields::CallFields;
 pub(crate) use class::{Interface, Plugin};
@@ -20,3 +21,4 @@ pub use library::register_plugins;
 pub(crate) use library::{Creator, all_reduce_creator};
 pub(crate) use logger::forward_tracing;
 pub(crate) use tensor::{Operands, TrtType};
+pub(crate) use version::{TrtVersion, open_each_tensorrt};

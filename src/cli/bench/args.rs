@@ -7,11 +7,11 @@ use std::str::FromStr;
 use clap::value_parser;
 
 use super::nccl_tests;
-use super::operation::Operation;
 use crate::cli::job::JobArgs;
 use crate::cli::size::Size;
 use crate::error::{Error, Result, bail, error};
-use crate::{AllReduceRmsNorm, DType, Pattern, Strategy};
+use crate::workload::Operation;
+use crate::{AllReduceRmsNorm, DType, Pattern, Plan, Strategy};
 
 const MAX_SIZES: usize = 100_000;
 
@@ -126,7 +126,7 @@ pub(in crate::cli) struct Args {
     #[command(flatten)]
     pub(in crate::cli) nccl_tests: nccl_tests::Flags,
     #[command(flatten)]
-    pub(super) job: JobArgs,
+    pub(in crate::cli) job: JobArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -200,17 +200,18 @@ impl FromStr for DTypes {
     }
 }
 
+/// What one table, or one line of `--compare`, times.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Contender {
+pub(super) enum Contender<'a> {
     Strategy(Strategy),
-    Plan,
+    Plan(&'a Plan),
 }
 
-impl fmt::Display for Contender {
+impl fmt::Display for Contender<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Strategy(strategy) => strategy.fmt(f),
-            Self::Plan => f.pad("plan"),
+            Self::Plan(_) => f.pad("plan"),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! NCCL as the baseline: bare, with none of what the `nccl` strategy adds to each call.
+//! NCCL as the baseline. It is called directly, without the checks and the watchdog that the `nccl`
+//! strategy adds to each call.
 
 use std::time::{Duration, Instant};
 
@@ -7,8 +8,8 @@ use crate::cli::rank::Rank;
 use crate::error::Result;
 use crate::nccl::{Library, Session};
 
-/// Collective.
-pub(super) fn join(library: &'static Library, rank: &mut Rank) -> Result<Session> {
+/// Every rank must call it.
+pub(super) fn join(library: &'static Library, rank: &Rank) -> Result<Session> {
     rank.note(format_args!("NCCL {}", library.version()));
     let own = rank.comm.rank();
     let ids = rank.gather(if own == 0 { library.new_id()? } else { Vec::new() })?;
@@ -16,7 +17,8 @@ pub(super) fn join(library: &'static Library, rank: &mut Rank) -> Result<Session
 }
 
 /// NCCL's kernels have no deadline, so this aborts them if `body` takes too long.
-pub(super) fn within<T>(session: &Session, limit: Duration, body: impl FnOnce() -> T) -> T {
+pub(super) fn within<T>(session: Option<&Session>, limit: Duration, body: impl FnOnce() -> T) -> T {
+    let Some(session) = session else { return body() };
     let start = Instant::now();
     let abort_if_late = || {
         if start.elapsed() > limit {

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::operation::Operation;
 use super::table::{Cell, Measured};
 use crate::cli::rank::Rank;
+use crate::workload::Operation;
 
 pub(super) fn begin(rank: &Rank) {
     rank.row(format_args!(

@@ -1,16 +1,18 @@
 //! The random data of `bench`, and what each operation must make of it.
 
-use crate::{AllReduceRmsNorm, DType, Element, Pattern};
+use crate::workload::Operation;
+use crate::{AllReduceRmsNorm, DType, Element};
 
 /// The data repeats after this many elements, so that gigabytes are quick to make and to check. It
-/// is prime, so no misplaced shard, tile or round lands on its like.
+/// is prime, so a shard, tile or round that is misplaced does not land on equal data.
 pub(super) const PERIOD: usize = 1_000_003;
-/// The tensors that all ranks share are drawn as those of ranks that do not exist.
+/// The residual and the weight are the same on all ranks. They are drawn by `term` too, under these
+/// rank numbers that no rank has.
 pub(super) const RESIDUAL: usize = 1 << 40;
 pub(super) const WEIGHT: usize = 1 << 41;
 
-/// With as many bits as leave the sum of eight exact in any order. So one answer serves every
-/// strategy.
+/// An element of a rank's input. It has three significant bits fewer than its type, so a sum of eight
+/// is exact in any order, and one expected output serves every strategy.
 pub(super) fn term<T: Element>(rank: usize, index: usize) -> T {
     let bits = match T::DTYPE {
         DType::Float16 => 8,
@@ -25,36 +27,34 @@ pub(super) fn term<T: Element>(rank: usize, index: usize) -> T {
 /// One rank's right outputs.
 pub(super) struct Answers<T> {
     rank: usize,
+    world_size: usize,
     sums: Vec<T>,
 }
 
 impl<T: Element> Answers<T> {
     pub fn new(rank: usize, world_size: usize, max_elements: usize) -> Self {
         let sum = |index| (0..world_size).map(|rank| term::<T>(rank, index).to_f32()).sum();
-        Self {
-            rank,
-            sums: (0..max_elements.min(PERIOD)).map(|index| T::from_f32(sum(index))).collect(),
-        }
+        let sums = (0..max_elements.min(PERIOD)).map(|index| T::from_f32(sum(index))).collect();
+        Self { rank, world_size, sums }
     }
 
     pub fn sum(&self, index: usize) -> T {
         self.sums[index % PERIOD]
     }
 
-    pub fn exchanged(&self, pattern: Pattern, count: usize, index: usize) -> T {
-        let (shard, within) = (index / count, index % count);
-        match pattern {
-            Pattern::AllGather => term(shard, within),
-            Pattern::ReduceScatter => self.sum(self.rank * count + within),
-            Pattern::AllToAll => term(shard, self.rank * count + within),
-        }
+    /// Element `index` of the output of an exchange whose shards have `count` elements.
+    pub fn exchanged(&self, operation: Operation, count: usize, index: usize) -> T {
+        // An input with a shard for each rank sends this rank its own. Otherwise it sends all of it.
+        let own_shard = if operation.shards(self.world_size).0 > 1 { self.rank } else { 0 };
+        let source = own_shard * count + index % count;
+        if operation.sums() { self.sum(source) } else { term(index / count, source) }
     }
 
     pub fn new_residual(&self, index: usize) -> T {
         T::from_f32(self.sum(index).to_f32() + term::<T>(RESIDUAL, index).to_f32())
     }
 
-    /// Against the norm in float64, which the kernel's may miss by its rounding.
+    /// Compares a row with its norm in float64, allowing for the kernel's rounding.
     pub fn count_misnormed(&self, start: usize, row: &[T]) -> usize {
         let tolerance = match T::DTYPE {
             DType::Float16 => 1e-3,
@@ -68,7 +68,7 @@ impl<T: Element> Answers<T> {
         let scale = (mean_square + f64::from(AllReduceRmsNorm::DEFAULT_EPS)).sqrt().recip();
         let is_right = |i: usize| {
             let wanted = values[i] * scale * wide(term(WEIGHT, i));
-            // Below the floor, float16 is subnormal.
+            // Float16 is subnormal below about 1e-4, where its error is absolute, not relative.
             (wide(row[i]) - wanted).abs() <= tolerance * wanted.abs().max(1e-4)
         };
         (0..row.len()).filter(|&i| !is_right(i)).count()

@@ -5,7 +5,6 @@ mod baseline;
 mod comparison;
 mod data;
 mod nccl_tests;
-mod operation;
 mod sweep;
 mod table;
 mod tensors;
@@ -14,18 +13,18 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use self::args::Contender;
 pub(super) use self::args::{Args, Collective};
-pub(super) use self::operation::Operation;
 use self::sweep::{Bench, compare, sweep};
 use self::table::Table;
 pub(super) use self::tensors::Tensors;
-use super::Outcome;
 use super::job::Job;
+use super::output::Outcome;
 use super::rank::Rank;
 use super::size::Size;
 use crate::dtype::with_element;
 use crate::error::{Result, bail};
 use crate::layout::PACKET_BYTES;
 use crate::nccl::Library;
+use crate::workload::Operation;
 use crate::{Exchange, Plan, Strategy};
 
 pub(super) fn run_collective(collective: &Collective) -> Result<Outcome> {
@@ -44,7 +43,7 @@ pub(super) fn run(
     default_size: Size,
 ) -> Result<Outcome> {
     let mut contenders: Vec<_> = args.strategy.iter().copied().map(Contender::Strategy).collect();
-    contenders.extend(plan.as_ref().map(|_| Contender::Plan));
+    contenders.extend(plan.as_ref().map(Contender::Plan));
     if contenders.is_empty() {
         contenders.push(Contender::Strategy(Strategy::Auto));
     }
@@ -60,11 +59,12 @@ pub(super) fn run(
     if wants_nccl && !job.on_gpu() {
         bail!(InvalidArgument, "NCCL runs only on a GPU: drop it from --strategy");
     }
-    // NCCL has no fused norm, so there our own `nccl` strategy stands in.
-    let is_bare = wants_nccl && !matches!(operation, Operation::RmsNorm { .. });
-    let nccl_library = is_bare.then(Library::get).transpose()?;
+    // The baseline is NCCL called directly. NCCL has no fused norm, so for that our `nccl` strategy
+    // is timed instead.
+    let is_direct = wants_nccl && !matches!(operation, Operation::RmsNorm { .. });
+    let nccl_library = is_direct.then(Library::get).transpose()?;
 
-    job.run(|rank: &mut Rank| {
+    job.run(|rank: &Rank| {
         let nccl = nccl_library.map(|library| baseline::join(library, rank)).transpose()?;
         let fitting =
             args.mem_factor.map(|factor| largest_size(rank, operation, factor)).transpose()?;
@@ -103,9 +103,10 @@ pub(super) fn run(
     })
 }
 
-/// Collective. Ranks that share a device share its free memory.
-fn largest_size(rank: &mut Rank, operation: Operation, factor: f64) -> Result<usize> {
-    rank.settle()?;
+/// The size that `--mem-factor` asks for. Every rank must call it, since ranks that share a device
+/// share its free memory.
+fn largest_size(rank: &Rank, operation: Operation, factor: f64) -> Result<usize> {
+    rank.barrier()?;
     let device = rank.comm.device();
     let all = rank.gather((device.info().uuid.clone(), device.free_bytes()?))?;
     let share = |(uuid, free): &(String, usize)| {

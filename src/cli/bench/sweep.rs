@@ -3,17 +3,15 @@
 use indicatif::ProgressBar;
 
 use super::args::{Args, Contender};
-use super::operation::Operation;
 use super::table::{Cell, Measured, Table};
 use super::tensors::Tensors;
 use super::{baseline, comparison};
 use crate::cli::rank::Rank;
 use crate::cli::timing::{self, Repeats};
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::nccl::Session;
-use crate::{
-    AllReduce, AllReduceRmsNorm, DType, Element, Exchange, Pattern, Plan, RunPlan, Strategy, Stream,
-};
+use crate::workload::{Implementation, Operation};
+use crate::{DType, Element, Pattern, Plan, Strategy};
 
 const NCCL: Contender = Contender::Strategy(Strategy::Nccl);
 
@@ -26,15 +24,16 @@ pub(super) struct Bench<'a> {
     pub progress: ProgressBar,
 }
 
-pub(super) fn sweep<T: Element>(bench: &Bench, rank: &mut Rank, table: &mut Table) -> Result<()> {
-    let ((counts, tensors), contender) = (bench.prepare::<T>(rank)?, table.contender());
+pub(super) fn sweep<T: Element>(bench: &Bench, rank: &Rank, table: &mut Table) -> Result<()> {
+    let ((counts, tensors), contender) = (bench.prepare::<T>(rank)?, table.contender);
     let has_in_place = match contender {
-        Contender::Plan => bench.plan.is_some_and(Plan::allows_in_place),
+        Contender::Plan(plan) => plan.allows_in_place(),
+        // NCCL has no all-to-all in place.
         _ => (contender, bench.operation) != (NCCL, Operation::Exchange(Pattern::AllToAll)),
     };
     for count in counts {
         let cell = Cell { contender, dtype: T::DTYPE, count };
-        let mut measure =
+        let measure =
             |in_place| bench.measure(rank, &tensors, cell, in_place, bench.args.cudagraph);
         let both = [Some(measure(false)?), has_in_place.then(|| measure(true)).transpose()?];
         table.add(rank, cell, &both);
@@ -46,7 +45,7 @@ pub(super) fn sweep<T: Element>(bench: &Bench, rank: &mut Rank, table: &mut Tabl
 /// Whether nothing was wrong.
 pub(super) fn compare<T: Element>(
     bench: &Bench,
-    rank: &mut Rank,
+    rank: &Rank,
     contenders: &[Contender],
 ) -> Result<bool> {
     let ((counts, tensors), mut all_right) = (bench.prepare::<T>(rank)?, true);
@@ -67,7 +66,8 @@ pub(super) fn compare<T: Element>(
 }
 
 impl Bench<'_> {
-    /// Sizes that the user did not name are rounded to what the plan can divide.
+    /// The counts to time. An execution plan takes only multiples of its granule, so sizes that the
+    /// user did not name are rounded to one.
     pub fn counts(&self, dtype: DType, world_size: usize) -> Result<Vec<usize>> {
         let sizes =
             self.args.scanned_sizes(dtype, world_size).unwrap_or_else(|| self.sizes.clone());
@@ -75,9 +75,8 @@ impl Bench<'_> {
             sizes.into_iter().map(|bytes| self.operation.count(bytes, dtype, world_size)).collect();
         let Some(plan) = self.plan else { return Ok(counts) };
         if self.args.scan || self.args.mem_factor.is_some() {
-            counts
-                .iter_mut()
-                .for_each(|count| *count -= *count % (plan.granule_bytes() / dtype.size()));
+            let granule = plan.granule_bytes() / dtype.size();
+            counts.iter_mut().for_each(|count| *count -= *count % granule);
             counts.dedup();
         } else if self.args.minbytes.is_none() {
             counts.iter_mut().for_each(|count| *count = plan.fit_count(*count, dtype));
@@ -86,7 +85,7 @@ impl Bench<'_> {
         counts.iter().try_for_each(|&count| plan.check_count(count, dtype)).map(|()| counts)
     }
 
-    fn prepare<T: Element>(&self, rank: &mut Rank) -> Result<(Vec<usize>, Tensors<T>)> {
+    fn prepare<'r, T: Element>(&self, rank: &'r Rank) -> Result<(Vec<usize>, Tensors<'r, T>)> {
         let counts = self.counts(T::DTYPE, rank.comm.world_size())?;
         let max_count = counts.last().copied().unwrap_or(0);
         Ok((counts, Tensors::new(rank, self.operation, max_count, self.args.registered)?))
@@ -94,87 +93,32 @@ impl Bench<'_> {
 
     fn measure<T: Element>(
         &self,
-        rank: &mut Rank,
+        rank: &Rank,
         tensors: &Tensors<T>,
         cell: Cell,
         in_place: bool,
         replays: u32,
     ) -> Result<Measured> {
-        let limit = rank.setting.options.timeout;
-        let mut measure = || self.time_and_check(rank, tensors, cell, in_place, replays);
-        match &self.nccl {
-            Some(nccl) if cell.contender == NCCL => baseline::within(nccl, limit, measure),
-            _ => measure(),
-        }
-    }
-
-    fn time_and_check<T: Element>(
-        &self,
-        rank: &mut Rank,
-        tensors: &Tensors<T>,
-        cell: Cell,
-        in_place: bool,
-        replays: u32,
-    ) -> Result<Measured> {
-        let (Cell { contender, dtype, count }, args) = (cell, self.args);
-        let (comm, (input, output)) = (rank.comm.clone(), tensors.pointers(count, in_place));
-        let bare_nccl = self.nccl.as_ref().filter(|_| contender == NCCL);
-        // SAFETY: the tensors are of the largest size, and outlive every wait below.
-        let call = |on: &Stream| unsafe {
-            let strategy = match (contender, self.plan) {
-                (Contender::Strategy(strategy), _) => strategy,
-                (Contender::Plan, Some(plan)) => {
-                    return comm.enqueue_plan(
-                        RunPlan::new(plan, count, dtype),
-                        input,
-                        output,
-                        on.raw(),
-                    );
-                }
-                (Contender::Plan, None) => bail!(Internal, "there is no plan"),
-            };
-            match (self.operation, bare_nccl) {
-                (Operation::AllReduce, Some(nccl)) => {
-                    nccl.all_reduce(count, dtype, (input, output), on.raw())
-                }
-                (Operation::AllReduce, None) => comm.enqueue(
-                    AllReduce::new(count, dtype).strategy(strategy),
-                    input,
-                    output,
-                    on.raw(),
-                ),
-                (Operation::RmsNorm { hidden }, _) => {
-                    let call =
-                        AllReduceRmsNorm::new(count / hidden, hidden, dtype).strategy(strategy);
-                    comm.enqueue_rms_norm(call, tensors.norm_pointers(in_place), on.raw())
-                }
-                (Operation::Exchange(pattern), nccl) => {
-                    let call = Exchange::new(pattern, count, dtype).strategy(strategy);
-                    match nccl {
-                        Some(nccl) => nccl.exchange(call.shards(), (input, output), on.raw()),
-                        None => comm.enqueue_exchange(call, input, output, on.raw()),
-                    }
-                }
+        let (Cell { contender, count, .. }, args) = (cell, self.args);
+        let nccl = self.nccl.as_ref().filter(|_| contender == NCCL);
+        let by = match (contender, nccl) {
+            (_, Some(nccl)) => Implementation::Nccl(nccl),
+            (Contender::Strategy(strategy), _) => Implementation::Strategy(strategy, None),
+            (Contender::Plan(plan), _) => Implementation::Plan(plan),
+        };
+        let call = tensors.call(by, count, in_place)?;
+        let Args { warmup_iters: warmups, iters: calls, blocking, .. } = *args;
+        let direct_calls = || rank.comm.call_counts(&rank.stream).map(|counts| counts.direct);
+        baseline::within(nccl, rank.setting.options.timeout, || {
+            let direct_before = direct_calls()?;
+            tensors.reset(count, in_place)?;
+            let timing = timing::time(rank, Repeats { warmups, calls, replays, blocking }, &call)?;
+            let checks = (0..args.check).map(|_| tensors.count_wrong(count, in_place, &call));
+            let wrong = (args.check > 0).then_some(checks.sum::<Result<u64>>()?);
+            if args.debug && !in_place {
+                tensors.show(count)?;
             }
-        };
-        let direct_before = comm.call_counts(&rank.stream)?.direct;
-        tensors.reset(count, in_place, &rank.stream)?;
-        let repeats = Repeats {
-            warmups: args.warmup_iters,
-            calls: args.iters,
-            replays,
-            blocking: args.blocking,
-        };
-        let timing = timing::time(rank, repeats, &call)?;
-        let checks = (0..args.check).map(|_| tensors.count_wrong(rank, count, in_place, &call));
-        let wrong = (args.check > 0).then_some(checks.sum::<Result<u64>>()?);
-        if args.debug && !in_place {
-            tensors.show(rank, count)?;
-        }
-        Ok(Measured {
-            timing,
-            wrong,
-            direct: comm.call_counts(&rank.stream)?.direct > direct_before,
+            Ok(Measured { timing, wrong, direct: direct_calls()? > direct_before })
         })
     }
 }

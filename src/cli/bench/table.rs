@@ -4,10 +4,10 @@ use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::args::{Args, Contender, Unit};
-use super::operation::Operation;
 use crate::DType;
 use crate::cli::rank::Rank;
 use crate::cli::timing::Timing;
+use crate::workload::Operation;
 
 const HEADING: &str = "\
 #
@@ -15,9 +15,10 @@ const HEADING: &str = "\
 #       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw #wrong
 #        (B)    (elements)                               (us)  (GB/s)  (GB/s)            (us)  (GB/s)  (GB/s)";
 
+/// What one measurement is of.
 #[derive(Clone, Copy)]
-pub(super) struct Cell {
-    pub contender: Contender,
+pub(super) struct Cell<'a> {
+    pub contender: Contender<'a>,
     pub dtype: DType,
     pub count: usize,
 }
@@ -31,7 +32,7 @@ pub(super) struct Measured {
 
 pub(super) struct Table<'a> {
     operation: Operation,
-    contender: Contender,
+    pub contender: Contender<'a>,
     args: &'a Args,
     progress: &'a ProgressBar,
     wrong: u64,
@@ -42,7 +43,7 @@ impl<'a> Table<'a> {
     pub fn begin(
         rank: &Rank,
         operation: Operation,
-        contender: Contender,
+        contender: Contender<'a>,
         args: &'a Args,
         progress: &'a ProgressBar,
     ) -> Self {
@@ -62,11 +63,7 @@ impl<'a> Table<'a> {
         Self { operation, contender, args, progress, wrong: 0, bus_bandwidths: Vec::new() }
     }
 
-    pub fn contender(&self) -> Contender {
-        self.contender
-    }
-
-    /// Out of place, and then in place.
+    /// Prints a row. `both` is the call out of place, and then in place if it can run so.
     pub fn add(
         &mut self,
         rank: &Rank,

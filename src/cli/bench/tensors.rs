@@ -1,22 +1,20 @@
 //! A rank's tensors for one operation, and the count of wrong elements in them.
 
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::data::{Answers, PERIOD, RESIDUAL, WEIGHT, term};
-use super::operation::Operation;
+use crate::Element;
 use crate::cli::rank::Rank;
 use crate::device::Memory;
 use crate::error::{Result, error};
-use crate::{Element, NormTensors, Pattern, Stream};
+use crate::workload::{Collective, Implementation, Operation, Work, allocate, read};
 
 /// The most elements that `--debug` prints of a tensor.
 const SHOWN: usize = 64;
 
-pub(in crate::cli) struct Tensors<T> {
+pub(in crate::cli) struct Tensors<'r, T> {
+    rank: &'r Rank,
     operation: Operation,
-    rank: usize,
-    world_size: usize,
     input: Arc<Memory>,
     output: Arc<Memory>,
     /// These three are empty but for the norm.
@@ -26,10 +24,10 @@ pub(in crate::cli) struct Tensors<T> {
     answers: Answers<T>,
 }
 
-impl<T: Element> Tensors<T> {
-    /// Collective: if one rank lacks the memory, all fail.
+impl<'r, T: Element> Tensors<'r, T> {
+    /// Every rank must call it. If one rank lacks the memory, all fail.
     pub fn new(
-        rank: &mut Rank,
+        rank: &'r Rank,
         operation: Operation,
         max_count: usize,
         registered: bool,
@@ -40,17 +38,16 @@ impl<T: Element> Tensors<T> {
             Operation::RmsNorm { hidden } => (elements, hidden),
             _ => (0, 0),
         };
-        let mut allocate = |count: usize, registered| {
+        let allocate = |count: usize, registered| {
             let bytes = count * size_of::<T>();
-            let memory = rank.allocate(bytes, registered).map_err(|cause| {
+            let memory = allocate(&rank.comm, bytes, registered).map_err(|cause| {
                 error!(System, "out of memory for a tensor of {bytes} bytes: lower -e, --maxsize or --mem-factor ({cause})")
             });
             rank.all_succeed(memory)
         };
         let tensors = Self {
+            rank,
             operation,
-            rank: own,
-            world_size,
             input: allocate(elements, registered)?,
             output: allocate(elements, registered)?,
             residual: allocate(residuals, false)?,
@@ -58,38 +55,55 @@ impl<T: Element> Tensors<T> {
             weight: allocate(hidden, false)?,
             answers: Answers::new(own, world_size, elements),
         };
-        Self::write(&tensors.input, 0, own, elements, &rank.stream)?;
-        Self::write(&tensors.residual, 0, RESIDUAL, residuals, &rank.stream)?;
-        Self::write(&tensors.weight, 0, WEIGHT, hidden, &rank.stream)?;
+        tensors.write(&tensors.input, 0, own, elements)?;
+        tensors.write(&tensors.residual, 0, RESIDUAL, residuals)?;
+        tensors.write(&tensors.weight, 0, WEIGHT, hidden)?;
         Ok(tensors)
     }
 
-    /// The elements at which the input and the output start. In place, both lie in the latter's memory.
+    fn shards(&self) -> (usize, usize) {
+        self.operation.shards(self.rank.comm.world_size())
+    }
+
+    /// The elements at which the input and the output start. In place, both lie in the output's
+    /// memory, and the smaller is this rank's shard of the larger.
     fn starts(&self, count: usize, in_place: bool) -> (usize, usize) {
-        match self.operation {
-            Operation::Exchange(Pattern::AllGather) if in_place => (self.rank * count, 0),
-            Operation::Exchange(Pattern::ReduceScatter) if in_place => (0, self.rank * count),
-            _ => (0, 0),
-        }
+        let (shards_in, shards_out) = self.shards();
+        let start =
+            |is_smaller| if in_place && is_smaller { self.rank.comm.rank() * count } else { 0 };
+        (start(shards_in < shards_out), start(shards_out < shards_in))
     }
 
-    pub fn pointers(&self, count: usize, in_place: bool) -> (*const c_void, *mut c_void) {
+    pub fn call<'a>(
+        &'a self,
+        by: Implementation<'a>,
+        count: usize,
+        in_place: bool,
+    ) -> Result<Work<'a>> {
         let (from, to) = self.starts(count, in_place);
-        let input = if in_place { &self.output } else { &self.input };
-        (input.at(from * size_of::<T>()), self.output.at(to * size_of::<T>()))
-    }
-
-    pub(super) fn norm_pointers(&self, in_place: bool) -> NormTensors<*const c_void, *mut c_void> {
-        let (input, normed) = self.pointers(0, in_place);
-        let residual = if in_place { &self.new_residual } else { &self.residual }.at(0);
-        let (weight, new_residual) = (self.weight.at(0), self.new_residual.at(0));
-        NormTensors { input, residual, weight, bias: None, normed, new_residual }
+        let (input, residual) = if in_place {
+            (&self.output, &self.new_residual)
+        } else {
+            (&self.input, &self.residual)
+        };
+        let (input, output) = ((&**input, from), (&*self.output, to));
+        let of_norm = [&**residual, &self.weight, &self.new_residual];
+        let call = Collective {
+            operation: self.operation,
+            dtype: T::DTYPE,
+            count,
+            input,
+            output,
+            of_norm,
+        };
+        call.work(by, &self.rank.comm, &self.rank.stream)
     }
 
     /// Leaves the outputs holding the inputs if `in_place`, and otherwise NaN.
-    pub fn reset(&self, count: usize, in_place: bool, stream: &Stream) -> Result<()> {
-        let bytes = self.operation.elements(count, self.world_size) * size_of::<T>();
-        let gathers = self.operation == Operation::Exchange(Pattern::AllGather);
+    pub fn reset(&self, count: usize, in_place: bool) -> Result<()> {
+        let (Rank { comm, stream, .. }, (shards_in, shards_out)) = (self.rank, self.shards());
+        let bytes = shards_in.max(shards_out) * count * size_of::<T>();
+        let gathers = shards_in < shards_out;
         for (to, from) in [(&self.output, &self.input), (&self.new_residual, &self.residual)] {
             if in_place && !gathers {
                 to.copy_from(from, bytes.min(to.bytes()), stream)?;
@@ -98,25 +112,16 @@ impl<T: Element> Tensors<T> {
             }
         }
         let own_shard = if in_place && gathers { count } else { 0 };
-        Self::write(&self.output, self.rank * own_shard, self.rank, own_shard, stream)
+        self.write(&self.output, comm.rank() * own_shard, comm.rank(), own_shard)
     }
 
-    /// Collective: runs one call, and counts on all ranks together.
-    pub fn count_wrong(
-        &self,
-        rank: &mut Rank,
-        count: usize,
-        in_place: bool,
-        call: &dyn Fn(&Stream) -> Result<()>,
-    ) -> Result<u64> {
-        self.reset(count, in_place, &rank.stream)?;
-        rank.settle()?;
-        call(&rank.stream)?;
-        rank.settle()?;
+    /// Runs `call` once on every rank, and counts the wrong elements of all ranks together.
+    pub fn count_wrong(&self, count: usize, in_place: bool, call: &Work) -> Result<u64> {
+        self.reset(count, in_place)?;
+        let Self { rank, answers, .. } = self;
+        rank.run_between_barriers(call)?;
 
-        let (answers, stream) = (&self.answers, &rank.stream);
-        let (first, elements) =
-            (self.starts(count, in_place).1, self.operation.shards(self.world_size).1 * count);
+        let (first, elements) = (self.starts(count, in_place).1, self.shards().1 * count);
         let step = match self.operation {
             Operation::RmsNorm { hidden } => PERIOD / hidden * hidden,
             _ => PERIOD,
@@ -124,15 +129,15 @@ impl<T: Element> Tensors<T> {
         let mut wrong = 0;
         for start in (0..elements).step_by(step) {
             let read =
-                |memory| Self::read(memory, first + start, step.min(elements - start), stream);
+                |memory| read(memory, first + start, step.min(elements - start), &rank.stream);
             let unlike = |got: &[T], wanted: &dyn Fn(usize) -> T| {
                 got.iter().zip(start..).filter(|&(&got, index)| got != wanted(index)).count()
             };
             let got = read(&self.output)?;
             wrong += match self.operation {
                 Operation::AllReduce => unlike(&got, &|index| answers.sum(index)),
-                Operation::Exchange(pattern) => {
-                    unlike(&got, &|index| answers.exchanged(pattern, count, index))
+                Operation::Exchange(_) => {
+                    unlike(&got, &|index| answers.exchanged(self.operation, count, index))
                 }
                 Operation::RmsNorm { hidden } => {
                     let rows = got.chunks(hidden).zip((start..).step_by(hidden));
@@ -144,14 +149,16 @@ impl<T: Element> Tensors<T> {
         Ok(rank.gather(wrong)?.iter().sum())
     }
 
-    /// Collective: prints how each rank's input and output begin, after a call out of place.
-    pub(super) fn show(&self, rank: &mut Rank, count: usize) -> Result<()> {
+    /// Prints how each rank's input and output begin, after a call out of place. Every rank must
+    /// call it.
+    pub(super) fn show(&self, count: usize) -> Result<()> {
+        let rank = self.rank;
         let text = |memory, elements: usize| {
-            let values = Self::read(memory, 0, elements.min(SHOWN), &rank.stream)?;
+            let values = read(memory, 0, elements.min(SHOWN), &rank.stream)?;
             let values: Vec<_> = values.into_iter().map(T::to_f32).collect();
             Ok(format!("{values:?}{}", if elements > SHOWN { " and more" } else { "" }))
         };
-        let (shards_in, shards_out) = self.operation.shards(self.world_size);
+        let (shards_in, shards_out) = self.shards();
         let own = (text(&self.input, shards_in * count)?, text(&self.output, shards_out * count)?);
         for (number, (input, output)) in rank.gather(own)?.into_iter().enumerate() {
             rank.note(format_args!("rank {number} input:  {input}"));
@@ -160,19 +167,9 @@ impl<T: Element> Tensors<T> {
         Ok(())
     }
 
-    fn read(from: &Memory, start: usize, count: usize, stream: &Stream) -> Result<Vec<T>> {
-        let mut values = vec![T::default(); count];
-        // SAFETY: any bits make an `Element`.
-        unsafe { from.read(start * size_of::<T>(), &mut values, stream) }.map(|()| values)
-    }
-
-    fn write(
-        to: &Memory,
-        first: usize,
-        of_rank: usize,
-        count: usize,
-        stream: &Stream,
-    ) -> Result<()> {
+    /// Writes `count` elements of that rank's input, from the index `first` on.
+    fn write(&self, to: &Memory, first: usize, of_rank: usize, count: usize) -> Result<()> {
+        let stream = &self.rank.stream;
         let terms: Vec<T> = (0..count.min(PERIOD)).map(|index| term(of_rank, index)).collect();
         (0..count).step_by(PERIOD).try_for_each(|start| {
             to.write((first + start) * size_of::<T>(), &terms[..PERIOD.min(count - start)], stream)

@@ -7,6 +7,7 @@ use clap::builder::ArgPredicate;
 
 use crate::cli::job::JobArgs;
 use crate::error::{Error, Result, bail, error};
+use crate::workload::chain::{Fault, FaultKind};
 use crate::{DType, Strategy};
 
 #[derive(clap::Args)]
@@ -47,7 +48,7 @@ pub(in crate::cli) struct Args {
     #[arg(long, value_name = "FAULT:LAYER")]
     pub(super) inject: Option<Fault>,
     #[command(flatten)]
-    pub(super) job: JobArgs,
+    pub(in crate::cli) job: JobArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -93,22 +94,6 @@ impl FromStr for Range {
         }
         Ok(Self { min, max, ratio })
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum FaultKind {
-    /// The layer passes its input on, on every rank.
-    Skip,
-    /// The last rank's term is left out of the sum.
-    Drop,
-    /// The last rank's term is what its buffer held before.
-    Stale,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Fault {
-    pub kind: FaultKind,
-    pub layer: u32,
 }
 
 impl FromStr for Fault {

@@ -3,14 +3,15 @@
 use serde_json::json;
 
 use super::expected::Expected;
-use super::network::{Blueprint, Network};
-use super::step::without_steps;
 use crate::cli::rank::Rank;
 use crate::device::Timer;
 use crate::error::Result;
-use crate::{Buffer, Element, Stream};
+use crate::workload::Work;
+use crate::workload::chain::{Blueprint, Network, without_steps};
+use crate::{Buffer, Element};
 
-/// Two that are verified, one eager that is timed, and two replays of which the second is timed.
+/// How often `measure` runs the network: twice to verify it, once to time it eagerly, and twice as
+/// a graph, of which the second is timed.
 pub(super) const RUNS_A_SIZE: usize = 5;
 
 pub(super) fn print_heading(rank: &Rank, layers: u32) {
@@ -22,7 +23,7 @@ pub(super) fn print_heading(rank: &Rank, layers: u32) {
 
 /// Returns how many elements were wrong, on all ranks together.
 pub(super) fn measure_sizes<T: Element>(
-    rank: &mut Rank,
+    rank: &Rank,
     network: &mut dyn Network,
     blueprint: &Blueprint,
     sizes: &[usize],
@@ -62,7 +63,7 @@ pub(super) fn measure_sizes<T: Element>(
 
 /// Seconds and wrong elements on this rank: eagerly, and then as a graph.
 fn measure<T: Element>(
-    rank: &mut Rank,
+    rank: &Rank,
     network: &mut dyn Network,
     count: usize,
     expected: Option<&Expected>,
@@ -71,39 +72,32 @@ fn measure<T: Element>(
     let input = Buffer::<T>::zeroed(count, &rank.stream)?;
     let output = Buffer::<T>::zeroed(count, &rank.stream)?;
     let timer = Timer::new(rank.comm.device())?;
-    network.resize(count, rank)?;
-    // SAFETY: both buffers hold `count` elements.
-    let mut enqueue =
-        |stream: &Stream| unsafe { network.enqueue(input.memory(), output.memory(), stream) };
-    let verify = |rank: &mut Rank, run, enqueue: &mut dyn FnMut(&Stream) -> Result<()>| {
-        verified_run(rank, (&input, &output), expected, run, enqueue)
-    };
+    let eager = network.work(count, [input.memory(), output.memory()], &rank.stream)?;
+    let verify = |run, work| verified_run(rank, (&input, &output), expected, run, work);
 
     // TensorRT wants an eager run after a change of shape, before any capture.
-    let eager_wrong = verify(rank, first_run, &mut enqueue)?;
-    let whole = rank.stream.capture(|| enqueue(&rank.stream))?;
-    let bare = without_steps(|| rank.stream.capture(|| enqueue(&rank.stream)))?;
-    // SAFETY: the buffers, the network and the communicator outlive both graphs.
-    let replay = |graph: &crate::Graph, stream: &Stream| unsafe { graph.launch(stream) };
-    let graph_wrong = verify(rank, first_run + 1, &mut |stream| replay(&whole, stream))?;
+    let eager_wrong = verify(first_run, &eager)?;
+    let (whole, stepless) = (eager.capture(1)?, without_steps(|| eager.capture(1))?);
+    let graph_wrong = verify(first_run + 1, &whole)?;
 
-    rank.settle()?;
-    timer.bracket(&rank.stream, || without_steps(|| enqueue(&rank.stream)))?;
-    rank.settle()?;
-    let eager = timer.elapsed()?;
-    // The first replay absorbs the skew between the ranks' hosts.
-    replay(&bare, &rank.stream)?;
-    timer.bracket(&rank.stream, || replay(&bare, &rank.stream))?;
-    rank.settle()?;
-    Ok([(eager.as_secs_f64(), eager_wrong), (timer.elapsed()?.as_secs_f64(), graph_wrong)])
+    let time = |work: &Work| {
+        timer.bracket(&rank.stream, || work.enqueue())?;
+        rank.barrier()?;
+        timer.elapsed().map(|time| time.as_secs_f64())
+    };
+    rank.barrier()?;
+    let eager_seconds = without_steps(|| time(&eager))?;
+    // The ranks' hosts leave a barrier at different times. An untimed replay absorbs that skew.
+    stepless.enqueue()?;
+    Ok([(eager_seconds, eager_wrong), (time(&stepless)?, graph_wrong)])
 }
 
 fn verified_run<T: Element>(
-    rank: &mut Rank,
+    rank: &Rank,
     (input, output): (&Buffer<T>, &Buffer<T>),
     expected: Option<&Expected>,
     run: u32,
-    enqueue: &mut dyn FnMut(&Stream) -> Result<()>,
+    work: &Work,
 ) -> Result<u64> {
     let typed: [T; 256] = std::array::from_fn(|whole| T::from_f32(whole as f32));
     let own = rank.comm.rank();
@@ -111,10 +105,7 @@ fn verified_run<T: Element>(
         (0..input.len()).map(|i| typed[usize::from(Expected::input(run, own, i))]).collect();
     input.memory().write(0, &values, &rank.stream)?;
     output.memory().fill(0..size_of_val(&values[..]), 0xff, &rank.stream)?;
-
-    rank.settle()?;
-    enqueue(&rank.stream)?;
-    rank.settle()?;
+    rank.run_between_barriers(work)?;
 
     let Some(expected) = expected else { return Ok(0) };
     output.read(&mut values, &rank.stream)?;

@@ -1,27 +1,23 @@
 //! `trt-allreduce chain`: an engine of chained all-reduces, built, run, verified and timed.
 
 mod args;
-mod engine;
 mod expected;
 mod measure;
-mod network;
-mod plan_cache;
-mod step;
-mod vtables;
+
+use std::path::PathBuf;
 
 pub(super) use self::args::Args;
 use self::args::{DriverChoice, Range};
-use self::engine::Engine;
 use self::expected::Expected;
 use self::measure::measure_sizes;
-use self::network::{Blueprint, Creators, Network};
-use self::vtables::Vtables;
-use super::Outcome;
 use super::job::Job;
+use super::output::Outcome;
 use super::rank::Rank;
 use crate::dtype::with_element;
-use crate::error::{Result, bail};
-use crate::plugin::Interface;
+use crate::error::{Result, bail, error};
+use crate::plugin::{Interface, TrtVersion};
+use crate::workload::chain::{Blueprint, Creators, Engine, EngineCache, Network};
+use crate::workload::chain::{SerializedEngine, Vtables, open_tensorrt};
 use crate::workspace::Sharing;
 use crate::{DEFAULT_GROUP, DType, DeviceKind, Plan, Strategy};
 
@@ -31,7 +27,7 @@ const DEFAULT_RANGE: Range = Range { min: 256, max: 25_600_000, ratio: 10 };
 /// What calls the plugins.
 #[derive(Clone, Copy)]
 enum Driver {
-    TensorRt { version: i32 },
+    TensorRt { version: TrtVersion },
     Vtables(Interface),
 }
 
@@ -49,7 +45,7 @@ impl Driver {
                 "TensorRT runs only on a GPU, and without --inject: drop --driver"
             );
         }
-        match wants_engine.then(engine::open_tensorrt) {
+        match wants_engine.then(open_tensorrt) {
             Some(Ok(version)) => Ok(Self::TensorRt { version }),
             Some(Err(why)) if args.driver == DriverChoice::Tensorrt => Err(why),
             _ => Ok(Self::Vtables(Interface::native())),
@@ -62,7 +58,7 @@ impl Driver {
 
     fn name(self) -> String {
         match self {
-            Self::TensorRt { version } => format!("TensorRT {}", engine::version_name(version)),
+            Self::TensorRt { version } => format!("TensorRT {version}"),
             Self::Vtables(interface) => format!("IPlugin{interface:?} vtables"),
         }
     }
@@ -100,11 +96,11 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
         creators.register()?;
     }
     let chain = Chain { args, driver, creators, plan };
-    job.run(|rank: &mut Rank| chain.run_rank(rank))
+    job.run(|rank: &Rank| chain.run_rank(rank))
 }
 
 impl Chain<'_> {
-    fn run_rank(&self, rank: &mut Rank) -> Result<bool> {
+    fn run_rank(&self, rank: &Rank) -> Result<bool> {
         rank.comm.bind(DEFAULT_GROUP);
         rank.note(match self.driver {
             Driver::TensorRt { .. } => format!("engines built and run by {}", self.driver.name()),
@@ -113,13 +109,13 @@ impl Chain<'_> {
                 self.driver.name()
             ),
         });
-        let (sizes, layers) = self.extent(rank);
-        for (plan, &dtype) in
-            self.plan.iter().flat_map(|plan| self.args.dtype.iter().map(move |it| (plan, it)))
-        {
-            sizes.iter().try_for_each(|&count| plan.check_count(count, dtype))?;
+        let (sizes, layers) = self.sizes_and_layers(rank);
+        if let Some(plan) = &self.plan {
+            for &dtype in &self.args.dtype {
+                sizes.iter().try_for_each(|&count| plan.check_count(count, dtype))?;
+            }
         }
-        // Ranges within the default one share a plan.
+        // Ranges within the default one share a cached engine.
         let max_count = sizes.iter().copied().fold(DEFAULT_RANGE.max, usize::max);
         let of_type = |&dtype: &DType| {
             let strategies = self.args.strategy.iter().map(|&strategy| (Some(strategy), None));
@@ -134,18 +130,20 @@ impl Chain<'_> {
             })
         };
         let blueprints: Vec<_> = self.args.dtype.iter().flat_map(of_type).collect();
-        let plans = match self.driver {
-            Driver::TensorRt { version } => self.plans(rank, &blueprints, version)?,
+        let engines = match self.driver {
+            Driver::TensorRt { version } => self.engines(rank, &blueprints, version)?,
             Driver::Vtables(_) => Vec::new(),
         };
 
         let expected = Expected::new(rank.comm.world_size(), layers);
         measure::print_heading(rank, layers);
-        let mut wrong = 0;
+        let (comm, &Args { registered, inject, .. }, mut wrong) = (&rank.comm, self.args, 0);
         for (index, blueprint) in blueprints.iter().enumerate() {
-            let mut network: Box<dyn Network> = match plans.get(index) {
-                Some(plan) => Box::new(Engine::load(plan, rank, self.args.registered)?),
-                None => Box::new(Vtables::new(blueprint, &self.creators, self.args, rank)?),
+            let mut network: Box<dyn Network> = match engines.get(index) {
+                Some(engine) => Box::new(Engine::load(engine, comm, registered)?),
+                None => {
+                    Box::new(Vtables::new(blueprint, &self.creators, comm, registered, inject)?)
+                }
             };
             let driver = self.driver.name();
             wrong += with_element!(
@@ -162,7 +160,7 @@ impl Chain<'_> {
     }
 
     /// The sizes and the layer count. Defaults shrink where they would take much over a minute.
-    fn extent(&self, rank: &Rank) -> (Vec<usize>, u32) {
+    fn sizes_and_layers(&self, rank: &Rank) -> (Vec<usize>, u32) {
         let world_size = rank.comm.world_size();
         let on_host = rank.comm.device().kind() == DeviceKind::Host;
         let time_sliced = rank.comm.sharing() == Sharing::TimeSliced;
@@ -177,7 +175,8 @@ impl Chain<'_> {
             ));
         }
         let mut sizes = range.sizes();
-        // A count that the plan divides in the narrowest type, it divides in the wider one too.
+        // A plan needs a multiple of so many bytes. A count that suits the narrowest type therefore
+        // suits the wider ones too.
         let narrowest = self.args.dtype.iter().min_by_key(|dtype| dtype.size());
         if let (None, Some(plan), Some(&dtype)) = (self.args.range, &self.plan, narrowest) {
             sizes.iter_mut().for_each(|count| *count = plan.fit_count(*count, dtype));
@@ -186,7 +185,8 @@ impl Chain<'_> {
 
         let mut layers = self.args.layers.unwrap_or(DEFAULT_LAYERS);
         if self.args.layers.is_none() && time_sliced {
-            // A trip waits for every other rank's slice, of about 2.2 ms.
+            // Without MPS, processes that share a GPU take turns of about 2.2 ms, and each trip
+            // between ranks waits for all of them. Fit the layers into 50 s.
             let trips = |strategy: &Strategy| {
                 if *strategy == Strategy::Ring { 2 * world_size - 2 } else { 2 }
             };
@@ -203,24 +203,32 @@ impl Chain<'_> {
         (sizes, layers)
     }
 
-    /// Each rank starts on a different plan, so that they build side by side.
-    fn plans(&self, rank: &Rank, blueprints: &[Blueprint], version: i32) -> Result<Vec<Vec<u8>>> {
-        let folder = self.args.plan_cache.clone().map_or_else(plan_cache::default_folder, Ok)?;
+    /// Each rank starts on a different engine, so that the ranks build in parallel.
+    fn engines(
+        &self,
+        rank: &Rank,
+        blueprints: &[Blueprint],
+        version: TrtVersion,
+    ) -> Result<Vec<SerializedEngine>> {
+        let folder = self.args.plan_cache.clone().map_or_else(default_cache_folder, Ok)?;
         rank.note(format_args!(
-            "plans are kept in {}; building one takes up to a minute",
+            "engines are kept in {}; building one takes up to a minute",
             folder.display()
         ));
-        let mut plans = vec![Vec::new(); blueprints.len()];
-        for index in (0..blueprints.len()).map(|i| (i + rank.comm.rank()) % blueprints.len()) {
-            let blueprint = &blueprints[index];
-            let key = format!(
-                "{blueprint:?} {version} {} {}",
-                rank.comm.device().name(),
-                env!("CARGO_PKG_VERSION")
-            );
-            let build = || engine::build(blueprint, &self.creators);
-            plans[index] = plan_cache::get_or_build(&folder, &key, &rank.setting.stop, build)?;
-        }
-        Ok(plans)
+        let (card, stop) = (rank.comm.device().name(), rank.setting.stop.clone());
+        let cache = EngineCache { folder, version, card, stop };
+        let first = rank.comm.rank() % blueprints.len();
+        let in_turn = blueprints[first..].iter().chain(&blueprints[..first]);
+        let engines = in_turn.map(|blueprint| cache.get_or_build(blueprint, &self.creators));
+        let mut engines = engines.collect::<Result<Vec<_>>>()?;
+        engines.rotate_right(first);
+        Ok(engines)
     }
+}
+
+fn default_cache_folder() -> Result<PathBuf> {
+    let named = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
+    let caches = named.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    let folder = caches.map(|caches| caches.join("trt-allreduce"));
+    folder.ok_or_else(|| error!(InvalidArgument, "there is no home folder: pass --plan-cache"))
 }

@@ -1,6 +1,6 @@
 //! The driver, the GPUs, and the link between each two.
 
-use super::{Finding, Verdict};
+use super::finding::{Finding, Verdict};
 use crate::Device;
 use crate::device::{describe_gpu, driver_version, link_between};
 use crate::error::Result;

@@ -1,40 +1,15 @@
 //! `trt-allreduce doctor`: checks what an all-reduce needs of this node, and says how to mend it.
 
+mod finding;
 mod gpus;
 mod tensorrt;
 mod trial;
 
-use std::fmt::Display;
-
-use serde::Serialize;
-
+use self::finding::{Finding, Verdict};
 use super::job::JobArgs;
-use super::{Outcome, output};
+use super::output::{self, Outcome};
 use crate::comm::VERSION;
 use crate::error::Result;
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Verdict {
-    Ok,
-    /// Something is absent that not every use needs.
-    Warning,
-    Failed,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    check: String,
-    verdict: Verdict,
-    /// Unless all is well, it ends with the remedy.
-    detail: String,
-}
-
-impl Finding {
-    fn new(check: impl Display, verdict: Verdict, detail: impl Display) -> Self {
-        Self { check: check.to_string(), verdict, detail: detail.to_string() }
-    }
-}
 
 pub(super) fn run(args: &JobArgs) -> Result<Outcome> {
     args.check()?;

@@ -14,20 +14,21 @@ use crate::plugin::{CallFields, Field, Fields, Operands, Plugin};
 use crate::select::Grid;
 
 thread_local! {
-    static IDLE: Cell<bool> = const { Cell::new(false) };
+    static SKIP_STEPS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Steps that this thread enqueues within `body` launch nothing, so only all-reduces are timed.
-pub(super) fn without_steps<T>(body: impl FnOnce() -> T) -> T {
-    IDLE.set(true);
+pub(crate) fn without_steps<T>(body: impl FnOnce() -> T) -> T {
+    SKIP_STEPS.set(true);
     let result = body();
-    IDLE.set(false);
+    SKIP_STEPS.set(false);
     result
 }
 
 #[derive(Clone)]
 pub(super) struct Step {
-    /// The all-reduce that it follows, from 1. Layer 0 stands in for one, with an empty kernel.
+    /// The number of the all-reduce that it follows, from 1. With 0 it launches an empty kernel,
+    /// and takes an all-reduce's place for `--baseline`.
     layer: u32,
 }
 
@@ -44,7 +45,8 @@ impl Plugin for Step {
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let bytes = bytes.try_into().map_err(|_| error!(InvalidArgument, "the plan is damaged"))?;
+        let bytes =
+            bytes.try_into().map_err(|_| error!(InvalidArgument, "the engine is damaged"))?;
         Ok(Self { layer: u32::from_le_bytes(bytes) })
     }
 
@@ -54,7 +56,7 @@ impl Plugin for Step {
     }
 
     unsafe fn enqueue(&self, comm: &Communicator, on: &Operands) -> Result<()> {
-        if self.layer > 0 && IDLE.get() {
+        if self.layer > 0 && SKIP_STEPS.get() {
             return Ok(());
         }
         let (device, count, dtype) =

@@ -1,22 +1,18 @@
 //! `trt-allreduce soak`: random calls back to back, every one verified on the device.
 
-mod arena;
-mod batch;
-
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use serde_json::json;
 
-use self::arena::Arenas;
-use self::batch::{Batch, Scope};
-use super::Outcome;
 use super::job::{Job, JobArgs, parse_seconds};
+use super::output::Outcome;
 use super::rank::Rank;
 use super::size::Size;
+use crate::DeviceKind;
 use crate::error::{Result, bail, error};
+use crate::workload::soak::{Arenas, CALLS, SMALL_BYTES};
 use crate::workspace::Sharing;
-use crate::{DeviceKind, Stream};
 
 /// One batch in this many is captured, and then replayed as many times.
 const REPLAYS: u64 = 8;
@@ -39,21 +35,18 @@ pub(super) struct Args {
     #[arg(long)]
     inject: bool,
     #[command(flatten)]
-    job: JobArgs,
+    pub job: JobArgs,
 }
 
 pub(super) fn run(args: &Args) -> Result<Outcome> {
-    if args
-        .max_bytes
-        .is_some_and(|Size(bytes)| !(2 * batch::SMALL_BYTES..=4 << 30).contains(&bytes))
-    {
+    if args.max_bytes.is_some_and(|Size(bytes)| !(2 * SMALL_BYTES..=4 << 30).contains(&bytes)) {
         bail!(InvalidArgument, "--max-bytes is out of range: use 128K to 4G");
     }
-    Job::new(&args.job)?.run(|rank: &mut Rank| soak(args, rank))
+    Job::new(&args.job)?.run(|rank: &Rank| soak(args, rank))
 }
 
 #[derive(Default)]
-struct Tally {
+struct Totals {
     calls: u64,
     replayed: u64,
     elements: u64,
@@ -61,7 +54,7 @@ struct Tally {
     wrong: u64,
 }
 
-fn soak(args: &Args, rank: &mut Rank) -> Result<bool> {
+fn soak(args: &Args, rank: &Rank) -> Result<bool> {
     let on_host = rank.comm.device().kind() == DeviceKind::Host;
     let slow = on_host || rank.comm.sharing() == Sharing::TimeSliced;
     let by_default = if args.seconds.is_some() {
@@ -73,97 +66,78 @@ fn soak(args: &Args, rank: &mut Rank) -> Result<bool> {
     };
     let limit = args.calls.unwrap_or(by_default);
     let max_bytes = args.max_bytes.map_or(if on_host { 2 << 20 } else { 32 << 20 }, |size| size.0);
-    let arenas = Arenas::new(rank, max_bytes)?;
-    let scope = Scope {
-        max_bytes,
-        arenas: arenas.starts(),
-        allow_inexact: rank.setting.options.allow_inexact,
-        uses_nccl: rank.comm.uses_nccl(),
-    };
+    let allow_inexact = rank.setting.options.allow_inexact;
+    let mut arenas = Arenas::new(&rank.comm, &rank.stream, max_bytes, allow_inexact)?;
     let mut agreed = Rng::with_seed(args.seed);
     let mut own = Rng::with_seed(agreed.u64(..) ^ rank.comm.rank() as u64);
-    rank.settle()?;
+    rank.barrier()?;
 
-    let (start, mut tally, mut warm, mut tenths) = (Instant::now(), Tally::default(), None, 0);
+    let (start, mut totals, mut warm, mut tenths) = (Instant::now(), Totals::default(), None, 0);
     for number in 0.. {
-        let left = limit - tally.calls;
-        let size = left.min(batch::CALLS as u64);
-        let batch = Batch::draw(size as usize, &scope, &mut agreed, &mut own);
+        let left = limit - totals.calls;
+        let size = left.min(CALLS as u64);
+        arenas.draw(size as usize, &mut agreed, &mut own)?;
         let replays = if number % REPLAYS == 1 { REPLAYS.min(left / size) } else { 0 };
-        let wrong = run_batch(rank, &arenas, &batch, replays, args.inject, &mut agreed)?;
-        tally.add(&batch, replays);
+        let wrong = run_batch(rank, &arenas, replays, args.inject, &mut agreed)?;
+        totals.add(&arenas, replays);
 
         let by_time = args.seconds.map_or(0.0, |limit| start.elapsed().div_duration_f64(limit));
-        let all = rank.gather((wrong, by_time.max(tally.calls as f64 / limit as f64)))?;
+        let all = rank.gather((wrong, by_time.max(totals.calls as f64 / limit as f64)))?;
         let progress = all[0].1;
-        tally.wrong = all.iter().map(|(wrong, _)| wrong).sum();
-        if tally.wrong > 0 {
+        totals.wrong = all.iter().map(|(wrong, _)| wrong).sum();
+        if totals.wrong > 0 {
             rank.note(format_args!("FAILED in batch {number} of seed {}", args.seed));
         }
-        if tally.wrong > 0 || progress >= 1.0 {
+        if totals.wrong > 0 || progress >= 1.0 {
             break;
         }
         if (progress * 10.0) as u32 > tenths {
             tenths = (progress * 10.0) as u32;
             warm = warm.map_or_else(|| memory_in_use(rank), Ok).map(Some)?;
-            rank.note(format_args!("{} calls right after {:.0?}", tally.calls, start.elapsed()));
+            rank.note(format_args!("{} calls right after {:.0?}", totals.calls, start.elapsed()));
         }
     }
     let (took, now) = (start.elapsed(), memory_in_use(rank)?);
     let growth = [0, 1].map(|which| now[which] - warm.unwrap_or(now)[which]);
-    report(rank, &tally, took, growth)?;
-    Ok(tally.wrong == 0)
+    report(rank, &totals, took, growth)?;
+    Ok(totals.wrong == 0)
 }
 
-/// Eagerly, or else in a graph. Gives this rank's count of wrong elements.
+/// Runs the batch eagerly if `replays` is 0, and else as a graph. Gives this rank's count of wrong elements.
 fn run_batch(
-    rank: &mut Rank,
+    rank: &Rank,
     arenas: &Arenas,
-    batch: &Batch,
     replays: u64,
     inject: bool,
     agreed: &mut Rng,
 ) -> Result<u64> {
-    let comm = rank.comm.clone();
-    let left_out = batch.calls.iter().position(|one| inject && one.call.count > 64);
-    let enqueue = |stream: &Stream| {
-        let mut calls =
-            batch.calls.iter().enumerate().filter(|(index, _)| Some(*index) != left_out);
-        // SAFETY: the tensors lie in the arenas, which wait for the device when dropped.
-        calls.try_for_each(|(_, one)| unsafe {
-            comm.enqueue(one.call, one.input as _, one.output as _, stream.raw())
-        })
-    };
-    arenas.load(batch, &rank.stream)?;
+    let work = arenas.work(arenas.calls().position(|call| inject && call.count > 64))?;
     if replays == 0 {
-        return arenas.count_wrong(rank, batch, agreed.u32(..), || enqueue(&rank.stream));
+        return arenas.count_wrong(&work, agreed.u32(..));
     }
-    let graph = rank.stream.capture(|| enqueue(&rank.stream))?;
-    rank.settle()?;
-    // SAFETY: as above, and the communicator lives.
-    let replay = || unsafe { graph.launch(&rank.stream) };
-    let wrong = (0..replays)
-        .map(|_| arenas.count_wrong(rank, batch, agreed.u32(..), replay))
-        .sum::<Result<_>>()?;
-    rank.settle().map(|()| wrong)
+    let graph = work.capture(1)?;
+    rank.barrier()?;
+    let wrong =
+        (0..replays).map(|_| arenas.count_wrong(&graph, agreed.u32(..))).sum::<Result<_>>()?;
+    rank.barrier().map(|()| wrong)
 }
 
-impl Tally {
-    fn add(&mut self, batch: &Batch, replays: u64) {
+impl Totals {
+    fn add(&mut self, arenas: &Arenas, replays: u64) {
         let runs = replays.max(1);
-        for one in &batch.calls {
+        for call in arenas.calls() {
             self.calls += runs;
             self.replayed += replays;
-            self.elements += runs * one.call.count as u64;
-            self.bytes += runs * (one.call.count * one.call.dtype.size()) as u64;
+            self.elements += runs * call.count as u64;
+            self.bytes += runs * (call.count * call.dtype.size()) as u64;
         }
     }
 }
 
-/// Bytes of this process's resident memory, and of the device's. Collective, as the latter may
-/// count the other ranks' too.
-fn memory_in_use(rank: &mut Rank) -> Result<[i64; 2]> {
-    rank.settle()?;
+/// Bytes of this process's resident memory, and of the device's. Every rank must call it:
+/// ranks may share the device, so none may allocate while another measures.
+fn memory_in_use(rank: &Rank) -> Result<[i64; 2]> {
+    rank.barrier()?;
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let kibibytes = status.lines().find_map(|line| {
         line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse::<i64>().ok()
@@ -171,11 +145,11 @@ fn memory_in_use(rank: &mut Rank) -> Result<[i64; 2]> {
     let resident =
         kibibytes.ok_or_else(|| error!(System, "cannot read RssAnon from /proc/self/status"))?;
     let used = [resident << 10, rank.comm.device().used_bytes()? as i64];
-    rank.settle().map(|()| used)
+    rank.barrier().map(|()| used)
 }
 
-fn report(rank: &mut Rank, tally: &Tally, took: Duration, growth: [i64; 2]) -> Result<()> {
-    let Tally { calls, replayed, elements, bytes, wrong } = *tally;
+fn report(rank: &Rank, totals: &Totals, took: Duration, growth: [i64; 2]) -> Result<()> {
+    let Totals { calls, replayed, elements, bytes, wrong } = *totals;
     let direct = rank.comm.call_counts(&rank.stream)?.direct;
     let all = rank.gather(growth)?;
     let [host, device] =

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{DType, Pattern, Plan};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::cli) enum Operation {
+pub(crate) enum Operation {
     AllReduce,
     RmsNorm { hidden: usize },
     Exchange(Pattern),
@@ -16,7 +16,7 @@ impl Operation {
         plan.pattern().map_or(Self::AllReduce, Self::Exchange)
     }
 
-    /// How many times a call's count the input holds, and the output.
+    /// How many shards, each of a call's count of elements, the input and the output hold.
     pub fn shards(self, world_size: usize) -> (usize, usize) {
         match self {
             Self::Exchange(pattern) => pattern.shards(world_size),
@@ -46,10 +46,10 @@ impl Operation {
     }
 
     pub fn sums(self) -> bool {
-        !matches!(self, Self::Exchange(Pattern::AllGather | Pattern::AllToAll))
+        !matches!(self, Self::Exchange(pattern) if pattern != Pattern::ReduceScatter)
     }
 
-    /// The share of the size that crosses a rank's links.
+    /// The bytes that a rank sends, as a multiple of the size: nccl-tests' ratio of busbw to algbw.
     pub fn bus_factor(self, world_size: usize) -> f64 {
         let passes = if matches!(self, Self::Exchange(_)) { 1.0 } else { 2.0 };
         passes * (world_size - 1) as f64 / world_size as f64

@@ -1,23 +1,32 @@
-//! The chain's network, whoever runs it: all-reduce, step, all-reduce, and so on.
+//! The chain's layers, whichever driver runs them: all-reduce, step, all-reduce, and so on.
 
 use super::step::Step;
-use crate::abi::trtar_layer_spec;
-use crate::cli::rank::Rank;
+use crate::abi::{trtar_io, trtar_layer_spec};
 use crate::device::Memory;
 use crate::error::{Result, bail};
 use crate::plugin::{Creator, Field, Interface, all_reduce_creator};
+use crate::workload::work::Work;
 use crate::{DType, Plan, Strategy, Stream};
 
-pub(super) trait Network {
-    fn resize(&mut self, count: usize, rank: &Rank) -> Result<()>;
-
-    /// # Safety
-    /// Both tensors hold as many elements as the last `resize` said.
-    unsafe fn enqueue(&mut self, input: &Memory, output: &Memory, stream: &Stream) -> Result<()>;
+pub(crate) trait Network {
+    /// One run from an input to an output of `count` elements. The work borrows the network, so the
+    /// shape cannot change under a graph.
+    fn work<'a>(
+        &'a mut self,
+        count: usize,
+        tensors: [&'a Memory; 2],
+        stream: &'a Stream,
+    ) -> Result<Work<'a>>;
 }
 
-pub(super) struct Creators {
-    pub interface: Interface,
+/// Fails unless the input and the output each hold `bytes` bytes on the stream's device.
+pub(super) fn io(tensors: [&Memory; 2], bytes: usize, stream: &Stream) -> Result<trtar_io> {
+    let [input, output] = tensors.map(|tensor| tensor.locate(0, bytes, stream));
+    Ok(trtar_io { input: input? as _, output: output? as _, stream: stream.raw().as_ptr() })
+}
+
+pub(crate) struct Creators {
+    pub(super) interface: Interface,
     all_reduce: Creator,
     step: Creator,
 }
@@ -36,8 +45,9 @@ impl Creators {
     }
 }
 
+/// What a network is built from. Its `Debug` text is part of the engine cache's key.
 #[derive(Clone, Debug)]
-pub(super) struct Blueprint {
+pub(crate) struct Blueprint {
     pub dtype: DType,
     /// `None` puts an empty kernel in the place of each all-reduce.
     pub strategy: Option<Strategy>,
@@ -56,7 +66,7 @@ impl Blueprint {
     }
 
     /// Lends `body` the `2 * layers - 1` plugin layers, in order.
-    pub fn with_specs<T>(
+    pub(super) fn with_specs<T>(
         &self,
         creators: &Creators,
         body: impl FnOnce(&[trtar_layer_spec]) -> T,

@@ -1,4 +1,5 @@
-//! A run of random calls, and where each lies in a rank's arenas.
+//! A batch of random calls, and where their tensors lie in a rank's arenas. The gaps between tensors
+//! are filled and checked too, so that a write out of bounds shows.
 
 use fastrand::Rng;
 
@@ -6,30 +7,32 @@ use crate::abi::{self, trtar_soak_piece};
 use crate::layout::PACKET_BYTES;
 use crate::{AllReduce, DType, Strategy};
 
-/// One call of a whole batch is large.
-pub(super) const CALLS: usize = 1000;
-pub(super) const SMALL_BYTES: usize = 64 << 10;
+/// The calls in a full batch. One of them is large, and the rest have at most `SMALL_BYTES`.
+pub(crate) const CALLS: usize = 1000;
+pub(crate) const SMALL_BYTES: usize = 64 << 10;
 const PIECE_ELEMENTS: usize = 4096;
 /// The most that lies between two tensors.
 const GAP_BYTES: usize = 3 * PACKET_BYTES;
 
 pub(super) struct Scope {
     pub max_bytes: usize,
-    /// Where they start. The second is registered.
+    /// The arenas' addresses. The second is registered.
     pub arenas: [usize; 2],
     pub allow_inexact: bool,
     pub uses_nccl: bool,
 }
 
-pub(super) struct Call {
+pub(super) struct PlacedCall {
     pub call: AllReduce,
     pub input: usize,
     pub output: usize,
 }
 
+#[derive(Default)]
 pub(super) struct Batch {
-    pub calls: Vec<Call>,
-    /// As many on every rank, since a piece's index seeds its data.
+    pub calls: Vec<PlacedCall>,
+    /// The tensors and the gaps, cut into one block's work each. A piece's index seeds its data, so
+    /// every rank must have the same number.
     pub pieces: Vec<trtar_soak_piece>,
     /// Where each arena's used part ends.
     pub ends: [usize; 2],
@@ -44,9 +47,10 @@ impl Batch {
         CALLS * (3 + SMALL_BYTES / 2 / PIECE_ELEMENTS) + max_bytes / 2 / PIECE_ELEMENTS + 3
     }
 
-    /// `agreed` is alike on every rank, and `own` is not.
+    /// `agreed` gives the same numbers on every rank, and chooses what ranks must agree on. `own`
+    /// chooses what may differ: alignment, and whether a call is in place.
     pub fn draw(calls: usize, scope: &Scope, agreed: &mut Rng, own: &mut Rng) -> Self {
-        let mut batch = Self { calls: Vec::new(), pieces: Vec::new(), ends: scope.arenas };
+        let mut batch = Self { ends: scope.arenas, ..Self::default() };
         let large = agreed.usize(..CALLS);
         for index in 0..calls {
             let sizes =
@@ -57,10 +61,8 @@ impl Batch {
             let any_order = scope.uses_nccl
                 || call.strategy == Strategy::Ring
                 || (call.strategy == Strategy::Auto && scope.allow_inexact);
-            batch.add(
-                Call { call, input, output: if own.bool() { input } else { apart } },
-                any_order,
-            );
+            let output = if own.bool() { input } else { apart };
+            batch.add(PlacedCall { call, input, output }, any_order);
         }
         (0..2).for_each(|arena| batch.guard(arena, PACKET_BYTES));
         batch
@@ -86,7 +88,7 @@ impl Batch {
         self.ends[arena] += bytes;
     }
 
-    fn add(&mut self, added: Call, any_order: bool) {
+    fn add(&mut self, added: PlacedCall, any_order: bool) {
         let AllReduce { count, dtype, .. } = added.call;
         let code = match dtype {
             DType::Float16 => abi::TRTAR_SOAK_FLOAT16,
@@ -104,7 +106,7 @@ impl Batch {
     }
 }
 
-/// Sizes are even on a logarithmic scale, and most are whole packets.
+/// Sizes are uniform on a logarithmic scale, and most are whole packets.
 fn draw_call((least, most): (usize, usize), agreed: &mut Rng) -> AllReduce {
     let dtype = DType::ALL[agreed.usize(..DType::ALL.len())];
     let strategy = Strategy::ALL[agreed.usize(..Strategy::ALL.len())];

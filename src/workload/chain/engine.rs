@@ -1,0 +1,111 @@
+//! The chain as a real TensorRT engine.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::network::{Blueprint, Creators, Network, io};
+use crate::abi::{self, trtar_bytes, trtar_engine};
+use crate::device::Memory;
+use crate::error::{Error, Result, bail, error};
+use crate::plugin::{TrtType, TrtVersion};
+use crate::workload::work::{Work, allocate};
+use crate::{Communicator, DEFAULT_GROUP, DType, Stream};
+
+/// Loads the full TensorRT, since the lean runtime has no builder.
+pub(crate) fn open_tensorrt() -> Result<TrtVersion> {
+    // SAFETY: neither takes an argument.
+    let (version, major) =
+        unsafe { (abi::trtar_engine_open_library(), abi::trtar_trt_header_major()) };
+    if version == 0 {
+        bail!(
+            Unavailable,
+            "cannot load libnvinfer.so.{major}: put it on LD_LIBRARY_PATH, or rebuild with \
+             TENSORRT_INCLUDE_DIR naming the headers of the TensorRT that you have"
+        );
+    }
+    Ok(TrtVersion(version))
+}
+
+fn refused(what: &str) -> Error {
+    error!(System, "TensorRT could not {what}: its log above says why")
+}
+
+pub(super) fn build(blueprint: &Blueprint, creators: &Creators) -> Result<Vec<u8>> {
+    unsafe extern "C" fn keep(to: *mut c_void, bytes: trtar_bytes) {
+        // SAFETY: `to` is the vector below, and the shim lends `size` bytes.
+        unsafe {
+            (*to.cast::<Vec<u8>>()).extend(std::slice::from_raw_parts(bytes.data, bytes.size))
+        };
+    }
+    let mut engine = Vec::<u8>::new();
+    let to = (&raw mut engine).cast();
+    let (dtype, max_count) = (TrtType::of(blueprint.dtype).0, blueprint.max_count as i64);
+    // SAFETY: the specs and the vector outlive the call.
+    let built = blueprint.with_specs(creators, |specs| unsafe {
+        abi::trtar_engine_build(specs.as_ptr(), specs.len(), dtype, max_count, Some(keep), to)
+    });
+    if built { Ok(engine) } else { Err(refused("build the engine")) }
+}
+
+/// What `build` made, now or in an earlier run. TensorRT trusts these bytes, so only the engine
+/// cache can make one.
+pub(crate) struct SerializedEngine {
+    pub(super) bytes: Vec<u8>,
+    pub(super) dtype: DType,
+}
+
+/// A runtime, an engine and an execution context.
+pub(crate) struct Engine<'c> {
+    raw: NonNull<trtar_engine>,
+    dtype: DType,
+    comm: &'c Communicator,
+    context_memory: Option<Arc<Memory>>,
+}
+
+impl<'c> Engine<'c> {
+    pub fn load(from: &SerializedEngine, comm: &'c Communicator, registered: bool) -> Result<Self> {
+        comm.bind(DEFAULT_GROUP);
+        let bytes = trtar_bytes { data: from.bytes.as_ptr(), size: from.bytes.len() };
+        // SAFETY: the bytes outlive the call.
+        let raw = NonNull::new(unsafe { abi::trtar_engine_load(bytes) });
+        let raw = raw.ok_or_else(|| refused("load the engine"))?;
+        let mut engine = Self { raw, dtype: from.dtype, comm, context_memory: None };
+        // SAFETY: the engine lives.
+        let bytes = unsafe { abi::trtar_engine_memory_bytes(raw.as_ptr()) };
+        let memory = engine.context_memory.insert(allocate(comm, bytes, registered)?).at(0);
+        // SAFETY: the memory is of the size asked for, and is dropped after the engine.
+        let created = unsafe { abi::trtar_engine_create_context(raw.as_ptr(), memory) };
+        if created { Ok(engine) } else { Err(refused("create an execution context")) }
+    }
+}
+
+impl Network for Engine<'_> {
+    fn work<'a>(
+        &'a mut self,
+        count: usize,
+        tensors: [&'a Memory; 2],
+        stream: &'a Stream,
+    ) -> Result<Work<'a>> {
+        let (raw, io) =
+            (self.raw.as_ptr(), io(tensors, count.saturating_mul(self.dtype.size()), stream)?);
+        // SAFETY: both tensors hold `count` elements, and the work borrows them and the engine.
+        unsafe {
+            if !abi::trtar_engine_resize(raw, count as i64) {
+                return Err(refused("set the input's shape"));
+            }
+            Work::new(self.comm, stream, move || {
+                abi::trtar_engine_enqueue(raw, &io)
+                    .then_some(())
+                    .ok_or_else(|| refused("run the engine"))
+            })
+        }
+    }
+}
+
+impl Drop for Engine<'_> {
+    fn drop(&mut self) {
+        // SAFETY: it is ours.
+        unsafe { abi::trtar_engine_destroy(self.raw.as_ptr()) };
+    }
+}

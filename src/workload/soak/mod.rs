@@ -1,0 +1,111 @@
+//! The memory in which `soak` runs its batches, and the kernels that fill and check it.
+
+mod batch;
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use self::batch::{Batch, Scope};
+pub(crate) use self::batch::{CALLS, SMALL_BYTES};
+use super::work::{Work, allocate};
+use crate::abi::{trtar_soak_args, trtar_soak_piece};
+use crate::device::{Kernel, Memory};
+use crate::error::Result;
+use crate::{AllReduce, Communicator, Stream};
+
+/// Two large allocations, in which all the tensors of one batch of calls lie.
+pub(crate) struct Arenas<'a> {
+    comm: &'a Communicator,
+    stream: &'a Stream,
+    /// Plain, and registered.
+    tensors: [Arc<Memory>; 2],
+    /// The device's copy of the batch's pieces.
+    pieces: Arc<Memory>,
+    /// Where the check kernel counts the right elements.
+    right: Arc<Memory>,
+    scope: Scope,
+    batch: Batch,
+}
+
+impl<'a> Arenas<'a> {
+    /// Every rank must call it.
+    pub fn new(
+        comm: &'a Communicator,
+        stream: &'a Stream,
+        max_bytes: usize,
+        allow_inexact: bool,
+    ) -> Result<Self> {
+        let bytes = Batch::arena_bytes(max_bytes);
+        let tensors = [allocate(comm, bytes, false)?, allocate(comm, bytes, true)?];
+        let pieces =
+            allocate(comm, Batch::max_pieces(max_bytes) * size_of::<trtar_soak_piece>(), false)?;
+        let right = allocate(comm, size_of::<u64>(), false)?;
+        let arenas = tensors.each_ref().map(|arena| arena.address());
+        let scope = Scope { max_bytes, arenas, allow_inexact, uses_nccl: comm.uses_nccl() };
+        Ok(Self {
+            comm,
+            stream,
+            tensors,
+            pieces,
+            right,
+            scope,
+            batch: Batch { ends: arenas, ..Batch::default() },
+        })
+    }
+
+    /// Replaces the batch by one of `calls` random calls, as [`Batch::draw`] does.
+    pub fn draw(&mut self, calls: usize, agreed: &mut Rng, own: &mut Rng) -> Result<()> {
+        let batch = Batch::draw(calls, &self.scope, agreed, own);
+        for (arena, end) in self.tensors.iter().zip(batch.ends) {
+            arena.locate(0, end - arena.address(), self.stream)?;
+        }
+        self.pieces.write(0, &batch.pieces, self.stream).map(|()| self.batch = batch)
+    }
+
+    pub fn calls(&self) -> impl Iterator<Item = AllReduce> {
+        self.batch.calls.iter().map(|placed| placed.call)
+    }
+
+    /// The batch's calls, but for the one with the index `left_out`.
+    pub fn work(&self, left_out: Option<usize>) -> Result<Work<'_>> {
+        let calls = self.batch.calls.iter().enumerate().filter(move |it| Some(it.0) != left_out);
+        // SAFETY: `draw` has checked that the tensors lie in the arenas, which the work borrows.
+        unsafe {
+            Work::new(self.comm, self.stream, move || {
+                calls.clone().try_for_each(|(_, it)| {
+                    self.comm.enqueue(it.call, it.input as _, it.output as _, self.stream.raw())
+                })
+            })
+        }
+    }
+
+    /// Fills the inputs from `seed`, runs `work`, and counts the batch's wrong elements.
+    pub fn count_wrong(&self, work: &Work, seed: u32) -> Result<u64> {
+        let Self { comm, stream, batch, .. } = self;
+        let args = trtar_soak_args {
+            pieces: self.pieces.at(0),
+            right: self.right.at(0),
+            piece_count: batch.pieces.len() as u32,
+            seed,
+            rank: comm.rank() as u32,
+            world_size: comm.world_size() as u32,
+        };
+        let grid = comm.device().plain_grid(usize::MAX);
+        // SAFETY: the pieces lie in the arenas, which wait for the device when dropped.
+        let launch = |kernel| unsafe { comm.device().launch(kernel, grid, &args, stream.raw()) };
+
+        for (arena, end) in self.tensors.iter().zip(batch.ends) {
+            arena.fill(0..end - arena.address(), 0xff, stream)?;
+        }
+        self.right.fill(0..size_of::<u64>(), 0, stream)?;
+        launch(Kernel::SoakFill)?;
+        work.enqueue()?;
+        launch(Kernel::SoakCheck)?;
+        comm.synchronize(stream)?;
+        let mut right = [0u64];
+        // SAFETY: any bytes make a `u64`.
+        unsafe { self.right.read(0, &mut right, stream) }?;
+        Ok(batch.elements().abs_diff(right[0]))
+    }
+}
