@@ -51,7 +51,7 @@ impl Mesh {
     fn join_within_a_node(&mut self) -> Result<()> {
         let rank = self.member.rank;
         let addresses: Vec<_> =
-            (0..=rank).map(|rank| local_address(&self.member, rank)).collect::<Result<_>>()?;
+            (0..=rank).map(|rank| local_address(&self.member.id, rank)).collect::<Result<_>>()?;
         match listen(&addresses[rank], rank)? {
             Some(listener) => self.connect(Some(&listener), &addresses[..rank])?,
             None => return Err(handshake::claim_again(&self.member, &addresses[rank])),

@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::member::Member;
+use super::id::UniqueId;
 use crate::error::{Error, Result, bail, error};
 
 /// An address that does not answer holds up the other handshakes for this long.
 const DIAL: Duration = Duration::from_millis(250);
 
 /// An abstract Unix socket, which leaves no file behind. Its name is public, so that is a hash of the id.
-pub(super) fn local_address(member: &Member, rank: usize) -> Result<SockAddr> {
+pub(super) fn local_address(id: &UniqueId, rank: usize) -> Result<SockAddr> {
     let user = rustix::process::geteuid().as_raw();
-    let group = member.id.sign(b"address").to_hex();
+    let group = id.sign(b"address").to_hex();
     let name = format!("\0trt-allreduce/{user}/{}/{rank}", &group[..32]);
     SockAddr::unix(name).map_err(|cause| error!(System, "cannot name a socket: {cause}"))
 }

@@ -66,7 +66,7 @@ fn strangers_get_nothing_and_delay_nobody() {
             let id = address.as_ref().map_or(id, |address| id.at(address).unwrap());
             let mut _silent = None;
             if rank == 1 {
-                let local = local_address(&Member::new(id, 1, 2).unwrap(), 0).unwrap();
+                let local = local_address(&id, 0).unwrap();
                 let root = id.address().map_or(local, SockAddr::from);
                 let knock = || {
                     (0..30_000).find_map(|_| {
@@ -158,7 +158,7 @@ fn a_rank_stalled_by_the_silent_one_is_not_blamed() {
             return None;
         }
         let mut links = [None, None, None];
-        let first = [local_address(&member(1), 0).unwrap()];
+        let first = [local_address(&member(1).id, 0).unwrap()];
         handshake::connect(&member(1), &limit(30), None, &first, &mut links).unwrap();
         assert!(Mesh::join(member(2), limit(1)).is_err());
         Some(links)
