@@ -13,7 +13,7 @@ use crate::bootstrap::{Limit, Mesh, RunningClock};
 use crate::device::{Device, DeviceKind, Kernel, Memory, RawStream, Stream};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, bail, error, lock};
-use crate::nccl::{Library, Session};
+use crate::nccl::{Config, Library, Session};
 use crate::select::Grid;
 
 const STEP: &str = "starting NCCL";
@@ -47,7 +47,7 @@ impl NcclFallback {
         let (id, library) = (mesh.all_gather(STEP, id)?.swap_remove(0), library?);
 
         let started = device
-            .while_current(|| Session::join(library, &id, rank, world_size))
+            .while_current(|| Session::join(library, &id, rank, world_size, Config::NON_BLOCKING))
             .and_then(|session| wait_until_ready(session, limit))
             .map_err(|error| match error.kind() {
                 ErrorKind::System => error!(

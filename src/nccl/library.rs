@@ -13,7 +13,7 @@ pub(super) struct Id(pub [u8; 128]);
 
 /// `ncclConfig_t` as NCCL 2.14 had it. Later versions take defaults for the fields that it lacks.
 #[repr(C)]
-pub(super) struct Config {
+pub(crate) struct Config {
     size: usize,
     magic: u32,
     version: u32,
@@ -30,6 +30,8 @@ impl Config {
         blocking: 0,
         unset: c_int::MIN,
     };
+    /// NCCL's default. A call that is stuck on the host then cannot be aborted.
+    pub const BLOCKING: Self = Self { blocking: 1, ..Self::NON_BLOCKING };
 }
 
 /// `ncclInProgress`: a non-blocking communicator has taken the call, and works on it in the background.

@@ -3,5 +3,5 @@
 mod library;
 mod session;
 
-pub(crate) use library::Library;
+pub(crate) use library::{Config, Library};
 pub(crate) use session::{Session, Shards};

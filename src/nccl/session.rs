@@ -54,16 +54,18 @@ unsafe impl Sync for Session {}
 /// Every `unsafe` block calls a function of `nccl.h` on a communicator that has not ended.
 #[allow(clippy::undocumented_unsafe_blocks)]
 impl Session {
-    /// Collective, on the current GPU. It has joined once it [is ready](Self::is_ready).
+    /// Collective, on the current GPU. A non-blocking one has joined only once it
+    /// [is ready](Self::is_ready).
     pub fn join(
         library: &'static Library,
         id: &[u8],
         rank: usize,
         world_size: usize,
+        config: Config,
     ) -> Result<Self> {
         let id = Id(id.try_into().map_err(|_| error!(Mismatch, "rank 0 sent no id for NCCL"))?);
         let mut comm = std::ptr::null_mut();
-        let (size, rank, config) = (world_size as c_int, rank as c_int, Config::NON_BLOCKING);
+        let (size, rank) = (world_size as c_int, rank as c_int);
         library.check(unsafe { (library.init_rank)(&mut comm, size, id, rank, &config) })?;
         Ok(Self { library, world_size, comm: Some(comm).into() })
     }

@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 use crate::bootstrap::watching;
 use crate::cli::rank::Rank;
 use crate::error::Result;
-use crate::nccl::{Library, Session};
+use crate::nccl::{Config, Library, Session};
 
-/// Every rank must call it.
+/// Every rank must call it. The communicator is a blocking one, as most of NCCL's users have: a
+/// non-blocking one hands calls to a background thread, which would count in the times.
 pub(super) fn join(library: &'static Library, rank: &Rank) -> Result<Session> {
     rank.note(format_args!("NCCL {}", library.version()));
     let own = rank.comm.rank();
     let ids = rank.gather(if own == 0 { library.new_id()? } else { Vec::new() })?;
-    Session::join(library, &ids[0], own, ids.len())
+    Session::join(library, &ids[0], own, ids.len(), Config::BLOCKING)
 }
 
 /// NCCL's kernels have no deadline, so this aborts them if `body` takes too long.
