@@ -353,9 +353,6 @@ class Communicator(ProcessLocal):
 
     def bind(self, group: str = "tp") -> None:
         """Has layers of `group` use this rank, in the execution contexts this thread then makes."""
-        # Binding itself cannot fail, so a forked child would get its error only from TensorRT.
-        if self._is_inherited:
-            self.check()
         check(library().trtar_comm_bind(self._handle, c_string(group, "group")))
 
     def synchronize(self, stream: Any = None) -> None:

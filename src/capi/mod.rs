@@ -323,10 +323,7 @@ extern "C" fn trtar_comm_abort(comm: Option<&Communicator>) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn trtar_comm_bind(comm: Option<&Communicator>, group: *const c_char) -> c_int {
-    status(|| {
-        required(comm, "comm")?.bind(unsafe { group_name(group) }?);
-        Ok(())
-    })
+    status(|| required(comm, "comm")?.try_bind(unsafe { group_name(group) }?))
 }
 
 #[unsafe(no_mangle)]

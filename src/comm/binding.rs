@@ -33,6 +33,11 @@ impl Communicator {
             communicator: Arc::downgrade(&self.0),
         });
     }
+
+    /// The same for C, whose calls all fail on a communicator that a forked child has inherited.
+    pub(crate) fn try_bind(&self, group: &str) -> Result<()> {
+        self.0.get().map(|_| self.bind(group))
+    }
 }
 
 /// The communicator that this thread should use for `group`, if one is bound.

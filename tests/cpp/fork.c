@@ -40,6 +40,7 @@ static void be_refused(void) {
   CHECK(reduce(0, &x) == TRTAR_INVALID_ARGUMENT && strstr(trtar_last_error(), "before a fork"));
   CHECK(trtar_comm_synchronize(comms[0], NULL) == TRTAR_INVALID_ARGUMENT);
   CHECK(trtar_comm_alloc(comms[0], 16, &memory) == TRTAR_INVALID_ARGUMENT);
+  CHECK(trtar_comm_bind(comms[0], NULL) == TRTAR_INVALID_ARGUMENT);
 }
 
 static void use_a_group_of_its_own(void) {
