@@ -7,7 +7,8 @@ use std::ops::RangeInclusive;
 use super::call_fields::CallFields;
 use super::fields::Fields;
 use super::tensor::Operands;
-use crate::abi::{self, trtar_field, trtar_scaling, trtar_tensor};
+use super::version::header_major;
+use crate::abi::{trtar_field, trtar_scaling, trtar_tensor};
 use crate::comm::Communicator;
 use crate::error::Result;
 
@@ -21,8 +22,7 @@ pub(crate) enum Interface {
 impl Interface {
     /// The one for the TensorRT whose headers this build used.
     pub fn native() -> Self {
-        // SAFETY: returns a constant.
-        if unsafe { abi::trtar_trt_header_major() } >= 10 { Self::V3 } else { Self::V2DynamicExt }
+        if header_major() >= 10 { Self::V3 } else { Self::V2DynamicExt }
     }
 }
 

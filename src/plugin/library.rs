@@ -11,6 +11,7 @@ use super::exchange::{AllGatherLayer, AllToAllLayer, ReduceScatterLayer};
 use super::logger::forward_tracing;
 use super::norm::NormLayer;
 use super::table::class_of;
+use super::version::how_to_get_tensorrt;
 use crate::abi::{self, trtar_creator, trtar_plugin_class};
 use crate::error::{Result, bail, catch_panic};
 
@@ -77,8 +78,8 @@ pub fn register_plugins() -> Result<()> {
         let wanted = if Interface::native() == Interface::V3 { "10 or 11" } else { "8.6" };
         bail!(
             Unavailable,
-            "found no TensorRT {wanted} that takes the plugins: put its libnvinfer on \
-             LD_LIBRARY_PATH, and load only one copy of trt-allreduce"
+            "found no TensorRT {wanted} that takes the plugins: {}, and load only one copy of trt-allreduce",
+            how_to_get_tensorrt()
         );
     }
     Ok(())

@@ -21,4 +21,4 @@ pub use library::register_plugins;
 pub(crate) use library::{Creator, all_reduce_creator};
 pub(crate) use logger::forward_tracing;
 pub(crate) use tensor::{Operands, TrtType};
-pub(crate) use version::{TrtVersion, open_each_tensorrt};
+pub(crate) use version::{TrtVersion, header_major, how_to_get_tensorrt, open_each_tensorrt};

@@ -1,8 +1,23 @@
-//! Which TensorRT versions are on the library path.
+//! Which TensorRT this build is for, and which are on the library path.
 
 use std::fmt;
 
 use libloading::{Error, Library};
+
+use crate::abi;
+
+/// The major version of the TensorRT headers that this build used.
+pub(crate) fn header_major() -> i32 {
+    // SAFETY: it returns a constant.
+    unsafe { abi::trtar_trt_header_major() }
+}
+
+/// pip's folders are not on the loader's path. Only the Python package, which also has the command,
+/// loads TensorRT from there.
+pub(crate) fn how_to_get_tensorrt() -> String {
+    let pip = format!("pip install tensorrt~={}.0", header_major());
+    format!("put the folder of libnvinfer on LD_LIBRARY_PATH (or for the Python package, `{pip}`)")
+}
 
 /// What `getInferLibVersion` returns: 8601 for 8.6.1, and 101601 for 10.16.1.
 #[derive(Clone, Copy)]

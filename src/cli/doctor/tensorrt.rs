@@ -3,14 +3,14 @@
 use std::error::Error as _;
 
 use super::finding::{Finding, Verdict};
-use crate::plugin::{Interface, TrtVersion, open_each_tensorrt};
+use crate::plugin::{Interface, TrtVersion, how_to_get_tensorrt, open_each_tensorrt};
 
 const CHECK: &str = "TensorRT";
 
 pub(super) fn check() -> Vec<Finding> {
     let mut findings: Vec<_> = open_each_tensorrt().filter_map(examine).collect();
     if findings.is_empty() {
-        let remedy = "none found: for the plugin, put the folder of libnvinfer on LD_LIBRARY_PATH";
+        let remedy = format!("none found: for the plugin, {}", how_to_get_tensorrt());
         findings.push(Finding::new(CHECK, Verdict::Warning, remedy));
     }
     findings

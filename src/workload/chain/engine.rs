@@ -8,20 +8,20 @@ use super::network::{Blueprint, Creators, Network, io};
 use crate::abi::{self, trtar_bytes, trtar_engine};
 use crate::device::Memory;
 use crate::error::{Error, Result, bail, error};
-use crate::plugin::{TrtType, TrtVersion};
+use crate::plugin::{TrtType, TrtVersion, header_major, how_to_get_tensorrt};
 use crate::workload::work::{Work, allocate};
 use crate::{Communicator, DEFAULT_GROUP, DType, Stream};
 
 /// Loads the full TensorRT, since the lean runtime has no builder.
 pub(crate) fn open_tensorrt() -> Result<TrtVersion> {
-    // SAFETY: neither takes an argument.
-    let (version, major) =
-        unsafe { (abi::trtar_engine_open_library(), abi::trtar_trt_header_major()) };
+    // SAFETY: it takes no argument.
+    let version = unsafe { abi::trtar_engine_open_library() };
     if version == 0 {
+        let (major, remedy) = (header_major(), how_to_get_tensorrt());
         bail!(
             Unavailable,
-            "cannot load libnvinfer.so.{major}: put it on LD_LIBRARY_PATH, or rebuild with \
-             TENSORRT_INCLUDE_DIR naming the headers of the TensorRT that you have"
+            "cannot load libnvinfer.so.{major}: {remedy}, or rebuild with TENSORRT_INCLUDE_DIR \
+             naming the headers of the TensorRT that you have"
         );
     }
     Ok(TrtVersion(version))
