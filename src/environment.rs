@@ -1,6 +1,7 @@
 //! Settings that come from environment variables. A blank variable counts as unset.
 
 use std::env::VarError;
+use std::path::PathBuf;
 
 use crate::error::{Result, bail, error};
 
@@ -11,6 +12,15 @@ pub(crate) fn text(name: &str) -> Result<Option<String>> {
         Err(VarError::NotPresent) => Ok(None),
         Err(VarError::NotUnicode(text)) => bail!(InvalidArgument, "{name}={text:?} is not UTF-8"),
     }
+}
+
+pub(crate) fn path(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// Our folder under the one that an XDG variable names, or else under its default in the home folder.
+pub(crate) fn xdg_folder(name: &str, default: &str) -> Option<PathBuf> {
+    Some(path(name).or_else(|| Some(std::env::home_dir()?.join(default)))?.join("trt-allreduce"))
 }
 
 pub(crate) fn number<T: std::str::FromStr>(name: &str) -> Result<Option<T>> {

@@ -8,13 +8,13 @@ mod command;
 mod plans;
 mod status;
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ffi::{OsStr, c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use self::status::{required, status};
+use self::status::{c_string, hand_out, required, status};
 use crate::bootstrap::{Member, watching};
 use crate::comm::timeout_from_seconds;
 use crate::device::Memory;
@@ -50,10 +50,7 @@ fn natural(value: c_int, name: &str) -> Result<usize> {
 }
 
 unsafe fn group_name<'a>(name: *const c_char) -> Result<&'a str> {
-    if name.is_null() {
-        return Ok(DEFAULT_GROUP);
-    }
-    let name = unsafe { CStr::from_ptr(name) }.to_str();
+    let name = unsafe { c_string(name) }.map_or(Ok(DEFAULT_GROUP), |name| name.to_str());
     name.map_err(|_| error!(InvalidArgument, "a group's name must be UTF-8"))
 }
 
@@ -92,8 +89,8 @@ unsafe fn with_options<T>(
     if given.workspace_bytes != 0 {
         options.workspace_bytes = given.workspace_bytes;
     }
-    if !given.tuning_table.is_null() {
-        let path = OsStr::from_bytes(unsafe { CStr::from_ptr(given.tuning_table) }.to_bytes());
+    if let Some(path) = unsafe { c_string(given.tuning_table) } {
+        let path = OsStr::from_bytes(path.to_bytes());
         options.tuning_table = (!path.is_empty()).then(|| path.into());
     }
     options.allow_inexact =
@@ -113,14 +110,8 @@ unsafe fn create(
     options: *const COptions,
     join: impl FnOnce(&Device, &Options) -> Result<Communicator>,
 ) -> c_int {
-    status(|| {
-        let comm = required(unsafe { comm.as_mut() }, "comm")?;
-        *comm = std::ptr::null_mut();
-        let joined =
-            unsafe { with_options(options, |options| join(&open_device(device)?, options)) };
-        *comm = Box::into_raw(Box::new(joined?));
-        Ok(())
-    })
+    let set_up = |options: &Options| join(&open_device(device)?, options);
+    unsafe { hand_out(comm.as_mut(), "comm", || with_options(options, set_up)) }
 }
 
 #[unsafe(no_mangle)]
@@ -142,9 +133,7 @@ unsafe extern "C" fn trtar_unique_id_create_at(
     address: *const c_char,
 ) -> c_int {
     status(|| {
-        let address = unsafe {
-            CStr::from_ptr(required(Some(address).filter(|text| !text.is_null()), "address")?)
-        };
+        let address = required(unsafe { c_string(address) }, "address")?;
         *required(id, "id")? = UniqueId::new()?.at(&address.to_string_lossy())?.to_bytes();
         Ok(())
     })
@@ -166,13 +155,8 @@ unsafe extern "C" fn trtar_comm_create(
 ) -> c_int {
     let join = |device: &Device, options: &Options| {
         let id = UniqueId::from_bytes(required(id, "id")?)?;
-        Communicator::new(
-            device,
-            natural(world_size, "world_size")?,
-            id,
-            natural(rank, "rank")?,
-            options,
-        )
+        let (world_size, rank) = (natural(world_size, "world_size")?, natural(rank, "rank")?);
+        Communicator::new(device, world_size, id, rank, options)
     };
     unsafe { create(comm, device, options, join) }
 }

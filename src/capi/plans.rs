@@ -1,11 +1,10 @@
 //! Execution plans.
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ffi::{OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 
 use super::calls::dtype_of;
-use super::status::{required, status};
-use crate::error::Result;
+use super::status::{c_string, hand_out, required, status};
 use crate::{Communicator, Plan, RawStream, RunPlan};
 
 #[repr(C)]
@@ -17,19 +16,10 @@ struct Info {
     granule_bytes: usize,
 }
 
-fn create(to: Option<&mut *mut Plan>, read: impl FnOnce() -> Result<Plan>) -> c_int {
-    status(|| {
-        let to = required(to, "plan")?;
-        *to = std::ptr::null_mut();
-        *to = Box::into_raw(Box::new(read()?));
-        Ok(())
-    })
-}
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn trtar_plan_load(plan: Option<&mut *mut Plan>, path: *const c_char) -> c_int {
-    create(plan, || {
-        let path = unsafe { CStr::from_ptr(required(path.as_ref().map(|_| path), "path")?) };
+    hand_out(plan, "plan", || {
+        let path = required(unsafe { c_string(path) }, "path")?;
         Plan::load(OsStr::from_bytes(path.to_bytes()))
     })
 }
@@ -40,7 +30,7 @@ unsafe extern "C" fn trtar_plan_parse(
     json: *const u8,
     bytes: usize,
 ) -> c_int {
-    create(plan, || {
+    hand_out(plan, "plan", || {
         let json = required(Some(json).filter(|it| !it.is_null()), "json")?;
         Plan::parse(unsafe { std::slice::from_raw_parts(json, bytes.min(Plan::MAX_BYTES + 1)) })
     })

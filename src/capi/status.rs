@@ -1,7 +1,7 @@
 //! How a failure reaches C: a status, and a message for the thread to fetch.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 
 use crate::error::{Result, catch_panic, error};
 
@@ -19,6 +19,26 @@ pub(super) fn status(body: impl FnOnce() -> Result<()>) -> c_int {
 
 pub(super) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
     argument.ok_or_else(|| error!(InvalidArgument, "`{name}` is null"))
+}
+
+/// # Safety
+/// `text` is null, or a C string that outlives the result.
+pub(super) unsafe fn c_string<'a>(text: *const c_char) -> Option<&'a CStr> {
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
+}
+
+/// Stores a new handle in the caller's `name`, or on failure null.
+pub(super) fn hand_out<T>(
+    to: Option<&mut *mut T>,
+    name: &str,
+    make: impl FnOnce() -> Result<T>,
+) -> c_int {
+    status(|| {
+        let to = required(to, name)?;
+        *to = std::ptr::null_mut();
+        *to = Box::into_raw(Box::new(make()?));
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

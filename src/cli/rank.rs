@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -34,6 +35,8 @@ pub(super) struct Rank {
     pub comm: Communicator,
     pub stream: Stream,
     pub setting: Setting,
+    /// Hidden until [`Self::show_progress`]. Printing clears it first, and draws it again after.
+    pub progress: ProgressBar,
     mesh: RefCell<Mesh>,
 }
 
@@ -47,7 +50,7 @@ impl Rank {
         let timeout = setting.options.timeout.saturating_add(HOST_WORK);
         let limit = Limit { timeout, aborts: vec![setting.stop.clone()] };
         let mesh = Mesh::join(member.in_group("the command's side channel"), limit)?;
-        Ok(Self { comm, stream, setting, mesh: mesh.into() })
+        Ok(Self { comm, stream, setting, progress: ProgressBar::hidden(), mesh: mesh.into() })
     }
 
     /// Runs `body` with the rank's context current, turning a signal into an abort.
@@ -68,25 +71,18 @@ impl Rank {
 
     fn introduce(&self) {
         let device = self.comm.device();
-        let place = match (device.kind(), self.comm.sharing(), &self.setting.fallback) {
-            (DeviceKind::Host, _, None) => "the host device (CPU threads)".into(),
-            (DeviceKind::Host, _, Some(why)) => {
-                let cause = why.to_string();
-                format!(
-                    "the host device (CPU threads), as {}",
-                    cause.split(':').next().unwrap_or_default()
-                )
+        let sharing = match self.comm.sharing() {
+            Sharing::Dedicated => "a GPU each",
+            Sharing::Concurrent => "sharing a GPU: no link is timed",
+            Sharing::TimeSliced => "sharing a GPU in time slices: start MPS for meaningful times",
+        };
+        let place = match (device.kind(), self.setting.fallback.as_ref().map(Error::to_string)) {
+            (DeviceKind::Host, None) => "the host device (CPU threads)".into(),
+            (DeviceKind::Host, Some(why)) => {
+                let cause = why.split(':').next().unwrap_or_default();
+                format!("the host device (CPU threads), as {cause}")
             }
-            (_, Sharing::Dedicated, _) => format!("{}, a GPU each", device.name()),
-            (_, Sharing::Concurrent, _) => {
-                format!("{}, sharing a GPU: no link is timed", device.name())
-            }
-            (_, Sharing::TimeSliced, _) => {
-                format!(
-                    "{}, sharing a GPU in time slices: start MPS for meaningful times",
-                    device.name()
-                )
-            }
+            _ => format!("{}, {sharing}", device.name()),
         };
         let ranks = self.comm.world_size();
         self.note(format_args!("{ranks} rank{} on {place}", if ranks == 1 { "" } else { "s" }));
@@ -117,19 +113,29 @@ impl Rank {
         self.barrier().and_then(|()| work.enqueue()).and_then(|()| self.barrier())
     }
 
-    /// A remark from rank 0.
+    /// Rank 0 draws it on stderr, and only on a terminal.
+    pub fn show_progress(&self, sizes: usize) {
+        let style = ProgressStyle::with_template("{bar:40} {pos}/{len} sizes, {elapsed}");
+        if let (0, Ok(style)) = (self.comm.rank(), style) {
+            self.progress.set_style(style);
+            self.progress.reset_elapsed();
+            self.progress.set_draw_target(ProgressDrawTarget::stderr());
+            self.progress.set_length(sizes as u64);
+        }
+    }
+
+    /// A remark from rank 0. It goes to stderr if the output is JSON.
     pub fn note(&self, text: impl Display) {
-        match (self.comm.rank(), self.setting.json) {
-            (0, false) => output::say(format_args!("# {text}")),
-            (0, true) => output::complain(format_args!("# {text}")),
-            _ => {}
+        let print = if self.setting.json { output::complain } else { output::say };
+        if self.comm.rank() == 0 {
+            self.progress.suspend(|| print(format!("# {text}")));
         }
     }
 
     /// A line of the table, from rank 0, unless the output is JSON.
     pub fn row(&self, text: impl Display) {
         if self.comm.rank() == 0 && !self.setting.json {
-            output::say(text);
+            self.progress.suspend(|| output::say(text));
         }
     }
 
@@ -140,7 +146,7 @@ impl Rank {
             fields["device"] = self.comm.device().kind().to_string().into();
             fields["card"] = self.comm.device().name().into();
             fields["shared_gpu"] = (self.comm.sharing() != Sharing::Dedicated).into();
-            output::say(fields);
+            self.progress.suspend(|| output::say(fields));
         }
     }
 }

@@ -57,14 +57,8 @@ struct Totals {
 fn soak(args: &Args, rank: &Rank) -> Result<bool> {
     let on_host = rank.comm.device().kind() == DeviceKind::Host;
     let slow = on_host || rank.comm.sharing() == Sharing::TimeSliced;
-    let by_default = if args.seconds.is_some() {
-        u64::MAX
-    } else if slow {
-        5000
-    } else {
-        1_000_000
-    };
-    let limit = args.calls.unwrap_or(by_default);
+    let by_default = if slow { 5000 } else { 1_000_000 };
+    let limit = args.calls.unwrap_or(if args.seconds.is_some() { u64::MAX } else { by_default });
     let max_bytes = args.max_bytes.map_or(if on_host { 2 << 20 } else { 32 << 20 }, |size| size.0);
     let allow_inexact = rank.setting.options.allow_inexact;
     let mut arenas = Arenas::new(&rank.comm, &rank.stream, max_bytes, allow_inexact)?;

@@ -91,8 +91,8 @@ fn measure(rank: &Rank, largest: usize) -> Result<Option<Vec<Row>>> {
                 ring_above: None,
             };
             let (tensors, count) = (&tensors[usize::from(registered)], bytes / size_of::<f16>());
-            let call =
-                tensors.call(Implementation::Strategy(strategy, Some(&forced)), count, false)?;
+            let by = Implementation::Strategy(strategy, Some(&forced));
+            let call = tensors.collective.call(by, count, false)?;
             let wrong = tensors.count_wrong(count, false, &call)?;
             let calls = ((16 << 20) / bytes).clamp(2, 50) as u32;
             let repeats = Repeats { warmups: 1, calls, replays: 3, blocking: false };

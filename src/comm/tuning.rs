@@ -3,23 +3,19 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::environment;
 use crate::error::{Result, error};
 use crate::log::log;
 use crate::select::{Link, Table, Thresholds};
 use crate::workspace::Workspace;
 
-fn path_in(variable: &str) -> Option<PathBuf> {
-    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
-}
-
 fn configured_table_path() -> Option<PathBuf> {
-    let home = || Some(std::env::home_dir()?.join(".config"));
-    Some(path_in("XDG_CONFIG_HOME").or_else(home)?.join("trt-allreduce/tuning.json"))
+    Some(environment::xdg_folder("XDG_CONFIG_HOME", ".config")?.join("tuning.json"))
 }
 
 /// `TRTAR_TUNING`, else a file in the user's configuration folder.
 pub(crate) fn default_table_path() -> Option<PathBuf> {
-    path_in("TRTAR_TUNING").or_else(configured_table_path)
+    environment::path("TRTAR_TUNING").or_else(configured_table_path)
 }
 
 /// A file that is not there is an empty table.

@@ -46,14 +46,8 @@ impl Buffers {
                 );
             }
         }
-        Ok(Self {
-            pattern,
-            in_place,
-            shard,
-            inputs,
-            outputs,
-            declared: ranks.iter().map(|it| it.chunks).collect(),
-        })
+        let declared = ranks.iter().map(|it| it.chunks).collect();
+        Ok(Self { pattern, in_place, shard, inputs, outputs, declared })
     }
 
     pub fn check(&self, place: &Place, chunks: u32) -> Result<()> {

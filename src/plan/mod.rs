@@ -151,13 +151,9 @@ impl Plan {
     }
 
     pub(crate) fn check_world_size(&self, ranks: usize) -> Result<()> {
-        if ranks != self.world_size() {
-            bail!(
-                InvalidArgument,
-                "plan {:?} is for {} ranks, not {ranks}",
-                self.name(),
-                self.world_size()
-            );
+        let (name, wanted) = (self.name(), self.world_size());
+        if ranks != wanted {
+            bail!(InvalidArgument, "plan {name:?} is for {wanted} ranks, not {ranks}");
         }
         Ok(())
     }

@@ -69,20 +69,16 @@ pub(super) fn cut<'a>(ranks: &'a [Rank], buffers: &Buffers) -> Result<Pieces<'a>
 
 fn find_cuts(ranks: &[Rank], buffers: &Buffers) -> Result<Vec<u32>> {
     let (mut whole, mut ends) = (1, BTreeSet::new());
-    for (rank, steps) in
-        ranks.iter().enumerate().map(|(rank, it)| (rank, it.blocks.iter().flatten()))
-    {
-        for Step { label, operation } in steps {
+    for (rank, Rank { blocks, .. }) in ranks.iter().enumerate() {
+        for Step { label, operation } in blocks.iter().flatten() {
             let Operation::Move { sources, targets, chunks, share: Share { index, of } } =
                 operation
             else {
                 continue;
             };
-            sources
-                .iter()
-                .chain(targets)
-                .try_for_each(|it| buffers.check(it, *chunks))
-                .map_err(|cause| cause.context(label))?;
+            for place in sources.iter().chain(targets) {
+                buffers.check(place, *chunks).map_err(|cause| cause.context(label))?;
+            }
             if sources.iter().any(|source| source.packets && source.rank != rank) {
                 bail!(InvalidArgument, "{label}: a rank can read only its own packets");
             }

@@ -9,8 +9,8 @@ use super::source::Buffer;
 use crate::abi::{self, trtar_plan_operand, trtar_plan_step};
 use crate::error::{Result, bail};
 
-const SEND_SLOTS: u8 = abi::TRTAR_PLAN_SEND_SLOTS as u8;
-const RECEIVE_SLOTS: u8 = abi::TRTAR_PLAN_RECEIVE_SLOTS as u8;
+const SEND_SLOTS: u32 = abi::TRTAR_PLAN_SEND_SLOTS;
+const RECEIVE_SLOTS: u32 = abi::TRTAR_PLAN_RECEIVE_SLOTS;
 const MAX_INDEX: usize = u16::MAX as usize;
 
 /// One block's steps, and the operands that they index.
@@ -69,19 +69,12 @@ pub(super) fn lower(
         if let Action::Move { sources, targets } = action(at) {
             // Packets that came only later may be the answer to this block's last move.
             let may_join = is_unbroken || sources.iter().all(|cell| !cell.packets);
-            code.add_reduce_copy(
-                may_join,
-                transfer(sources, targets, buffers, &mut written, &mut slots),
-                &pieces.cuts,
-            );
+            let transfer = transfer(sources, targets, buffers, &mut written, &mut slots);
+            code.add_reduce_copy(may_join, transfer, &pieces.cuts);
         } else if let Some(&ranks) = listeners.get(at) {
             signals.insert(*at, code.add_signal(ranks));
         } else if let Some(awaited) = dry_run.awaited.get(at) {
-            let signal = |it: &Event| trtar_plan_operand {
-                space: it.block as u8,
-                rank: it.rank as u8,
-                index: signals[it],
-            };
+            let signal = |it: &Event| operand(it.block as u32, it.rank, signals[it]);
             code.add_wait(others(at, awaited).map(signal));
         }
     }
@@ -94,22 +87,25 @@ pub(super) fn lower(
                 buffers.locate(Chunk { rank, buffer: Buffer::Output, index })
                 && !written.contains(&(home, part))
             {
-                let copy =
-                    Transfer { part, sources: vec![operand(input)], targets: vec![operand(home)] };
+                let copy = Transfer {
+                    part,
+                    sources: vec![chunk_operand(input)],
+                    targets: vec![chunk_operand(home)],
+                };
                 own[(index % buffers.shard) as usize * blocks / buffers.shard as usize]
                     .add_reduce_copy(true, copy, &pieces.cuts);
             }
         }
     }
-    let needs = Needs {
+    let mut needs = Needs {
         blocks: blocks as u32,
         signals: signals.values().copied().max().unwrap_or(0).into(),
         whole: pieces.cuts[pieces.cuts.len() - 1],
         ..Needs::default()
     };
-    let needs = codes.iter().enumerate().fold(needs, |needs, (rank, own)| {
-        own.iter().fold(needs, |needs, code| code.add_needs(rank, needs))
-    });
+    for (rank, own) in codes.iter().enumerate() {
+        own.iter().for_each(|code| code.add_needs(rank, &mut needs));
+    }
     let is_short = |code: &Code| {
         code.steps.len() <= abi::TRTAR_FAST_PLAN_STEPS as usize
             && code.operands.len() <= abi::TRTAR_FAST_PLAN_OPERANDS as usize
@@ -124,13 +120,17 @@ fn others<'a>(at: &'a Event, awaited: &'a [Event]) -> impl Iterator<Item = &'a E
     awaited.iter().filter(|it| (it.rank, it.block) != (at.rank, at.block))
 }
 
-fn operand(Chunk { rank, buffer, index }: Chunk) -> trtar_plan_operand {
+fn operand(space: u32, rank: usize, index: u16) -> trtar_plan_operand {
+    trtar_plan_operand { space: space as u8, rank: rank as u8, index }
+}
+
+fn chunk_operand(Chunk { rank, buffer, index }: Chunk) -> trtar_plan_operand {
     let space = match buffer {
         Buffer::Input => abi::TRTAR_PLAN_INPUT,
         Buffer::Output => abi::TRTAR_PLAN_OUTPUT,
         Buffer::Scratch => abi::TRTAR_PLAN_SCRATCH,
     };
-    trtar_plan_operand { space: space as u8, rank: rank as u8, index: index as u16 }
+    operand(space, rank, index as u16)
 }
 
 fn transfer(
@@ -142,8 +142,8 @@ fn transfer(
 ) -> Transfer {
     let read = |cell: &Cell| match buffers.locate(cell.chunk) {
         _ if cell.packets => slots.next_slot(cell),
-        (home, Some(input)) if !written.contains(&(home, cell.part)) => operand(input),
-        (home, _) => operand(home),
+        (home, Some(input)) if !written.contains(&(home, cell.part)) => chunk_operand(input),
+        (home, _) => chunk_operand(home),
     };
     let mut transfer = Transfer {
         part: sources[0].part,
@@ -156,7 +156,7 @@ fn transfer(
         } else {
             let home = buffers.locate(cell.chunk).0;
             written.insert((home, cell.part));
-            transfer.targets.push(operand(home));
+            transfer.targets.push(chunk_operand(home));
         }
     }
     transfer
@@ -173,7 +173,7 @@ struct Slots {
 
 #[derive(Default)]
 struct Readers {
-    sender: u8,
+    sender: usize,
     slots: Vec<u16>,
     taken: usize,
 }
@@ -195,7 +195,7 @@ impl Slots {
                 .push(*self.slots.entry((cell.chunk, readers.slots.len())).or_insert_with(fresh));
         }
         for cell in targets.iter().filter(|cell| cell.packets) {
-            self.cells.entry(*cell).or_default().sender = rank as u8;
+            self.cells.entry(*cell).or_default().sender = rank;
         }
         Ok(())
     }
@@ -204,20 +204,11 @@ impl Slots {
     fn next_slot(&mut self, cell: &Cell) -> trtar_plan_operand {
         let readers = self.cells.entry(*cell).or_default();
         readers.taken += 1;
-        trtar_plan_operand {
-            space: RECEIVE_SLOTS,
-            rank: readers.sender,
-            index: readers.slots[readers.taken - 1],
-        }
+        operand(RECEIVE_SLOTS, readers.sender, readers.slots[readers.taken - 1])
     }
 
     fn slots_of(&self, cell: &Cell) -> impl Iterator<Item = trtar_plan_operand> {
-        let rank = cell.chunk.rank as u8;
-        self.cells[cell].slots.iter().map(move |&index| trtar_plan_operand {
-            space: SEND_SLOTS,
-            rank,
-            index,
-        })
+        self.cells[cell].slots.iter().map(|&index| operand(SEND_SLOTS, cell.chunk.rank, index))
     }
 }
 
@@ -290,7 +281,7 @@ impl Code {
         }
     }
 
-    fn add_needs(&self, rank: usize, mut needs: Needs) -> Needs {
+    fn add_needs(&self, rank: usize, needs: &mut Needs) {
         for step in
             self.steps.iter().filter(|step| u32::from(step.kind) == abi::TRTAR_PLAN_REDUCE_COPY)
         {
@@ -299,15 +290,12 @@ impl Code {
             {
                 let end = u32::from(it.index) + u32::from(step.count);
                 match it.space.into() {
-                    abi::TRTAR_PLAN_SEND_SLOTS | abi::TRTAR_PLAN_RECEIVE_SLOTS => {
-                        needs.slots = needs.slots.max(end)
-                    }
+                    SEND_SLOTS | RECEIVE_SLOTS => needs.slots = needs.slots.max(end),
                     abi::TRTAR_PLAN_SCRATCH => needs.scratch_chunks = needs.scratch_chunks.max(end),
                     _ => needs.touches_peer_tensors |= usize::from(it.rank) != rank,
                 }
             }
         }
-        needs
     }
 }
 
@@ -318,8 +306,9 @@ fn extends(
     step: trtar_plan_step,
     next: &[trtar_plan_operand],
 ) -> bool {
-    let space =
-        |it: &trtar_plan_operand| if it.space == RECEIVE_SLOTS { SEND_SLOTS } else { it.space };
+    let space = |it: &trtar_plan_operand| {
+        if it.space == RECEIVE_SLOTS as u8 { SEND_SLOTS as u8 } else { it.space }
+    };
     let gap = |a: &trtar_plan_operand, b: &trtar_plan_operand| {
         b.index.checked_sub(a.index).filter(|_| (space(a), a.rank) == (space(b), b.rank))
     };

@@ -5,10 +5,10 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::source::{
-    Buffer, Channels, Counter, Operation, Place, Rank, Share, add_step, check_channel_type, entry,
-    read_as, steps_of,
+    Buffer, Channels, Counter, Operation, Place, Rank, Share, add_step, check_channel_type,
+    check_pairs, entry, read_as, steps_of,
 };
-use crate::error::{Result, bail, error};
+use crate::error::{Result, bail};
 
 #[derive(Deserialize)]
 struct Gpu {
@@ -94,11 +94,9 @@ pub(super) fn read_rank(json: &Value, rank: usize, world_size: usize) -> Result<
                 .try_for_each(|&peer| channels.add(peer, world_size).map(drop))?;
         }
         for block in &gpu.threadblocks {
-            block.channels.iter().try_for_each(|it| check_channel_type(&it.channel_type))?;
-            block
-                .remote_buffer_refs
-                .iter()
-                .try_for_each(|it| check_channel_type(&it.access_channel_type))?;
+            let of_channels = block.channels.iter().map(|it| &it.channel_type);
+            let of_buffers = block.remote_buffer_refs.iter().map(|it| &it.access_channel_type);
+            of_channels.chain(of_buffers).try_for_each(|name| check_channel_type(name))?;
         }
         Ok((gpu, channels))
     };
@@ -200,37 +198,30 @@ impl Scope<'_> {
                 (self.places(sources, packet_sources)?, self.places(targets, packet_targets)?);
             Ok(Operation::Move { sources, targets, chunks, share: op.tbg_info })
         };
-        match (op.src_buff.len(), op.dst_buff.len()) {
-            (sources, targets) if in_pairs && sources != targets => {
-                bail!(InvalidArgument, "it has {sources} sources for {targets} targets")
-            }
-            _ if in_pairs => op
-                .src_buff
+        let (sources, targets) = (op.src_buff.as_slice(), op.dst_buff.as_slice());
+        if in_pairs {
+            check_pairs(sources.len(), targets.len())?;
+            return sources
                 .chunks(1)
-                .zip(op.dst_buff.chunks(1))
+                .zip(targets.chunks(1))
                 .map(|(from, to)| moved(from, to))
-                .collect(),
-            _ if op.name == "rppkt" => {
-                Ok(vec![moved(op.src_buff.get(..1).unwrap_or_default(), &op.dst_buff)?])
-            }
-            _ => Ok(vec![moved(&op.src_buff, &op.dst_buff)?]),
+                .collect();
         }
+        let sources =
+            if op.name == "rppkt" { sources.get(..1).unwrap_or_default() } else { sources };
+        Ok(vec![moved(sources, targets)?])
     }
 
     fn places(&self, ranges: &[Range], first_packets: usize) -> Result<Vec<Place>> {
         let place = |(index, range): (usize, &Range)| {
-            let (rank, buffer) = match range.buffer_id {
-                Some(id) => {
+            let (rank, buffer) = match (range.buffer_id, range.local) {
+                (Some(id), _) => {
                     let id = *entry(&self.remote_ids, id, "remote buffer")?;
-                    entry(&self.gpu.remote_buffers, id, "remote buffer")
-                        .map(|it| (it.rank, it.buffer))?
+                    let remote = entry(&self.gpu.remote_buffers, id, "remote buffer")?;
+                    (remote.rank, remote.buffer)
                 }
-                None => (
-                    self.rank,
-                    range
-                        .local
-                        .ok_or_else(|| error!(InvalidArgument, "a range names no buffer"))?,
-                ),
+                (None, Some(buffer)) => (self.rank, buffer),
+                (None, None) => bail!(InvalidArgument, "a range names no buffer"),
             };
             Ok(Place { rank, buffer, chunk: range.index, packets: index >= first_packets })
         };

@@ -9,8 +9,8 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::source::{
-    Buffer, Channels, Operation, Place, Rank, Share, add_step, check_channel_type, entry, read_as,
-    steps_of,
+    Buffer, Channels, Operation, Place, Rank, Share, add_step, check_channel_type, check_pairs,
+    entry, read_as, steps_of,
 };
 use crate::error::{Result, bail, error};
 
@@ -144,19 +144,16 @@ fn read_step(op: &Op, rank: usize, channels: &Channels, own: &ByEnds) -> Result<
     let remote = |ends: Option<Ends>, ids: &[Remote]| {
         let place = |it: &Remote| {
             let buffer = ends.ok_or_else(|| error!(InvalidArgument, "it names no buffers"))?.dst;
-            Ok(Place {
-                rank: channels.peer(own.get(ends, it.id)?)?,
-                buffer,
-                chunk: it.off,
-                packets: false,
-            })
+            let rank = channels.peer(own.get(ends, it.id)?)?;
+            Ok(Place { rank, buffer, chunk: it.off, packets: false })
         };
         ids.iter().map(place).collect::<Result<Vec<_>>>()
     };
     let local = |buffer: Option<Buffer>, chunk| {
         Vec::from_iter(buffer.map(|buffer| Place { rank, buffer, chunk, packets: false }))
     };
-    let packets = |places: Vec<Place>| places.into_iter().map(Place::in_packets).collect();
+    let packets =
+        |places: Vec<Place>| places.iter().map(|&it| Place { packets: true, ..it }).collect();
     let (source, target) = (local(op.srcbuff, op.srcoff), local(op.dstbuff, op.dstoff));
     let listed = |list: &[Local]| -> Vec<_> {
         list.iter().flat_map(|it| local(Some(it.buff), it.off)).collect()
@@ -169,14 +166,7 @@ fn read_step(op: &Op, rank: usize, channels: &Channels, own: &ByEnds) -> Result<
         share: Share::default(),
     };
     let in_pairs = |sources: Vec<Place>, targets: Vec<Place>| {
-        if sources.len() != targets.len() {
-            bail!(
-                InvalidArgument,
-                "it has {} sources for {} targets",
-                sources.len(),
-                targets.len()
-            );
-        }
+        check_pairs(sources.len(), targets.len())?;
         Ok(sources.into_iter().zip(targets).map(|(from, to)| moved(vec![from], vec![to])).collect())
     };
     let (read, written) = (|| remote(op.i_buff, &op.i_cids), || remote(op.o_buff, &op.o_cids));

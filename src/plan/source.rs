@@ -28,12 +28,6 @@ pub(super) struct Place {
     pub packets: bool,
 }
 
-impl Place {
-    pub fn in_packets(self) -> Self {
-        Self { packets: true, ..self }
-    }
-}
-
 /// What signals and releases raise, and what waits and acquires lower.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Counter {
@@ -119,6 +113,14 @@ impl Channels {
         let (from, to) = if sends { (rank, peer) } else { (peer, rank) };
         Ok(Counter::Channel { from, to, number })
     }
+}
+
+/// For a step that copies each source to a target of its own.
+pub(super) fn check_pairs(sources: usize, targets: usize) -> Result<()> {
+    if sources != targets {
+        bail!(InvalidArgument, "it has {sources} sources for {targets} targets");
+    }
+    Ok(())
 }
 
 /// Refuses the kinds of channel that need a CPU thread or a switch.

@@ -72,13 +72,13 @@ impl CallFields {
     }
 
     pub fn from_fields(fields: &Fields) -> Result<Self> {
-        let world_size = fields.integer("world_size", 1..=MAX_WORLD_SIZE as u32)?;
-        let rank = fields.integer("rank", 0..=world_size.unwrap_or(MAX_WORLD_SIZE as u32) - 1)?;
+        let world_size = fields.integer("world_size", 1..=MAX_WORLD_SIZE as u8)?;
+        let rank = fields.integer("rank", 0..=world_size.unwrap_or(MAX_WORLD_SIZE as u8) - 1)?;
         Ok(Self {
             strategy: fields.text("strategy")?.map_or(Ok(Strategy::Auto), str::parse)?,
             group: fields.text("group")?.unwrap_or(DEFAULT_GROUP).into(),
-            world_size: world_size.map(|size| size as u8),
-            rank: rank.map(|rank| rank as u8),
+            world_size,
+            rank,
             tag: fields.integer("tag", 0..=u32::MAX)?.unwrap_or(0),
             plan: fields.text("plan")?.map(|json| parse_plan(json.as_bytes())).transpose()?,
         })
@@ -171,23 +171,18 @@ impl CallFields {
     }
 
     pub fn check_group(&self, comm: &Communicator) -> Result<()> {
-        if let Some(built_for) =
-            self.world_size.filter(|&size| usize::from(size) != comm.world_size())
-        {
+        let (group, rank, ranks) = (&self.group, comm.rank(), comm.world_size());
+        if let Some(built_for) = self.world_size.filter(|&it| usize::from(it) != ranks) {
             bail!(
                 Mismatch,
-                "the engine was built with world_size={built_for}, but group {:?} has {} ranks",
-                self.group,
-                comm.world_size()
+                "the engine was built with world_size={built_for}, but group {group:?} has {ranks} ranks"
             );
         }
-        if let Some(built_for) = self.rank.filter(|&rank| usize::from(rank) != comm.rank()) {
+        if let Some(built_for) = self.rank.filter(|&it| usize::from(it) != rank) {
             bail!(
                 Mismatch,
-                "the engine holds the weights of rank {built_for}, but runs on rank {} of group \
-                 {:?}: load each rank's own engine",
-                comm.rank(),
-                self.group
+                "the engine holds the weights of rank {built_for}, but runs on rank {rank} of group \
+                 {group:?}: load each rank's own engine"
             );
         }
         Ok(())
@@ -205,7 +200,7 @@ impl fmt::Display for CallFields {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::ffi::CStr;
 
     use super::*;
@@ -222,6 +217,13 @@ mod tests {
 
     fn read(bytes: &[u8]) -> Result<CallFields> {
         CallFields::from_bytes(bytes, |call, []| Some(call))
+    }
+
+    /// Damaged copies of `valid` are refused, or else written back as they were read.
+    pub fn fuzz(cases: u32, valid: &[u8], rewrite: impl Fn(&[u8]) -> Result<Vec<u8>>) {
+        for_any(cases, damaged(valid), |bytes| {
+            rewrite(&bytes).into_iter().for_each(|written| assert_eq!(written, bytes));
+        });
     }
 
     fn typed<T>(name: &'static CStr, kind: u32, value: &'static T) -> trtar_field {
@@ -282,11 +284,7 @@ mod tests {
         }
         let beyond = [Field::integer(c"rank", Some(&2)), Field::text(c"plan", json.as_bytes())];
         assert!(create(&beyond).unwrap().for_pattern(None).is_err());
-        for_any(20_000, damaged(stored), |bytes| {
-            if let Ok(layer) = read(&bytes) {
-                assert_eq!(layer.to_bytes(&[]), bytes);
-            }
-        });
+        fuzz(20_000, stored, |bytes| Ok(read(bytes)?.to_bytes(&[])));
     }
 
     #[test]
@@ -338,11 +336,7 @@ mod tests {
 
     #[test]
     fn fuzzed_forms_are_refused_or_written_back_alike() {
-        for_any(50_000, damaged(FORMAT_1), |bytes| {
-            if let Ok(layer) = read(&bytes) {
-                assert_eq!(layer.to_bytes(&[]), bytes);
-            }
-        });
+        fuzz(50_000, FORMAT_1, |bytes| Ok(read(bytes)?.to_bytes(&[])));
     }
 
     #[test]

@@ -1,7 +1,6 @@
 //! What a plugin must say of itself.
 
 use std::ffi::CStr;
-use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use super::call_fields::CallFields;
@@ -26,10 +25,10 @@ impl Interface {
     }
 }
 
-/// A layer's settings, and what it does with a communicator. Its text is its timing-cache id.
-pub(crate) trait Plugin: Clone + Display + Sized {
+/// A layer's settings, and what it does with a communicator.
+pub(crate) trait Plugin: Clone {
     const NAME: &'static CStr;
-    const FIELDS: &'static [trtar_field];
+    const FIELDS: &'static [trtar_field] = &CallFields::FIELDS;
     /// All tensors have one type, and all outputs the first input's shape, but for the `scaling`.
     const INPUTS: RangeInclusive<usize> = 1..=1;
     const OUTPUTS: usize = 1;
@@ -37,9 +36,17 @@ pub(crate) trait Plugin: Clone + Display + Sized {
     const SUMS: bool = true;
 
     fn from_fields(fields: &Fields) -> Result<Self>;
-    fn to_bytes(&self) -> Vec<u8>;
     fn from_bytes(bytes: &[u8]) -> Result<Self>;
     fn call(&self) -> &CallFields;
+
+    fn to_bytes(&self) -> Vec<u8> {
+        self.call().to_bytes(&[])
+    }
+
+    /// Shown in logs and by the engine inspector. It is also the layer's id in TensorRT's timing cache.
+    fn description(&self) -> String {
+        self.call().to_string()
+    }
 
     /// TensorRT does not tell `enqueue` this, so a plugin that has a choice stores it.
     fn inputs(&self) -> usize {

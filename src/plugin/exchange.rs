@@ -1,7 +1,6 @@
 //! The plugins `AllGather`, `ReduceScatter` and `AllToAll`, which split or join along one axis.
 
 use std::ffi::CStr;
-use std::fmt;
 
 use super::call_fields::CallFields;
 use super::class::Plugin;
@@ -12,7 +11,7 @@ use crate::comm::{Communicator, Exchange};
 use crate::error::{Result, bail, error};
 use crate::pattern::Pattern;
 
-const MAX_AXES: i64 = 8;
+const MAX_AXES: i8 = 8;
 
 pub(super) type AllGatherLayer = ExchangeLayer<{ Pattern::AllGather as usize }>;
 pub(super) type ReduceScatterLayer = ExchangeLayer<{ Pattern::ReduceScatter as usize }>;
@@ -73,8 +72,8 @@ impl<const PATTERN: usize> Plugin for ExchangeLayer<PATTERN> {
     const SUMS: bool = matches!(Self::PATTERN, Pattern::ReduceScatter);
 
     fn from_fields(fields: &Fields) -> Result<Self> {
-        let axis = fields.signed("axis", -MAX_AXES..=MAX_AXES - 1)?.unwrap_or(0);
-        Self::new(CallFields::from_fields(fields)?, axis as i8)
+        let axis = fields.integer("axis", -MAX_AXES..=MAX_AXES - 1)?.unwrap_or(0);
+        Self::new(CallFields::from_fields(fields)?, axis)
     }
 
     fn to_bytes(&self) -> Vec<u8> {
@@ -87,6 +86,10 @@ impl<const PATTERN: usize> Plugin for ExchangeLayer<PATTERN> {
 
     fn call(&self) -> &CallFields {
         &self.call
+    }
+
+    fn description(&self) -> String {
+        format!("{} axis={}", self.call, self.axis)
     }
 
     fn scaling(&self, axes: i32) -> Option<trtar_scaling> {
@@ -118,16 +121,10 @@ impl<const PATTERN: usize> Plugin for ExchangeLayer<PATTERN> {
     }
 }
 
-impl<const PATTERN: usize> fmt::Display for ExchangeLayer<PATTERN> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} axis={}", self.call, self.axis)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::common::fuzz::{damaged, for_any};
+    use crate::plugin::call_fields::tests::fuzz;
 
     const FORMAT_1: &[u8] = b"TRAR\x01\x01\x03\x02\x07\0\0\0tp\xff";
 
@@ -135,10 +132,6 @@ mod tests {
     fn format_1_is_read_and_fuzzed_forms_are_refused_or_written_back_alike() {
         let layer = AllGatherLayer::from_bytes(FORMAT_1).unwrap();
         assert_eq!((layer.axis, layer.call.world_size, layer.call.tag), (-1, Some(3), 7));
-        for_any(20_000, damaged(FORMAT_1), |bytes| {
-            if let Ok(layer) = AllGatherLayer::from_bytes(&bytes) {
-                assert_eq!(layer.to_bytes(), bytes);
-            }
-        });
+        fuzz(20_000, FORMAT_1, |bytes| Ok(AllGatherLayer::from_bytes(bytes)?.to_bytes()));
     }
 }

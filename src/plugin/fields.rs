@@ -132,13 +132,11 @@ impl Fields {
         })
     }
 
-    pub fn integer(&self, name: &str, range: RangeInclusive<u32>) -> Result<Option<u32>> {
-        let value = self.signed(name, (*range.start()).into()..=(*range.end()).into())?;
-        Ok(value.map(|value| value as u32))
-    }
-
-    /// Of any width.
-    pub fn signed(&self, name: &str, range: RangeInclusive<i64>) -> Result<Option<i64>> {
+    /// The field may be of any of TensorRT's integer types.
+    pub fn integer<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: TryFrom<i64> + PartialOrd + std::fmt::Display,
+    {
         let Some(field) = self.get(name) else { return Ok(None) };
         let is_integer = !matches!(
             field.kind,
@@ -153,15 +151,11 @@ impl Fields {
         let mut widened = [if top < 0x80 { 0 } else { 0xff }; 8];
         widened[..field.bytes.len()].copy_from_slice(&field.bytes);
         let value = i64::from_le_bytes(widened);
-        if !range.contains(&value) {
-            bail!(
-                InvalidArgument,
-                "the field {name:?} is {value}: use {} to {}",
-                range.start(),
-                range.end()
-            );
+        let (least, most) = (range.start(), range.end());
+        match T::try_from(value) {
+            Ok(value) if range.contains(&value) => Ok(Some(value)),
+            _ => bail!(InvalidArgument, "the field {name:?} is {value}: use {least} to {most}"),
         }
-        Ok(Some(value))
     }
 }
 

@@ -54,8 +54,8 @@ impl<P: Plugin> Instance<P> {
     pub fn create(building: bool, make: impl FnOnce() -> Result<P>) -> *mut trtar_plugin {
         let create = || {
             let plugin = make()?;
-            log!(DEBUG, "created {} ({plugin})", P::NAME.to_string_lossy());
-            let description = CString::new(plugin.to_string()).unwrap_or_default();
+            log!(DEBUG, "created {} ({})", P::NAME.to_string_lossy(), plugin.description());
+            let description = CString::new(plugin.description()).unwrap_or_default();
             Ok(Self { state: plugin.to_bytes(), description, plugin, building, communicator: None })
         };
         logged::<P, _>(create).map_or(std::ptr::null_mut(), Self::into_raw)

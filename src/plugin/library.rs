@@ -52,13 +52,9 @@ impl Creator {
     }
 }
 
-pub(crate) fn all_reduce_creator(interface: Interface) -> Result<Creator> {
-    Creator::new::<AllReduceLayer>(interface)
-}
-
 static CREATORS: LazyLock<Vec<Creator>> = LazyLock::new(|| {
     let makers = [
-        all_reduce_creator,
+        Creator::new::<AllReduceLayer>,
         Creator::new::<NormLayer>,
         Creator::new::<AllGatherLayer>,
         Creator::new::<ReduceScatterLayer>,

@@ -14,11 +14,12 @@ mod table;
 mod tensor;
 mod version;
 
+pub(crate) use all_reduce::AllReduceLayer;
 pub(crate) use call_fields::CallFields;
 pub(crate) use class::{Interface, Plugin};
 pub(crate) use fields::{Field, Fields};
+pub(crate) use library::Creator;
 pub use library::register_plugins;
-pub(crate) use library::{Creator, all_reduce_creator};
 pub(crate) use logger::forward_tracing;
 pub(crate) use tensor::{Operands, TrtType};
 pub(crate) use version::{TrtVersion, header_major, how_to_get_tensorrt, open_each_tensorrt};

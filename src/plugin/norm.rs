@@ -1,7 +1,6 @@
 //! The `AllReduceRmsNorm` plugin.
 
 use std::ffi::CStr;
-use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::call_fields::CallFields;
@@ -57,6 +56,10 @@ impl Plugin for NormLayer {
 
     fn call(&self) -> &CallFields {
         &self.call
+    }
+
+    fn description(&self) -> String {
+        format!("{} eps={:e}", self.call, self.eps)
     }
 
     fn inputs(&self) -> usize {
@@ -119,16 +122,10 @@ impl Plugin for NormLayer {
     }
 }
 
-impl fmt::Display for NormLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} eps={:e}", self.call, self.eps)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::common::fuzz::{damaged, for_any};
+    use crate::plugin::call_fields::tests::fuzz;
 
     const FORMAT_1: &[u8] = b"TRAR\x01\x02\x00\x02\x07\0\0\0tp\0\0\0\x3e\x01";
 
@@ -136,10 +133,6 @@ mod tests {
     fn format_1_is_read_and_fuzzed_forms_are_refused_or_written_back_alike() {
         let layer = NormLayer::from_bytes(FORMAT_1).unwrap();
         assert_eq!((layer.eps, layer.inputs(), layer.call.tag), (0.125, 4, 7));
-        for_any(20_000, damaged(FORMAT_1), |bytes| {
-            if let Ok(layer) = NormLayer::from_bytes(&bytes) {
-                assert_eq!(layer.to_bytes(), bytes);
-            }
-        });
+        fuzz(20_000, FORMAT_1, |bytes| Ok(NormLayer::from_bytes(bytes)?.to_bytes()));
     }
 }

@@ -1,6 +1,8 @@
 //! One call of a collective on parts of the command's tensors, for `bench` and `tune`.
 
 use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
 
 use super::operation::Operation;
 use super::work::Work;
@@ -20,82 +22,102 @@ pub(crate) enum Implementation<'a> {
     Nccl(&'a Session),
 }
 
-pub(crate) struct Collective<'a> {
-    pub operation: Operation,
-    pub dtype: DType,
-    /// Elements in a shard, which for an all-reduce is the whole tensor.
-    pub count: usize,
-    /// Each is memory, and the index of the tensor's first element in it.
-    pub input: (&'a Memory, usize),
-    pub output: (&'a Memory, usize),
-    /// The norm's residual, weight and new residual.
-    pub of_norm: [&'a Memory; 3],
+impl fmt::Display for Implementation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Strategy(strategy, _) => strategy.fmt(f),
+            Self::Plan(_) => f.pad("plan"),
+            Self::Nccl(_) => Strategy::Nccl.fmt(f),
+        }
+    }
 }
 
-impl<'a> Collective<'a> {
-    /// Fails if a tensor does not fit in its memory.
-    pub fn work(
-        self,
+/// An operation, and the memory in which its tensors lie.
+pub(crate) struct Collective<'a> {
+    pub comm: &'a Communicator,
+    pub stream: &'a Stream,
+    pub operation: Operation,
+    pub dtype: DType,
+    pub input: Arc<Memory>,
+    pub output: Arc<Memory>,
+    /// These three are empty but for the norm.
+    pub residual: Arc<Memory>,
+    pub new_residual: Arc<Memory>,
+    pub weight: Arc<Memory>,
+}
+
+impl Collective<'_> {
+    pub fn shards(&self) -> (usize, usize) {
+        self.operation.shards(self.comm.world_size())
+    }
+
+    /// The elements at which the input and the output start. In place, both lie in the output's
+    /// memory, and the smaller is this rank's shard of the larger.
+    pub fn starts(&self, count: usize, in_place: bool) -> (usize, usize) {
+        let (shards_in, shards_out) = self.shards();
+        let start = |is_smaller| if in_place && is_smaller { self.comm.rank() * count } else { 0 };
+        (start(shards_in < shards_out), start(shards_out < shards_in))
+    }
+
+    /// One call on shards of `count` elements. Fails if a tensor does not fit in its memory.
+    pub fn call<'a>(
+        &'a self,
         by: Implementation<'a>,
-        comm: &'a Communicator,
-        stream: &'a Stream,
+        count: usize,
+        in_place: bool,
     ) -> Result<Work<'a>> {
-        let (&Self { operation, dtype, count, .. }, on) = (&self, stream.raw());
-        let (strategy, thresholds, (shards_in, shards_out)) = match by {
-            Implementation::Strategy(strategy, forced) => {
-                (strategy, forced, operation.shards(comm.world_size()))
-            }
+        let Self { comm, stream, operation, dtype, .. } = *self;
+        let (strategy, forced, (shards_in, shards_out)) = match by {
+            Implementation::Strategy(strategy, forced) => (strategy, forced, self.shards()),
             Implementation::Plan(plan) => (Strategy::Auto, None, plan.shards()),
             Implementation::Nccl(nccl) => (Strategy::Nccl, None, operation.shards(nccl.world_size)),
         };
-        let locate = |(memory, first): (&Memory, usize), elements: usize| {
+        let locate = |memory: &Memory, first: usize, elements: usize| {
             let [offset, bytes] = [first, elements].map(|it| it.saturating_mul(dtype.size()));
             memory.locate(offset, bytes, stream).map(|address| address as *mut c_void)
         };
-        let input = locate(self.input, count.saturating_mul(shards_in))?.cast_const();
-        let output = locate(self.output, count.saturating_mul(shards_out))?;
+        let ((from, to), on) = (self.starts(count, in_place), stream.raw());
+        let source = if in_place { &self.output } else { &self.input };
+        let input = locate(source, from, count.saturating_mul(shards_in))?.cast_const();
+        let output = locate(&self.output, to, count.saturating_mul(shards_out))?;
+        let (residuals, hidden) = operation.norm_elements(count);
+        let residual = if in_place { &self.new_residual } else { &self.residual };
+        let norm = NormTensors {
+            input,
+            residual: locate(residual, 0, residuals)?.cast_const(),
+            weight: locate(&self.weight, 0, hidden)?.cast_const(),
+            bias: None,
+            normed: output,
+            new_residual: locate(&self.new_residual, 0, residuals)?,
+        };
         // SAFETY: `locate` has found each tensor within memory of the stream's device, which the
         // work borrows, as it does the communicator, the plan and the session.
         unsafe {
-            match (operation, by) {
-                (_, Implementation::Plan(plan)) => Work::new(comm, stream, move || {
+            Work::new(comm, stream, move || match (operation, by) {
+                (_, Implementation::Plan(plan)) => {
                     comm.enqueue_plan(RunPlan::new(plan, count, dtype), input, output, on)
-                }),
+                }
                 (Operation::AllReduce, Implementation::Nccl(nccl)) => {
-                    Work::new(comm, stream, move || {
-                        nccl.all_reduce(count, dtype, (input, output), on)
-                    })
+                    nccl.all_reduce(count, dtype, (input, output), on)
                 }
                 (Operation::AllReduce, _) => {
                     let call = AllReduce::new(count, dtype).strategy(strategy);
-                    Work::new(comm, stream, move || {
-                        comm.enqueue_under(thresholds, call, input, output, on)
-                    })
+                    comm.enqueue_under(forced, call, input, output, on)
                 }
+                (Operation::Exchange(pattern), Implementation::Nccl(nccl)) => nccl.exchange(
+                    Exchange::new(pattern, count, dtype).shards(),
+                    (input, output),
+                    on,
+                ),
                 (Operation::Exchange(pattern), _) => {
                     let call = Exchange::new(pattern, count, dtype).strategy(strategy);
-                    Work::new(comm, stream, move || match by {
-                        Implementation::Nccl(nccl) => {
-                            nccl.exchange(call.shards(), (input, output), on)
-                        }
-                        _ => comm.enqueue_exchange(call, input, output, on),
-                    })
+                    comm.enqueue_exchange(call, input, output, on)
                 }
-                (Operation::RmsNorm { hidden }, _) => {
-                    let [residual, weight, new_residual] = self.of_norm;
-                    let tensors = NormTensors {
-                        input,
-                        residual: locate((residual, 0), count)?.cast_const(),
-                        weight: locate((weight, 0), hidden)?.cast_const(),
-                        bias: None,
-                        normed: output,
-                        new_residual: locate((new_residual, 0), count)?,
-                    };
-                    let call =
-                        AllReduceRmsNorm::new(count / hidden, hidden, dtype).strategy(strategy);
-                    Work::new(comm, stream, move || comm.enqueue_rms_norm(call, tensors, on))
+                (Operation::RmsNorm { .. }, _) => {
+                    let call = AllReduceRmsNorm::new(count / hidden, hidden, dtype);
+                    comm.enqueue_rms_norm(call.strategy(strategy), norm, on)
                 }
-            }
+            })
         }
     }
 }

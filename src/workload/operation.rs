@@ -40,7 +40,12 @@ impl Operation {
         count * shards_in.max(shards_out)
     }
 
-    /// How many tensors of that size a rank needs.
+    /// The elements of the residual and of the weight, which only the norm has.
+    pub fn norm_elements(self, count: usize) -> (usize, usize) {
+        if let Self::RmsNorm { hidden } = self { (count, hidden) } else { (0, 0) }
+    }
+
+    /// How many tensors of the larger one's size a rank needs.
     pub fn tensors(self) -> usize {
         if matches!(self, Self::RmsNorm { .. }) { 4 } else { 2 }
     }

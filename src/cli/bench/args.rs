@@ -1,6 +1,5 @@
 //! The arguments of `bench`, named and defaulted as in nccl-tests, and some of DeepSpeed's.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -11,7 +10,7 @@ use crate::cli::job::JobArgs;
 use crate::cli::size::Size;
 use crate::error::{Error, Result, bail, error};
 use crate::workload::Operation;
-use crate::{AllReduceRmsNorm, DType, Pattern, Plan, Strategy};
+use crate::{AllReduceRmsNorm, DType, Pattern, Strategy};
 
 const MAX_SIZES: usize = 100_000;
 
@@ -129,21 +128,13 @@ pub(in crate::cli) struct Args {
     pub(in crate::cli) job: JobArgs,
 }
 
+/// Its value is how many of it make a byte.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Unit {
     #[value(name = "GBps")]
-    Bytes,
+    Bytes = 1,
     #[value(name = "Gbps")]
-    Bits,
-}
-
-impl Unit {
-    pub fn per_gigabyte(self) -> f64 {
-        match self {
-            Self::Bytes => 1.0,
-            Self::Bits => 8.0,
-        }
-    }
+    Bits = 8,
 }
 
 /// nccl-tests' 1 and 2 differ by a barrier between the ranks' hosts, which `bench` never has.
@@ -197,21 +188,5 @@ impl FromStr for DTypes {
             return Ok(Self(DType::ALL.into()));
         }
         text.split(',').map(str::parse).collect::<Result<_>>().map(Self)
-    }
-}
-
-/// What one table, or one line of `--compare`, times.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Contender<'a> {
-    Strategy(Strategy),
-    Plan(&'a Plan),
-}
-
-impl fmt::Display for Contender<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Strategy(strategy) => strategy.fmt(f),
-            Self::Plan(_) => f.pad("plan"),
-        }
     }
 }

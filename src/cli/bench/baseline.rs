@@ -7,6 +7,7 @@ use crate::bootstrap::watching;
 use crate::cli::rank::Rank;
 use crate::error::Result;
 use crate::nccl::{Config, Library, Session};
+use crate::workload::Implementation;
 
 /// Every rank must call it. The communicator is a blocking one, as most of NCCL's users have: a
 /// non-blocking one hands calls to a background thread, which would count in the times.
@@ -18,8 +19,8 @@ pub(super) fn join(library: &'static Library, rank: &Rank) -> Result<Session> {
 }
 
 /// NCCL's kernels have no deadline, so this aborts them if `body` takes too long.
-pub(super) fn within<T>(session: Option<&Session>, limit: Duration, body: impl FnOnce() -> T) -> T {
-    let Some(session) = session else { return body() };
+pub(super) fn within<T>(by: Implementation, limit: Duration, body: impl FnOnce() -> T) -> T {
+    let Implementation::Nccl(session) = by else { return body() };
     let start = Instant::now();
     let abort_if_late = || {
         if start.elapsed() > limit {

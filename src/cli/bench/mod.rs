@@ -9,9 +9,6 @@ mod sweep;
 mod table;
 mod tensors;
 
-use indicatif::{ProgressBar, ProgressStyle};
-
-use self::args::Contender;
 pub(super) use self::args::{Args, Collective};
 use self::sweep::{Bench, compare, sweep};
 use self::table::Table;
@@ -24,7 +21,7 @@ use crate::dtype::with_element;
 use crate::error::{Result, bail};
 use crate::layout::PACKET_BYTES;
 use crate::nccl::Library;
-use crate::workload::Operation;
+use crate::workload::{Implementation, Operation};
 use crate::{Exchange, Plan, Strategy};
 
 pub(super) fn run_collective(collective: &Collective) -> Result<Outcome> {
@@ -42,11 +39,6 @@ pub(super) fn run(
     plan: Option<Plan>,
     default_size: Size,
 ) -> Result<Outcome> {
-    let mut contenders: Vec<_> = args.strategy.iter().copied().map(Contender::Strategy).collect();
-    contenders.extend(plan.as_ref().map(Contender::Plan));
-    if contenders.is_empty() {
-        contenders.push(Contender::Strategy(Strategy::Auto));
-    }
     let range = args.range_of_sizes(default_size)?;
     if args.blocking && args.cudagraph > 0 {
         bail!(InvalidArgument, "a graph cannot wait after each call: drop -z, or give -G 0");
@@ -66,39 +58,39 @@ pub(super) fn run(
 
     job.run(|rank: &Rank| {
         let nccl = nccl_library.map(|library| baseline::join(library, rank)).transpose()?;
-        let fitting =
-            args.mem_factor.map(|factor| largest_size(rank, operation, factor)).transpose()?;
-        let sizes = fitting.map_or_else(|| range.clone(), |size| vec![size]);
-        let bench = Bench {
-            operation,
-            args,
-            sizes,
-            plan: plan.as_ref(),
-            nccl,
-            progress: progress_bar(rank),
+        let of_strategy = |&strategy| match &nccl {
+            Some(nccl) if strategy == Strategy::Nccl => Implementation::Nccl(nccl),
+            _ => Implementation::Strategy(strategy, None),
         };
-        let mut cells = 0;
-        for &dtype in &args.datatype.0 {
-            cells += contenders.len() * bench.counts(dtype, rank.comm.world_size())?.len();
+        let mut contenders: Vec<_> = args.strategy.iter().map(of_strategy).collect();
+        contenders.extend(plan.as_ref().map(Implementation::Plan));
+        if contenders.is_empty() {
+            contenders.push(of_strategy(&Strategy::Auto));
         }
-        bench.progress.set_length(cells as u64);
+        let sizes = match args.mem_factor {
+            Some(factor) => vec![largest_size(rank, operation, factor)?],
+            None => range.clone(),
+        };
+        let bench = Bench { rank, operation, args, sizes, plan: plan.as_ref() };
+        let counts = args.datatype.0.iter().map(|&dtype| Ok(bench.counts(dtype)?.len()));
+        rank.show_progress(contenders.len() * counts.sum::<Result<usize>>()?);
         plan.iter().try_for_each(|plan| rank.comm.prepare_plan(plan))?;
         let mut all_right = true;
         if args.compare {
             comparison::begin(rank);
             for &dtype in &args.datatype.0 {
-                all_right &= with_element!(dtype, compare(&bench, rank, &contenders))?;
+                all_right &= with_element!(dtype, compare(&bench, &contenders))?;
             }
         } else {
             for &contender in &contenders {
-                let mut table = Table::begin(rank, operation, contender, args, &bench.progress);
+                let mut table = Table::begin(rank, operation, contender, args);
                 for &dtype in &args.datatype.0 {
-                    with_element!(dtype, sweep(&bench, rank, &mut table))?;
+                    with_element!(dtype, sweep(&bench, &mut table))?;
                 }
-                all_right &= table.end(rank);
+                all_right &= table.end();
             }
         }
-        bench.progress.finish_and_clear();
+        rank.progress.finish_and_clear();
         Ok(all_right)
     })
 }
@@ -116,13 +108,4 @@ fn largest_size(rank: &Rank, operation: Operation, factor: f64) -> Result<usize>
     // Whole packets for each rank, which the fastest kernels need.
     let granule = PACKET_BYTES * all.len();
     Ok((least as f64 * factor) as usize / operation.tensors() / granule * granule)
-}
-
-/// Drawn on stderr by rank 0, and only on a terminal.
-fn progress_bar(rank: &Rank) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:40} {pos}/{len} sizes, {elapsed}");
-    match style {
-        Ok(style) if rank.comm.rank() == 0 => ProgressBar::no_length().with_style(style),
-        _ => ProgressBar::hidden(),
-    }
 }

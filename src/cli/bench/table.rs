@@ -1,13 +1,12 @@
 //! The output of `bench`: nccl-tests' table for each strategy, or JSON.
 
-use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::args::{Args, Contender, Unit};
+use super::args::{Args, Unit};
 use crate::DType;
 use crate::cli::rank::Rank;
 use crate::cli::timing::Timing;
-use crate::workload::Operation;
+use crate::workload::{Implementation, Operation};
 
 const HEADING: &str = "\
 #
@@ -18,7 +17,7 @@ const HEADING: &str = "\
 /// What one measurement is of.
 #[derive(Clone, Copy)]
 pub(super) struct Cell<'a> {
-    pub contender: Contender<'a>,
+    pub contender: Implementation<'a>,
     pub dtype: DType,
     pub count: usize,
 }
@@ -32,25 +31,21 @@ pub(super) struct Measured {
 
 pub(super) struct Table<'a> {
     operation: Operation,
-    pub contender: Contender<'a>,
+    pub contender: Implementation<'a>,
     args: &'a Args,
-    progress: &'a ProgressBar,
+    rank: &'a Rank,
     wrong: u64,
     bus_bandwidths: Vec<f64>,
 }
 
 impl<'a> Table<'a> {
     pub fn begin(
-        rank: &Rank,
+        rank: &'a Rank,
         operation: Operation,
-        contender: Contender<'a>,
+        contender: Implementation<'a>,
         args: &'a Args,
-        progress: &'a ProgressBar,
     ) -> Self {
-        progress.suspend(|| {
-            if args.raw {
-                return;
-            }
+        if !args.raw {
             rank.note(format_args!(
                 "strategy: {contender} warmup iters: {} iters: {} validation: {} graph: {} registered: {}",
                 args.warmup_iters, args.iters, args.check, args.cudagraph, u8::from(args.registered)
@@ -59,18 +54,13 @@ impl<'a> Table<'a> {
                 Unit::Bytes => HEADING.into(),
                 Unit::Bits => HEADING.replace("GB/s", "Gb/s"),
             });
-        });
-        Self { operation, contender, args, progress, wrong: 0, bus_bandwidths: Vec::new() }
+        }
+        Self { operation, contender, args, rank, wrong: 0, bus_bandwidths: Vec::new() }
     }
 
     /// Prints a row. `both` is the call out of place, and then in place if it can run so.
-    pub fn add(
-        &mut self,
-        rank: &Rank,
-        Cell { contender, dtype, count }: Cell,
-        both: &[Option<Measured>; 2],
-    ) {
-        let (operation, ranks) = (self.operation, rank.comm.world_size());
+    pub fn add(&mut self, Cell { contender, dtype, count }: Cell, both: &[Option<Measured>; 2]) {
+        let (rank, operation, ranks) = (self.rank, self.operation, self.rank.comm.world_size());
         let bytes = operation.elements(count, ranks) * dtype.size();
         let type_name = match dtype {
             DType::Float16 => "half",
@@ -87,7 +77,7 @@ impl<'a> Table<'a> {
             };
             let algbw = bytes as f64 / timing.mean / 1e3;
             let busbw = algbw * operation.bus_factor(ranks);
-            let [alg, bus] = [algbw, busbw].map(|it| it * self.args.bw_unit.per_gigabyte());
+            let [alg, bus] = [algbw, busbw].map(|it| it * f64::from(self.args.bw_unit as u8));
             self.bus_bandwidths.push(bus);
             self.wrong += wrong.unwrap_or(0);
             let (time, counted) =
@@ -97,34 +87,29 @@ impl<'a> Table<'a> {
                 true => format!(" {time} {alg} {bus} {counted}"),
                 false => format!("  {time:>7.decimals$}  {alg:>6.2}  {bus:>6.2}  {counted:>5}"),
             };
-            self.progress.suspend(|| {
-                rank.record(json!({
-                    "operation": operation.to_string(), "blocking": self.args.blocking,
-                    "dtype": dtype.to_string(), "strategy": contender.to_string(), "count": count,
-                    "bytes": bytes, "time_us": timing.mean, "median_us": timing.percentile(50),
-                    "p99_us": timing.percentile(99), "algbw_gbs": algbw, "busbw_gbs": busbw,
-                    "wrong": wrong, "in_place": in_place, "direct": direct,
-                    "mode": if self.args.cudagraph > 0 { "graph" } else { "eager" },
-                }));
-            });
+            rank.record(json!({
+                "operation": operation.to_string(), "blocking": self.args.blocking,
+                "dtype": dtype.to_string(), "strategy": contender.to_string(), "count": count,
+                "bytes": bytes, "time_us": timing.mean, "median_us": timing.percentile(50),
+                "p99_us": timing.percentile(99), "algbw_gbs": algbw, "busbw_gbs": busbw,
+                "wrong": wrong, "in_place": in_place, "direct": direct,
+                "mode": if self.args.cudagraph > 0 { "graph" } else { "eager" },
+            }));
         }
-        self.progress.suspend(|| match self.args.raw {
-            true => rank.row(line.split_whitespace().collect::<Vec<_>>().join(" ")),
-            false => rank.row(line),
-        });
+        if self.args.raw {
+            line = line.split_whitespace().collect::<Vec<_>>().join(" ");
+        }
+        rank.row(line);
     }
 
     /// Whether nothing was wrong.
-    pub fn end(self, rank: &Rank) -> bool {
+    pub fn end(self) -> bool {
         let verdict = if self.wrong == 0 { "OK" } else { "FAILED" };
         let average = self.bus_bandwidths.iter().sum::<f64>() / self.bus_bandwidths.len() as f64;
-        self.progress.suspend(|| {
-            if self.args.raw {
-                return;
-            }
-            rank.note(format_args!("Out of bounds values : {} {verdict}", self.wrong));
-            rank.note(format_args!("Avg bus bandwidth    : {average:.6}"));
-        });
+        if !self.args.raw {
+            self.rank.note(format_args!("Out of bounds values : {} {verdict}", self.wrong));
+            self.rank.note(format_args!("Avg bus bandwidth    : {average:.6}"));
+        }
         self.wrong == 0
     }
 }

@@ -1,26 +1,18 @@
 //! A rank's tensors for one operation, and the count of wrong elements in them.
 
-use std::sync::Arc;
-
 use super::data::{Answers, PERIOD, RESIDUAL, WEIGHT, term};
 use crate::Element;
 use crate::cli::rank::Rank;
 use crate::device::Memory;
 use crate::error::{Result, error};
-use crate::workload::{Collective, Implementation, Operation, Work, allocate, read};
+use crate::workload::{Collective, Operation, Work, allocate, read};
 
 /// The most elements that `--debug` prints of a tensor.
 const SHOWN: usize = 64;
 
 pub(in crate::cli) struct Tensors<'r, T> {
     rank: &'r Rank,
-    operation: Operation,
-    input: Arc<Memory>,
-    output: Arc<Memory>,
-    /// These three are empty but for the norm.
-    residual: Arc<Memory>,
-    new_residual: Arc<Memory>,
-    weight: Arc<Memory>,
+    pub collective: Collective<'r>,
     answers: Answers<T>,
 }
 
@@ -34,10 +26,7 @@ impl<'r, T: Element> Tensors<'r, T> {
     ) -> Result<Self> {
         let (own, world_size) = (rank.comm.rank(), rank.comm.world_size());
         let elements = operation.elements(max_count, world_size);
-        let (residuals, hidden) = match operation {
-            Operation::RmsNorm { hidden } => (elements, hidden),
-            _ => (0, 0),
-        };
+        let (residuals, hidden) = operation.norm_elements(elements);
         let allocate = |count: usize, registered| {
             let bytes = count * size_of::<T>();
             let memory = allocate(&rank.comm, bytes, registered).map_err(|cause| {
@@ -45,66 +34,32 @@ impl<'r, T: Element> Tensors<'r, T> {
             });
             rank.all_succeed(memory)
         };
-        let tensors = Self {
-            rank,
+        let collective = Collective {
+            comm: &rank.comm,
+            stream: &rank.stream,
             operation,
+            dtype: T::DTYPE,
             input: allocate(elements, registered)?,
             output: allocate(elements, registered)?,
             residual: allocate(residuals, false)?,
             new_residual: allocate(residuals, false)?,
             weight: allocate(hidden, false)?,
-            answers: Answers::new(own, world_size, elements),
         };
-        tensors.write(&tensors.input, 0, own, elements)?;
-        tensors.write(&tensors.residual, 0, RESIDUAL, residuals)?;
-        tensors.write(&tensors.weight, 0, WEIGHT, hidden)?;
+        let tensors = Self { rank, collective, answers: Answers::new(own, world_size, elements) };
+        tensors.write(&tensors.collective.input, 0, own, elements)?;
+        tensors.write(&tensors.collective.residual, 0, RESIDUAL, residuals)?;
+        tensors.write(&tensors.collective.weight, 0, WEIGHT, hidden)?;
         Ok(tensors)
-    }
-
-    fn shards(&self) -> (usize, usize) {
-        self.operation.shards(self.rank.comm.world_size())
-    }
-
-    /// The elements at which the input and the output start. In place, both lie in the output's
-    /// memory, and the smaller is this rank's shard of the larger.
-    fn starts(&self, count: usize, in_place: bool) -> (usize, usize) {
-        let (shards_in, shards_out) = self.shards();
-        let start =
-            |is_smaller| if in_place && is_smaller { self.rank.comm.rank() * count } else { 0 };
-        (start(shards_in < shards_out), start(shards_out < shards_in))
-    }
-
-    pub fn call<'a>(
-        &'a self,
-        by: Implementation<'a>,
-        count: usize,
-        in_place: bool,
-    ) -> Result<Work<'a>> {
-        let (from, to) = self.starts(count, in_place);
-        let (input, residual) = if in_place {
-            (&self.output, &self.new_residual)
-        } else {
-            (&self.input, &self.residual)
-        };
-        let (input, output) = ((&**input, from), (&*self.output, to));
-        let of_norm = [&**residual, &self.weight, &self.new_residual];
-        let call = Collective {
-            operation: self.operation,
-            dtype: T::DTYPE,
-            count,
-            input,
-            output,
-            of_norm,
-        };
-        call.work(by, &self.rank.comm, &self.rank.stream)
     }
 
     /// Leaves the outputs holding the inputs if `in_place`, and otherwise NaN.
     pub fn reset(&self, count: usize, in_place: bool) -> Result<()> {
-        let (Rank { comm, stream, .. }, (shards_in, shards_out)) = (self.rank, self.shards());
+        let Collective { comm, stream, input, output, residual, new_residual, .. } =
+            &self.collective;
+        let (shards_in, shards_out) = self.collective.shards();
         let bytes = shards_in.max(shards_out) * count * size_of::<T>();
         let gathers = shards_in < shards_out;
-        for (to, from) in [(&self.output, &self.input), (&self.new_residual, &self.residual)] {
+        for (to, from) in [(output, input), (new_residual, residual)] {
             if in_place && !gathers {
                 to.copy_from(from, bytes.min(to.bytes()), stream)?;
             } else {
@@ -112,17 +67,18 @@ impl<'r, T: Element> Tensors<'r, T> {
             }
         }
         let own_shard = if in_place && gathers { count } else { 0 };
-        self.write(&self.output, comm.rank() * own_shard, comm.rank(), own_shard)
+        self.write(output, comm.rank() * own_shard, comm.rank(), own_shard)
     }
 
     /// Runs `call` once on every rank, and counts the wrong elements of all ranks together.
     pub fn count_wrong(&self, count: usize, in_place: bool, call: &Work) -> Result<u64> {
         self.reset(count, in_place)?;
-        let Self { rank, answers, .. } = self;
+        let Self { rank, collective, answers } = self;
         rank.run_between_barriers(call)?;
 
-        let (first, elements) = (self.starts(count, in_place).1, self.shards().1 * count);
-        let step = match self.operation {
+        let (first, elements) =
+            (collective.starts(count, in_place).1, collective.shards().1 * count);
+        let step = match collective.operation {
             Operation::RmsNorm { hidden } => PERIOD / hidden * hidden,
             _ => PERIOD,
         };
@@ -133,16 +89,18 @@ impl<'r, T: Element> Tensors<'r, T> {
             let unlike = |got: &[T], wanted: &dyn Fn(usize) -> T| {
                 got.iter().zip(start..).filter(|&(&got, index)| got != wanted(index)).count()
             };
-            let got = read(&self.output)?;
-            wrong += match self.operation {
+            let got = read(&collective.output)?;
+            wrong += match collective.operation {
                 Operation::AllReduce => unlike(&got, &|index| answers.sum(index)),
                 Operation::Exchange(_) => {
-                    unlike(&got, &|index| answers.exchanged(self.operation, count, index))
+                    unlike(&got, &|index| answers.exchanged(collective.operation, count, index))
                 }
                 Operation::RmsNorm { hidden } => {
                     let rows = got.chunks(hidden).zip((start..).step_by(hidden));
                     rows.map(|(row, start)| answers.count_misnormed(start, row)).sum::<usize>()
-                        + unlike(&read(&self.new_residual)?, &|index| answers.new_residual(index))
+                        + unlike(&read(&collective.new_residual)?, &|index| {
+                            answers.new_residual(index)
+                        })
                 }
             } as u64;
         }
@@ -152,15 +110,16 @@ impl<'r, T: Element> Tensors<'r, T> {
     /// Prints how each rank's input and output begin, after a call out of place. Every rank must
     /// call it.
     pub(super) fn show(&self, count: usize) -> Result<()> {
-        let rank = self.rank;
+        let Self { rank, collective, .. } = self;
         let text = |memory, elements: usize| {
             let values = read(memory, 0, elements.min(SHOWN), &rank.stream)?;
             let values: Vec<_> = values.into_iter().map(T::to_f32).collect();
             Ok(format!("{values:?}{}", if elements > SHOWN { " and more" } else { "" }))
         };
-        let (shards_in, shards_out) = self.shards();
-        let own = (text(&self.input, shards_in * count)?, text(&self.output, shards_out * count)?);
-        for (number, (input, output)) in rank.gather(own)?.into_iter().enumerate() {
+        let (shards_in, shards_out) = collective.shards();
+        let input = text(&collective.input, shards_in * count)?;
+        let output = text(&collective.output, shards_out * count)?;
+        for (number, (input, output)) in rank.gather((input, output))?.into_iter().enumerate() {
             rank.note(format_args!("rank {number} input:  {input}"));
             rank.note(format_args!("rank {number} output: {output}"));
         }

@@ -7,7 +7,7 @@ use crate::cli::rank::Rank;
 use crate::device::Timer;
 use crate::error::Result;
 use crate::workload::Work;
-use crate::workload::chain::{Blueprint, Network, without_steps};
+use crate::workload::chain::{Blueprint, Method, Network, without_steps};
 use crate::{Buffer, Element};
 
 /// How often `measure` runs the network: twice to verify it, once to time it eagerly, and twice as
@@ -32,7 +32,7 @@ pub(super) fn measure_sizes<T: Element>(
 ) -> Result<u64> {
     let (&Blueprint { dtype, layers, .. }, strategy) = (blueprint, blueprint.name());
     // Empty kernels compute nothing to check.
-    let expected = blueprint.strategy.map(|_| expected);
+    let expected = (blueprint.method != Method::Empty).then_some(expected);
     let mut all_wrong = 0;
     for (index, &count) in sizes.iter().enumerate() {
         let before = rank.comm.call_counts(&rank.stream)?.direct;
@@ -72,7 +72,7 @@ fn measure<T: Element>(
     let input = Buffer::<T>::zeroed(count, &rank.stream)?;
     let output = Buffer::<T>::zeroed(count, &rank.stream)?;
     let timer = Timer::new(rank.comm.device())?;
-    let eager = network.work(count, [input.memory(), output.memory()], &rank.stream)?;
+    let eager = network.work([input.memory(), output.memory()], &rank.stream)?;
     let verify = |run, work| verified_run(rank, (&input, &output), expected, run, work);
 
     // TensorRT wants an eager run after a change of shape, before any capture.

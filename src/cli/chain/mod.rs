@@ -4,8 +4,6 @@ mod args;
 mod expected;
 mod measure;
 
-use std::path::PathBuf;
-
 pub(super) use self::args::Args;
 use self::args::{DriverChoice, Range};
 use self::expected::Expected;
@@ -14,12 +12,12 @@ use super::job::Job;
 use super::output::Outcome;
 use super::rank::Rank;
 use crate::dtype::with_element;
-use crate::error::{Result, bail, error};
+use crate::error::{Result, bail};
 use crate::plugin::{Interface, TrtVersion};
-use crate::workload::chain::{Blueprint, Creators, Engine, EngineCache, Network};
+use crate::workload::chain::{Blueprint, Creators, Engine, EngineCache, Method, Network};
 use crate::workload::chain::{SerializedEngine, Vtables, open_tensorrt};
 use crate::workspace::Sharing;
-use crate::{DEFAULT_GROUP, DType, DeviceKind, Plan, Strategy};
+use crate::{DType, DeviceKind, Plan, Strategy, environment};
 
 const DEFAULT_LAYERS: u32 = 1000;
 const DEFAULT_RANGE: Range = Range { min: 256, max: 25_600_000, ratio: 10 };
@@ -27,7 +25,7 @@ const DEFAULT_RANGE: Range = Range { min: 256, max: 25_600_000, ratio: 10 };
 /// What calls the plugins.
 #[derive(Clone, Copy)]
 enum Driver {
-    TensorRt { version: TrtVersion },
+    TensorRt(TrtVersion),
     Vtables(Interface),
 }
 
@@ -46,7 +44,7 @@ impl Driver {
             );
         }
         match wants_engine.then(open_tensorrt) {
-            Some(Ok(version)) => Ok(Self::TensorRt { version }),
+            Some(Ok(version)) => Ok(Self::TensorRt(version)),
             Some(Err(why)) if args.driver == DriverChoice::Tensorrt => Err(why),
             _ => Ok(Self::Vtables(Interface::native())),
         }
@@ -58,7 +56,7 @@ impl Driver {
 
     fn name(self) -> String {
         match self {
-            Self::TensorRt { version } => format!("TensorRT {version}"),
+            Self::TensorRt(version) => format!("TensorRT {version}"),
             Self::Vtables(interface) => format!("IPlugin{interface:?} vtables"),
         }
     }
@@ -85,7 +83,7 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
         bail!(InvalidArgument, "--inject names layer {}, and the chain is shorter", fault.layer);
     }
     let creators = Creators::new(driver.interface())?;
-    if let Driver::TensorRt { .. } = driver {
+    if let Driver::TensorRt(_) = driver {
         if driver.interface() != Interface::V3 && args.dtype.contains(&DType::BFloat16) {
             bail!(
                 InvalidArgument,
@@ -101,9 +99,8 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
 
 impl Chain<'_> {
     fn run_rank(&self, rank: &Rank) -> Result<bool> {
-        rank.comm.bind(DEFAULT_GROUP);
         rank.note(match self.driver {
-            Driver::TensorRt { .. } => format!("engines built and run by {}", self.driver.name()),
+            Driver::TensorRt(_) => format!("engines built and run by {}", self.driver.name()),
             Driver::Vtables(_) => format!(
                 "no TensorRT builder in use: driving the {} in TensorRT's order of calls",
                 self.driver.name()
@@ -117,21 +114,21 @@ impl Chain<'_> {
         }
         // Ranges within the default one share a cached engine.
         let max_count = sizes.iter().copied().fold(DEFAULT_RANGE.max, usize::max);
+        let mut methods: Vec<_> =
+            self.args.strategy.iter().copied().map(Method::Strategy).collect();
+        methods.extend(self.plan.clone().map(Method::Plan));
+        methods.extend(self.args.baseline.then_some(Method::Empty));
         let of_type = |&dtype: &DType| {
-            let strategies = self.args.strategy.iter().map(|&strategy| (Some(strategy), None));
-            let planned = self.plan.clone().map(|plan| (Some(Strategy::Auto), Some(plan)));
-            let kinds = strategies.chain(planned).chain(self.args.baseline.then_some((None, None)));
-            kinds.map(move |(strategy, plan)| Blueprint {
+            methods.iter().cloned().map(move |method| Blueprint {
                 dtype,
-                strategy,
-                plan,
+                method,
                 layers,
                 max_count,
             })
         };
         let blueprints: Vec<_> = self.args.dtype.iter().flat_map(of_type).collect();
         let engines = match self.driver {
-            Driver::TensorRt { version } => self.engines(rank, &blueprints, version)?,
+            Driver::TensorRt(version) => self.engines(rank, &blueprints, version)?,
             Driver::Vtables(_) => Vec::new(),
         };
 
@@ -210,7 +207,10 @@ impl Chain<'_> {
         blueprints: &[Blueprint],
         version: TrtVersion,
     ) -> Result<Vec<SerializedEngine>> {
-        let folder = self.args.plan_cache.clone().map_or_else(default_cache_folder, Ok)?;
+        let by_default = || environment::xdg_folder("XDG_CACHE_HOME", ".cache");
+        let Some(folder) = self.args.engine_cache.clone().or_else(by_default) else {
+            bail!(InvalidArgument, "there is no home folder: pass --plan-cache");
+        };
         rank.note(format_args!(
             "engines are kept in {}; building one takes up to a minute",
             folder.display()
@@ -224,11 +224,4 @@ impl Chain<'_> {
         engines.rotate_right(first);
         Ok(engines)
     }
-}
-
-fn default_cache_folder() -> Result<PathBuf> {
-    let named = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
-    let caches = named.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    let folder = caches.map(|caches| caches.join("trt-allreduce"));
-    folder.ok_or_else(|| error!(InvalidArgument, "there is no home folder: pass --plan-cache"))
 }

@@ -31,6 +31,10 @@ fn refused(what: &str) -> Error {
     error!(System, "TensorRT could not {what}: its log above says why")
 }
 
+fn check(succeeded: bool, what: &str) -> Result<()> {
+    if succeeded { Ok(()) } else { Err(refused(what)) }
+}
+
 pub(super) fn build(blueprint: &Blueprint, creators: &Creators) -> Result<Vec<u8>> {
     unsafe extern "C" fn keep(to: *mut c_void, bytes: trtar_bytes) {
         // SAFETY: `to` is the vector below, and the shim lends `size` bytes.
@@ -45,7 +49,7 @@ pub(super) fn build(blueprint: &Blueprint, creators: &Creators) -> Result<Vec<u8
     let built = blueprint.with_specs(creators, |specs| unsafe {
         abi::trtar_engine_build(specs.as_ptr(), specs.len(), dtype, max_count, Some(keep), to)
     });
-    if built { Ok(engine) } else { Err(refused("build the engine")) }
+    check(built, "build the engine").map(|()| engine)
 }
 
 /// What `build` made, now or in an earlier run. TensorRT trusts these bytes, so only the engine
@@ -76,29 +80,19 @@ impl<'c> Engine<'c> {
         let memory = engine.context_memory.insert(allocate(comm, bytes, registered)?).at(0);
         // SAFETY: the memory is of the size asked for, and is dropped after the engine.
         let created = unsafe { abi::trtar_engine_create_context(raw.as_ptr(), memory) };
-        if created { Ok(engine) } else { Err(refused("create an execution context")) }
+        check(created, "create an execution context").map(|()| engine)
     }
 }
 
 impl Network for Engine<'_> {
-    fn work<'a>(
-        &'a mut self,
-        count: usize,
-        tensors: [&'a Memory; 2],
-        stream: &'a Stream,
-    ) -> Result<Work<'a>> {
-        let (raw, io) =
-            (self.raw.as_ptr(), io(tensors, count.saturating_mul(self.dtype.size()), stream)?);
+    fn work<'a>(&'a mut self, tensors: [&'a Memory; 2], stream: &'a Stream) -> Result<Work<'a>> {
+        let (raw, io) = (self.raw.as_ptr(), io(tensors, stream)?);
+        let count = (tensors[0].bytes() / self.dtype.size()) as i64;
         // SAFETY: both tensors hold `count` elements, and the work borrows them and the engine.
         unsafe {
-            if !abi::trtar_engine_resize(raw, count as i64) {
-                return Err(refused("set the input's shape"));
-            }
-            Work::new(self.comm, stream, move || {
-                abi::trtar_engine_enqueue(raw, &io)
-                    .then_some(())
-                    .ok_or_else(|| refused("run the engine"))
-            })
+            check(abi::trtar_engine_resize(raw, count), "set the input's shape")?;
+            let run = move || check(abi::trtar_engine_enqueue(raw, &io), "run the engine");
+            Work::new(self.comm, stream, run)
         }
     }
 }

@@ -9,6 +9,6 @@ mod vtables;
 
 pub(crate) use engine::{Engine, SerializedEngine, open_tensorrt};
 pub(crate) use engine_cache::EngineCache;
-pub(crate) use network::{Blueprint, Creators, Network};
+pub(crate) use network::{Blueprint, Creators, Method, Network};
 pub(crate) use step::without_steps;
 pub(crate) use vtables::{Fault, FaultKind, Vtables};

@@ -2,15 +2,13 @@
 
 use std::cell::Cell;
 use std::ffi::CStr;
-use std::fmt;
-use std::sync::LazyLock;
 
 use crate::Communicator;
-use crate::abi::{trtar_field, trtar_step_args};
+use crate::abi::trtar_step_args;
 use crate::device::Kernel;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::layout::PACKET_BYTES;
-use crate::plugin::{CallFields, Field, Fields, Operands, Plugin};
+use crate::plugin::{CallFields, Fields, Operands, Plugin};
 use crate::select::Grid;
 
 thread_local! {
@@ -25,38 +23,33 @@ pub(crate) fn without_steps<T>(body: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Its tag is the number of the all-reduce that it follows, from 1. With 0 it launches an empty
+/// kernel, and takes an all-reduce's place for `--baseline`.
 #[derive(Clone)]
-pub(super) struct Step {
-    /// The number of the all-reduce that it follows, from 1. With 0 it launches an empty kernel,
-    /// and takes an all-reduce's place for `--baseline`.
-    layer: u32,
-}
+pub(super) struct Step(CallFields);
 
 impl Plugin for Step {
     const NAME: &CStr = c"ChainStep";
-    const FIELDS: &[trtar_field] = &[Field::integer(c"layer", None)];
 
     fn from_fields(fields: &Fields) -> Result<Self> {
-        Ok(Self { layer: fields.integer("layer", 0..=u32::MAX)?.unwrap_or(1) })
-    }
-
-    fn to_bytes(&self) -> Vec<u8> {
-        self.layer.to_le_bytes().into()
+        CallFields::from_fields(fields).map(Self)
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let bytes =
-            bytes.try_into().map_err(|_| error!(InvalidArgument, "the engine is damaged"))?;
-        Ok(Self { layer: u32::from_le_bytes(bytes) })
+        CallFields::from_bytes(bytes, |call, []| Some(Self(call)))
     }
 
     fn call(&self) -> &CallFields {
-        static DEFAULTS: LazyLock<CallFields> = LazyLock::new(CallFields::default);
-        &DEFAULTS
+        &self.0
+    }
+
+    fn description(&self) -> String {
+        "step".into()
     }
 
     unsafe fn enqueue(&self, comm: &Communicator, on: &Operands) -> Result<()> {
-        if self.layer > 0 && SKIP_STEPS.get() {
+        let layer = self.0.tag;
+        if layer > 0 && SKIP_STEPS.get() {
             return Ok(());
         }
         let (device, count, dtype) =
@@ -66,20 +59,14 @@ impl Plugin for Step {
             input: on.inputs[0],
             output: on.outputs[0],
             count: count as u64,
-            layer: self.layer,
+            layer,
             rank: comm.rank() as u32,
         };
-        let (kernel, grid) = match self.layer {
+        let (kernel, grid) = match layer {
             0 => (Kernel::Empty, Grid { blocks: 1, ..grid }),
             _ => (Kernel::ChainStep(dtype), grid),
         };
         // SAFETY: the caller's promise.
         unsafe { device.launch(kernel, grid, &args, on.stream) }
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("step")
     }
 }

@@ -75,14 +75,10 @@ impl<'c> Vtables<'c> {
 }
 
 impl Network for Vtables<'_> {
-    fn work<'a>(
-        &'a mut self,
-        count: usize,
-        [input, output]: [&'a Memory; 2],
-        stream: &'a Stream,
-    ) -> Result<Work<'a>> {
+    fn work<'a>(&'a mut self, tensors: [&'a Memory; 2], stream: &'a Stream) -> Result<Work<'a>> {
         let Self { ref layers, dtype, comm, registered, fault } = *self;
-        let bytes = count.saturating_mul(dtype.size());
+        let [input, output] = tensors;
+        let (bytes, count) = (input.bytes(), (input.bytes() / dtype.size()) as i64);
         let zeroed = || {
             let tensor = allocate(comm, bytes, registered)?;
             tensor.fill(0..bytes, 0, stream).map(|()| tensor)
@@ -90,14 +86,14 @@ impl Network for Vtables<'_> {
         // Steps write the first, and all-reduces the second.
         let (inner_terms, inner_sums) = (zeroed()?, zeroed()?);
         // SAFETY: the layers live.
-        if !layers.iter().all(|it| unsafe { abi::trtar_layer_resize(it.0.as_ptr(), count as i64) })
-        {
+        if !layers.iter().all(|it| unsafe { abi::trtar_layer_resize(it.0.as_ptr(), count) }) {
             return Err(refused("change shape"));
         }
         let run = move |layer: &Layer, tensors: [&Memory; 2]| {
-            // SAFETY: `io` checks that both tensors have the size that the layer was just given.
-            let ran =
-                unsafe { abi::trtar_layer_enqueue(layer.0.as_ptr(), &io(tensors, bytes, stream)?) };
+            let io = io(tensors, stream)?;
+            // SAFETY: a layer reads the input or an inner tensor, which have the size that it was just
+            // given, and `io` has checked that what it writes is as large.
+            let ran = unsafe { abi::trtar_layer_enqueue(layer.0.as_ptr(), &io) };
             if ran { Ok(()) } else { Err(refused("run")) }
         };
         let run_all = move || {

@@ -43,15 +43,8 @@ impl<'a> Arenas<'a> {
         let right = allocate(comm, size_of::<u64>(), false)?;
         let arenas = tensors.each_ref().map(|arena| arena.address());
         let scope = Scope { max_bytes, arenas, allow_inexact, uses_nccl: comm.uses_nccl() };
-        Ok(Self {
-            comm,
-            stream,
-            tensors,
-            pieces,
-            right,
-            scope,
-            batch: Batch { ends: arenas, ..Batch::default() },
-        })
+        let batch = Batch { ends: arenas, ..Batch::default() };
+        Ok(Self { comm, stream, tensors, pieces, right, scope, batch })
     }
 
     /// Replaces the batch by one of `calls` random calls, as [`Batch::draw`] does.
