@@ -28,7 +28,7 @@ test:
 	@mkdir -p target && : >$(SKIPPED)
 	cargo test --release --locked --no-fail-fast
 	@if scripts/setup has-mpi; then \
-	  set -x; $(QUICK) cargo test --release --locked --features mpi --target-dir target/mpi --test chain through_mpi; \
+	  set -x; $(QUICK) cargo test --release --locked --features mpi --target-dir target/mpi --test interfaces through_mpi; \
 	else \
 	  echo 'SKIPPED joins_mpirun_through_mpi: needs mpicc and libclang' >>$(SKIPPED); \
 	fi
@@ -43,7 +43,7 @@ test-python: build
 test-long:
 	@scripts/setup build test
 	cargo test --release --locked --no-fail-fast -- --ignored --test-threads=1 --show-output
-	TRTAR_TEST_EFFORT=20 cargo test --release --locked --lib --test properties -- fuzzed any_sequence
+	TRTAR_TEST_EFFORT=20 cargo test --release --locked --lib --test collectives -- fuzzed any_sequence
 	tests/spin/check long
 
 lint:

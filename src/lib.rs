@@ -64,8 +64,8 @@ extern crate self as trt_allreduce;
 #[path = "../tests/common/mod.rs"]
 mod common;
 #[cfg(test)]
-#[path = "../tests/inner/mod.rs"]
-mod inner;
+#[path = "../tests/fault_injection/mod.rs"]
+mod fault_injection;
 
 pub use bootstrap::UniqueId;
 pub use comm::{

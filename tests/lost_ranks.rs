@@ -1,4 +1,7 @@
 //! Ranks in processes of their own: killed, stopped, restarted, and in namespaces.
+//!
+//! An error must come within a second of its deadline, which a busy neighbour could prevent. So
+//! these tests are a program of their own, as Cargo runs one at a time, and they take turns in it.
 
 #[macro_use]
 mod common;
@@ -23,7 +26,7 @@ on_both_devices!(
 const DEADLINE: Duration = Duration::from_millis(1500);
 const PHASES: [Phase; 4] = [Phase::SetUp, Phase::Calls, Phase::Replays, Phase::Teardown];
 
-/// These tests hold errors to their deadline, so they do not compete for the cores.
+/// Held by each test for as long as it runs.
 static ALONE: Mutex<()> = Mutex::new(());
 
 fn join_and_reduce(processes: &[RankProcess], id: UniqueId, seed: u64) {

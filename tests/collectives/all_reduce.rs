@@ -1,15 +1,13 @@
 //! The sums themselves: every type, rank count, shape and bit pattern.
 
-#[macro_use]
-mod common;
-
 use std::time::Duration;
 
-use common::call_sequence::CallSequence;
-use common::foreign::Foreign;
-use common::group::*;
 use half::slice::HalfFloatSliceExt;
 use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, bf16, f16};
+
+use crate::common::call_sequence::CallSequence;
+use crate::common::foreign::Foreign;
+use crate::common::group::*;
 
 on_both_devices!(
     small_tensors_are_exact_on_every_rank_count,

@@ -1,16 +1,14 @@
 //! Buffers are reused from call to call, however far the ranks and their blocks drift apart.
 
-#[macro_use]
-mod common;
-
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use common::call_sequence::CallSequence;
-use common::group::*;
-use common::rank_process::{Order, RankProcess, short_sequence};
-use common::relay::Relay;
 use trt_allreduce::{AllReduce, DeviceKind, Element, Stream, f16};
+
+use crate::common::call_sequence::CallSequence;
+use crate::common::group::*;
+use crate::common::rank_process::{Order, RankProcess, short_sequence};
+use crate::common::relay::Relay;
 
 on_both_devices!(
     many_tiny_calls_outrun_a_rank_that_pauses,

@@ -1,15 +1,13 @@
 //! Calls that compete, with each other or for the device, end in a sum or in an error.
 
-#[macro_use]
-mod common;
-
 use std::time::Duration;
 
-use common::call_sequence::CallSequence;
-use common::group::*;
-use common::process::{cli, run};
-use common::relay::Relay;
 use trt_allreduce::{DeviceKind, Error, ErrorKind, Strategy, Stream, f16};
+
+use crate::common::call_sequence::CallSequence;
+use crate::common::group::*;
+use crate::common::process::{cli, run};
+use crate::common::relay::Relay;
 
 on_both_devices!(
     two_streams_in_order_give_the_sum,

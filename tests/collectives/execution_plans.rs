@@ -1,15 +1,13 @@
 //! Execution plans give their collective's result, and keep the promises of any call.
 
-#[macro_use]
-mod common;
-
-use common::Need;
-use common::group::*;
-use common::plans;
-use common::process::*;
-use common::test_case::{Call, Placing, TestCase};
 use serde_json::Value;
 use trt_allreduce::{AllReduce, DType, DeviceKind, ErrorKind, Exchange, Pattern, Plan, Strategy};
+
+use crate::common::Need;
+use crate::common::group::*;
+use crate::common::plans;
+use crate::common::process::*;
+use crate::common::test_case::{Call, Placing, TestCase};
 
 on_both_devices!(
     our_plans_are_right_among_other_calls,

@@ -1,14 +1,12 @@
 //! The fused norm and the exchanges: every kernel form, the limits, and the safe API.
 
-#[macro_use]
-mod common;
-
-use common::group::*;
-use common::test_case::{Call, Placing, TestCase};
 use trt_allreduce::{
     AllReduceRmsNorm, Buffer, DType, DeviceKind, ErrorKind, Exchange, NormTensors, Pattern, Result,
     Strategy, bf16,
 };
+
+use crate::common::group::*;
+use crate::common::test_case::{Call, Placing, TestCase};
 
 on_both_devices!(
     every_form_of_the_norm_is_exact,

@@ -1,16 +1,14 @@
 //! Any sequence of calls, of any operations, gives the exact results.
 
-#[macro_use]
-mod common;
-
-use common::fuzz::for_any;
-use common::group::*;
-use common::test_case::{Call, Placing, TestCase};
 use proptest::prelude::{Just, Strategy as Cases, any, prop, prop_oneof};
 use proptest::sample::select;
 use trt_allreduce::{
     AllReduce, AllReduceRmsNorm, Buffer, DType, DeviceKind, Exchange, Pattern, Strategy,
 };
+
+use crate::common::fuzz::for_any;
+use crate::common::group::*;
+use crate::common::test_case::{Call, Placing, TestCase};
 
 on_both_devices!(any_sequence_of_calls_is_exact);
 

@@ -1,10 +1,8 @@
 //! Registered memory: the same sums with no staging, and staging wherever it is needed.
 
-#[macro_use]
-mod common;
-
-use common::group::*;
 use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, f16};
+
+use crate::common::group::*;
 
 on_both_devices!(
     offsets_may_differ_between_ranks,

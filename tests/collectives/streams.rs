@@ -1,14 +1,11 @@
 //! Buffers and communicators that are used on one stream, and read or dropped from another.
 
-#[macro_use]
-mod common;
-
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use common::group::*;
-use common::relay::on_gpu;
+use crate::common::group::*;
+use crate::common::relay::on_gpu;
 use cudarc::driver::sys;
 use trt_allreduce::{AllReduce, DType, DeviceKind, RawStream, Strategy, Stream};
 

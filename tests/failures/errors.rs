@@ -1,16 +1,14 @@
 //! A group that cannot give the sum says why, in time.
 
-#[macro_use]
-mod common;
-
 use std::time::{Duration, Instant};
 
-use common::group::*;
-use common::test_case::{Call, Placing, TestCase};
 use trt_allreduce::{
     AllReduce, AllReduceRmsNorm, Buffer, Communicator, DType, Device, DeviceKind, ErrorKind,
     Exchange, NormTensors, Pattern, Strategy, Stream, UniqueId,
 };
+
+use crate::common::group::*;
+use crate::common::test_case::{Call, Placing, TestCase};
 
 on_both_devices!(
     ranks_that_disagree_are_all_told_how,

@@ -1,16 +1,14 @@
 //! Jobs as people start them: by real launchers, in pods, twice over, and short of descriptors.
 
-mod common;
-
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use common::group::in_parallel;
-use common::native::{compile_against_library, root};
-use common::process::*;
-use common::{Need, skip};
+use crate::common::group::in_parallel;
+use crate::common::native::{compile_against_library, root};
+use crate::common::process::*;
+use crate::common::{Need, skip};
 
 /// What a Kubernetes operator sets in a pod that it takes for a job of one.
 const POD: [(&str, &str); 4] =

@@ -1,17 +1,15 @@
 //! Groups that NCCL serves. The `gpu::` tests use the real one, which takes each process for a host.
 //! The `host::` tests use a fake driver and a fake NCCL, so they cover all but NCCL itself.
 
-#[macro_use]
-mod common;
-
 use std::process::Command;
 
-use common::group::*;
-use common::native::with_fakes;
-use common::process::*;
-use common::rank_process::{Order, Place, RankProcess, Reply};
-use common::{Need, skip};
 use trt_allreduce::{AllReduce, DType, DeviceKind, ErrorKind, Strategy, UniqueId};
+
+use crate::common::group::*;
+use crate::common::native::with_fakes;
+use crate::common::process::*;
+use crate::common::rank_process::{Order, Place, RankProcess, Reply};
+use crate::common::{Need, skip};
 
 on_both_devices!(two_nodes_of_two_ranks);
 

@@ -1,9 +1,7 @@
 //! `trt-allreduce bench` and `tune` on the host device.
 
-mod common;
-
-use common::Need;
-use common::process::*;
+use crate::common::Need;
+use crate::common::process::*;
 
 #[test]
 fn the_table_has_the_columns_formulas_and_footer_of_nccl_tests() {
@@ -160,7 +158,7 @@ fn what_only_nccl_tests_can_do_is_refused_by_name() {
 #[test]
 fn a_rank_that_runs_out_of_memory_stops_all_with_the_reason() {
     let address = free_address();
-    common::group::in_parallel(0..4, |rank| {
+    crate::common::group::in_parallel(0..4, |rank| {
         let bench = cli("bench all-to-all --device host -b 8G -e 8G");
         let mut bench =
             if rank == 2 { wrapped("prlimit", "--as=6000000000", &bench) } else { bench };

@@ -1,11 +1,9 @@
 //! The shared library as C programs see it.
 
-mod common;
-
 use std::process::Command;
 
-use common::native::{compile_against_library, library};
-use common::process::*;
+use crate::common::native::{compile_against_library, library};
+use crate::common::process::*;
 
 #[test]
 fn the_c_api_works() {

@@ -1,14 +1,13 @@
 //! `trt-allreduce chain` on the host device.
 
-mod common;
-
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use common::Need;
-use common::process::*;
 use wait_timeout::ChildExt;
+
+use crate::common::Need;
+use crate::common::process::*;
 
 const SHORT: &str = "chain --device host --json --layers 20 --range 1,3000,60";
 

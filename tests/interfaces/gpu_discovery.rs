@@ -1,14 +1,13 @@
 //! The command on nodes that this one is not, through a driver that only pretends.
 
-mod common;
-
 use std::process::Command;
 
-use common::group::in_parallel;
-use common::native::{root, with_fakes};
-use common::process::*;
-use common::{Need, skip};
 use trt_allreduce::UniqueId;
+
+use crate::common::group::in_parallel;
+use crate::common::native::{root, with_fakes};
+use crate::common::process::*;
+use crate::common::{Need, skip};
 
 fn on_fake_driver(flaw: &str, args: &str) -> Command {
     let mut command = cli(args);

@@ -1,15 +1,14 @@
 //! A Rust application's `tracing` subscriber, which is global and so needs a process to itself.
 
-mod common;
-
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use common::group::group;
-use common::process::run;
-use common::rank_process::this_test;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 use trt_allreduce::{DeviceKind, register_plugins};
+
+use crate::common::group::group;
+use crate::common::process::run;
+use crate::common::rank_process::this_test;
 
 static EVENTS: AtomicUsize = AtomicUsize::new(0);
 

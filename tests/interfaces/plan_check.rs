@@ -1,16 +1,15 @@
 //! The reader of execution plans, and `plan check`.
 
-mod common;
-
 use std::cell::Cell;
 
-use common::fuzz::{damaged, for_any};
-use common::plans;
-use common::process::*;
 use proptest::prelude::{any, prop};
 use proptest::sample::Index;
 use serde_json::{Value, json};
 use trt_allreduce::{ErrorKind, Plan};
+
+use crate::common::fuzz::{damaged, for_any};
+use crate::common::plans;
+use crate::common::process::*;
 
 fn fault_of(plan: &Value) -> String {
     Plan::parse(plan.to_string().as_bytes()).unwrap_err().to_string()

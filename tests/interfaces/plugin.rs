@@ -1,16 +1,14 @@
 //! The plugin's life cycle, and loading it into real TensorRT runtimes.
 
-#[macro_use]
-mod common;
-
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use common::native::*;
-use common::process::*;
-use common::{Need, skip};
 use trt_allreduce::DeviceKind;
+
+use crate::common::native::*;
+use crate::common::process::*;
+use crate::common::{Need, skip};
 
 on_both_devices!(
     a_plugin_finds_the_communicator_bound_on_its_thread,

@@ -1,8 +1,6 @@
-//! `trt-allreduce soak` on the host device. gpu.rs has the long run on a GPU.
+//! `trt-allreduce soak` on the host device. `gpu::commands` has the long run on a GPU.
 
-mod common;
-
-use common::process::*;
+use crate::common::process::*;
 
 #[test]
 fn mixed_calls_are_right_on_every_path_and_memory_stays_flat() {

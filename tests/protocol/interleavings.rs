@@ -1,13 +1,11 @@
 //! The kernels' protocol under ThreadSanitizer, under chaos and under Spin, and proof that each of
 //! those can fail.
 
-mod common;
-
 use std::path::Path;
 
-use common::native::{Mutant, compile, root};
-use common::process::*;
-use common::{Need, fuzz};
+use crate::common::native::{Mutant, compile, root};
+use crate::common::process::*;
+use crate::common::{Need, fuzz};
 
 #[test]
 fn the_kernels_are_clean_under_thread_sanitizer() {

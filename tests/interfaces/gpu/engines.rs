@@ -1,49 +1,12 @@
-//! The command on a real GPU, with and without real TensorRT. docs/testing.md says how to run these.
-
-mod common;
+//! The plugin in engines that a full TensorRT builds and runs.
 
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::MutexGuard;
 
-use common::group::in_parallel;
-use common::process::*;
-use common::{Need, gpu, skip};
-use trt_allreduce::{Communicator, Device, Options};
-
-/// A private MPS daemon, so that processes on one GPU run side by side.
-struct Mps {
-    folder: tempfile::TempDir,
-    _alone: MutexGuard<'static, ()>,
-}
-
-impl Mps {
-    fn start() -> Option<Self> {
-        let alone = gpu()?;
-        installed("nvidia-cuda-mps-control", Need::Gpu).then(|| {
-            let mps = Self { folder: tempfile::tempdir().unwrap(), _alone: alone };
-            mps.run(&mut command("nvidia-cuda-mps-control", "-d")).exits(0);
-            mps
-        })
-    }
-
-    /// The short deadline ends a stall long before anything would have to be killed.
-    fn run(&self, command: &mut Command) -> Ended {
-        let folder = self.folder.path();
-        command.env("CUDA_MPS_PIPE_DIRECTORY", folder).env("CUDA_MPS_LOG_DIRECTORY", folder);
-        // MPS has too few hardware queues to give that many to each process.
-        command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
-        let ended = run(command.env("TRTAR_TIMEOUT", "10"));
-        print!("{}", ended.stdout);
-        ended
-    }
-}
-
-impl Drop for Mps {
-    fn drop(&mut self) {
-        self.run(Command::new("sh").args(["-c", "echo quit | nvidia-cuda-mps-control"]));
-    }
-}
+use super::Mps;
+use crate::common::group::in_parallel;
+use crate::common::process::*;
+use crate::common::{Need, skip};
 
 /// A program of the bundle that was built for the TensorRT on this machine.
 fn for_tensorrt(name: &str) -> Option<PathBuf> {
@@ -94,7 +57,7 @@ fn a_real_engine_of_a_thousand_layers_is_right() {
 fn a_real_engine_of_a_thousand_plan_driven_layers_is_right() {
     let Some(mps) = Mps::start() else { return };
     let Some(program) = for_tensorrt("trt-allreduce") else { return };
-    let plan = common::plans::save(&common::plans::direct_all_reduce(2));
+    let plan = crate::common::plans::save(&crate::common::plans::direct_all_reduce(2));
     for memory in ["", "--registered"] {
         let args = format!("chain --json --driver tensorrt -r 256,2560000,100 {memory} --plan");
         let rows = mps.run(command(&program, &args).arg(plan.path())).all_right(3 * 2);
@@ -151,101 +114,4 @@ fn a_real_engine_runs_on_two_nodes_through_nccl() {
         mps.run(as_rank_across_hosts(&mut command(&program, args), rank, &address)).exits(0)
     });
     ended.into_iter().next().unwrap().says("every call is handed to NCCL").all_right(2 * 3 * 2);
-}
-
-fn soak_under_mps(calls: u64) {
-    let Some(mps) = Mps::start() else { return };
-    for ranks in [2, 3, 8] {
-        let mut soak = cli(&format!(
-            "soak --device cuda --json --ranks {ranks} --seed {ranks} --calls {calls}"
-        ));
-        let row = &mps.run(&mut soak).all_right(1)[0];
-        assert!(
-            row["calls"] == calls && row["direct_calls"].as_u64().unwrap() > calls / 50,
-            "{row}"
-        );
-        // In the long run, a leak of one byte a call would be more.
-        for growth in ["host_growth_bytes", "device_growth_bytes"] {
-            assert!(row[growth].as_i64().unwrap() < 8 << 20, "{row}");
-        }
-    }
-    mps.run(&mut cli("soak --device cuda --ranks 2 --inject")).exits(1).says("FAILED in batch 0");
-}
-
-#[test]
-fn a_short_soak_is_right() {
-    soak_under_mps(200_000);
-}
-
-#[test]
-#[ignore = "takes minutes: make test-long runs it"]
-fn ten_million_mixed_calls_are_right_in_flat_memory() {
-    soak_under_mps(10_000_000);
-}
-
-#[test]
-fn the_doctor_passes_a_gpu_named_by_its_uuid() {
-    let Some(_alone) = gpu() else { return };
-    let device = format!("{:?}", Device::cuda(0).unwrap());
-    let uuid = device.rsplit('(').next().unwrap().trim_end_matches(')');
-    let ended = run(cli("doctor --device cuda").env("CUDA_VISIBLE_DEVICES", uuid)).exits(0);
-    print!("{}", ended.says(uuid).says("200 calls right").stdout);
-}
-
-#[test]
-fn the_v3_vtables_pass_the_chain_in_every_type() {
-    let Some(mps) = Mps::start() else { return };
-    let chain =
-        |args| cli(&format!("chain --device cuda --json --driver v3 -t fp16,bf16,fp32 {args}"));
-    mps.run(&mut chain("--ranks 2")).all_right(3 * 3 * 6 * 2);
-    for args in
-        ["--ranks 3 -r 256,256000,10", "--ranks 4 -r 256,256000,10", "--ranks 8 -r 256,256000,10"]
-    {
-        mps.run(&mut chain(args)).all_right(3 * 3 * 4 * 2);
-    }
-}
-
-#[test]
-fn time_sliced_ranks_shrink_the_chain_and_pass() {
-    let Some(_alone) = gpu() else { return };
-    let mut chain = cli("chain --device cuda --json --driver v3 --ranks 2 --layers 10");
-    run(chain.env("CUDA_VISIBLE_DEVICES", "0"))
-        .says("sizes cut")
-        .says("time slices")
-        .all_right(3 * 3 * 2);
-}
-
-#[test]
-fn memcheck_is_clean() {
-    let Some(_alone) = gpu() else { return };
-    if installed("compute-sanitizer", Need::Gpu) {
-        // The sizes reach the one-pass, looping, staged and direct kernels, whole and ragged.
-        let chain = cli(
-            "chain --device cuda --driver v3 --ranks 2 --layers 3 --registered -r 1001,2300000,48",
-        );
-        let flags = "--tool memcheck --target-processes all --error-exitcode 9";
-        run(&mut wrapped("compute-sanitizer", flags, &chain))
-            .exits(0)
-            .says("# all right")
-            .says("ERROR SUMMARY: 0 errors");
-    }
-}
-
-#[test]
-fn the_current_context_is_left_as_found() {
-    use cudarc::driver::result::{ctx, device, primary_ctx};
-    let Some(_alone) = gpu() else { return };
-    let use_a_communicator =
-        |device: Device| drop(Communicator::new_all(&[device], &Options::default()).unwrap());
-
-    use_a_communicator(Device::cuda(0).unwrap());
-    assert_eq!(ctx::get_current().unwrap(), None);
-
-    // SAFETY: GPU 0 exists, and its context is never released.
-    let own = unsafe { primary_ctx::retain(device::get(0).unwrap()) }.unwrap();
-    // SAFETY: as above.
-    unsafe { ctx::set_current(own) }.unwrap();
-    use_a_communicator(Device::current_cuda().unwrap());
-    assert_eq!(ctx::get_current().unwrap(), Some(own));
-    ctx::synchronize().expect("the context is still alive");
 }

@@ -1,18 +1,16 @@
 //! What one GPU cannot show: that the code in the library is right for peers on other GPUs.
 
 #[allow(warnings, clippy::all)]
-#[path = "../../src/abi/generated.rs"]
+#[path = "../../../src/abi/generated.rs"]
 mod abi;
-#[path = "../common/mod.rs"]
-mod common;
 mod trace;
 
 use std::mem::offset_of;
 use std::path::{Path, PathBuf};
 
+use crate::common::native::{Mutant, root};
+use crate::common::process::{command, run};
 use abi::{trtar_control, trtar_report};
-use common::native::{Mutant, root};
-use common::process::{command, run};
 use trace::{Base, Function, Instruction};
 
 fn kept() -> PathBuf {

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem::offset_of;
 
-use crate::abi::{trtar_call_args, trtar_group};
+use super::abi::{trtar_call_args, trtar_group};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Base {

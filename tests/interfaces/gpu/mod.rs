@@ -1,0 +1,45 @@
+//! Tests that have no counterpart on the host device. docs/testing.md says how to run them.
+
+mod commands;
+mod engines;
+mod primary_context;
+
+use std::process::Command;
+use std::sync::MutexGuard;
+
+use crate::common::process::{Ended, command, installed, run};
+use crate::common::{Need, gpu};
+
+/// A private MPS daemon, so that processes on one GPU run side by side.
+struct Mps {
+    folder: tempfile::TempDir,
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl Mps {
+    fn start() -> Option<Self> {
+        let alone = gpu()?;
+        installed("nvidia-cuda-mps-control", Need::Gpu).then(|| {
+            let mps = Self { folder: tempfile::tempdir().unwrap(), _alone: alone };
+            mps.run(&mut command("nvidia-cuda-mps-control", "-d")).exits(0);
+            mps
+        })
+    }
+
+    /// The short deadline ends a stall long before anything would have to be killed.
+    fn run(&self, command: &mut Command) -> Ended {
+        let folder = self.folder.path();
+        command.env("CUDA_MPS_PIPE_DIRECTORY", folder).env("CUDA_MPS_LOG_DIRECTORY", folder);
+        // MPS has too few hardware queues to give that many to each process.
+        command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
+        let ended = run(command.env("TRTAR_TIMEOUT", "10"));
+        print!("{}", ended.stdout);
+        ended
+    }
+}
+
+impl Drop for Mps {
+    fn drop(&mut self) {
+        self.run(Command::new("sh").args(["-c", "echo quit | nvidia-cuda-mps-control"]));
+    }
+}
