@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use approx::abs_diff_eq;
 use half::slice::HalfFloatSliceExt;
 use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, bf16, f16};
 
@@ -227,7 +228,7 @@ fn the_ring_agrees_with_itself_within_its_bound(kind: DeviceKind) {
             let bound = hops * unit_roundoff / (1.0 - hops * unit_roundoff)
                 * terms.clone().map(f64::abs).sum::<f64>();
             assert!(
-                (f64::from(got.to_f32()) - terms.sum::<f64>()).abs() <= bound,
+                abs_diff_eq!(f64::from(got.to_f32()), terms.sum::<f64>(), epsilon = bound),
                 "element {i} of {count}"
             );
         }

@@ -1,5 +1,6 @@
 //! The fused norm and the exchanges: every kernel form, the limits, and the safe API.
 
+use approx::assert_abs_diff_eq;
 use trt_allreduce::{
     AllReduceRmsNorm, Buffer, DType, DeviceKind, ErrorKind, Exchange, NormTensors, Pattern, Result,
     Strategy, bf16,
@@ -135,11 +136,7 @@ fn a_row_has_the_same_bits_in_any_batch_and_is_near_float64(kind: DeviceKind) {
     let root = (sums.iter().map(|sum| sum * sum).sum::<f64>() / HIDDEN as f64 + 1e-5).sqrt();
     for i in 0..HIDDEN {
         let wanted = sums[i] / root * f64::from(weight[i]);
-        assert!(
-            (f64::from(alone[i]) - wanted).abs() <= 5e-7 * wanted.abs(),
-            "{} for {wanted}",
-            alone[i]
-        );
+        assert_abs_diff_eq!(f64::from(alone[i]), wanted, epsilon = 5e-7 * wanted.abs());
     }
 }
 

@@ -1,5 +1,7 @@
 //! `trt-allreduce bench` and `tune` on the host device.
 
+use approx::abs_diff_eq;
+
 use crate::common::Need;
 use crate::common::process::*;
 
@@ -27,11 +29,10 @@ fn json_covers_every_strategy_type_and_placement() {
     let args = "bench all-reduce --device host --ranks 3 --json -b 0 -e 2K -i 1K -n 3 -G 2 -d all --strategy auto,ring";
     for row in run(&mut cli(args)).all_right(2 * 3 * 3 * 2) {
         let number = |name: &str| row[name].as_f64().unwrap();
-        assert!(
-            (number("algbw_gbs") - number("bytes") / number("time_us") / 1e3).abs() < 1e-9,
-            "{row}"
-        );
-        assert!((number("busbw_gbs") - number("algbw_gbs") * 4.0 / 3.0).abs() < 1e-9, "{row}");
+        let [algbw, busbw] = ["algbw_gbs", "busbw_gbs"].map(number);
+        let gbs = number("bytes") / number("time_us") / 1e3;
+        assert!(abs_diff_eq!(algbw, gbs, epsilon = 1e-9), "{row}");
+        assert!(abs_diff_eq!(busbw, algbw * 4.0 / 3.0, epsilon = 1e-9), "{row}");
         assert!(0.0 < number("median_us") && number("median_us") <= number("p99_us"), "{row}");
     }
 }
@@ -53,10 +54,8 @@ fn every_other_collective_is_verified_and_has_its_own_bus_bandwidth() {
             row["count"] == count && collective.starts_with(row["operation"].as_str().unwrap()),
             "{row}"
         );
-        assert!(
-            (number("busbw_gbs") - number("bytes") / number("time_us") / 1e3 * factor).abs() < 1e-9,
-            "{row}"
-        );
+        let gbs = number("bytes") / number("time_us") / 1e3;
+        assert!(abs_diff_eq!(number("busbw_gbs"), gbs * factor, epsilon = 1e-9), "{row}");
     }
     run(&mut cli("bench all-gather --device host --strategy ring"))
         .exits(2)
@@ -74,7 +73,10 @@ fn all_to_all_takes_the_flags_of_deepspeed() {
     let rows: Vec<Vec<f64>> =
         rows.map(|row| row.split(' ').filter_map(|it| it.parse().ok()).collect()).collect();
     assert_eq!(rows.iter().map(|row| row[0]).collect::<Vec<_>>(), [16.0, 32.0, 64.0]);
-    assert!(rows.iter().all(|row| (row[5] - 8.0 * row[0] / row[3] / 2e3).abs() < 1e-12), "{raw}");
+    for row in &rows {
+        let (bytes, time_us, busbw_gbps) = (row[0], row[3], row[5]);
+        assert!(abs_diff_eq!(busbw_gbps, 8.0 * bytes / time_us / 2e3, epsilon = 1e-12), "{raw}");
+    }
 
     let debug = bench("-b 8 -e 8 --debug --async-op --bw-unit Gbps").says("(Gb/s)").stdout;
     let shown = |label| {
@@ -175,10 +177,8 @@ fn a_comparison_has_each_algorithm_with_and_without_a_graph() {
         run(cli(args).arg("--json")).all_right(6).iter().zip(["eager", "graph"].iter().cycle())
     {
         let [seconds, gflops] = ["seconds", "gflops"].map(|name| row[name].as_f64().unwrap());
-        assert!(
-            row["mode"] == *mode && (seconds * gflops * 1e9 - 5.0 * 6144.0).abs() < 1e-3,
-            "{row}"
-        );
+        assert!(row["mode"] == *mode, "{row}");
+        assert!(abs_diff_eq!(seconds * gflops * 1e9, 5.0 * 6144.0, epsilon = 1e-3), "{row}");
     }
 }
 
