@@ -38,7 +38,9 @@ fn join_and_reduce(processes: &[RankProcess], id: UniqueId, seed: u64) {
     processes.iter().for_each(|process| (0..2).for_each(|_| process.done()));
 }
 
-/// The clock starts with the step that fails, and so no later than the first call never launched.
+/// Kills or stops one of three ranks in each trial. Both survivors must name it in time, and then
+/// be able to form a new group. They are timed from the start of the phase that fails, which is no
+/// later than the first call that the lost rank missed.
 fn lose_ranks(trials: usize) {
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let (mut random, mut slowest) = (fastrand::Rng::with_seed(fuzz::seed()), Duration::ZERO);
@@ -72,7 +74,7 @@ fn lose_ranks(trials: usize) {
     );
 }
 
-/// The ranks that a message calls silent or gone.
+/// The ranks that an error message reports as silent or gone.
 fn blamed(message: &str) -> Vec<usize> {
     let charges = [" stayed silent", " did not join", " did not answer", " left the group"];
     let Some((before, _)) = charges.iter().find_map(|charge| message.split_once(charge)) else {
@@ -86,8 +88,9 @@ fn survivors_name_a_rank_that_is_killed_or_stopped(kind: DeviceKind) {
     lose_ranks(if kind == DeviceKind::Cuda { 10 } else { 8 });
 }
 
-/// Rank 0 waits for rank 1, in set-up and then in a call, and both are stopped for two deadlines.
-/// A GPU would go on running the call, so this is for the host device.
+/// Both ranks are stopped for two deadlines while rank 0 waits for rank 1, in set-up and then in a
+/// call. Time spent stopped must not count. A GPU would keep running the call, so this test is for
+/// the host device only.
 fn suspend_a_job(_: DeviceKind) {
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let (processes, id) = (RankProcess::start(2), UniqueId::new().unwrap());
@@ -132,11 +135,11 @@ fn a_crashed_job_restarts_beside_another(_: DeviceKind) {
     });
 }
 
-/// Each is process 1 of its namespace.
+/// Each rank is process 1 of its own PID namespace, as in separate containers.
 fn ranks_with_one_process_id_are_told_apart(kind: DeviceKind) {
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let user = if rustix::process::geteuid().is_root() { "" } else { "--map-current-user" };
-    // The driver looks itself up in /proc.
+    // The CUDA driver looks its process up in /proc, which must therefore match the namespace.
     let proc = if kind == DeviceKind::Cuda { "--mount-proc" } else { "" };
     let flags = format!("{user} {proc} --pid --fork --kill-child");
     if !installed("unshare", Need::Namespaces) {
@@ -152,7 +155,8 @@ fn ranks_with_one_process_id_are_told_apart(kind: DeviceKind) {
     if kind == DeviceKind::Host {
         return join_and_reduce(&processes, id, 1);
     }
-    // The driver does take them for one, and refuses their handles.
+    // The CUDA driver takes the two for one process and refuses their IPC handles. So on a GPU, all
+    // that the library can do is to name the cause.
     (0..2).for_each(|rank| _ = processes[rank].order(Order::Join(Place::new(id, rank, 2, 30.0))));
     for (error, _) in processes.iter().map(RankProcess::failure) {
         assert_error(error, ErrorKind::Unavailable, "another process with this one's id");

@@ -1,4 +1,4 @@
-//! The sums themselves: every type, rank count, shape and bit pattern.
+//! All-reduce gives the exact sum for every type, rank count, size and bit pattern.
 
 use std::time::Duration;
 
@@ -7,14 +7,14 @@ use half::slice::HalfFloatSliceExt;
 use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, bf16, f16};
 
 use crate::common::call_sequence::CallSequence;
-use crate::common::foreign::Foreign;
+use crate::common::foreign_memory::ForeignMemory;
 use crate::common::group::*;
 
 on_both_devices!(
     small_tensors_are_exact_on_every_rank_count,
     every_count_to_300_is_exact,
     large_tensors_stream_through_the_workspace,
-    sizes_round_the_capacity_are_exact,
+    sizes_around_each_capacity_are_exact,
     #[ignore = "takes 9 GB: make test-long runs it"]
     a_tensor_may_have_over_2_to_the_31_elements,
     tensors_may_come_from_any_allocator,
@@ -53,8 +53,10 @@ fn every_count_to_300_is_exact(kind: DeviceKind) {
     }
 }
 
-/// Of the whole workspace, of a Lamport buffer bank, of a rank's slot in one, and of a staging place.
-fn sizes_round_the_capacity_are_exact(kind: DeviceKind) {
+/// A tensor that outgrows a buffer takes another round, so off-by-one errors lie at the buffers'
+/// sizes. These are the whole workspace, a bank of the Lamport buffer, a rank's slots in that bank
+/// under one-shot and two-shot, and a rank's place in staging.
+fn sizes_around_each_capacity_are_exact(kind: DeviceKind) {
     let (workspace, ranks) = (options().workspace_bytes / size_of::<f32>(), group(kind, 2));
     for capacity in
         [workspace, workspace / 8, workspace / 16, workspace / 32, 27 << 10, 4 * workspace]
@@ -65,7 +67,8 @@ fn sizes_round_the_capacity_are_exact(kind: DeviceKind) {
     }
 }
 
-/// The data repeats with an odd period, so that an index cut to 31 or 32 bits shows.
+/// The data repeats with a period that is no power of two, so an index truncated to 31 or 32 bits
+/// reads a different value.
 fn a_tensor_may_have_over_2_to_the_31_elements(kind: DeviceKind) {
     const COUNT: usize = (1 << 31) + 8;
     const PERIOD: usize = 8 * 2_000_003;
@@ -128,7 +131,8 @@ fn tensors_may_come_from_any_allocator(kind: DeviceKind) {
     const COUNT: usize = 700_001;
     let ranks = group(kind, 3);
     let copiers: Vec<_> = ranks.iter().map(Copier::new).collect();
-    let memories: Vec<_> = ranks.iter().map(|rank| Foreign::of_each_kind(rank, 4 << 20)).collect();
+    let memories: Vec<_> =
+        ranks.iter().map(|rank| ForeignMemory::of_each_kind(rank, 4 << 20)).collect();
     let middle = |r: usize, turn: usize| {
         memories[r][(turn + r) % memories[r].len()].address.wrapping_byte_add(4100 * r + 256)
     };
@@ -167,7 +171,8 @@ fn tensors_may_come_from_any_allocator(kind: DeviceKind) {
     }
 }
 
-/// Two-shot is mailed at the smaller sizes, and staged at the larger.
+/// Two-shot goes through the Lamport buffer at the smaller sizes, and through staging at the
+/// larger.
 fn large_tensors_stream_through_the_workspace(kind: DeviceKind) {
     for (world_size, count) in
         [(2, 300_000), (2, 1_100_000), (3, 600_001), (4, 600_000), (5, 190_000), (8, 200_000)]
@@ -192,7 +197,7 @@ fn every_bit_pattern_survives(kind: DeviceKind) {
         }
     }
     let ranks = group(kind, 2);
-    // Twice each, so that all ones fill a whole word.
+    // Each pattern comes twice in a row, so that 0xffff makes a whole word of the sentinel.
     let halves = || (0..=u16::MAX).flat_map(|bits| [bits; 2]);
     check(&ranks, halves().map(f16::from_bits).collect());
     check(&ranks, halves().map(bf16::from_bits).collect());
@@ -200,6 +205,7 @@ fn every_bit_pattern_survives(kind: DeviceKind) {
     check(&ranks, words.map(f32::from_bits).into());
 }
 
+/// In float32, 1e8 + 1 is 1e8. So which of the ones survive depends on the order of addition.
 fn terms_are_added_in_rank_order(kind: DeviceKind) {
     for (world_size, sum) in [(3, 0.0), (4, 1.0), (8, 1.0)] {
         let inputs: Vec<_> = [1e8f32, 1.0, -1e8, 1.0]
@@ -217,6 +223,7 @@ fn terms_are_added_in_rank_order(kind: DeviceKind) {
     }
 }
 
+/// The ring rounds at each of its N - 1 hops, so it has the usual error bound of a recursive sum.
 fn the_ring_agrees_with_itself_within_its_bound(kind: DeviceKind) {
     fn check<T: Element>(ranks: &[Rank], count: usize, unit_roundoff: f64) {
         let inputs = random_inputs::<T>(ranks.len(), count, 3);
@@ -243,7 +250,8 @@ fn the_ring_agrees_with_itself_within_its_bound(kind: DeviceKind) {
     }
 }
 
-/// Rank 0 is aligned and so runs another build of the kernel than its peers.
+/// Rank 0's tensors are aligned and its peers' are not. So they run different instantiations of the
+/// kernel, which must speak one protocol.
 fn pointers_may_be_misaligned_and_differ_between_ranks(kind: DeviceKind) {
     let ranks = group(kind, 5);
     let guard = f16::from_f32(-7.0);

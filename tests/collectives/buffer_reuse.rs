@@ -1,4 +1,5 @@
-//! Buffers are reused from call to call, however far the ranks and their blocks drift apart.
+//! Every call reuses the workspace of the calls before it. That must be safe however far the ranks
+//! and their blocks drift apart.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -8,7 +9,7 @@ use trt_allreduce::{AllReduce, DeviceKind, Element, Stream, f16};
 use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
 use crate::common::rank_process::{Order, RankProcess, short_sequence};
-use crate::common::relay::Relay;
+use crate::common::user_kernel::UserKernel;
 
 on_both_devices!(
     many_tiny_calls_outrun_a_rank_that_pauses,
@@ -29,7 +30,8 @@ fn many_tiny_calls_outrun_a_rank_that_pauses(kind: DeviceKind) {
     });
 }
 
-/// On registered memory the peers read that very input.
+/// Rank 0 overwrites its input right after its call. In a direct call the peers read that input
+/// themselves, so the call must not end before they have.
 fn a_fast_rank_may_overwrite_its_input(kind: DeviceKind) {
     const COUNT: usize = 20_000;
     let ranks = chaotic_group(kind, 3, 1, &options_for(kind));
@@ -58,7 +60,7 @@ fn a_fast_rank_may_overwrite_its_input(kind: DeviceKind) {
     assert_eq!(ranks[0].comm.call_counts(&ranks[0].stream).unwrap().direct, 10);
 }
 
-/// A sequence in which every ordered triple of `kinds` occurs, each once.
+/// A de Bruijn sequence over `0..kinds`: every ordered triple occurs in it once.
 fn every_triple(kinds: usize) -> Vec<usize> {
     let (mut sequence, mut seen) = (vec![0; 3], std::collections::HashSet::from([[0; 3]]));
     while let [.., a, b] = sequence[..]
@@ -70,20 +72,24 @@ fn every_triple(kinds: usize) -> Vec<usize> {
     sequence
 }
 
-/// Blocks are delayed by chaos on the host device, and on a GPU by a kernel that holds their places.
+/// Banks alternate, so a call shares its bank with the call two before it. This runs every triple
+/// of strategies and sizes. Chaos delays blocks on the host device, and on a GPU another kernel
+/// does, by holding most of the multiprocessors.
 fn run_every_triple(kind: DeviceKind, large: usize) {
     let ranks = chaotic_group(kind, 2, 2, &options_for(kind));
-    let hog = (kind == DeviceKind::Cuda)
-        .then(|| (Relay::load(0), Stream::new(ranks[0].comm.device()).unwrap()));
+    let competitor = (kind == DeviceKind::Cuda)
+        .then(|| (UserKernel::load(0), Stream::new(ranks[0].comm.device()).unwrap()));
     let calls: Vec<_> = every_triple(9)
         .iter()
         .map(|which| ([8, 4104, large][which / 3], CHOSEN[which % 3]))
         .collect();
     for start in (0..calls.len()).step_by(100) {
-        let stretch = calls[start..].iter().copied().take(102);
-        CallSequence::<f16>::new(stretch, 2, start as u64).run(&ranks, |rank, index| {
-            if let Some((relay, stream)) = hog.as_ref().filter(|_| rank == 0 && index % 5 == 0) {
-                relay.hog(Duration::from_micros(50), stream);
+        let segment = calls[start..].iter().copied().take(102);
+        CallSequence::<f16>::new(segment, 2, start as u64).run(&ranks, |rank, index| {
+            if let Some((kernel, stream)) =
+                competitor.as_ref().filter(|_| rank == 0 && index % 5 == 0)
+            {
+                kernel.occupy_gpu(Duration::from_micros(50), stream);
             }
         });
     }
@@ -100,17 +106,18 @@ fn any_call_may_follow_any_two_of_a_million_elements(kind: DeviceKind) {
 fn another_process_causes_no_false_timeout(kind: DeviceKind) {
     let ranks = group_with(kind, 3, &within(1.0));
     let other = RankProcess::start(1);
-    other[0].order(Order::Hog).done();
+    other[0].order(Order::OccupyGpu).done();
     let start = Instant::now();
     for seed in (0..).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
         short_sequence(3, seed).run(&ranks, |_, _| {});
     }
 }
 
-/// The producer admits the call long before it writes, and the consumer starts while the call runs.
+/// Both neighbours use programmatic dependent launch. The producer triggers the all-reduce's launch
+/// long before it writes the input, and the consumer starts while the all-reduce still runs.
 fn neighbours_may_be_dependent_launches(kind: DeviceKind) {
     let ranks = group(kind, 2);
-    let relays = [0, 1].map(|rank| Relay::load(gpu_of(rank)));
+    let kernels = [0, 1].map(|rank| UserKernel::load(gpu_of(rank)));
     for (count, strategy) in
         [8, 4104, 1 << 21].into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)))
     {
@@ -119,9 +126,9 @@ fn neighbours_may_be_dependent_launches(kind: DeviceKind) {
             [0, 1].map(|r| [&inputs[r], &nans, &nans, &nans].map(|values| ranks[r].buffer(values)));
         for (r, [source, input, output, sink]) in stages.iter_mut().enumerate() {
             let Rank { comm, stream } = &ranks[r];
-            relays[r].copy(source, input, Duration::from_millis(2 + 2 * r as u64), stream);
+            kernels[r].copy(source, input, Duration::from_millis(2 + 2 * r as u64), stream);
             comm.all_reduce(input, output, strategy, stream).unwrap();
-            relays[r].copy(output, sink, Duration::ZERO, stream);
+            kernels[r].copy(output, sink, Duration::ZERO, stream);
         }
         (0..2).for_each(|r| {
             assert_same(&ranks[r].result(&stages[r][3]), &exact_sum(&inputs), (strategy, count))

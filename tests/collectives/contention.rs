@@ -1,4 +1,5 @@
-//! Calls that compete, with each other or for the device, end in a sum or in an error.
+//! Calls that compete with each other, or with other kernels for the device, end in the right sum
+//! or in an error. They never hang or give a wrong sum.
 
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use trt_allreduce::{DeviceKind, Error, ErrorKind, Strategy, Stream, f16};
 use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
 use crate::common::process::{cli, run};
-use crate::common::relay::Relay;
+use crate::common::user_kernel::UserKernel;
 
 on_both_devices!(
     two_streams_in_order_give_the_sum,
@@ -18,7 +19,8 @@ on_both_devices!(
     a_late_ranks_own_kernel_runs_beside_its_waiting_peers,
 );
 
-/// Each rank's error, where it has one and not the exact sums. Its calls take turns on two streams.
+/// Alternates each rank's calls between two streams, with a wait between calls only if `ordered`.
+/// Returns the errors of the ranks that failed, and checks the sums of the others.
 fn play_on_two_streams(kind: DeviceKind, seed: u64, ordered: bool) -> Vec<Error> {
     let options = if ordered { options_for(kind) } else { within(1.0) };
     let ranks = chaotic_group(kind, 2, seed, &options);
@@ -28,7 +30,8 @@ fn play_on_two_streams(kind: DeviceKind, seed: u64, ordered: bool) -> Vec<Error>
     let prepare = |rank| (rank, sequence.load(rank), Stream::new(rank.comm.device()).unwrap());
     let prepared: Vec<_> = ranks.iter().map(prepare).collect();
     let errors = in_parallel(&prepared, |(rank, loaded, other)| {
-        // With an odd seed, one rank is in order and must not be fooled by the other.
+        // With an odd seed, rank 0 keeps to one stream. Its peer's overlapping calls must not give
+        // it a wrong sum.
         let streams =
             [&rank.stream, if rank.comm.rank() as u64 >= seed % 2 { other } else { &rank.stream }];
         let played = sequence.play_on(rank, loaded, |index| {
@@ -59,12 +62,14 @@ fn two_streams_give_the_sum_or_an_error(kind: DeviceKind) {
         };
         assert_error(error.clone(), kind, cause);
     }
-    // A GPU is free to run the two streams in turn, but the host device has threads for each.
+    // A GPU may happen to run the two streams in turn. The host device gives each its own threads,
+    // so there some calls must have overlapped.
     let overlapped = errors.iter().any(|error| error.kind() == ErrorKind::InvalidArgument);
     assert!(overlapped || kind == DeviceKind::Cuda, "no overlap was reported: {errors:?}");
 }
 
-/// On a GPU, also beside a kernel that holds most of it. Short calls come between the long ones.
+/// Blocks spin while they wait for their peers, so ranks that share a GPU deadlock unless all their
+/// grids fit on it together. On a GPU this also runs beside a kernel that holds most of it.
 fn eight_ranks_finish_at_the_largest_grid(kind: DeviceKind) {
     let mut options = options_for(kind);
     options.workspace_bytes = 64 << 20;
@@ -77,16 +82,17 @@ fn eight_ranks_finish_at_the_largest_grid(kind: DeviceKind) {
     let sequence = CallSequence::<f16>::new((0..18).map(|index| calls[index * 4 % 9]), 8, 1);
     sequence.run(&ranks, |_, _| {});
     if kind == DeviceKind::Cuda {
-        let (relay, stream) = (Relay::load(0), Stream::new(ranks[0].comm.device()).unwrap());
+        let (kernel, stream) = (UserKernel::load(0), Stream::new(ranks[0].comm.device()).unwrap());
         sequence.run(&ranks, |rank, index| {
             if rank == 0 && index % 6 == 0 {
-                relay.hog(Duration::from_millis(100), &stream);
+                kernel.occupy_gpu(Duration::from_millis(100), &stream);
             }
         });
     }
 }
 
-/// The others wait in a short call, with their next call, mostly a long one, queued behind it.
+/// While rank 1 is late, its peers wait in a short call with a long one queued behind it. If
+/// dependent launch let the long calls' blocks fill the shared GPU, rank 1 could never start.
 fn a_late_rank_finds_room_behind_its_peers_long_calls(kind: DeviceKind) {
     let mut options = within(1.0);
     options.workspace_bytes = 64 << 20;
@@ -105,12 +111,14 @@ fn a_late_rank_finds_room_behind_its_peers_long_calls(kind: DeviceKind) {
     }
 }
 
-/// The others' blocks are then on every multiprocessor, so none is idle to change its carve-out.
+/// The waiting ranks have blocks on every multiprocessor, and a multiprocessor changes its
+/// shared-memory carve-out only when idle. The late rank's own kernel must still be able to run,
+/// whatever carve-out it needs.
 fn a_late_ranks_own_kernel_runs_beside_its_waiting_peers(kind: DeviceKind) {
     let mut options = within(1.0);
     options.workspace_bytes = 64 << 20;
     for world_size in [3, 8] {
-        let (ranks, relay) = (group_with(kind, world_size, &options), Relay::load(0));
+        let (ranks, kernel) = (group_with(kind, world_size, &options), UserKernel::load(0));
         let counts = [12_800, 128_000, 256_000, 1 << 21].repeat(3);
         let calls = counts.into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
         let sequence = CallSequence::<f32>::new(calls, world_size, 1);
@@ -118,14 +126,15 @@ fn a_late_ranks_own_kernel_runs_beside_its_waiting_peers(kind: DeviceKind) {
             sequence.run(&ranks, |rank, _| {
                 if rank == 1 {
                     std::thread::sleep(Duration::from_millis(3));
-                    relay.pass_through(shared_bytes, &ranks[rank].stream);
+                    kernel.launch_empty(shared_bytes, &ranks[rank].stream);
                 }
             });
         }
     }
 }
 
-/// Ranks of one process, where a kernel loaded late would wait behind another rank's.
+/// Loading a kernel lazily waits for the kernels that are running. With all ranks in one process,
+/// it would wait for a peer that is spinning on this rank, so set-up must load every kernel.
 fn a_fresh_process_needs_no_warm_up(kind: DeviceKind) {
     let mut soak = cli(&format!(
         "soak --device {kind} --in-process --ranks 3 --calls 1000 --timeout 10 --json"

@@ -1,4 +1,4 @@
-//! Execution plans give their collective's result, and keep the promises of any call.
+//! MSCCL++ execution plans give their collective's result, and fail as any other call does.
 
 use serde_json::Value;
 use trt_allreduce::{AllReduce, DType, DeviceKind, ErrorKind, Exchange, Pattern, Plan, Strategy};
@@ -7,7 +7,7 @@ use crate::common::Need;
 use crate::common::group::*;
 use crate::common::plans;
 use crate::common::process::*;
-use crate::common::test_case::{Call, Placing, TestCase};
+use crate::common::test_case::{Call, Placement, TestCase};
 
 on_both_devices!(
     our_plans_are_right_among_other_calls,
@@ -24,7 +24,8 @@ fn parse(plan: &Value) -> Plan {
     Plan::parse(plan.to_string().as_bytes()).unwrap()
 }
 
-/// The data is the ring's, which is exact in any order.
+/// A plan adds in an order of its own. `Strategy::Ring` only makes `TestCase` use integers, whose
+/// sum is exact in any order.
 fn case(plan: &Plan, granules: usize, case: usize) -> TestCase {
     let dtype = DType::ALL[case % 3];
     let count = granules * plan.granule_bytes() / dtype.size();
@@ -34,14 +35,15 @@ fn case(plan: &Plan, granules: usize, case: usize) -> TestCase {
             Call::Exchange(Exchange::new(pattern, count, dtype).strategy(Strategy::Ring))
         }
     };
-    let placing = |rank: usize| Placing {
-        skews: [usize::from(case % 5 == 4 && rank == 1); 6],
+    let placement = |rank: usize| Placement {
+        offsets: [usize::from(case % 5 == 4 && rank == 1); 6],
         in_place: plan.allows_in_place() && (case / 2 + rank).is_multiple_of(2),
     };
-    TestCase::new(call, plan.world_size(), case as u64 + 1, placing).by_plan(plan)
+    TestCase::new(call, plan.world_size(), case as u64 + 1, placement).by_plan(plan)
 }
 
-/// Back to back in one graph, in a small workspace, every other case in registered memory.
+/// Runs each plan at each size on registered and on plain memory, and then an ordinary all-reduce.
+/// All calls go back to back in one graph, and a small workspace forces several rounds.
 fn run_all(kind: DeviceKind, plans: &[Plan], sizes: &[usize]) {
     let world_size = plans[0].world_size();
     let ranks = chaotic_group(kind, world_size, world_size as u64, &options_for(kind));
@@ -53,7 +55,7 @@ fn run_all(kind: DeviceKind, plans: &[Plan], sizes: &[usize]) {
         for _ in 0..2 {
             cases.push(case(plan, granules, cases.len() / 3 * 2 + cases.len() % 3));
         }
-        cases.push(TestCase::new(between, world_size, 1, |_| Placing::default()));
+        cases.push(TestCase::new(between, world_size, 1, |_| Placement::default()));
     }
     let load = |(index, case): (usize, &TestCase)| match index % 3 {
         0 => allocate(&ranks, |rank| case.words(rank).len()),
@@ -92,14 +94,15 @@ fn our_plans_are_right_among_other_calls(kind: DeviceKind) {
     }
 }
 
-/// Rank 0 is misaligned, and so the last to have copied its output from staging.
+/// Misalignment makes rank 0 the last to copy the plan's output out of staging. Its peers' next
+/// call writes to that same memory, and must not overtake the copy.
 fn a_staged_call_may_follow_a_staged_plan(kind: DeviceKind) {
     let (ranks, plan) = (group(kind, 5), parse(&plans::direct_all_reduce(5)));
     let [planned, staged] =
         [(25_000, Strategy::Ring), (200_000, Strategy::TwoShot)].map(|(count, strategy)| {
             let call = Call::Sum(AllReduce::new(count, DType::Float32).strategy(strategy));
-            TestCase::new(call, 5, 1, |rank| Placing {
-                skews: [usize::from(rank == 0); 6],
+            TestCase::new(call, 5, 1, |rank| Placement {
+                offsets: [usize::from(rank == 0); 6],
                 in_place: false,
             })
         });
@@ -115,18 +118,20 @@ fn a_staged_call_may_follow_a_staged_plan(kind: DeviceKind) {
     }
 }
 
-/// It runs the general kernel beside its peer's fast-path one. The plan after that needs their clocks to agree.
+/// A misaligned rank runs the general kernel while its peer takes the fast path. Signals are values
+/// of a counter that runs on from call to call, so the second plan works only if both kernels have
+/// left that counter the same.
 fn a_misaligned_rank_keeps_step_with_the_fast_path(kind: DeviceKind) {
     let ranks = group_with(kind, 2, &within(5.0));
-    for (make, skew) in
+    for (make, offset) in
         [(plans::relayed_all_reduce as fn(_) -> _, 1), (plans::direct_all_reduce, 0)]
     {
         let plan = parse(&make(2));
         let call =
             AllReduce::new(plan.granule_bytes() / 4, DType::Float32).strategy(Strategy::Ring);
-        let placing = |rank| Placing { skews: [rank * skew; 6], in_place: false };
+        let placement = |rank| Placement { offsets: [rank * offset; 6], in_place: false };
         ranks.iter().for_each(|rank| rank.comm.prepare_plan(&plan).unwrap());
-        let case = TestCase::new(Call::Sum(call), 2, 1, placing).by_plan(&plan);
+        let case = TestCase::new(Call::Sum(call), 2, 1, placement).by_plan(&plan);
         (0..3).for_each(|_| case.run(&ranks));
     }
 }
@@ -169,7 +174,8 @@ fn a_removed_reduce_is_reported_as_wrong_elements(kind: DeviceKind) {
         .all_right(4);
     plan["gpus"][1]["threadblocks"][2]["ops"].as_array_mut().unwrap().remove(3);
     let rows = run(cli(&format!("plan run {args}")).arg(plans::save(&plan).path())).exits(1).json();
-    // A sixth of 24576 elements on each of two ranks, but for terms that happen to be zero.
+    // The removed step summed a sixth of the 24576 elements, which are now wrong on both ranks,
+    // except where the missing term happens to be zero.
     assert!(
         rows.len() == 2
             && rows.iter().all(|row| (8100..=8192).contains(&row["wrong"].as_u64().unwrap())),

@@ -1,4 +1,5 @@
-//! The fused norm and the exchanges: every kernel form, the limits, and the safe API.
+//! The fused RMSNorm and the exchanges (all-gather, reduce-scatter and all-to-all): every kernel,
+//! the limits, and the safe API.
 
 use approx::assert_abs_diff_eq;
 use trt_allreduce::{
@@ -7,7 +8,7 @@ use trt_allreduce::{
 };
 
 use crate::common::group::*;
-use crate::common::test_case::{Call, Placing, TestCase};
+use crate::common::test_case::{Call, Placement, TestCase};
 
 on_both_devices!(
     every_form_of_the_norm_is_exact,
@@ -18,16 +19,17 @@ on_both_devices!(
     bad_shapes_and_overlaps_are_refused_and_harm_nothing,
 );
 
-/// Odd ranks are in place, and every third case has one rank misaligned.
+/// Runs and checks one call. Odd ranks work in place, and every third case misaligns rank 1.
 fn run(ranks: &[Rank], call: Call, case: usize) {
-    let placing = |rank: usize| Placing {
-        skews: [usize::from(case.is_multiple_of(3) && rank == 1); 6],
+    let placement = |rank: usize| Placement {
+        offsets: [usize::from(case.is_multiple_of(3) && rank == 1); 6],
         in_place: rank % 2 == 1,
     };
-    TestCase::new(call, ranks.len(), case as u64 + 1, placing).run(ranks);
+    TestCase::new(call, ranks.len(), case as u64 + 1, placement).run(ranks);
 }
 
-/// The small workspace forces many rounds, and rows that outgrow its Lamport buffer.
+/// Groups of several sizes. A workspace of 1 MiB forces many rounds, and its Lamport buffer is too
+/// small for the longest rows.
 fn groups(kind: DeviceKind) -> impl Iterator<Item = Vec<Rank>> {
     [(1, 1), (2, 64), (3, 1), (4, 1), (4, 64), (8, 1), (8, 64)].into_iter().map(
         move |(world_size, mebibytes)| {
@@ -41,7 +43,7 @@ fn groups(kind: DeviceKind) -> impl Iterator<Item = Vec<Rank>> {
 fn every_form_of_the_norm_is_exact(kind: DeviceKind) {
     let mut case = 0;
     for ranks in groups(kind) {
-        // Past the size at which two-shot is staged.
+        // Enough rows for two-shot to switch from the Lamport buffer to staging.
         let many = 1700 / ranks.len().max(2).pow(2) * 2;
         let shapes = [
             (0, 64),
@@ -74,7 +76,7 @@ fn norms_of_no_rows_agree_whatever_their_length(kind: DeviceKind) {
     for strategy in EXACT {
         let cases = [8, 32_768].map(|hidden| {
             let call = AllReduceRmsNorm::new(0, hidden, DType::Float32).strategy(strategy);
-            TestCase::new(Call::Norm { call, biased: false }, 2, 1, |_| Placing::default())
+            TestCase::new(Call::Norm { call, biased: false }, 2, 1, |_| Placement::default())
         });
         let loaded = [0, 1].map(|r| cases[r].load(&ranks[r]));
         (0..2).for_each(|r| cases[r].enqueue(&ranks[r], &loaded[r]).unwrap());

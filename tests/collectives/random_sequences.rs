@@ -1,4 +1,4 @@
-//! Any sequence of calls, of any operations, gives the exact results.
+//! Random sequences of all the collectives, eager and in graphs, give the exact results.
 
 use proptest::prelude::{Just, Strategy as Cases, any, prop, prop_oneof};
 use proptest::sample::select;
@@ -8,14 +8,14 @@ use trt_allreduce::{
 
 use crate::common::fuzz::for_any;
 use crate::common::group::*;
-use crate::common::test_case::{Call, Placing, TestCase};
+use crate::common::test_case::{Call, Placement, TestCase};
 
 on_both_devices!(any_sequence_of_calls_is_exact);
 
 #[derive(Clone, Debug)]
-struct Drawn {
+struct RandomCall {
     call: Call,
-    by_rank: [Placing; 8],
+    by_rank: [Placement; 8],
     registered: bool,
     in_graph: bool,
     seed: u64,
@@ -47,20 +47,21 @@ fn calls() -> impl Cases<Value = Call> {
     prop_oneof![sum, norm, exchange]
 }
 
-fn cases() -> impl Cases<Value = Drawn> {
-    let skews = prop_oneof![
+fn cases() -> impl Cases<Value = RandomCall> {
+    let offsets = prop_oneof![
         Just([0; 6]),
         prop::array::uniform6(prop_oneof![2 => Just(0), 1 => 0..17usize])
     ];
-    let placing = (skews, any::<bool>()).prop_map(|(skews, in_place)| Placing { skews, in_place });
+    let placement =
+        (offsets, any::<bool>()).prop_map(|(offsets, in_place)| Placement { offsets, in_place });
     (
         calls(),
-        prop::array::uniform8(placing),
+        prop::array::uniform8(placement),
         prop::bool::weighted(0.3),
         any::<bool>(),
         any::<u64>(),
     )
-        .prop_map(|(call, by_rank, registered, in_graph, seed)| Drawn {
+        .prop_map(|(call, by_rank, registered, in_graph, seed)| RandomCall {
             call,
             by_rank,
             registered,
@@ -69,37 +70,37 @@ fn cases() -> impl Cases<Value = Drawn> {
         })
 }
 
-fn prepare(ranks: &[Rank], drawn: &Drawn) -> (bool, TestCase, Vec<Buffer<f32>>) {
-    let case = TestCase::new(drawn.call, ranks.len(), drawn.seed, |rank| drawn.by_rank[rank]);
-    let mut buffers = match drawn.registered {
+fn prepare(ranks: &[Rank], random: &RandomCall) -> (bool, TestCase, Vec<Buffer<f32>>) {
+    let case = TestCase::new(random.call, ranks.len(), random.seed, |rank| random.by_rank[rank]);
+    let mut buffers = match random.registered {
         true => allocate(ranks, |rank| case.words(rank).len()),
         false => ranks.iter().map(|rank| case.load(rank)).collect(),
     };
     for (r, buffer) in buffers.iter_mut().enumerate() {
         buffer.write(&case.words(r), &ranks[r].stream).unwrap();
     }
-    (drawn.in_graph, case, buffers)
+    (random.in_graph, case, buffers)
 }
 
 fn any_sequence_of_calls_is_exact(kind: DeviceKind) {
     let sequences = (1..=8usize, 0..u64::MAX >> 4, prop::collection::vec(cases(), 1..10));
     for_any(120, sequences, |(world_size, seed, cases)| {
         let ranks = chaotic_group(kind, world_size, seed, &options_for(kind));
-        let prepared: Vec<_> = cases.iter().map(|drawn| prepare(&ranks, drawn)).collect();
-        let mut stretches = Vec::new();
+        let prepared: Vec<_> = cases.iter().map(|random| prepare(&ranks, random)).collect();
+        let mut segments = Vec::new();
         for calls in prepared.chunk_by(|a, b| a.0 == b.0) {
             for (r, rank) in ranks.iter().enumerate() {
                 let enqueue = move || {
                     calls.iter().try_for_each(|(_, case, buffers)| case.enqueue(rank, &buffers[r]))
                 };
-                stretches.push((
+                segments.push((
                     rank,
                     calls[0].0.then(|| rank.stream.capture(enqueue).unwrap()),
                     enqueue,
                 ));
             }
         }
-        for (rank, graph, enqueue) in &stretches {
+        for (rank, graph, enqueue) in &segments {
             // SAFETY: the buffers and the communicators live.
             graph
                 .as_ref()

@@ -1,4 +1,5 @@
-//! Registered memory: the same sums with no staging, and staging wherever it is needed.
+//! On registered memory, two-shot works directly on the peers' tensors. It must give the same sums,
+//! and fall back to the workspace when any rank's tensors are not registered.
 
 use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, f16};
 
@@ -12,7 +13,8 @@ on_both_devices!(
     memory_is_reused_and_may_outlive_its_group,
 );
 
-/// Runs and checks one call within each rank's buffer, and says whether it ran directly.
+/// Runs and checks one call, and returns whether it ran directly. `offsets(rank)` gives the start
+/// of the input and of the output within that rank's buffer.
 fn runs_directly(
     ranks: &[Rank],
     buffers: &mut [Buffer<f16>],
@@ -46,7 +48,7 @@ fn offsets_may_differ_between_ranks(kind: DeviceKind) {
         let ranks = group(kind, world_size);
         let mut buffers = allocate::<f16>(&ranks, |rank| 90_000 + 100 * rank);
         for count in [1, 8, 1001, 40_000] {
-            // Whole packets apart, and then any elements apart.
+            // Offsets of 8 elements keep the tensors 16-byte aligned, and offsets of 1 do not.
             for unit in [8, 1] {
                 let call = (count, Strategy::TwoShot);
                 assert!(runs_directly(&ranks, &mut buffers, call, |r| (r * unit, r * unit)));
@@ -99,7 +101,8 @@ fn a_failed_allocation_can_be_tried_again(kind: DeviceKind) {
     ));
 }
 
-/// More allocations than a group may hold at once.
+/// It makes more allocations than a group may hold at once, so it fails unless freed ones are
+/// reused.
 fn memory_is_reused_and_may_outlive_its_group(kind: DeviceKind) {
     let ranks = group(kind, 2);
     let mut first = allocate::<f16>(&ranks, |_| 64);

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use crate::common::group::*;
-use crate::common::relay::on_gpu;
+use crate::common::user_kernel::on_gpu;
 use cudarc::driver::sys;
 use trt_allreduce::{AllReduce, DType, DeviceKind, RawStream, Strategy, Stream};
 

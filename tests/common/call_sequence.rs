@@ -1,29 +1,37 @@
-//! A run of calls with no wait between them, all checked at the end.
+//! Many all-reduces enqueued back to back, and all checked at the end. A wait between calls would
+//! hide the races between one call and the next.
 //!
-//! Each call reads its own window of one long input, so that its data is like no other call's. It
-//! writes its own window of one long output, over NaN and between guards.
+//! Each call reads its own window of one long input, so stale data from another call gives a wrong
+//! sum. It writes its own window of one long output, which starts as NaN and lies between guard
+//! values, so a missing or stray store shows too.
 
 use trt_allreduce::{AllReduce, Buffer, Element, Result, Strategy, Stream};
 
 use super::group::*;
 
+/// Elements between the input windows of consecutive calls. It keeps them 16-byte aligned.
 const STEP: usize = 8;
 const GUARD: f32 = -1000.0;
 
 pub struct CallSequence<T> {
-    /// Each with the start of its output.
+    /// Each call, and the index at which its output starts.
     calls: Vec<(AllReduce, usize)>,
     inputs: Vec<Vec<T>>,
+    /// The output before the calls.
     blank: Vec<T>,
+    /// The output after them.
     wanted: Vec<T>,
 }
 
+/// One rank's tensors on its device.
 pub struct Loaded<T> {
     pub input: Buffer<T>,
     pub output: Buffer<T>,
 }
 
 impl<T: Element> CallSequence<T> {
+    /// Each call is an element count and a strategy. The ring adds in an order of its own, so where
+    /// that could change a sum, the inputs are integers.
     pub fn new(
         calls: impl IntoIterator<Item = (usize, Strategy)>,
         world_size: usize,
@@ -41,7 +49,7 @@ impl<T: Element> CallSequence<T> {
         let longest = calls.iter().map(|(call, _)| call.count).max().unwrap();
         let mut inputs = random_inputs::<T>(world_size, longest + STEP * calls.len(), seed);
         if world_size > 2 && calls.iter().any(|(call, _)| call.strategy == Strategy::Ring) {
-            inputs.iter_mut().for_each(|input| make_whole(input));
+            inputs.iter_mut().for_each(|input| make_integers(input));
         }
         let sum = exact_sum(&inputs);
         let (mut blank, mut wanted) =
@@ -60,11 +68,12 @@ impl<T: Element> CallSequence<T> {
         }
     }
 
-    pub fn wipe(&self, rank: &Rank, loaded: &mut Loaded<T>) {
+    pub fn reset_output(&self, rank: &Rank, loaded: &mut Loaded<T>) {
         loaded.output.write(&self.blank, &rank.stream).unwrap();
     }
 
-    /// `stream_of` is asked before each call, and may take its time.
+    /// Enqueues every call, on the stream that `stream_of(index)` returns. That function may sleep,
+    /// to make this rank late.
     pub fn play_on<'a>(
         &self,
         rank: &Rank,
@@ -80,18 +89,21 @@ impl<T: Element> CallSequence<T> {
         })
     }
 
+    /// Enqueues every call on the rank's own stream.
     pub fn play(&self, rank: &Rank, loaded: &Loaded<T>) -> Result<()> {
         self.play_on(rank, loaded, |_| &rank.stream)
     }
 
-    /// Either the group has failed, or the output is exact.
+    /// Waits for the calls. Returns the group's error if it has failed, and panics on a wrong
+    /// output.
     pub fn check(&self, rank: &Rank, loaded: &Loaded<T>) -> Result<()> {
         rank.comm.synchronize(&rank.stream)?;
         assert_same(&loaded.output.to_vec(&rank.stream)?, &self.wanted, &rank.comm);
         Ok(())
     }
 
-    /// With a thread for each rank, which calls `before(rank, index)` ahead of each call.
+    /// Loads, enqueues and checks, on a thread for each rank. That thread calls `before(rank,
+    /// index)` ahead of each call.
     pub fn run(&self, ranks: &[Rank], before: impl Fn(usize, usize) + Sync) {
         let loaded: Vec<_> = ranks.iter().map(|rank| self.load(rank)).collect();
         in_parallel(ranks.iter().zip(&loaded), |(rank, loaded)| {
@@ -104,8 +116,8 @@ impl<T: Element> CallSequence<T> {
     }
 }
 
-/// Small whole numbers, whose sum is exact in any order.
-pub fn make_whole<T: Element>(values: &mut [T]) {
+/// Replaces the values by small integers, whose sum is exact in any order.
+pub fn make_integers<T: Element>(values: &mut [T]) {
     for value in values {
         *value = T::from_f32(((value.to_f32().to_bits() >> 16) % 31) as f32 - 15.0);
     }

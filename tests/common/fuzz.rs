@@ -1,4 +1,5 @@
-//! Seeded random cases. `TRTAR_TEST_SEED` picks others, and `TRTAR_TEST_EFFORT` multiplies them.
+//! Seeded random cases. `TRTAR_TEST_SEED` changes the seed, and `TRTAR_TEST_EFFORT` multiplies the
+//! number of cases.
 
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -28,7 +29,8 @@ pub fn for_any<S: Strategy>(cases: u32, strategy: S, check: impl Fn(S::Value)) {
     TestRunner::new(config).run(&strategy, passes).unwrap();
 }
 
-/// Noise, or `valid` with a few stretches replaced by noise or by what trips up parsers.
+/// Random bytes, or `valid` with a few spans replaced by random bytes or by tokens that often trip
+/// up parsers.
 pub fn damaged(valid: &[u8]) -> impl Strategy<Value = Vec<u8>> + use<> {
     let noise = |most| prop::collection::vec(any::<u8>(), 0..most);
     let words = [

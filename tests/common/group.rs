@@ -1,4 +1,4 @@
-//! A whole group driven from one thread, and the sums that it should give.
+//! Groups whose ranks all live in the test's process, and the sums that they should give.
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
@@ -9,7 +9,9 @@ use trt_allreduce::{
     Result, Strategy, Stream, UniqueId,
 };
 
+/// The strategies that promise the float32 sum in rank order.
 pub const EXACT: [Strategy; 3] = [Strategy::Auto, Strategy::OneShot, Strategy::TwoShot];
+/// The strategies that name an algorithm, and leave no choice to `auto`.
 pub const CHOSEN: [Strategy; 3] = [Strategy::OneShot, Strategy::TwoShot, Strategy::Ring];
 
 /// Opened once, as a context takes a while to create.
@@ -22,7 +24,7 @@ pub struct Rank {
     pub stream: Stream,
 }
 
-// Outside the crate, the struct cannot be written out.
+// `Options` is non-exhaustive, so a struct literal does not compile outside the crate.
 #[allow(clippy::field_reassign_with_default)]
 pub fn options() -> Options {
     let mut options = Options::default();
@@ -32,11 +34,13 @@ pub fn options() -> Options {
     options
 }
 
-/// On a GPU, where a stall is the likelier fault, the deadline is short.
+/// The deadline is long on the host device, whose threads share a few cores. On a GPU a long wait
+/// means a stall, so the test may as well fail soon.
 pub fn options_for(kind: DeviceKind) -> Options {
     within(if kind == DeviceKind::Cuda { 5.0 } else { 30.0 })
 }
 
+/// The tests' options, with this deadline.
 pub fn within(seconds: f64) -> Options {
     let mut options = options();
     options.timeout = Duration::from_secs_f64(seconds);
@@ -62,7 +66,8 @@ pub fn group_with(kind: DeviceKind, world_size: usize, options: &Options) -> Vec
     group_on(&(0..world_size).map(|rank| device(kind, rank)).collect::<Vec<_>>(), options)
 }
 
-/// On the host device, blocks are delayed and stores torn and reordered.
+/// A group in chaos mode: the host device delays blocks, and tears and reorders stores. A GPU has
+/// no such mode, and gets an ordinary group.
 pub fn chaotic_group(
     kind: DeviceKind,
     world_size: usize,
@@ -95,7 +100,8 @@ pub fn in_parallel<I: Send, T: Send>(
     })
 }
 
-/// Registered memory.
+/// Allocates `len(rank)` elements of registered memory on each rank. The call is collective, so
+/// each rank needs a thread.
 pub fn allocate<T: Element>(ranks: &[Rank], len: impl Fn(usize) -> usize + Sync) -> Vec<Buffer<T>> {
     in_parallel(ranks, |Rank { comm, stream }| comm.allocate(len(comm.rank()), stream).unwrap())
 }
@@ -108,7 +114,7 @@ pub fn assert_error(error: Error, kind: ErrorKind, text: &str) {
     );
 }
 
-/// Copies in stream order, as a sum over a group of one.
+/// Copies device memory in stream order on either device, by an all-reduce over a group of one.
 pub struct Copier(Communicator);
 
 impl Copier {
@@ -146,7 +152,7 @@ impl Rank {
         Buffer::from_slice(values, &self.stream).unwrap()
     }
 
-    /// Enqueues a call that starts so many elements into each buffer.
+    /// Enqueues a call. The input and the output are each a buffer and an element offset into it.
     pub fn enqueue<T: Element>(
         &self,
         call: AllReduce,
@@ -170,7 +176,8 @@ impl Rank {
     }
 }
 
-/// Every rank's output for these inputs, written over NaN.
+/// Runs one all-reduce and returns every rank's output. The outputs start as NaN, so an element
+/// that was never written shows.
 pub fn reduce<T: Element>(ranks: &[Rank], inputs: &[Vec<T>], strategy: Strategy) -> Vec<Vec<T>> {
     let poison = vec![T::from_f32(f32::NAN); inputs[0].len()];
     let mut buffers: Vec<_> = ranks
@@ -184,7 +191,7 @@ pub fn reduce<T: Element>(ranks: &[Rank], inputs: &[Vec<T>], strategy: Strategy)
     ranks.iter().zip(&buffers).map(|(rank, (_, output))| rank.result(output)).collect()
 }
 
-/// Finite values of mixed sign and size, so that the order of addition shows.
+/// Finite values of mixed sign and magnitude, so that adding them in another order changes the sum.
 pub fn random_inputs<T: Element>(world_size: usize, count: usize, seed: u64) -> Vec<Vec<T>> {
     let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
     let mut next = || {
@@ -204,7 +211,7 @@ pub fn exact_sum<T: Element>(inputs: &[Vec<T>]) -> Vec<T> {
     (0..inputs[0].len()).map(|i| T::from_f32(sum(i))).collect()
 }
 
-/// Bit for bit, except that any NaN will do for a NaN.
+/// Compares bit for bit, except that any NaN matches any other.
 #[track_caller]
 pub fn assert_same<T: Element>(got: &[T], wanted: &[T], case: impl std::fmt::Debug) {
     assert_eq!(got.len(), wanted.len());

@@ -1,23 +1,24 @@
-//! What the test files share.
+//! Helpers that every test program, and the crate's unit tests, compile in.
 #![allow(dead_code)]
 
 pub mod call_sequence;
-pub mod foreign;
+pub mod foreign_memory;
 pub mod fuzz;
 pub mod group;
 pub mod native;
 pub mod plans;
 pub mod process;
 pub mod rank_process;
-pub mod relay;
 pub mod test_case;
+pub mod user_kernel;
 
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use trt_allreduce::DeviceKind;
 
-/// What a test may find missing. `TRTAR_REQUIRE` lists those whose absence is a failure.
+/// What a machine may lack. A test that needs it is skipped, unless `TRTAR_REQUIRE` names it in
+/// lower case, which turns the skip into a failure.
 #[derive(Clone, Copy, Debug)]
 pub enum Need {
     Gpu,
@@ -27,7 +28,8 @@ pub enum Need {
     Plans,
 }
 
-/// Says, past the harness's capture, that this test or a part of it did not run.
+/// Reports that this test, or a part of it, did not run. It writes to stderr directly, because the
+/// harness hides what a passing test prints with `eprintln!`.
 pub fn skip(need: Need, why: impl std::fmt::Display) {
     let test = std::thread::current().name().unwrap_or("?").to_owned();
     let required = std::env::var("TRTAR_REQUIRE").unwrap_or_default();
@@ -40,7 +42,8 @@ pub fn skip(need: Need, why: impl std::fmt::Display) {
     }
 }
 
-/// The GPU to this test alone, or a skip.
+/// Keeps this program's other tests off the GPU while the guard lives. With no GPU, it reports a
+/// skip and returns `None`.
 pub fn gpu() -> Option<MutexGuard<'static, ()>> {
     static GPU: Mutex<()> = Mutex::new(());
     match trt_allreduce::Device::cuda_count() {
@@ -52,7 +55,8 @@ pub fn gpu() -> Option<MutexGuard<'static, ()>> {
     }
 }
 
-/// Runs a test on one kind of device, or serves it as a rank process.
+/// Runs `test` on one kind of device. In a child started by `RankProcess`, it carries out the
+/// parent's orders instead.
 pub fn run_on(kind: DeviceKind, test: fn(DeviceKind)) {
     if rank_process::is_this_process() {
         rank_process::serve(kind);
@@ -63,8 +67,9 @@ pub fn run_on(kind: DeviceKind, test: fn(DeviceKind)) {
     }
 }
 
-/// Defines `host::$test` and `gpu::$test` for each function that takes a `DeviceKind`. Attributes go
-/// on the first. Those after a semicolon exist on the GPU only.
+/// Defines the tests `host::$test` and `gpu::$test` for each function that takes a `DeviceKind`.
+/// Attributes apply only to the host's test. Functions listed after `; gpu:` get only a GPU test.
+/// The GPU bundle selects tests by these two module names.
 #[allow(unused_macros)]
 macro_rules! on_both_devices {
     ($($(#[$on_host:meta])* $test:ident),* $(,)? $(; gpu: $($gpu:ident),* $(,)?)?) => {

@@ -1,4 +1,5 @@
-//! Building the C and C++ programs in `tests/cpp`.
+//! Builds the C and C++ programs in `tests/cpp`. This needs the sources and a compiler, which a GPU
+//! bundle lacks.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,7 +13,8 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
-/// Builds `source` into a folder of its own, named by `output`.
+/// Builds `source` as `test-programs/<output>` in the target folder. Tests run in parallel, so each
+/// needs its own `output`. Tests that share a program build it once, in a `LazyLock`.
 pub fn compile(source: &str, output: &str, flags: &[&str]) -> PathBuf {
     let (root, output) = (root(), artifact("test-programs").join(output));
     std::fs::create_dir_all(output.parent().unwrap()).unwrap();
@@ -36,7 +38,7 @@ pub fn compile_against_library(source: &str, output: &str, flags: &[&str]) -> Pa
     compile(source, output, &[flags, &[&library, &rpath, "-pthread"]].concat())
 }
 
-/// A file of `cpp/` with one fault in it.
+/// A bug that a check must catch: `file`, under `cpp/`, with `right` replaced by `wrong`.
 pub struct Mutant {
     pub name: &'static str,
     pub file: &'static str,
@@ -45,7 +47,8 @@ pub struct Mutant {
 }
 
 impl Mutant {
-    /// A folder to search for headers before `cpp/`.
+    /// Writes the changed file into a new folder, which must come before `cpp/` on the include
+    /// path.
     pub fn write(&self) -> tempfile::TempDir {
         let source = std::fs::read_to_string(root().join("cpp").join(self.file)).unwrap();
         assert!(source.contains(self.right), "{}: {} has changed", self.name, self.file);
@@ -57,7 +60,8 @@ impl Mutant {
     }
 }
 
-/// Gives the command a fake driver with that flaw and two of its four GPUs, and a fake NCCL.
+/// Makes the command load a fake CUDA driver and a fake NCCL. Two of the driver's four GPUs are
+/// visible, and `flaw` picks one of the defects in `fake_driver.c`, or none if it is empty.
 pub fn with_fakes<'a>(command: &'a mut Command, flaw: &str) -> &'a mut Command {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         compile("fake_nccl.c", "fakes/libnccl.so.2", &["-shared", "-fPIC", "-O1"]);

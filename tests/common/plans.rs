@@ -1,8 +1,11 @@
-//! Execution plans of our own, which between them use every supported operation of both schemas.
+//! MSCCL++ execution plans written for the tests. Between them they use every supported operation
+//! of both schemas. As in MSCCL++, "packets" are data that carries its own flag and needs no
+//! signal.
 
 use serde_json::{Value, json};
 
-/// One rank's view. Every block has one channel to each peer, and can address every buffer.
+/// The rank whose part of a plan is being written. Every block has one channel to each peer, and
+/// can address every buffer.
 #[derive(Clone, Copy)]
 struct Own {
     rank: usize,
@@ -136,7 +139,8 @@ pub fn relayed_all_reduce(n: usize) -> Value {
     })
 }
 
-/// On two ranks, which first pass a chunk to and fro, so that each move waits for the one before.
+/// An all-reduce on two ranks. They first pass a chunk back and forth, so that each step depends on
+/// the peer's step before it.
 pub fn ping_pong_all_reduce() -> Value {
     plan("allreduce", false, 2, [2, 2, 5], |Own { rank, .. }| {
         let (one, peer) =
@@ -196,7 +200,7 @@ pub fn pipelined_all_reduce(n: usize) -> Value {
     })
 }
 
-/// In place, and by gets.
+/// An all-gather in place, by `get`.
 pub fn all_gather(n: usize) -> Value {
     plan("allgather", true, n, [2, 2 * n, 0], |own| {
         let get = op(
@@ -214,7 +218,8 @@ pub fn all_gather(n: usize) -> Value {
     })
 }
 
-/// In place. It doubles a chunk that is not its own, which must not reach the caller's input.
+/// A reduce-scatter in place. It also overwrites an input chunk outside its own shard, and the
+/// caller must not see that write.
 pub fn reduce_scatter(n: usize) -> Value {
     plan("reducescatter", true, n, [n, 1, 0], |own @ Own { rank, .. }| {
         let other = || local("i", (rank + 1) % n, 1);
@@ -228,7 +233,8 @@ pub fn reduce_scatter(n: usize) -> Value {
     })
 }
 
-/// In packets. Odd ranks send their sum on, to where nobody reads it.
+/// A reduce-scatter in packets. To cover `respkt`, odd ranks also send their sum to a scratch chunk
+/// that nobody reads.
 pub fn packet_reduce_scatter(n: usize) -> Value {
     plan("reducescatter", false, n, [n, 1, n + 1], |own @ Own { rank, .. }| {
         let terms = first(local("i", rank, 1), own.with_each(|peer| local("s", peer, 1)));
@@ -247,7 +253,7 @@ pub fn packet_reduce_scatter(n: usize) -> Value {
     })
 }
 
-/// In packets, which two blocks share out in sending and three in unpacking.
+/// An all-to-all in packets. A group of two blocks sends them, and a group of three unpacks them.
 pub fn all_to_all(n: usize) -> Value {
     plan("alltoall", false, n, [n, n, n], |own @ Own { rank, .. }| {
         let sends = [
@@ -273,7 +279,8 @@ pub fn all_to_all(n: usize) -> Value {
     })
 }
 
-/// On two ranks. Each of five blocks sums two chunks in another way.
+/// An all-reduce on two ranks in the schema of 2024. Each of five blocks sums two chunks with
+/// different operations.
 pub fn all_reduce_of_2024() -> Value {
     let gpu = |rank: usize| {
         let block = |id: usize| {

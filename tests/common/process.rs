@@ -1,4 +1,4 @@
-//! Running programs with a deadline.
+//! Runs programs with a deadline, and checks what they print.
 
 use std::ffi::OsStr;
 use std::io::{Read, Seek};
@@ -12,7 +12,8 @@ use wait_timeout::ChildExt;
 
 use super::{Need, skip};
 
-/// Where the command and the library lie: in a GPU bundle, or else where Cargo put them.
+/// The path of a built file, such as the command or the library: in the GPU bundle if this is one,
+/// or else where Cargo put it.
 pub fn artifact(name: &str) -> PathBuf {
     match std::env::var_os("TRTAR_BUNDLE") {
         Some(bundle) => PathBuf::from(bundle).join(name),
@@ -22,7 +23,8 @@ pub fn artifact(name: &str) -> PathBuf {
     }
 }
 
-/// A program with these space-separated arguments, and no tuning table.
+/// A command with these space-separated arguments. It sees no tuning table, since the user's own
+/// would change what `auto` picks.
 pub fn command(program: impl AsRef<OsStr>, args: &str) -> Command {
     let mut command = Command::new(program);
     command.args(args.split_whitespace());
@@ -34,6 +36,7 @@ pub fn cli(args: &str) -> Command {
     command(artifact("trt-allreduce"), args)
 }
 
+/// Whether the program is on `PATH`. If not, this reports a skip.
 pub fn installed(program: &str, need: Need) -> bool {
     let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())
         .any(|bin| bin.join(program).exists());
@@ -51,6 +54,7 @@ pub fn mpirun(ranks: usize, inner: &Command) -> Command {
     mpirun
 }
 
+/// `program args inner...`, with the environment of `inner`.
 pub fn wrapped(program: &str, args: &str, inner: &Command) -> Command {
     let mut outer = command(program, args);
     outer.arg(inner.get_program()).args(inner.get_args());
@@ -58,6 +62,7 @@ pub fn wrapped(program: &str, args: &str, inner: &Command) -> Command {
     outer
 }
 
+/// The exit code and the output of a program that has ended.
 #[derive(Debug)]
 pub struct Ended {
     pub code: Option<i32>,
@@ -65,7 +70,8 @@ pub struct Ended {
     pub stderr: String,
 }
 
-/// On expiry it sends SIGTERM, which lets ranks drain their GPU, and fails the test.
+/// Runs the command to its end. If that takes ten minutes, it fails the test and sends SIGTERM,
+/// which unlike SIGKILL lets the ranks finish their work on the GPU.
 pub fn run(command: &mut Command) -> Ended {
     let mut files = [(); 2].map(|()| tempfile::tempfile().unwrap());
     command
@@ -110,7 +116,8 @@ impl Ended {
         self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    /// Success, with this many measurements and none wrong.
+    /// Asserts that the command succeeded and printed this many JSON rows, none with a wrong
+    /// element.
     #[track_caller]
     pub fn all_right(self, measurements: usize) -> Vec<Value> {
         let rows = self.exits(0).json();
@@ -122,7 +129,8 @@ impl Ended {
     }
 }
 
-/// One that nothing holds on loopback, below the range that the system hands out.
+/// A loopback port that is free now. It lies below the ephemeral range, so no outgoing connection
+/// takes it before the test binds it.
 pub fn free_port() -> String {
     let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
     let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..30_000)).take(1000);
@@ -133,7 +141,8 @@ pub fn free_address() -> String {
     format!("127.0.0.1:{}", free_port())
 }
 
-/// Ranks 0 and 1 are one node, and 2 and 3 another. NCCL takes each for a host, on loopback.
+/// Makes the library see ranks 0 and 1 on one node, and 2 and 3 on another. NCCL refuses two ranks
+/// of one host on one GPU, so it is told that each rank is a host, reached over loopback.
 pub fn on_two_nodes(command: &mut Command, rank: usize) -> &mut Command {
     command
         .env("TRTAR_HOST", format!("node{}", rank / 2))
@@ -145,7 +154,7 @@ pub fn on_two_nodes(command: &mut Command, rank: usize) -> &mut Command {
     ])
 }
 
-/// As a launcher would start it on those two nodes.
+/// Sets the variables that a launcher would give this rank of a job on those two nodes.
 pub fn as_rank_across_hosts<'a>(
     command: &'a mut Command,
     rank: usize,

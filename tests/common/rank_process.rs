@@ -1,5 +1,8 @@
-//! A rank in a process of its own, which obeys the test that started it. It is that same test, run
-//! again, so only tests of `on_both_devices!` can have one.
+//! A rank in a child process, which reads orders from stdin and writes replies to stdout.
+//!
+//! The child is the test program running the current test again, and `run_on` diverts it to
+//! `serve`. So only a test that starts in `run_on`, as those of `on_both_devices!` do, can have
+//! one.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -15,13 +18,14 @@ use trt_allreduce::{
 
 use super::call_sequence::CallSequence;
 use super::group::*;
-use super::relay::Relay;
-use super::test_case::{Call, Placing, TestCase};
+use super::test_case::{Call, Placement, TestCase};
+use super::user_kernel::UserKernel;
 
 const VARIABLE: &str = "TRTAR_TEST_RANK_PROCESS";
 /// Sets a reply apart from the harness's own output.
 const MARK: &str = "reply: ";
 
+/// What a rank needs to join a group. `seconds` is its deadline.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Place {
     id: String,
@@ -45,18 +49,19 @@ impl Place {
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Join(Place),
-    /// With this seed.
+    /// Runs and checks `short_sequence` with this seed.
     Reduce(u64),
+    /// The same, as a captured graph.
     Replay(u64),
     ReduceThroughNccl(u64),
-    /// The fused norm and each exchange, in a group that uses NCCL.
+    /// Runs the fused norm and each exchange with the strategy `nccl`.
     OtherCollectives,
     UsesNccl,
     Drop,
-    /// Goes through the phases over and over, until one fails.
+    /// Repeats every `Phase` in turn, and announces each, until one fails.
     Cycle(Place),
-    /// Runs kernels of 50 ms until it is killed.
-    Hog,
+    /// Fills most of the GPU with kernels of 50 ms, until the process is killed.
+    OccupyGpu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,7 +77,7 @@ pub enum Reply {
     Done,
     Is(bool),
     Entered(Phase),
-    /// With the time since the start of the step that failed.
+    /// The error, and the time from the start of the order or phase that failed.
     Failed(Error, Duration),
 }
 
@@ -94,7 +99,7 @@ pub fn this_test() -> Command {
 }
 
 impl RankProcess {
-    /// Returns once all have their devices.
+    /// Starts `count` processes, and returns once each has opened its device.
     pub fn start(count: usize) -> Vec<Self> {
         Self::start_with(count, |_, command| command)
     }
@@ -180,7 +185,8 @@ fn replay_once(rank: &Rank, seed: u64) -> Result<()> {
     unsafe { graph.launch(&rank.stream) }.and_then(|()| sequence.check(rank, &loaded))
 }
 
-/// A fake GPU runs no kernel, and so no norm.
+/// The norm needs one of our kernels after NCCL's sum. The fake driver runs no kernel, so there
+/// only the exchanges are checked.
 fn other_collectives(rank: &Rank, runs_kernels: bool) -> Result<()> {
     let exchanges = Pattern::ALL.iter().flat_map(|&pattern| {
         let dtype = (pattern == Pattern::ReduceScatter).then_some(DType::Float16);
@@ -191,8 +197,8 @@ fn other_collectives(rank: &Rank, runs_kernels: bool) -> Result<()> {
     let call = AllReduceRmsNorm::new(5, 576, DType::Float16).strategy(Strategy::Nccl);
     exchanges.chain(runs_kernels.then_some(Call::Norm { call, biased: true })).try_for_each(
         |call| {
-            let placing = |rank| Placing { in_place: rank % 2 == 1, ..Placing::default() };
-            let case = TestCase::new(call, rank.comm.world_size(), 1, placing);
+            let placement = |rank| Placement { in_place: rank % 2 == 1, ..Placement::default() };
+            let case = TestCase::new(call, rank.comm.world_size(), 1, placement);
             let memory = case.load(rank);
             case.enqueue(rank, &memory).and_then(|()| case.check(rank, &memory))
         },
@@ -205,6 +211,7 @@ pub(super) fn is_this_process() -> bool {
 
 pub(super) fn serve(kind: DeviceKind) {
     let number = std::env::var(VARIABLE).unwrap().parse().unwrap();
+    // A `host::` test that loads the fake driver wants its GPUs, which run no kernels.
     let real = kind;
     let kind = if std::env::var_os("FAKE_DRIVER_FLAW").is_some() { DeviceKind::Cuda } else { kind };
     let (device, mut joined) = (device(kind, number), None);
@@ -229,7 +236,7 @@ pub(super) fn serve(kind: DeviceKind) {
                 Ok(())
             }
             Order::Cycle(place) => cycle(&place, &device, &mut joined, &mut since),
-            Order::Hog => hog(&device, gpu_of(number)),
+            Order::OccupyGpu => occupy_gpu(&device, gpu_of(number)),
         };
         say(outcome.map_or_else(|error| Reply::Failed(error, since.elapsed()), |()| Reply::Done));
     }
@@ -256,7 +263,7 @@ fn cycle(
         let mut loaded = sequence.load(rank);
         let graph = rank.stream.capture(|| sequence.play(rank, &loaded))?;
         for phase in [Phase::Calls, Phase::Replays] {
-            sequence.wipe(rank, &mut loaded);
+            sequence.reset_output(rank, &mut loaded);
             enter(phase);
             match phase {
                 Phase::Calls => sequence.play(rank, &loaded)?,
@@ -271,12 +278,12 @@ fn cycle(
     }
 }
 
-fn hog(device: &Device, gpu: usize) -> Result<()> {
-    let (relay, stream) = (Relay::load(gpu), Stream::new(device)?);
-    relay.hog(Duration::from_millis(50), &stream);
+fn occupy_gpu(device: &Device, gpu: usize) -> Result<()> {
+    let (kernel, stream) = (UserKernel::load(gpu), Stream::new(device)?);
+    kernel.occupy_gpu(Duration::from_millis(50), &stream);
     say(Reply::Done);
     loop {
-        relay.hog(Duration::from_millis(50), &stream);
+        kernel.occupy_gpu(Duration::from_millis(50), &stream);
         stream.synchronize()?;
     }
 }

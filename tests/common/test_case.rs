@@ -1,11 +1,14 @@
-//! Any one call with its data: each rank's memory before it, and every byte of that afterwards.
+//! One call of any collective, with each rank's memory before it and the expected bytes after it.
+//!
+//! All of a rank's tensors lie in one buffer, between guard bytes, and the whole buffer is
+//! compared. So a changed input or a stray store fails the test, as a wrong output does.
 
 use trt_allreduce::{
     AllReduce, AllReduceRmsNorm, Buffer, DType, Element, Exchange, NormTensors, Pattern, Plan,
     Result, RunPlan, Strategy, bf16, f16,
 };
 
-use super::call_sequence::make_whole;
+use super::call_sequence::make_integers;
 use super::group::*;
 
 const GUARD: u8 = 0xa5;
@@ -19,20 +22,21 @@ pub enum Call {
 
 /// Where a rank's tensors lie.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Placing {
-    /// Elements past a packet's start, of the inputs and then the outputs.
-    pub skews: [usize; 6],
-    /// Wherever the call allows it.
+pub struct Placement {
+    /// How many elements each tensor lies past a 16-byte boundary: the inputs, and then the
+    /// outputs.
+    pub offsets: [usize; 6],
+    /// Whether each output that may alias an input does so.
     pub in_place: bool,
 }
 
-/// An input, and how far into it an output would start.
-type Over = Option<(usize, isize)>;
+/// For an output that may be in place: the index of its input, and its byte offset from that input.
+type Alias = Option<(usize, isize)>;
 
 /// One rank's tensors.
 struct Data {
     inputs: Vec<Vec<u8>>,
-    outputs: Vec<(Vec<u8>, Over)>,
+    outputs: Vec<(Vec<u8>, Alias)>,
 }
 
 struct Memory {
@@ -52,7 +56,7 @@ impl TestCase {
         call: Call,
         world_size: usize,
         seed: u64,
-        placing: impl Fn(usize) -> Placing,
+        placement: impl Fn(usize) -> Placement,
     ) -> Self {
         let dtype = match call {
             Call::Sum(call) => Some(call.dtype),
@@ -65,15 +69,16 @@ impl TestCase {
             _ => data::<f32>(call, world_size, seed),
         };
         let size = dtype.map_or(1, DType::size);
-        let lay = |(rank, data)| lay_out(data, placing(rank), size);
+        let lay = |(rank, data)| lay_out(data, placement(rank), size);
         Self { call, plan: None, by_rank: data.into_iter().enumerate().map(lay).collect() }
     }
 
-    /// The same call, by a plan for its collective.
+    /// The same call, run by an execution plan for its collective.
     pub fn by_plan(self, plan: &Plan) -> Self {
         Self { plan: Some(plan.clone()), ..self }
     }
 
+    /// A rank's memory before the call. It is typed as `f32` only because a `Buffer` needs a type.
     pub fn words(&self, rank: usize) -> Vec<f32> {
         self.by_rank[rank]
             .before
@@ -118,7 +123,7 @@ impl TestCase {
         }
     }
 
-    /// Either the group has failed, or every byte is right.
+    /// Waits for the call. Returns the group's error if it has failed, and panics on a wrong byte.
     pub fn check(&self, Rank { comm, stream }: &Rank, memory: &Buffer<f32>) -> Result<()> {
         comm.synchronize(stream)?;
         let Memory { after, starts, .. } = &self.by_rank[comm.rank()];
@@ -135,17 +140,17 @@ impl TestCase {
     }
 }
 
-/// Each tensor has guards all round, and room for any other to lie over it.
-fn lay_out(Data { inputs, outputs }: Data, placing: Placing, size: usize) -> Memory {
+/// Gives each tensor guard bytes on both sides, enough for the longest tensor to alias it in place.
+fn lay_out(Data { inputs, outputs }: Data, placement: Placement, size: usize) -> Memory {
     let longest = inputs.iter().chain(outputs.iter().map(|it| &it.0)).map(Vec::len).max().unwrap();
     let slot = (2 * longest + 128).next_multiple_of(16);
     let tensors = inputs.len() + outputs.len();
     let mut starts: Vec<_> = (0..tensors)
-        .map(|i| i * slot + longest.next_multiple_of(16) + 16 + placing.skews[i] * size)
+        .map(|i| i * slot + longest.next_multiple_of(16) + 16 + placement.offsets[i] * size)
         .collect();
     let mut before = vec![GUARD; tensors * slot];
-    for (index, (output, over)) in (inputs.len()..).zip(&outputs) {
-        if let Some((input, offset)) = over.filter(|_| placing.in_place) {
+    for (index, (output, alias)) in (inputs.len()..).zip(&outputs) {
+        if let Some((input, offset)) = alias.filter(|_| placement.in_place) {
             starts[index] = starts[input].wrapping_add_signed(offset);
         }
         before[starts[index]..][..output.len()].fill(0xfb);
@@ -165,6 +170,7 @@ fn bytes<T: Element>(values: &[T]) -> Vec<u8> {
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }.into()
 }
 
+/// Every rank's input. The ring and NCCL add in an order of their own, so they get integers.
 fn terms<T: Element>(
     world_size: usize,
     count: usize,
@@ -173,7 +179,7 @@ fn terms<T: Element>(
 ) -> Vec<Vec<T>> {
     let mut terms = random_inputs(world_size, count, seed);
     if matches!(strategy, Strategy::Ring | Strategy::Nccl) {
-        terms.iter_mut().for_each(|term| make_whole(term));
+        terms.iter_mut().for_each(|term| make_integers(term));
     }
     terms
 }
@@ -216,7 +222,8 @@ fn norm_data<T: Element>(
     terms.iter().map(of_rank).collect()
 }
 
-/// In the order that docs/collectives.md promises.
+/// The reference RMSNorm. It adds the squares in the order that docs/collectives.md promises, so
+/// the kernels must match it bit for bit.
 fn norm<T: Element>(row: &[T], weight: &[T], eps: f32) -> Vec<T> {
     let tree = |terms: &[f32]| {
         let mut sums: [f32; 32] = std::array::from_fn(|i| terms.get(i).copied().unwrap_or(0.0));
@@ -241,7 +248,8 @@ fn norm<T: Element>(row: &[T], weight: &[T], eps: f32) -> Vec<T> {
 fn exchange_data<T: Element>(call: Exchange, world_size: usize, seed: u64) -> Vec<Data> {
     let Exchange { pattern, rows, count, .. } = call;
     let (shards, piece) = (pattern.shards(world_size).0, count * call.dtype.map_or(1, DType::size));
-    // A plan's copies are of numbers, and the ring's are whole.
+    // Tests of execution plans pass `Ring` to get integers, since a plan need not copy a NaN's
+    // bits.
     let (inputs, sum) = if pattern == Pattern::ReduceScatter || call.strategy == Strategy::Ring {
         let terms = terms::<T>(world_size, rows * shards * count, seed, call.strategy);
         (terms.iter().map(|term| bytes(term)).collect(), bytes(&exact_sum(&terms)))
@@ -275,7 +283,8 @@ fn exchange_data<T: Element>(call: Exchange, world_size: usize, seed: u64) -> Ve
     (0..world_size).map(of_rank).collect()
 }
 
-/// Rich in the words that Lamport buffer reserves for itself, and in their neighbours.
+/// Random bytes, rich in the Lamport buffer's sentinel (all ones) and the two words below it. A
+/// copy has to escape the sentinel, and must still deliver every pattern.
 fn any_bits(bytes: usize, seed: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(seed);
     let word = |_| match random.u32(..16) {

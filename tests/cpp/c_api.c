@@ -16,7 +16,7 @@ static const trtar_options options = {.struct_size = sizeof options,
                                       .workspace_bytes = 1 << 20,
                                       .tuning_table = ""};
 
-/* On two ranks, in registered memory. */
+/* Runs on each of two ranks: one all-reduce in registered memory, and then teardown. */
 static void use_and_destroy(trtar_comm* comm) {
   void* memory;
   OK(trtar_comm_alloc(comm, 4 * sizeof(float), &memory));
@@ -33,7 +33,8 @@ static void use_and_destroy(trtar_comm* comm) {
   trtar_comm_destroy(comm);
 }
 
-/* The struct of release 0.1 ends before the flag, which is then not read. */
+/* The options struct of release 0.1 ends before `abort_setup`, so with that size the flag must not
+ * be read. */
 static void abort_set_up(void) {
   static const int yes = 1;
   trtar_options aborted = options;
@@ -189,7 +190,8 @@ static void failures(void) {
   trtar_comm_destroy(comms[0]);
 }
 
-/* Ranks compare their settings, which shows what each has read. */
+/* Set-up fails if the ranks' settings differ, so its status shows what was read from each
+ * struct. */
 static trtar_status join_pair(const trtar_options* first, const trtar_options* second) {
   trtar_unique_id id;
   OK(trtar_unique_id_create(&id));

@@ -133,7 +133,8 @@ static int start(Comm* comm) {
   return IN_PROGRESS;
 }
 
-/* It lingers, so that an abort which does not wait for the calls in use meets one. */
+/* Stays inside the call for a moment. An abort that does not wait for other threads to leave NCCL
+ * is then likely to hit one, which fails the check. */
 static int while_in_use(Comm* comm, int status) {
   ++comm->callers;
   usleep(50);

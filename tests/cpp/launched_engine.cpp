@@ -30,7 +30,7 @@ void* const tensorrt =
 
 const int32_t version = reinterpret_cast<int32_t (*)()>(dlsym(tensorrt, "getInferLibVersion"))();
 
-// 8.6.0 has loadLibrary in another slot than the headers of 8.6.1 say.
+// TensorRT 8.6.0 has loadLibrary in a different vtable slot from the one in the headers of 8.6.1.
 void* load_library(IPluginRegistry* registry, const char* path) {
   using Method = void* (*)(IPluginRegistry*, const char*);
   return version == 8600 ? (*reinterpret_cast<Method**>(registry))[5](registry, path)
@@ -75,7 +75,7 @@ IHostMemory* build(IPluginRegistry& registry, const std::vector<const char*>& br
   config->setMaxAuxStreams(aux_streams);
   config->setTacticSources(0);
 #if NV_TENSORRT_MAJOR < 10
-  // A choice of types makes the builder run the layer.
+  // With two types to choose from, the builder runs the layer to time it.
   config->setFlag(BuilderFlag::kFP16);
 #endif
   return builder->buildSerializedNetwork(*network, *config);
@@ -109,7 +109,7 @@ int main(int argc, char** argv) {
   CHECK(!cudaStreamCreate(&stream));
   const bool enqueued = context->enqueueV3(stream);
   CHECK(!cudaDeviceSynchronize() && !cudaMemcpy(values, tensors, sizeof values, cudaMemcpyDefault));
-  // The communicator ends with these, and logs any failure that nobody has seen.
+  // Deleting these destroys the communicator, which logs any failure not yet reported.
   delete context;
   delete engine;
   if (unordered && logger.calls_collided) return puts("branches: an error"), 0;

@@ -21,7 +21,8 @@ void bound() {
     CHECK(!enqueue(attach(built()), io[0][0], 2));
   }
 
-  // The layers keep their communicators, and the last to go waits for the calls.
+  // Each Pair destroys its handles at once. The layers must keep the communicators alive, and the
+  // last layer to be destroyed must wait for the calls in flight.
   for (int cycle = 0; cycle < 200; ++cycle) {
     auto layers = Pair().attach_all(built());
     fill(0);
@@ -52,7 +53,8 @@ void ranked() {
   CHECK(trtar_comm_synchronize(pair.comms[0], io[0][0].stream) == TRTAR_ABORTED);
 }
 
-// As in an engine from buildEngineWithConfig. Writing NaN takes a CUDA context.
+// An engine straight from buildEngineWithConfig runs plugins that are still in their build phase.
+// They fill the output with NaN, which needs a CUDA context, so enqueue succeeds only on a GPU.
 void never_serialised() {
   const Plugin plugin = create({}, TensorRTPhase::kBUILD);
   for (int turn = 0; turn < 3; ++turn) CHECK(enqueue(attach(plugin), io[0][0], 1) == (device == 0));
@@ -111,7 +113,7 @@ void copies() {
   pair.check(second, 3);
   pair.check(third, 4);
 
-  // One copy in a cycle left behind would be tens of kilobytes.
+  // Leaking one plugin a cycle would grow the heap by tens of kilobytes.
   CHECK(trtar_comm_bind(pair.comms[0], nullptr) == TRTAR_OK);
   size_t warm = 0;
   for (int cycle = 0; cycle < 2100; ++cycle) {
@@ -121,8 +123,8 @@ void copies() {
   CHECK(mallinfo2().uordblks < warm + 2000 * 8);
 }
 
-// Each rank runs two contexts from two threads. On even turns they take turns, and must give the
-// sum. On odd turns they race, and may give an error instead.
+// Each rank runs two execution contexts from two threads. In even turns the threads run one after
+// the other, and must give the sum. In odd turns they race, and may give an error instead.
 void contexts() {
   for (int turn = 0; turn < 20; ++turn) {
     const bool racing = turn % 2;

@@ -72,8 +72,8 @@ int main(int argc, char** argv) {
   CHECK(creator.getFieldNames()->nbFields == 6);
   std::unique_ptr<IPluginV3> plugin(create(creator, "RING"));
   CHECK(plugin);
-  // With no GPU there is no runtime, and TensorRT's own finder, asked just now, has no logger to
-  // give. This one has the same vtable, and does.
+  // With no GPU there is no runtime, so TensorRT's own logger finder had no logger to give to the
+  // plugin just created. Ours has the same vtable, and always has a logger.
   if (!symbol<ILogger*()>(tensorrt, "getLogger")()) {
     symbol<void(ILoggerFinder*)>(dlopen(path, RTLD_LAZY), "setLoggerFinder")(&finder);
     plugin.reset(create(creator, "RING"));
@@ -83,7 +83,8 @@ int main(int argc, char** argv) {
       static_cast<IPluginV3OneCore*>(plugin->getCapabilityInterface(PluginCapabilityType::kCORE));
   CHECK(std::string(core->getPluginNamespace()) == "trt_allreduce");
 
-  // Making a communicator logs too, but in no plugin method, where alone the finder may be asked.
+  // The finder may be asked only from within a plugin method. Making a communicator also logs, but
+  // outside any such method, and so must not ask it.
   void* library = dlopen(path, RTLD_LAZY);
   symbol<void(ILoggerFinder*)>(library, "setLoggerFinder")(&finder);
   const int asked = finder.asked, host = TRTAR_DEVICE_HOST;

@@ -1,4 +1,5 @@
-// Takes the fused norm and the exchanges through the builder's calls, a plan and a run.
+// Takes the plugins for the fused norm and the exchanges through the builder's calls, serialisation
+// and a run.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 
 #include "stand_in.h"
 
-// Shapes that are worked out at once. An extent that may vary is -1.
+// An expression builder that evaluates each shape at once. A dynamic extent is -1.
 class Arithmetic : public IExprBuilder {
  public:
   Arithmetic() { mImpl = &operations_; }
@@ -55,7 +56,8 @@ struct Layer {
   Shape output;
 };
 
-// As loaded from a plan, unless the builder would have stopped.
+// Makes the builder's calls, and returns the layer as it would be loaded from the engine. Returns
+// nothing if the plugin refuses any of them.
 inline std::optional<Layer> build(const char* name, const Fields& fields, const Tensors& inputs) {
   const Plugin plugin = create(fields, TensorRTPhase::kBUILD, name);
   if (!plugin) return {};
@@ -87,7 +89,8 @@ inline std::optional<Layer> build(const char* name, const Fields& fields, const 
 
 using Values = std::vector<float>;
 
-// Rank 1's first input is ten times rank 0's. Gives each rank's outputs end to end, or none.
+// Runs the layer on two ranks, with rank 1's first input ten times rank 0's. Returns each rank's
+// outputs end to end, or empty vectors if enqueue fails.
 inline std::array<Values, 2> run(const Layer& layer, const Tensors& inputs,
                                  const std::vector<Values>& values, size_t outputs, size_t each) {
   Pair pair;

@@ -91,7 +91,7 @@ void fill(int context) {
     io[i % 2][context].tensor[i / 2] = i + 1000 * context;
 }
 
-// The first `tokens` rows are sums, and the rest untouched.
+// Checks that the first `tokens` rows hold sums, and that the rest are untouched.
 void check_sum(int rank, int context, int tokens) {
   for (int i = 0; i < kMaxTokens * kHidden; ++i) {
     const float first = 2 * i + 1000 * context;
@@ -109,7 +109,8 @@ struct Pair {
     for (trtar_comm* comm : comms) trtar_comm_destroy(comm);
   }
 
-  // Each on a thread of its own.
+  // Attaches a copy of the plugin for each rank. A communicator is bound to a thread, so each rank
+  // does this on its own.
   std::array<Plugin, 2> attach_all(const Plugin& plugin, const char* group = nullptr) {
     std::array<Plugin, 2> layers;
     for (int rank : {0, 1}) {

@@ -1,4 +1,4 @@
-//! A group that cannot give the sum says why, in time.
+//! When a group cannot give the sum, every rank gets an error that says why, within its deadline.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use trt_allreduce::{
 };
 
 use crate::common::group::*;
-use crate::common::test_case::{Call, Placing, TestCase};
+use crate::common::test_case::{Call, Placement, TestCase};
 
 on_both_devices!(
     ranks_that_disagree_are_all_told_how,
@@ -93,7 +93,7 @@ fn any_two_operations_or_shapes_are_a_mismatch(kind: DeviceKind) {
     for (usual, odd, what) in pairs {
         let ranks = group(kind, 3);
         let cases =
-            [usual, odd, usual].map(|call| TestCase::new(call, 3, 1, |_| Placing::default()));
+            [usual, odd, usual].map(|call| TestCase::new(call, 3, 1, |_| Placement::default()));
         let loaded = [0, 1, 2].map(|r| cases[r].load(&ranks[r]));
         (0..3).for_each(|r| cases[r].enqueue(&ranks[r], &loaded[r]).unwrap());
         for r in 0..3 {
@@ -103,7 +103,7 @@ fn any_two_operations_or_shapes_are_a_mismatch(kind: DeviceKind) {
     }
 }
 
-/// The sizes reach each form of kernel.
+/// `None` stands for the fused norm. The row counts are chosen so that each of the kernels runs.
 fn every_operation_names_a_silent_rank_and_poisons_its_output(kind: DeviceKind) {
     let cases = [(None, 1), (None, 30), (None, 200), (None, 2000)].into_iter();
     let cases = cases.chain(Pattern::ALL.iter().flat_map(|&it| [(Some(it), 1), (Some(it), 800)]));
@@ -146,7 +146,8 @@ fn every_operation_names_a_silent_rank_and_poisons_its_output(kind: DeviceKind) 
     }
 }
 
-/// In a ring most ranks wait for a stalled neighbour. Each also has calls queued behind the first.
+/// In a ring, most ranks wait for a neighbour that is itself stalled, and must still name the rank
+/// at the root. Each also queues more calls, and the error must name the first.
 fn a_silent_rank_is_named_by_everyone(kind: DeviceKind) {
     let options = within(2.0);
     for (strategy, count) in
@@ -230,7 +231,7 @@ fn abort_ends_a_wait_for_registered_memory(kind: DeviceKind) {
     });
 }
 
-/// The deadline is far off, and would give another error.
+/// The deadline is far off, and its expiry would give a timeout instead of `Aborted`.
 fn a_peers_abort_ends_a_wait_for_registered_memory(kind: DeviceKind) {
     let ranks = group_with(kind, 3, &within(30.0));
     let errors = in_parallel(&ranks, |Rank { comm, stream }| {
@@ -245,7 +246,8 @@ fn a_peers_abort_ends_a_wait_for_registered_memory(kind: DeviceKind) {
     }
 }
 
-/// Or the late rank's first allocation would be paired with the other's second.
+/// Allocations are matched across ranks by their order. If the group lived on, the late rank's
+/// first allocation would be paired with its peer's second.
 fn an_allocation_that_timed_out_fails_the_group(kind: DeviceKind) {
     let ranks = group_with(kind, 2, &within(1.0));
     let mut tensors = ones(&ranks, 8);
@@ -280,7 +282,7 @@ fn abort_ends_a_wait_on_every_rank(kind: DeviceKind) {
     }
 }
 
-/// Rank 1 stays away, so rank 0's first call is still running when its second starts.
+/// Rank 1 never calls, so rank 0's first call is still running when its second starts.
 fn a_call_that_overlaps_another_is_refused(kind: DeviceKind) {
     let ranks = group(kind, 2);
     let Rank { comm, stream } = &ranks[0];

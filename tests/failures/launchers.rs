@@ -1,4 +1,5 @@
-//! Jobs as people start them: by real launchers, in pods, twice over, and short of descriptors.
+//! Ranks find each other, or say why they cannot: under real launchers, in Kubernetes pods, beside
+//! another job or its leftovers, and short of file descriptors.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -10,18 +11,20 @@ use crate::common::native::{compile_against_library, root};
 use crate::common::process::*;
 use crate::common::{Need, skip};
 
-/// What a Kubernetes operator sets in a pod that it takes for a job of one.
+/// The variables that a Kubernetes operator sets in a pod, describing a job of one rank. A launcher
+/// inside the pod must take precedence over them.
 const POD: [(&str, &str); 4] =
     [("RANK", "0"), ("WORLD_SIZE", "1"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", "29500")];
 
-/// Prints its rank, the group's size, and how many sums are wrong.
+/// `examples/sum.c`, which prints its rank, the group's size, and how many sums are wrong.
 fn example() -> Command {
     static PROGRAM: LazyLock<PathBuf> =
         LazyLock::new(|| compile_against_library("../../examples/sum.c", "sum", &[]));
     command(&*PROGRAM, "")
 }
 
-/// `inner` as the child of a shell that outlives it.
+/// Runs `before` and then `inner` in a shell. The closing `exit` keeps the shell from using `exec`,
+/// so `inner` has a wrapper script for its parent.
 fn in_script(before: &str, inner: &Command) -> Command {
     let mut shell = command("sh", "-c");
     shell.arg(format!("{before} \"$@\"; exit $?")).arg("sh");
@@ -100,7 +103,7 @@ fn a_rank_left_from_an_earlier_launch_is_named_and_sums_with_nobody() {
         };
         let leftover = rank(left).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         std::thread::sleep(Duration::from_secs(1));
-        // The rank that can join the leftover starts first.
+        // The new rank that the leftover is waiting for starts first, so that the two meet.
         let ended = in_parallel([(1 - left, 0), (left, 200)], |(number, delay)| {
             std::thread::sleep(Duration::from_millis(delay));
             run(&mut in_script("", &rank(number)))
@@ -109,7 +112,9 @@ fn a_rank_left_from_an_earlier_launch_is_named_and_sums_with_nobody() {
         let old = leftover.wait_with_output().unwrap();
         assert!(!old.status.success() && old.stdout.is_empty(), "{old:?}");
         for (number, ended) in ended.into_iter().enumerate() {
-            // A launcher's start shows the leftover at once, so it has gone when its successor comes.
+            // Under a launcher, the leftover is found out at once, because it is older than the
+            // launcher. It has then exited before the new rank of its own number starts, and that
+            // rank meets nobody.
             let has_met_it = number == 0 || !has_launcher;
             ended.exits(1).says(if has_met_it { &named } else { "did not join" });
         }

@@ -1,5 +1,7 @@
-//! Groups that NCCL serves. The `gpu::` tests use the real one, which takes each process for a host.
-//! The `host::` tests use a fake driver and a fake NCCL, so they cover all but NCCL itself.
+//! Groups that fall back to NCCL, because they span nodes or their GPUs lack peer access.
+//!
+//! The `gpu::` test uses the real NCCL, which is told that each process is a host. The others use a
+//! fake driver and a fake NCCL, or the host device, so they cover everything but NCCL itself.
 
 use std::process::Command;
 
@@ -37,10 +39,10 @@ fn all(processes: &[RankProcess], order: impl Fn() -> Order) {
     processes.iter().for_each(RankProcess::done);
 }
 
-/// One test, as NCCL takes seconds to start in each process.
+/// Several scenarios share this test, because NCCL takes seconds to start in each process.
 fn two_nodes_of_two_ranks(kind: DeviceKind) {
     let real = kind == DeviceKind::Cuda;
-    // SAFETY: NCCL is made to be opened.
+    // SAFETY: loading NCCL runs only its own initialisers, and it is never unloaded.
     if real && unsafe { libloading::Library::new("libnccl.so.2") }.map(std::mem::forget).is_err() {
         return skip(Need::Gpu, "needs libnccl.so.2");
     }
@@ -68,7 +70,8 @@ fn two_nodes_of_two_ranks(kind: DeviceKind) {
         }
     }
 
-    // Rank 1 of this pair stays away. A replay passes through no host code of ours.
+    // Rank 1 of this pair never calls. A graph replay runs none of our host code, and must time out
+    // all the same.
     let apart = &processes[1..3];
     join(apart, Some(free_address()), 4.0);
     let (error, _) =
@@ -91,7 +94,7 @@ fn soak_on_fakes(flaw: &str, folder: &tempfile::TempDir) -> Command {
     soak
 }
 
-/// The fake GPUs check nothing, so each soak fails once it has said how it ran.
+/// The fake GPUs run no kernels, so every soak fails its check. What counts is what it says first.
 #[test]
 fn gpus_out_of_reach_use_nccl_only_if_allowed_and_say_so_once() {
     let folder = tempfile::tempdir().unwrap();

@@ -132,7 +132,7 @@ fn under_a_launcher_of_several_processes_each_is_one_rank() {
 
 #[test]
 fn what_only_nccl_tests_can_do_is_refused_by_name() {
-    for (args, name, way) in [
+    for (args, name, remedy) in [
         ("--agg_iters=10", "--agg_iters", "-G 1"),
         ("-o max", "--op", "give -o sum"),
         ("-N 0", "--run_cycles", "soak"),
@@ -153,7 +153,7 @@ fn what_only_nccl_tests_can_do_is_refused_by_name() {
         ("-g 2 --ranks 2", "-g and -t", "drop them, or --ranks"),
         ("-g 8 -t 2", "16", "1 to 8"),
     ] {
-        run(&mut cli(&format!("{ONE_SIZE} {args}"))).exits(2).says(name).says(way);
+        run(&mut cli(&format!("{ONE_SIZE} {args}"))).exits(2).says(name).says(remedy);
     }
 }
 

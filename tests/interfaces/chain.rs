@@ -58,7 +58,7 @@ fn each_fault_turns_the_check_red() {
             );
             let rows = run(&mut cli(&args)).exits(1).says("FAILED").json();
             assert_eq!(rows.len(), 2);
-            // Of 512, about one in 31 is right by chance.
+            // The two ranks have 512 elements in all, of which about one in 31 is right by chance.
             assert!(
                 rows.iter().all(|row| row["wrong"].as_u64().unwrap() > 400),
                 "{fault}:{layer}: {rows:?}"
@@ -92,7 +92,7 @@ fn a_rank_that_never_starts_is_named() {
     run(&mut lonely).exits(1).says("rank 1 did not join");
 }
 
-/// Three ranks in the midst of a ring that has many seconds to go.
+/// Starts three ranks, and returns while they are running a chain that has many seconds to go.
 fn ranks_at_work() -> Vec<Child> {
     let id = trt_allreduce::UniqueId::new().unwrap().to_string();
     let start = |rank: usize| {
@@ -111,20 +111,23 @@ fn ranks_at_work() -> Vec<Child> {
     ranks
 }
 
-fn last_words(rank: &mut Child) -> String {
+fn error_output(rank: &mut Child) -> String {
     let status = rank.wait_timeout(Duration::from_secs(60)).unwrap();
     rank.kill().unwrap();
-    let words = std::io::read_to_string(rank.stderr.take().unwrap()).unwrap();
-    assert_eq!(status.and_then(|status| status.code()), Some(1), "{words}");
-    words
+    let stderr = std::io::read_to_string(rank.stderr.take().unwrap()).unwrap();
+    assert_eq!(status.and_then(|status| status.code()), Some(1), "{stderr}");
+    stderr
 }
 
 #[test]
 fn a_rank_killed_mid_run_is_named() {
     let mut ranks = ranks_at_work();
     ranks[1].kill().and_then(|()| ranks[1].wait()).unwrap();
-    for words in [0, 2].map(|survivor| last_words(&mut ranks[survivor])) {
-        assert!(words.contains("rank 1 stayed silent") || words.contains("rank 1 left"), "{words}");
+    for stderr in [0, 2].map(|survivor| error_output(&mut ranks[survivor])) {
+        assert!(
+            stderr.contains("rank 1 stayed silent") || stderr.contains("rank 1 left"),
+            "{stderr}"
+        );
     }
 }
 

@@ -1,4 +1,5 @@
-//! The command on nodes that this one is not, through a driver that only pretends.
+//! How the commands find GPUs and report what is wrong with them. A fake CUDA driver stands in for
+//! nodes with several GPUs, an old driver or no peer access.
 
 use std::process::Command;
 
@@ -47,7 +48,7 @@ fn no_driver_is_an_error_when_a_gpu_is_asked_for() {
     }
 }
 
-/// The fake GPUs sum nothing, so each soak fails once it has said where it ran.
+/// The fake GPUs run no kernels, so every soak fails its check. What counts is which GPU it used.
 #[test]
 fn ranks_find_their_gpus_however_those_are_named() {
     for (visible, gpus, place) in [

@@ -1,4 +1,5 @@
-//! A Rust application's `tracing` subscriber, which is global and so needs a process to itself.
+//! The library's log reaches a Rust application's `tracing` subscriber. A subscriber is global, so
+//! the test runs itself again in a process of its own.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -36,7 +37,7 @@ fn a_subscriber_that_is_set_after_the_plugins_gets_the_events() {
         run(this_test().env("TRTAR_TEST_ALONE", "1")).exits(0).says("1 passed");
         return;
     }
-    // It sets up logging whether or not it finds TensorRT.
+    // This call sets up logging whether or not it finds TensorRT, so its result does not matter.
     let _ = register_plugins();
     drop(group(DeviceKind::Host, 1));
     tracing::subscriber::set_global_default(Counter).unwrap();

@@ -1,4 +1,4 @@
-//! The reader of execution plans, and `plan check`.
+//! The parser and checker of MSCCL++ execution plans, and the command `plan check`.
 
 use std::cell::Cell;
 
@@ -29,7 +29,8 @@ fn pointers(value: &Value, path: String, found: &mut Vec<String>) {
     found.push(path);
 }
 
-/// Every signal in turn is removed, and every offset put out of range, up to so many of each.
+/// Removes each signal in turn, and puts each offset out of range, for at most `most` of either.
+/// Every such plan must be refused. Returns how many were tried.
 fn assert_each_break_is_found(plan: &Value, most: usize) -> usize {
     Plan::parse(plan.to_string().as_bytes()).unwrap();
     let mut paths = Vec::new();
@@ -74,7 +75,7 @@ fn our_plans_pass_until_a_signal_is_removed_or_an_offset_is_out_of_range() {
 }
 
 #[test]
-fn so_do_the_public_plans() {
+fn public_plans_pass_until_a_signal_is_removed_or_an_offset_is_out_of_range() {
     for path in
         plans::public().into_iter().flatten().filter(|it| !it.ends_with("allreduce_pipeline.json"))
     {
@@ -163,8 +164,8 @@ fn each_kind_of_fault_is_named_with_its_place() {
     assert!(Plan::load("/dev/zero").unwrap_err().to_string().contains("at most 8 MiB"));
 }
 
-/// As a JSON tree, either of the first two files would take more than the cap. The last two are as
-/// dear as the limits allow.
+/// Parsed into a JSON tree, either of the first two files would take more than 512 MiB, so they
+/// must be refused before that. The last two take as much memory as a file within the limits can.
 #[test]
 fn no_file_takes_more_than_512_mib_to_check() {
     const LIMIT: usize = 1 << 18;
@@ -208,7 +209,7 @@ fn a_size_that_the_user_did_not_give_is_fitted_to_the_plan() {
         let rows = rows.all_right(measurements);
         Vec::from_iter(rows.iter().step_by(2).map(|row| row["bytes"].as_u64().unwrap()))
     };
-    // Its six chunks of 16-byte packets make it take multiples of 96 bytes.
+    // This plan has six chunks, each of whole 16-byte packets, so it takes multiples of 96 bytes.
     let (mut plan, once) = (plans::direct_all_reduce(3), "plan run -n 1 -w 0 -G 1");
     assert_eq!(bytes(&plan, once, 2), [(1 << 20) / 96 * 96]);
     assert_eq!(bytes(&plans::all_gather(3), once, 2), [(1 << 20) / 96 * 96]);
@@ -275,7 +276,7 @@ fn fuzzed_plans_are_read_or_refused() {
                 is_answered(plan.to_string().as_bytes());
             },
         );
-        // Only a plan that is read goes through every pass.
+        // A refused plan skips the checker's later passes, so the fuzzer must produce both kinds.
         let (read, refused) = (read.take(), refused.take());
         assert!(read > 50 && refused > 50, "{read} read and {refused} refused");
     }

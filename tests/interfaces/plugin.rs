@@ -21,6 +21,8 @@ on_both_devices!(
     the_other_plugins_are_built_saved_and_run,
 );
 
+/// `tests/cpp/life_cycle.cpp`, which calls the plugin as TensorRT would. A GPU bundle has it
+/// prebuilt.
 fn life_cycle(kind: DeviceKind, args: &str) -> Command {
     static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| match artifact("life_cycle") {
         bundled if bundled.exists() => bundled,
@@ -106,7 +108,8 @@ fn the_other_plugins_are_built_saved_and_run(kind: DeviceKind) {
         .says("axis 0 of float32 [3, 2] does not divide among 2 ranks");
 }
 
-/// `make test` gets the runtimes. TensorRT-RTX 1.4's headers have the vtables of 10.x.
+/// `make test` downloads the lean runtimes. The crate that supplies TensorRT's headers has none for
+/// 10.x, so those of TensorRT-RTX 1.4, which have the same vtables, stand in.
 fn loads_in_lean_runtime(major: u32, headers: &str) {
     let runtime = format!(".tools/tensorrt-{major}/tensorrt_lean_libs/libnvinfer_lean.so.{major}");
     let runtime = root().join(runtime);

@@ -1,12 +1,17 @@
-/* A group of ranks that makes calls for ever. `check` lists the cases.
+/* A Spin model of the all-reduce kernels: a group of ranks that makes calls for ever. The script
+ * `check` lists the cases that are searched. Paths in these files' comments are under cpp/.
+ *
+ * A block is one thread, a packet is one word, and no rank fails. These flags select a case:
  *
  *   ONESHOT, TWOSHOT, STAGED, RING  the algorithms that a call may use
- *   DIRECT                          a rank may offer registered tensors
- *   DEPENDENT                       a kernel may start while its predecessor runs
+ *   DIRECT                          a rank's tensors may be registered, which allows direct two-shot
+ *   DEPENDENT                       programmatic dependent launch (PDL): a kernel may start while
+ *                                   its predecessor still runs
  *   EVERY_STEP                      blocks interleave at every access: see yield.pml
- *   RANKS, WORKERS, ROUNDS          2 or 3 ranks; the most workers and rounds of a call
+ *   RANKS                           2 or 3
+ *   WORKERS, ROUNDS                 the most worker blocks and the most rounds that a call may have
  *
- * Every other flag is a mutant, and stands where it does its damage.
+ * Every other flag is a mutant: it puts one bug in, at the place where the flag is tested.
  */
 #ifndef RANKS
 #define RANKS 2
@@ -60,11 +65,13 @@ inline work() {
   fi
 }
 
-/* A block has one thread. Two kernels of a rank can be resident, so each block exists twice: for even
- * calls and for odd. No process ever ends, which makes any halt a deadlock. */
+/* One thread block (protocol/frame.h). Block 0 checks the headers, and the others are workers.
+ * Under PDL two kernels of a rank can be resident, so each block has two processes: one for even
+ * calls and one for odd. No process ever ends, so Spin reports any state in which all are stuck as
+ * a deadlock. */
 active [2 * RANKS * (WORKERS + 1)] proctype Block() {
-  byte call;   /* which call this truly is, known to the labels alone */
-  byte epoch; /* which call the epoch says it is */
+  byte call;  /* the call's true number, which a real kernel does not know */
+  byte epoch; /* the number that the block read from the call counter */
   mtype algorithm;
   byte rounds, last_offset, round, hop, at;
 
@@ -86,7 +93,8 @@ active [2 * RANKS * (WORKERS + 1)] proctype Block() {
   od
 }
 
-/* Last, since a block's place is read from its process id. */
+/* The partner of every `yield`. It is declared last, because a block's rank and index are computed
+ * from its process id. */
 #ifndef EVERY_STEP
 active proctype Scheduler() { do :: scheduler ? _ od }
 #endif

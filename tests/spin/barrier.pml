@@ -1,12 +1,14 @@
-/* The counting barrier between the same worker of every rank (barrier.h).
+/* The counting barrier between the same worker block of every rank (protocol/barrier.h).
  *
- * Counts are only ever polled, as headers are, so one copy stands for every rank's. */
+ * The real barrier writes its count to every peer. A count is only ever polled, so a store that
+ * lands late looks like a slow reader, and the model can keep a single copy. */
 
 byte barriers[WORKERS * RANKS];
 #define reached(owner) barriers[worker * RANKS + (owner)]
 #define has_arrived(peer) (reached(peer) >= reached(rank))
 
-/* The real counts never wrap. Taking the same from all keeps them finite and in order. */
+/* The real counts have 64 bits and never wrap. Subtracting one from all of them keeps their order,
+ * and keeps the number of states finite. */
 inline rebase_counts() {
   if
   :: every_peer(reached) -> for (distance : 0 .. RANKS - 1) { reached(rank_at(distance))-- }

@@ -1,33 +1,39 @@
-/* The frame of a kernel: its epoch, its beginning and its end (call.h, frame.h). */
+/* What every kernel does around its algorithm: it takes its epoch (the call's number), waits for
+ * its predecessor, and counts itself as finished (protocol/frame.h, protocol/call.h). */
 
 mtype = { OneShot, TwoShot, Staged, Ring, Direct };
 
-/* What the hosts agree on. The first block to need a field chooses it for all ranks. */
-typedef Plan {
+/* A call's launch parameters, which are the same on every rank. The first block that needs a field
+ * picks any value for it, so the search covers every sequence of grids, sizes and algorithms. */
+typedef Launch {
   byte workers, span, round_count;
   mtype kernel;
   byte ranks_ended
 }
-Plan launches[CALLS];
+Launch launches[CALLS];
 #define launch launches[call]
 
-/* A rank's stream: the oldest kernel that has not ended, and the one whose blocks may start. */
+/* A rank's stream. `running` is the oldest kernel that has not ended, and `triggered` the one whose
+ * blocks may start. The three masks have a bit for each block. */
 byte running[RANKS], triggered[RANKS];
 byte blocks_started[RANKS], blocks_begun[RANKS], blocks_ended[RANKS];
 #define whole_grid ((2 << launch.workers) - 1)
 
+/* Each block adds its weight to `started` when it starts, and to `finished` when it ends. The
+ * weights of any grid add up to CALL_WEIGHT, so a counter divided by that counts whole calls. */
 #define CALL_WEIGHT 4
 #define weight (block == 0 -> CALL_WEIGHT - launch.workers : 1)
 #define advance(counter) counter = (counter + weight) % (CALLS * CALL_WEIGHT)
 byte started[RANKS], finished[RANKS];
 
-/* Whether the rank's tensors are registered, and whether it has found that all are. */
+/* Whether the rank's tensors are registered, and whether it has found that every rank's are. */
 bool registered[RANKS], went_direct[RANKS];
 
 #ifdef BANK_BY_BLOCK_COUNTER
 bit calls_of_block[RANKS * (WORKERS + 1)];
 #endif
 
+/* A worker's part of a round: every offset if it is the only worker, and otherwise one. */
 #define each_offset for (at : worker .. last_offset)
 
 inline choose_grid() {
@@ -53,12 +59,14 @@ inline choose_algorithm_and_size() {
 #endif
   fi;
   if
-  /* An empty call is launched as the least of calls, and moves padding. */
+  /* The smallest call. An empty call is launched like this too, and sends padding. */
   :: launch.workers == 1 -> launch.span = 1; launch.round_count = 1
   :: launch.span = SPAN; select (rounds : 1 .. ROUNDS); launch.round_count = rounds
   fi
 }
 
+/* A block starts once its kernel has been triggered, if it belongs to that kernel's grid. No two
+ * calls overlap in the model, so the kernels' overlap check must never fire. */
 inline take_epoch() {
   triggered[rank] % 2 == _pid % 2 && !(blocks_started[rank] & 1 << block) &&
     (launches[triggered[rank]].workers == 0 || block <= launches[triggered[rank]].workers);
@@ -79,6 +87,7 @@ inline pdl_trigger() {
   blocks_started[rank] = 0
 }
 
+/* The PDL wait, which returns once the previous kernel has ended. */
 inline begin() {
   running[rank] == call;
   if :: launch.span == 0 -> choose_algorithm_and_size() :: else fi;
@@ -96,7 +105,8 @@ inline begin() {
   }
 }
 
-/* Wipes the call's labels, which would pass for those of a later call once the numbers wrap. */
+/* Runs when a call has ended on every rank. It erases the call's labels from staging and from the
+ * tensors, where they would pass for those of a later call once the call numbers wrap. */
 inline retire_call() {
   each_word {
     if

@@ -1,10 +1,12 @@
-/* Two-shot on the peers' own tensors, in place. The headers are the opening barrier. */
+/* Direct two-shot, in place on the peers' registered tensors (algorithms/direct.h). It needs no
+ * opening barrier, because a rank sends its header only once its earlier kernels have ended. */
 
 #define tensor(owner, shard, at) (tensor_of(owner) + (shard) * SPAN + (at))
 #define each_element for (word : 0 .. RANKS * launch.span - 1)
 #define element tensor(rank, word % RANKS, word / RANKS)
 
-/* The stream's other kernels write the input at the last moment, and reuse it at the first. */
+/* These two stand for the application's kernels, at their worst: the producer writes the input just
+ * before the call begins, and the consumer overwrites it as soon as the call has ended. */
 inline produce_tensor() {
   if :: launch.kernel != Ring -> registered[rank] = true :: skip fi;
   d_step {
@@ -26,6 +28,8 @@ inline consume_tensor() {
 
 #define is_registered(peer) header(rank, peer).addresses
 
+/* The headers carry each rank's registered addresses. The call goes direct only if all have
+ * some. */
 inline gather_addresses() {
   yield();
   d_step {

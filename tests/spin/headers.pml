@@ -1,6 +1,9 @@
-/* Stamped headers in two banks (headers.h).
+/* The headers by which ranks check that they are making the same call (protocol/headers.h). They
+ * alternate between two banks, and each carries a stamp made from its epoch, so none needs
+ * clearing.
  *
- * A header is only ever polled, so one that lands late is no different from a slow reader. */
+ * A header is only ever polled, so a store that lands late looks like a slow reader. The model can
+ * therefore let header stores land at once. */
 
 typedef Header {
   byte stamp, signature;

@@ -1,4 +1,6 @@
-/* The Lamport buffer in four banks, by the parity of the call and of the round (lamport.h). */
+/* The Lamport buffer (protocol/lamport.h). A sender stores into a slot in its peer's memory. The
+ * peer polls the slot until it no longer holds the sentinel, and then writes the sentinel back. The
+ * parities of the call and of the round choose one of four banks. */
 
 #if defined(NO_BANK_BY_CALL)
 #define call_parity 0
@@ -21,6 +23,8 @@
 
 #define each_round for (round : 0 .. rounds - 1)
 
+/* Round r + 2 reuses the bank of round r, so the sentinels written in round r must land before a
+ * peer can get that far. A call of two rounds reuses no bank, and needs no fence. */
 inline end_round() {
   if
 #ifndef NO_ROUND_FENCE
@@ -44,7 +48,7 @@ inline take(peer, slot, part) {
 
 inline receive(peer, slot, part) { d_step { is_full(slot); take(peer, slot, part) } }
 
-/* Slot r holds rank r's terms, and slot N + r its sums. */
+/* With N ranks, slot r receives rank r's terms, and slot N + r its sums. */
 inline send_to_all(part) {
   d_step {
     for (distance : 1 .. RANKS - 1) { send(rank_at(distance), part * RANKS + rank, part) };

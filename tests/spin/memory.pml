@@ -13,17 +13,19 @@
 #define rank_at(distance) ((rank + (distance)) % RANKS)
 #define every_peer(holds) (holds(rank_at(1)) && holds(rank_at(RANKS - 1)))
 
-/* A failed assertion prints its expression, so each flaw has a name. */
+/* Spin prints the expression of a failed assertion. Asserting on one of these variables makes it
+ * print the kind of bug, which `check` reads. */
 hidden byte wrong_value, overwritten_unread, unordered_access, false_overlap;
 #define forbid(flaw, condition) flaw = (condition); assert(!flaw)
 
-/* Loop counters, which never outlive an indivisible step. */
+/* Loop counters. None outlives a d_step, so they can be left out of the state. */
 hidden short word, distance;
 
 /* Calls are numbered modulo this, so the counters and the stamp wrap every few calls. */
 #define CALLS 4
 
-/* In place of data, a word holds where it came from. A part is a term, a sum or a ring's hop. */
+/* In place of data, a word holds a label that says where it came from, so a reader can tell stale
+ * or misplaced data from the right data. `part` is TERM, SUM or the number of a hop in the ring. */
 #define SENTINEL 0
 #define TERM 0
 #define SUM 1
@@ -31,7 +33,8 @@ hidden short word, distance;
   (((((4 + (round)) * 4 + (part)) * RANKS + (sender)) * SPAN + (at)) * CALLS + call)
 #define call_of(value) ((value) % CALLS)
 
-/* Two offsets, so that one passes from worker to worker as the grid varies. */
+/* The offsets in a round. With two, the second belongs to different workers in grids of different
+ * sizes, which is the case that breaks a per-block call counter. */
 #define SPAN WORKERS
 
 #if defined(TWOSHOT) || defined(RING)
@@ -58,7 +61,8 @@ hidden short word, distance;
 #define tensor_of(owner) (stage_of(owner) + STAGE_WORDS)
 #define each_word for (word : 0 .. RANKS * RANK_WORDS - 1)
 
-/* The last value stored, and a bit for each worker that has a store or a load in flight. */
+/* For each word: the last value stored, and a bit for each worker that has a store or a load of it
+ * in flight. */
 short value[RANKS * RANK_WORDS];
 byte storing[RANKS * RANK_WORDS], loading[RANKS * RANK_WORDS];
 
@@ -77,12 +81,14 @@ inline load(address, expected) {
   loading[address] = loading[address] | this_block
 }
 
-/* The poll that succeeds. What it sees has landed, which says nothing of any other store. */
+/* The last poll of a wait, which succeeds. The store that it sees has landed, but that store's
+ * neighbours may still be in flight. */
 inline poll(address, expected) {
   forbid(wrong_value, value[address] != expected);
   storing[address] = 0
 }
 
+/* Completes every access that those blocks have in flight. */
 inline flush(blocks) {
   each_word {
     storing[word] = storing[word] & ~blocks;

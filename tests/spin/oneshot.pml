@@ -1,4 +1,4 @@
-/* Every rank sends its whole tensor to every peer. */
+/* One-shot (algorithms/oneshot.h): every rank sends its whole tensor to every peer. */
 inline oneshot() {
   each_round {
     each_offset { send_to_all(TERM) };

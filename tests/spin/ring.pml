@@ -1,4 +1,5 @@
-/* Slot h holds what hop h delivers. The reduce-scatter and the all-gather move Lamport buffer alike. */
+/* The ring (algorithms/ring.h). Slot h receives hop h. The hops of the reduce-scatter and of the
+ * all-gather use the Lamport buffer in the same way, so the model does not tell them apart. */
 #define HOPS (2 * (RANKS - 1))
 
 inline pass_on(next_hop) { d_step { send(rank_at(1), next_hop, next_hop) } }

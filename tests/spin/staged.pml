@@ -1,4 +1,5 @@
-/* Staging has a place for each rank's terms in each bank. A rank's own place holds its sums. */
+/* Staged two-shot (algorithms/staged.h, protocol/staging.h). In each bank, a rank's staging has a
+ * place for every peer's terms, and its own place holds its sums. */
 
 #ifdef ONE_STAGE_BANK
 #define STAGE_BANKS 1
@@ -28,8 +29,9 @@ inline gather(of_round) {
   }
 }
 
-/* A step can be indivisible: its accesses stay in flight until the next fence, so whatever could
- * have come between two of them is still caught. */
+/* The three phases are pipelined, each a round behind the one before. Making a step one d_step
+ * hides no bug: its accesses stay in flight until the next fence, so a conflicting access that
+ * could have come between two of them is still caught. */
 inline staged() {
   for (round : 0 .. rounds + 1) {
     if :: round > 0 -> sync() :: else fi;

@@ -1,4 +1,5 @@
-/* Each rank gets the terms of its shard, and sends their sum to all. */
+/* Two-shot (algorithms/twoshot.h): each rank receives the terms of its shard, and sends their sum
+ * to every peer. */
 inline twoshot() {
   each_round {
     each_offset { send_to_all(TERM) };

@@ -17,7 +17,7 @@ fn soak_under_mps(calls: u64) {
             row["calls"] == calls && row["direct_calls"].as_u64().unwrap() > calls / 50,
             "{row}"
         );
-        // In the long run, a leak of one byte a call would be more.
+        // Over the long soak's ten million calls, a leak of one byte a call would exceed this.
         for growth in ["host_growth_bytes", "device_growth_bytes"] {
             assert!(row[growth].as_i64().unwrap() < 8 << 20, "{row}");
         }
@@ -72,7 +72,8 @@ fn time_sliced_ranks_shrink_the_chain_and_pass() {
 fn memcheck_is_clean() {
     let Some(_alone) = gpu() else { return };
     if installed("compute-sanitizer", Need::Gpu) {
-        // The sizes reach the one-pass, looping, staged and direct kernels, whole and ragged.
+        // These sizes run the one-pass, looping, staged and direct kernels, on tensors that are
+        // whole packets and on ones that are not.
         let chain = cli(
             "chain --device cuda --driver v3 --ranks 2 --layers 3 --registered -r 1001,2300000,48",
         );

@@ -34,7 +34,8 @@ fn a_real_engine_of_a_thousand_layers_is_right() {
     let chain = |args: &str| {
         command(&program, &format!("chain --json --driver tensorrt -t float16,float32 {args}"))
     };
-    // The most ranks come first, since each builds one of the six plans.
+    // The largest group goes first. Its ranks build the six engines in parallel, and the later runs
+    // find them in the cache.
     for ranks in [8, 4, 3] {
         assert_real_engine(mps.run(&mut chain(&format!("--ranks {ranks} -r 256,256000,10"))), 4, 2);
     }
@@ -68,7 +69,8 @@ fn a_real_engine_of_a_thousand_plan_driven_layers_is_right() {
     }
 }
 
-/// As `mpirun trtexec --dynamicPlugins=...` does it: TensorRT loads the library, and nothing is bound.
+/// As with `mpirun trtexec --dynamicPlugins=...`, TensorRT loads the library and the program binds
+/// no communicator. The plugin has to make one from the launcher's variables.
 #[test]
 fn a_real_engine_needs_no_code_under_a_launcher() {
     let Some(mps) = Mps::start() else { return };
@@ -103,7 +105,7 @@ fn two_branches_of_a_real_engine_give_the_sum_or_an_error() {
     }
 }
 
-/// The plans are those of a single node.
+/// The engines are the same as on a single node, since an engine holds no transport.
 #[test]
 fn a_real_engine_runs_on_two_nodes_through_nccl() {
     let Some(mps) = Mps::start() else { return };

@@ -10,7 +10,8 @@ use std::sync::MutexGuard;
 use crate::common::process::{Ended, command, installed, run};
 use crate::common::{Need, gpu};
 
-/// A private MPS daemon, so that processes on one GPU run side by side.
+/// A private MPS daemon. Without MPS, processes that share a GPU take turns in time slices, and
+/// every call would wait for a slice.
 struct Mps {
     folder: tempfile::TempDir,
     _alone: MutexGuard<'static, ()>,
@@ -26,11 +27,13 @@ impl Mps {
         })
     }
 
-    /// The short deadline ends a stall long before anything would have to be killed.
+    /// Runs a command under this daemon. Killing an MPS client in mid-kernel can wedge the others,
+    /// so a short deadline makes a stalled job end by itself.
     fn run(&self, command: &mut Command) -> Ended {
         let folder = self.folder.path();
         command.env("CUDA_MPS_PIPE_DIRECTORY", folder).env("CUDA_MPS_LOG_DIRECTORY", folder);
-        // MPS has too few hardware queues to give that many to each process.
+        // The tests ask for 32 hardware queues a process, and MPS has too few to give each client
+        // that many.
         command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
         let ended = run(command.env("TRTAR_TIMEOUT", "10"));
         print!("{}", ended.stdout);

@@ -1,4 +1,7 @@
-//! Somebody else's kernel on a GPU: it admits its successor, waits, and only then copies.
+//! A kernel that stands for the application's own, before or beside an all-reduce on a GPU.
+//!
+//! It triggers programmatic dependent launch (PDL) at once, spins for a given time, and only then
+//! copies. A successor that skipped its PDL wait would therefore read the data too early.
 
 use std::ffi::{CString, c_void};
 use std::time::Duration;
@@ -11,7 +14,7 @@ const PTX: &str = "
 .version 7.8
 .target sm_90
 .address_size 64
-.visible .entry relay(.param .u64 from, .param .u64 to, .param .u64 bytes, .param .u64 delay) {
+.visible .entry delayed_copy(.param .u64 from, .param .u64 to, .param .u64 bytes, .param .u64 delay) {
   .reg .pred %done;
   .reg .u32 %word;
   .reg .u64 %from, %to, %bytes, %until, %now, %at, %stride, %address;
@@ -54,21 +57,21 @@ pub fn on_gpu<T>(index: usize, calls: impl FnOnce(sys::CUdevice) -> T) -> T {
     }
 }
 
-struct Shape {
+struct LaunchShape {
     blocks: u32,
     threads: u32,
     shared_bytes: u32,
     dependent: bool,
 }
 
-pub struct Relay {
+pub struct UserKernel {
     gpu: usize,
     function: usize,
     multiprocessors: u32,
     dependent: bool,
 }
 
-impl Relay {
+impl UserKernel {
     pub fn load(index: usize) -> Self {
         // SAFETY: a context is current, and the text ends in a zero. The module is never unloaded.
         on_gpu(index, |gpu| unsafe {
@@ -81,7 +84,8 @@ impl Relay {
             };
             let module =
                 result::module::load_data(CString::new(ptx).unwrap().as_ptr().cast()).unwrap();
-            let function = result::module::get_function(module, c"relay".into()).unwrap() as usize;
+            let function =
+                result::module::get_function(module, c"delayed_copy".into()).unwrap() as usize;
             Self {
                 gpu: index,
                 function,
@@ -93,28 +97,30 @@ impl Relay {
 
     pub fn copy(&self, from: &Buffer<f32>, to: &Buffer<f32>, delay: Duration, stream: &Stream) {
         let bytes = 4 * from.len().min(to.len()) as u64;
-        let shape = Shape { blocks: 1, threads: 256, shared_bytes: 0, dependent: self.dependent };
+        let shape =
+            LaunchShape { blocks: 1, threads: 256, shared_bytes: 0, dependent: self.dependent };
         let args = [from.as_ptr() as u64, to.as_ptr() as u64, bytes, delay.as_nanos() as u64];
         self.launch(shape, args, stream);
     }
 
-    /// Takes seven eighths of the GPU's threads.
-    pub fn hog(&self, time: Duration, stream: &Stream) {
+    /// Holds seven eighths of the GPU's resident threads for that long, at 2048 a multiprocessor.
+    pub fn occupy_gpu(&self, time: Duration, stream: &Stream) {
         let blocks = self.multiprocessors * 7 / 4;
-        let shape = Shape { blocks, threads: 1024, shared_bytes: 0, dependent: false };
+        let shape = LaunchShape { blocks, threads: 1024, shared_bytes: 0, dependent: false };
         self.launch(shape, [0, 0, 0, time.as_nanos() as u64], stream);
     }
 
-    /// Does nothing, in one narrow block. The narrower a kernel, the larger a carve-out it needs.
-    pub fn pass_through(&self, shared_bytes: u32, stream: &Stream) {
+    /// Launches one narrow block that does nothing. The driver sizes a kernel's shared-memory
+    /// carve-out for as many blocks as could be resident, so a narrow kernel asks for a large one.
+    pub fn launch_empty(&self, shared_bytes: u32, stream: &Stream) {
         self.launch(
-            Shape { blocks: 1, threads: 64, shared_bytes, dependent: false },
+            LaunchShape { blocks: 1, threads: 64, shared_bytes, dependent: false },
             [0; 4],
             stream,
         );
     }
 
-    fn launch(&self, shape: Shape, mut args: [u64; 4], stream: &Stream) {
+    fn launch(&self, shape: LaunchShape, mut args: [u64; 4], stream: &Stream) {
         // SAFETY: the arguments are the kernel's, and buffers wait for their device when dropped.
         on_gpu(self.gpu, |_| unsafe {
             let mut dependent: sys::CUlaunchAttribute = std::mem::zeroed();

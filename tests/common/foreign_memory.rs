@@ -6,14 +6,15 @@ use cudarc::driver::{result, sys};
 use trt_allreduce::DeviceKind;
 
 use super::group::{Rank, gpu_of};
-use super::relay::on_gpu;
+use super::user_kernel::on_gpu;
 
-pub struct Foreign {
+pub struct ForeignMemory {
     pub address: *mut c_void,
 }
 
-impl Foreign {
-    /// On a GPU: from the stream's pool, from a virtual mapping, and plain. `bytes` is whole pages.
+impl ForeignMemory {
+    /// One allocation of each kind. On a GPU, the kinds are `cuMemAllocAsync`, `cuMemMap` and
+    /// `cuMemAlloc`, and `bytes` must be a multiple of the mapping granularity.
     pub fn of_each_kind(rank: &Rank, bytes: usize) -> Vec<Self> {
         let at = |address| Self { address: address as *mut c_void };
         if rank.comm.device().kind() == DeviceKind::Host {
