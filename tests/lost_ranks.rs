@@ -6,16 +6,19 @@
 #[macro_use]
 mod common;
 
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
 use common::group::*;
-use common::process::{command, installed, wrapped};
+use common::process::{cli, command, installed, wrapped};
 use common::rank_process::{Order, Phase, Place, RankProcess, Reply};
 use common::{Need, fuzz, skip};
 use rustix::process::Signal;
 use trt_allreduce::{DeviceKind, ErrorKind, UniqueId};
+use wait_timeout::ChildExt;
 
 on_both_devices!(
     survivors_name_a_rank_that_is_killed_or_stopped,
@@ -160,5 +163,46 @@ fn ranks_with_one_process_id_are_told_apart(kind: DeviceKind) {
     (0..2).for_each(|rank| _ = processes[rank].order(Order::Join(Place::new(id, rank, 2, 30.0))));
     for (error, _) in processes.iter().map(RankProcess::failure) {
         assert_error(error, ErrorKind::Unavailable, "another process with this one's id");
+    }
+}
+
+/// Starts three ranks, and returns while they are running a chain that has many seconds to go.
+fn running_chain() -> Vec<Child> {
+    let id = UniqueId::new().unwrap().to_string();
+    let start = |rank: usize| {
+        let mut chain = cli("chain --device host --timeout 3 --strategy ring -r 1,65536,2");
+        chain.envs([
+            ("TRTAR_RANK", &*rank.to_string()),
+            ("TRTAR_WORLD_SIZE", "3"),
+            ("TRTAR_UNIQUE_ID", &id),
+        ]);
+        chain.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let mut ranks: Vec<_> = (0..3).map(start).collect();
+    let mut lines = BufReader::new(ranks[0].stdout.as_mut().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().trim_start().starts_with("ring")));
+    sleep(Duration::from_millis(100));
+    ranks
+}
+
+/// Waits for the rank to exit with status 1, and returns what it wrote to stderr.
+fn error_output(rank: &mut Child) -> String {
+    let status = rank.wait_timeout(Duration::from_secs(60)).unwrap();
+    rank.kill().unwrap();
+    let stderr = std::io::read_to_string(rank.stderr.take().unwrap()).unwrap();
+    assert_eq!(status.and_then(|status| status.code()), Some(1), "{stderr}");
+    stderr
+}
+
+#[test]
+fn the_chain_command_names_a_rank_killed_mid_run() {
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut ranks = running_chain();
+    ranks[1].kill().and_then(|()| ranks[1].wait()).unwrap();
+    for stderr in [0, 2].map(|survivor| error_output(&mut ranks[survivor])) {
+        assert!(
+            stderr.contains("rank 1 stayed silent") || stderr.contains("rank 1 left"),
+            "{stderr}"
+        );
     }
 }

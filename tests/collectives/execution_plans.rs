@@ -1,4 +1,4 @@
-//! MSCCL++ execution plans give their collective's result, and fail as any other call does.
+//! MSCCL++ execution plans give their collective's result, alone and among other calls.
 
 use serde_json::Value;
 use trt_allreduce::{AllReduce, DType, DeviceKind, ErrorKind, Exchange, Pattern, Plan, Strategy};
@@ -16,7 +16,6 @@ on_both_devices!(
     a_removed_reduce_is_reported_as_wrong_elements,
     a_staged_call_may_follow_a_staged_plan,
     a_misaligned_rank_keeps_step_with_the_fast_path,
-    another_plan_is_a_mismatch_and_a_silent_rank_is_named,
     bad_calls_of_a_plan_are_refused_with_the_rule,
 );
 
@@ -122,7 +121,7 @@ fn a_staged_call_may_follow_a_staged_plan(kind: DeviceKind) {
 /// of a counter that runs on from call to call, so the second plan works only if both kernels have
 /// left that counter the same.
 fn a_misaligned_rank_keeps_step_with_the_fast_path(kind: DeviceKind) {
-    let ranks = group_with(kind, 2, &within(5.0));
+    let ranks = group(kind, 2);
     for (make, offset) in
         [(plans::relayed_all_reduce as fn(_) -> _, 1), (plans::direct_all_reduce, 0)]
     {
@@ -181,38 +180,6 @@ fn a_removed_reduce_is_reported_as_wrong_elements(kind: DeviceKind) {
             && rows.iter().all(|row| (8100..=8192).contains(&row["wrong"].as_u64().unwrap())),
         "{rows:?}"
     );
-}
-
-fn another_plan_is_a_mismatch_and_a_silent_rank_is_named(kind: DeviceKind) {
-    let plans = [plans::direct_all_reduce, plans::packet_all_reduce, plans::pipelined_all_reduce]
-        .map(|make| parse(&make(3)));
-    for (index, plan) in plans.iter().enumerate() {
-        for other in [Some(&plans[(index + 1) % 3]), None] {
-            let ranks = group_with(kind, 3, &within(0.5));
-            let mut tensors = [0, 1, 2].map(|r| [(); 2].map(|()| ranks[r].buffer(&[1f32; 2400])));
-            let chosen = [Some(plan), other, Some(plan)];
-            ranks
-                .iter()
-                .for_each(|rank| plans.iter().for_each(|it| rank.comm.prepare_plan(it).unwrap()));
-            for ((Rank { comm, stream }, [input, output]), plan) in
-                ranks.iter().zip(&mut tensors).zip(chosen)
-            {
-                plan.iter()
-                    .for_each(|plan| comm.run_plan(plan, input, Some(output), stream).unwrap());
-            }
-            for Rank { comm, stream } in [&ranks[0], &ranks[2]] {
-                let error = comm.synchronize(stream).unwrap_err();
-                match other {
-                    Some(_) => assert_error(
-                        error,
-                        ErrorKind::Mismatch,
-                        "disagree on the plan or the tag: rank 1",
-                    ),
-                    None => assert_error(error, ErrorKind::Timeout, ": rank 1 stayed silent"),
-                }
-            }
-        }
-    }
 }
 
 fn bad_calls_of_a_plan_are_refused_with_the_rule(kind: DeviceKind) {

@@ -1,4 +1,7 @@
 //! Every collective gives the right result, on the host device and on a GPU.
+//!
+//! On the host device these tests load every core, and run side by side. A test that needs a short
+//! deadline there belongs in `failures` instead.
 
 #[macro_use]
 #[path = "../common/mod.rs"]

@@ -70,9 +70,7 @@ fn every_form_of_the_norm_is_exact(kind: DeviceKind) {
 }
 
 fn norms_of_no_rows_agree_whatever_their_length(kind: DeviceKind) {
-    let mut options = within(5.0);
-    options.workspace_bytes = 1 << 20;
-    let ranks = group_with(kind, 2, &options);
+    let ranks = group(kind, 2);
     for strategy in EXACT {
         let cases = [8, 32_768].map(|hidden| {
             let call = AllReduceRmsNorm::new(0, hidden, DType::Float32).strategy(strategy);

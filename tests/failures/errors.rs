@@ -4,16 +4,18 @@ use std::time::{Duration, Instant};
 
 use trt_allreduce::{
     AllReduce, AllReduceRmsNorm, Buffer, Communicator, DType, Device, DeviceKind, ErrorKind,
-    Exchange, NormTensors, Pattern, Strategy, Stream, UniqueId,
+    Exchange, NormTensors, Pattern, Plan, Strategy, Stream, UniqueId,
 };
 
 use crate::common::group::*;
+use crate::common::plans;
 use crate::common::test_case::{Call, Placement, TestCase};
 
 on_both_devices!(
     ranks_that_disagree_are_all_told_how,
     any_two_operations_or_shapes_are_a_mismatch,
     every_operation_names_a_silent_rank_and_poisons_its_output,
+    another_plan_is_a_mismatch_and_a_silent_rank_is_named,
     ranks_with_different_settings_are_told_so,
     a_silent_rank_is_named_by_everyone,
     a_thousand_queued_calls_cost_one_timeout,
@@ -142,6 +144,39 @@ fn every_operation_names_a_silent_rank_and_poisons_its_output(kind: DeviceKind) 
             let from_silent =
                 &tensors[3].to_vec(stream).unwrap()[shards_out / 2 * count..][..count];
             assert!(from_silent.iter().all(|x| x.is_nan()), "{pattern:?} of {rows} rows");
+        }
+    }
+}
+
+/// Rank 1 either runs a different execution plan from its peers, or makes no call.
+fn another_plan_is_a_mismatch_and_a_silent_rank_is_named(kind: DeviceKind) {
+    let plans = [plans::direct_all_reduce, plans::packet_all_reduce, plans::pipelined_all_reduce]
+        .map(|make| Plan::parse(make(3).to_string().as_bytes()).unwrap());
+    for (index, plan) in plans.iter().enumerate() {
+        for other in [Some(&plans[(index + 1) % 3]), None] {
+            let ranks = group_with(kind, 3, &within(0.5));
+            let mut tensors = [0, 1, 2].map(|r| [(); 2].map(|()| ranks[r].buffer(&[1f32; 2400])));
+            let chosen = [Some(plan), other, Some(plan)];
+            ranks
+                .iter()
+                .for_each(|rank| plans.iter().for_each(|it| rank.comm.prepare_plan(it).unwrap()));
+            for ((Rank { comm, stream }, [input, output]), plan) in
+                ranks.iter().zip(&mut tensors).zip(chosen)
+            {
+                plan.iter()
+                    .for_each(|plan| comm.run_plan(plan, input, Some(output), stream).unwrap());
+            }
+            for Rank { comm, stream } in [&ranks[0], &ranks[2]] {
+                let error = comm.synchronize(stream).unwrap_err();
+                match other {
+                    Some(_) => assert_error(
+                        error,
+                        ErrorKind::Mismatch,
+                        "disagree on the plan or the tag: rank 1",
+                    ),
+                    None => assert_error(error, ErrorKind::Timeout, ": rank 1 stayed silent"),
+                }
+            }
         }
     }
 }

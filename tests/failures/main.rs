@@ -10,3 +10,4 @@ mod common;
 mod errors;
 mod launchers;
 mod nccl_fallback;
+mod overlapping_calls;

@@ -1,11 +1,5 @@
 //! `trt-allreduce chain` on the host device.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
-use std::time::Duration;
-
-use wait_timeout::ChildExt;
-
 use crate::common::Need;
 use crate::common::process::*;
 
@@ -90,45 +84,6 @@ fn a_rank_that_never_starts_is_named() {
         ("MASTER_PORT", &std::process::id().to_string()),
     ]);
     run(&mut lonely).exits(1).says("rank 1 did not join");
-}
-
-/// Starts three ranks, and returns while they are running a chain that has many seconds to go.
-fn ranks_at_work() -> Vec<Child> {
-    let id = trt_allreduce::UniqueId::new().unwrap().to_string();
-    let start = |rank: usize| {
-        let mut chain = cli("chain --device host --timeout 3 --strategy ring -r 1,65536,2");
-        chain.envs([
-            ("TRTAR_RANK", &*rank.to_string()),
-            ("TRTAR_WORLD_SIZE", "3"),
-            ("TRTAR_UNIQUE_ID", &id),
-        ]);
-        chain.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-    };
-    let mut ranks: Vec<_> = (0..3).map(start).collect();
-    let mut lines = BufReader::new(ranks[0].stdout.as_mut().unwrap()).lines();
-    assert!(lines.any(|line| line.unwrap().trim_start().starts_with("ring")));
-    std::thread::sleep(Duration::from_millis(100));
-    ranks
-}
-
-fn error_output(rank: &mut Child) -> String {
-    let status = rank.wait_timeout(Duration::from_secs(60)).unwrap();
-    rank.kill().unwrap();
-    let stderr = std::io::read_to_string(rank.stderr.take().unwrap()).unwrap();
-    assert_eq!(status.and_then(|status| status.code()), Some(1), "{stderr}");
-    stderr
-}
-
-#[test]
-fn a_rank_killed_mid_run_is_named() {
-    let mut ranks = ranks_at_work();
-    ranks[1].kill().and_then(|()| ranks[1].wait()).unwrap();
-    for stderr in [0, 2].map(|survivor| error_output(&mut ranks[survivor])) {
-        assert!(
-            stderr.contains("rank 1 stayed silent") || stderr.contains("rank 1 left"),
-            "{stderr}"
-        );
-    }
 }
 
 #[test]
