@@ -16,8 +16,10 @@
 #define round_parity (round % 2)
 #endif
 
-/* Each algorithm lays its slots out differently over the same words. */
-#define slots (algorithm == OneShot -> RANKS : (algorithm == TwoShot -> 2 * RANKS : 2 * RANKS - 2))
+/* The slots at each offset: kSlotsPerRank for each rank, which is 1 in one-shot and 2 in two-shot
+ * and the ring. The ring has only 2 * RANKS - 2 hops, and leaves its last two slots unused. Since
+ * the stride differs, a word belongs to different slots under different algorithms. */
+#define slots (algorithm == OneShot -> RANKS : 2 * RANKS)
 #define lamport(owner, slot) \
   (lamport_of(owner) + (call_parity * 2 + round_parity) * BANK_WORDS + at * slots + (slot))
 
