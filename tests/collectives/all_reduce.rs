@@ -20,7 +20,7 @@ on_both_devices!(
     tensors_may_come_from_any_allocator,
     every_bit_pattern_survives,
     terms_are_added_in_rank_order,
-    the_ring_agrees_with_itself_within_its_bound,
+    the_ring_gives_all_ranks_the_same_bits_within_its_error_bound,
     pointers_may_be_misaligned_and_differ_between_ranks,
     graphs_replay_among_eager_calls_of_other_sizes,
     groups_in_one_process_are_independent,
@@ -224,7 +224,7 @@ fn terms_are_added_in_rank_order(kind: DeviceKind) {
 }
 
 /// The ring rounds at each of its N - 1 hops, so it has the usual error bound of a recursive sum.
-fn the_ring_agrees_with_itself_within_its_bound(kind: DeviceKind) {
+fn the_ring_gives_all_ranks_the_same_bits_within_its_error_bound(kind: DeviceKind) {
     fn check<T: Element>(ranks: &[Rank], count: usize, unit_roundoff: f64) {
         let inputs = random_inputs::<T>(ranks.len(), count, 3);
         let outputs = reduce(ranks, &inputs, Strategy::Ring);

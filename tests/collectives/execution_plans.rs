@@ -93,8 +93,8 @@ fn our_plans_are_right_among_other_calls(kind: DeviceKind) {
     }
 }
 
-/// Misalignment makes rank 0 the last to copy the plan's output out of staging. Its peers' next
-/// call writes to that same memory, and must not overtake the copy.
+/// Misaligned tensors are slower, so rank 0 is the last to copy the plan's output out of staging.
+/// Its peers' next call writes to that same memory, and must not overtake the copy.
 fn a_staged_call_may_follow_a_staged_plan(kind: DeviceKind) {
     let (ranks, plan) = (group(kind, 5), parse(&plans::direct_all_reduce(5)));
     let [planned, staged] =

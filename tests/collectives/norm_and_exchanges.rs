@@ -12,7 +12,7 @@ use crate::common::test_case::{Call, Placement, TestCase};
 
 on_both_devices!(
     every_form_of_the_norm_is_exact,
-    norms_of_no_rows_agree_whatever_their_length,
+    norms_of_no_rows_match_whatever_their_hidden_size,
     every_form_of_each_exchange_is_exact,
     a_row_has_the_same_bits_in_any_batch_and_is_near_float64,
     the_safe_exchanges_take_their_counts_from_the_buffers,
@@ -69,7 +69,9 @@ fn every_form_of_the_norm_is_exact(kind: DeviceKind) {
     }
 }
 
-fn norms_of_no_rows_agree_whatever_their_length(kind: DeviceKind) {
+/// The ranks make empty calls with different hidden sizes, which is no mismatch. The ordinary call
+/// after it shows that they are still in step.
+fn norms_of_no_rows_match_whatever_their_hidden_size(kind: DeviceKind) {
     let ranks = group(kind, 2);
     for strategy in EXACT {
         let cases = [8, 32_768].map(|hidden| {

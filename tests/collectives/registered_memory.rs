@@ -7,8 +7,8 @@ use crate::common::group::*;
 
 on_both_devices!(
     offsets_may_differ_between_ranks,
-    one_unregistered_rank_makes_all_stage,
-    auto_goes_direct_only_at_size,
+    one_unregistered_rank_makes_all_use_the_workspace,
+    auto_goes_direct_only_for_large_tensors,
     a_failed_allocation_can_be_tried_again,
     memory_is_reused_and_may_outlive_its_group,
 );
@@ -61,7 +61,7 @@ fn offsets_may_differ_between_ranks(kind: DeviceKind) {
     }
 }
 
-fn one_unregistered_rank_makes_all_stage(kind: DeviceKind) {
+fn one_unregistered_rank_makes_all_use_the_workspace(kind: DeviceKind) {
     let ranks = group(kind, 5);
     let mut buffers = allocate::<f16>(&ranks, |_| 400_000);
     let registered =
@@ -73,7 +73,7 @@ fn one_unregistered_rank_makes_all_stage(kind: DeviceKind) {
     assert!(runs_directly(&ranks, &mut buffers, (400_000, Strategy::TwoShot), |_| (0, 0)));
 }
 
-fn auto_goes_direct_only_at_size(kind: DeviceKind) {
+fn auto_goes_direct_only_for_large_tensors(kind: DeviceKind) {
     let ranks = group(kind, 2);
     let mut buffers = allocate::<f16>(&ranks, |_| 4_200_000);
     assert!(!runs_directly(&ranks, &mut buffers, (4096, Strategy::Auto), |_| (0, 0)));

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 /// The rank whose part of a plan is being written. Every block has one channel to each peer, and
 /// can address every buffer.
 #[derive(Clone, Copy)]
-struct Own {
+struct PlanRank {
     rank: usize,
     ranks: usize,
 }
 
-impl Own {
+impl PlanRank {
     fn peers(self) -> impl Iterator<Item = usize> + Clone {
         (0..self.ranks).filter(move |&peer| peer != self.rank)
     }
@@ -52,10 +52,10 @@ fn plan(
     in_place: bool,
     ranks: usize,
     chunks: [usize; 3],
-    blocks_of: impl Fn(Own) -> Vec<Vec<Value>>,
+    blocks_of: impl Fn(PlanRank) -> Vec<Vec<Value>>,
 ) -> Value {
     let gpu = |rank| {
-        let own = Own { rank, ranks };
+        let own = PlanRank { rank, ranks };
         let blocks = blocks_of(own);
         let peers: Vec<_> = blocks.iter().flat_map(|_| own.peers()).collect();
         let remote = |id: usize| json!({"rank": id / 3, "type": &"ios"[id % 3..][..1], "access_channel_types": ["memory"]});
@@ -102,7 +102,7 @@ pub fn direct_all_reduce(n: usize) -> Value {
 
 /// Two-shot in packets. Each rank reads its own sum back from the packets that it keeps.
 pub fn packet_all_reduce(n: usize) -> Value {
-    plan("allreduce", true, n, [n, n, 2 * n], |own @ Own { rank, .. }| {
+    plan("allreduce", true, n, [n, n, 2 * n], |own @ PlanRank { rank, .. }| {
         let terms = first(local("i", rank, 1), own.with_each(|peer| local("s", peer, 1)));
         let sums =
             first(local("s", n + rank, 1), own.with_each(|peer| remote(peer, "s", n + rank, 1)));
@@ -122,7 +122,7 @@ pub fn packet_all_reduce(n: usize) -> Value {
 
 /// Out of place: rank 0 sums, and the result goes down the ranks in packets that each reads twice.
 pub fn relayed_all_reduce(n: usize) -> Value {
-    plan("allreduce", false, n, [1, 1, n + 1], |own @ Own { rank, .. }| {
+    plan("allreduce", false, n, [1, 1, n + 1], |own @ PlanRank { rank, .. }| {
         let (input, output, sum) = (|| local("i", 0, 1), || local("o", 0, 1), || local("s", n, 1));
         let terms = first(input(), own.with_each(|peer| local("s", peer, 1)));
         let mut steps = match rank {
@@ -142,7 +142,7 @@ pub fn relayed_all_reduce(n: usize) -> Value {
 /// An all-reduce on two ranks. They first pass a chunk back and forth, so that each step depends on
 /// the peer's step before it.
 pub fn ping_pong_all_reduce() -> Value {
-    plan("allreduce", false, 2, [2, 2, 5], |Own { rank, .. }| {
+    plan("allreduce", false, 2, [2, 2, 5], |PlanRank { rank, .. }| {
         let (one, peer) =
             (|buffer, index| local(buffer, index, 1), |index| remote(1 - rank, "s", index, 1));
         let add =
@@ -159,7 +159,7 @@ pub fn ping_pong_all_reduce() -> Value {
 
 /// Three blocks in a pipeline, tied by semaphores and a barrier: put, sum and send, and copy out.
 pub fn pipelined_all_reduce(n: usize) -> Value {
-    plan("allreduce", false, n, [n, n, 2 * n], |own @ Own { rank, .. }| {
+    plan("allreduce", false, n, [n, n, 2 * n], |own @ PlanRank { rank, .. }| {
         let semaphore = |name, id| json!({"name": name, "semaphore_ids": [id]});
         let barrier = || json!({"name": "barrier", "barrier_id": 0, "num_threadblocks": 2});
         let terms = first(local("i", rank, 1), own.with_each(|peer| local("s", peer, 1)));
@@ -221,7 +221,7 @@ pub fn all_gather(n: usize) -> Value {
 /// A reduce-scatter in place. It also overwrites an input chunk outside its own shard, and the
 /// caller must not see that write.
 pub fn reduce_scatter(n: usize) -> Value {
-    plan("reducescatter", true, n, [n, 1, 0], |own @ Own { rank, .. }| {
+    plan("reducescatter", true, n, [n, 1, 0], |own @ PlanRank { rank, .. }| {
         let other = || local("i", (rank + 1) % n, 1);
         let terms = first(local("i", rank, 1), own.with_each(|peer| remote(peer, "i", rank, 1)));
         let meet = || [own.on_all("signal"), own.on_all("wait")];
@@ -236,7 +236,7 @@ pub fn reduce_scatter(n: usize) -> Value {
 /// A reduce-scatter in packets. To cover `respkt`, odd ranks also send their sum to a scratch chunk
 /// that nobody reads.
 pub fn packet_reduce_scatter(n: usize) -> Value {
-    plan("reducescatter", false, n, [n, 1, n + 1], |own @ Own { rank, .. }| {
+    plan("reducescatter", false, n, [n, 1, n + 1], |own @ PlanRank { rank, .. }| {
         let terms = first(local("i", rank, 1), own.with_each(|peer| local("s", peer, 1)));
         let sum = match rank % 2 {
             0 => op("repkt", terms, vec![local("o", 0, 1)]),
@@ -255,7 +255,7 @@ pub fn packet_reduce_scatter(n: usize) -> Value {
 
 /// An all-to-all in packets. A group of two blocks sends them, and a group of three unpacks them.
 pub fn all_to_all(n: usize) -> Value {
-    plan("alltoall", false, n, [n, n, n], |own @ Own { rank, .. }| {
+    plan("alltoall", false, n, [n, n, n], |own @ PlanRank { rank, .. }| {
         let sends = [
             op(
                 "ppkt",
@@ -350,7 +350,7 @@ pub fn all_reduce_of_2024() -> Value {
 /// sums chunk r of each half of the tensor: the first by puts and gets, and the second in packets.
 pub fn all_reduce_with_lists(n: usize) -> Value {
     let gpu = |rank: usize| {
-        let own = Own { rank, ranks: n };
+        let own = PlanRank { rank, ranks: n };
         let list = |buffer: &str, chunk: &dyn Fn(usize) -> usize| {
             own.with_each(|peer| json!({"buff": buffer, "off": chunk(peer)}))
         };

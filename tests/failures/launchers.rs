@@ -69,7 +69,7 @@ fn torchruns_variables_win_inside_open_mpi() {
 }
 
 #[test]
-fn mpich_ranks_meet_plainly_through_scripts_and_in_a_pod() {
+fn mpich_ranks_meet_with_or_without_wrapper_scripts_and_in_a_pod() {
     let nested = in_script("", &in_script("", &example()));
     for rank in [example(), in_script("", &example()), nested] {
         let Some(mut job) = mpich("-n 3", &rank) else { return };

@@ -1,7 +1,8 @@
 //! What a job is told when a call, its launcher or NCCL goes wrong.
 //!
 //! These tests have deadlines of a second or so. Cargo runs one test program at a time, so being a
-//! program of their own keeps them away from the tests that load every core. Add none of those here.
+//! program of their own keeps them away from the tests that load every core, which belong in
+//! `collectives`.
 
 #[macro_use]
 #[path = "../common/mod.rs"]

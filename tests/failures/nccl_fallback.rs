@@ -96,7 +96,7 @@ fn soak_on_fakes(flaw: &str, folder: &tempfile::TempDir) -> Command {
 
 /// The fake GPUs run no kernels, so every soak fails its check. What counts is what it says first.
 #[test]
-fn gpus_out_of_reach_use_nccl_only_if_allowed_and_say_so_once() {
+fn gpus_without_working_peer_access_use_nccl_only_if_allowed_and_say_so_once() {
     let folder = tempfile::tempdir().unwrap();
     for flaw in ["isolated", "lossy"] {
         run(&mut soak_on_fakes(flaw, &folder)).exits(1).says("set the option allow_inexact");

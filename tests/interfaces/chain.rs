@@ -44,7 +44,7 @@ fn inner_layers_run_directly_on_registered_memory() {
 }
 
 #[test]
-fn each_fault_turns_the_check_red() {
+fn each_injected_fault_fails_the_check() {
     for fault in ["skip", "drop", "stale"] {
         for layer in [1, 500, 1000] {
             let args = format!(

@@ -17,7 +17,7 @@ fn on_fake_driver(flaw: &str, args: &str) -> Command {
 }
 
 #[test]
-fn a_lacking_driver_gets_a_cause_and_a_way_out() {
+fn each_defect_of_the_driver_is_named() {
     for (flaw, cause) in [
         ("old", "too old: it supports CUDA 11.8"),
         ("empty", "no usable GPU"),

@@ -13,10 +13,10 @@ use crate::common::{Need, skip};
 on_both_devices!(
     a_plugin_finds_the_communicator_bound_on_its_thread,
     a_plugin_makes_its_own_communicator_under_a_launcher,
-    a_layer_with_a_rank_runs_on_no_other,
+    a_layer_built_for_one_rank_runs_on_no_other,
     a_layer_that_cannot_sum_warns_once,
     a_plugin_survives_saving_and_refuses_damage,
-    copies_outlive_their_original_and_none_is_left,
+    clones_outlive_their_original_and_none_leaks,
     two_contexts_give_the_sum_or_an_error,
     the_other_plugins_are_built_saved_and_run,
 );
@@ -51,7 +51,7 @@ fn a_plugin_makes_its_own_communicator_under_a_launcher(kind: DeviceKind) {
     }
 }
 
-fn a_layer_with_a_rank_runs_on_no_other(kind: DeviceKind) {
+fn a_layer_built_for_one_rank_runs_on_no_other(kind: DeviceKind) {
     run(&mut life_cycle(kind, "ranked"))
         .exits(0)
         .says("holds the weights of rank 0, but runs on rank 1");
@@ -83,7 +83,7 @@ fn a_plugin_survives_saving_and_refuses_damage(kind: DeviceKind) {
     assert_eq!(std::fs::read(file(0)).unwrap(), std::fs::read(file(2)).unwrap());
 }
 
-fn copies_outlive_their_original_and_none_is_left(kind: DeviceKind) {
+fn clones_outlive_their_original_and_none_leaks(kind: DeviceKind) {
     run(&mut life_cycle(kind, "copies")).exits(0);
 }
 

@@ -20,7 +20,7 @@ fn mixed_calls_are_right_under_chaos() {
 }
 
 #[test]
-fn a_call_left_out_turns_the_check_red() {
+fn a_skipped_call_fails_the_check() {
     let rows = run(&mut cli("soak --device host --json --inject"))
         .exits(1)
         .says("FAILED in batch 0")

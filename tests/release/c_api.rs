@@ -1,4 +1,5 @@
-//! A C program of the release, on its own header and on today's.
+//! A C program written for the release still builds and runs, with that release's header and with
+//! the current one.
 
 use super::{read, stored};
 use crate::common::native::compile_against_library;

@@ -19,7 +19,8 @@ fn plugin_state(plugin: &str, action: &str, args: &str) -> String {
     run(program.args([&library(), plugin, action]).args(args.split_whitespace())).exits(0).stdout
 }
 
-/// Equal bytes both ways also show that a loaded layer has the settings that it was built with.
+/// A plugin that is read and then written again must give the same bytes, which shows that a loaded
+/// layer has the settings that it was built with.
 #[test]
 fn plugins_are_written_and_read_as_the_release_wrote_them() {
     let (cases, mut covered) = (read("plugins.txt"), BTreeSet::new());
@@ -30,7 +31,8 @@ fn plugins_are_written_and_read_as_the_release_wrote_them() {
         assert_eq!(plugin_state(plugin, "read", state), state, "reading {layer}");
         covered.insert((plugin, &state[.."TRAR%01".len()]));
     }
-    // Five plugins in three formats, but for the norm in format 3: it takes no plan.
+    // Five plugins in three formats, less one: format 3 holds an execution plan, and the norm takes
+    // none.
     assert_eq!(covered.len(), 5 * 3 - 1, "{covered:?}");
 }
 
@@ -52,7 +54,8 @@ fn plugins_still_offer_the_released_fields() {
     }
 }
 
-/// By default, calls of these sizes are far too small to work directly.
+/// Without a table, `auto` picks direct two-shot only for far larger calls. So a switch at this
+/// size shows that the table was read.
 #[test]
 fn the_released_tuning_table_is_obeyed() {
     let table: Value = serde_json::from_str(&read("tuning.json")).unwrap();

@@ -147,7 +147,7 @@ fn _plan(path: impl AsRef<std::path::Path>) {
     let _: fn(&Plan) -> (usize, usize) = Plan::shards;
 }
 
-/// `NormTensors` is written out by its users, so it can gain no field.
+/// Users build `NormTensors` with a struct literal, so a new field would break their code.
 fn _fields<I: Copy, O: Copy>(it: I, out: O, counts: CallCounts, options: Options) {
     let _ = NormTensors::<I, O> {
         input: it,

@@ -4,14 +4,14 @@
  * A block is one thread, a packet is one word, and no rank fails. These flags select a case:
  *
  *   ONESHOT, TWOSHOT, STAGED, RING  the algorithms that a call may use
- *   DIRECT                          a rank's tensors may be registered, which allows direct two-shot
+ *   DIRECT                          a rank's tensors may be registered, for direct two-shot
  *   DEPENDENT                       programmatic dependent launch (PDL): a kernel may start while
  *                                   its predecessor still runs
  *   EVERY_STEP                      blocks interleave at every access: see yield.pml
  *   RANKS                           2 or 3
  *   WORKERS, ROUNDS                 the most worker blocks and the most rounds that a call may have
  *
- * Every other flag is a mutant: it puts one bug in, at the place where the flag is tested.
+ * Every other flag is a mutant: it puts in one bug, at the #ifdef that names it.
  */
 #ifndef RANKS
 #define RANKS 2

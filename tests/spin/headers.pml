@@ -1,6 +1,6 @@
 /* The headers by which ranks check that they are making the same call (protocol/headers.h). They
- * alternate between two banks, and each carries a stamp made from its epoch, so none needs
- * clearing.
+ * alternate between two banks, and each carries a stamp made from its call's epoch. A reader tells
+ * a new header from an old one by that stamp, so no header needs clearing.
  *
  * A header is only ever polled, so a store that lands late looks like a slow reader. The model can
  * therefore let header stores land at once. */
