@@ -1,0 +1,92 @@
+//! A call makes progress while it competes for the device with its peers' calls and with other
+//! kernels.
+
+use std::time::Duration;
+
+use trt_allreduce::{DeviceKind, Strategy, Stream, f16};
+
+use crate::common::call_sequence::CallSequence;
+use crate::common::group::*;
+use crate::common::process::{cli, run};
+use crate::common::user_kernel::UserKernel;
+
+on_both_devices!(
+    eight_ranks_finish_at_the_largest_grid,
+    a_fresh_process_needs_no_warm_up;
+    gpu: a_late_rank_finds_room_behind_its_peers_long_calls,
+    a_late_ranks_own_kernel_runs_beside_its_waiting_peers,
+);
+
+/// Blocks spin while they wait for their peers, so ranks that share a GPU deadlock unless all their
+/// grids fit on it together. On a GPU this also runs beside a kernel that holds most of it.
+fn eight_ranks_finish_at_the_largest_grid(kind: DeviceKind) {
+    let mut options = options_for(kind);
+    options.workspace_bytes = 64 << 20;
+    let ranks = group_with(kind, 8, &options);
+    let large = if kind == DeviceKind::Cuda { 1 << 21 } else { 1 << 19 };
+    let calls = [large, 16_384, large / 8]
+        .into_iter()
+        .flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
+    let calls: Vec<_> = calls.collect();
+    let sequence = CallSequence::<f16>::new((0..18).map(|index| calls[index * 4 % 9]), 8, 1);
+    sequence.run(&ranks, |_, _| {});
+    if kind == DeviceKind::Cuda {
+        let (kernel, stream) = (UserKernel::load(0), Stream::new(ranks[0].comm.device()).unwrap());
+        sequence.run(&ranks, |rank, index| {
+            if rank == 0 && index % 6 == 0 {
+                kernel.occupy_gpu(Duration::from_millis(100), &stream);
+            }
+        });
+    }
+}
+
+/// While rank 1 is late, its peers wait in a short call with a long one queued behind it. If
+/// dependent launch let the long calls' blocks fill the shared GPU, rank 1 could never start.
+fn a_late_rank_finds_room_behind_its_peers_long_calls(kind: DeviceKind) {
+    let mut options = within(1.0);
+    options.workspace_bytes = 64 << 20;
+    for world_size in [2, 3, 4, 8] {
+        let ranks = group_with(kind, world_size, &options);
+        let (one, two) = (Strategy::OneShot, Strategy::TwoShot);
+        let seconds = [(1_200_000, two), (1_200_001, two), (300_000, one), (8000, one)];
+        let firsts = [8, 961, 4096, 131_072 / world_size.pow(2) * 4].repeat(4);
+        let pairs =
+            firsts.into_iter().flat_map(|first| seconds.map(|second| [(first, one), second]));
+        CallSequence::<f32>::new(pairs.flatten(), world_size, 1).run(&ranks, |rank, index| {
+            if rank == 1 && index % 2 == 0 {
+                std::thread::sleep(Duration::from_millis(3));
+            }
+        });
+    }
+}
+
+/// The waiting ranks have blocks on every multiprocessor, and a multiprocessor changes its
+/// shared-memory carve-out only when idle. The late rank's own kernel must still be able to run,
+/// whatever carve-out it needs.
+fn a_late_ranks_own_kernel_runs_beside_its_waiting_peers(kind: DeviceKind) {
+    let mut options = within(1.0);
+    options.workspace_bytes = 64 << 20;
+    for world_size in [3, 8] {
+        let (ranks, kernel) = (group_with(kind, world_size, &options), UserKernel::load(0));
+        let counts = [12_800, 128_000, 256_000, 1 << 21].repeat(3);
+        let calls = counts.into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
+        let sequence = CallSequence::<f32>::new(calls, world_size, 1);
+        for shared_bytes in [0, 32 << 10] {
+            sequence.run(&ranks, |rank, _| {
+                if rank == 1 {
+                    std::thread::sleep(Duration::from_millis(3));
+                    kernel.launch_empty(shared_bytes, &ranks[rank].stream);
+                }
+            });
+        }
+    }
+}
+
+/// Loading a kernel lazily waits for the kernels that are running. With all ranks in one process,
+/// it would wait for a peer that is spinning on this rank, so set-up must load every kernel.
+fn a_fresh_process_needs_no_warm_up(kind: DeviceKind) {
+    let mut soak = cli(&format!(
+        "soak --device {kind} --in-process --ranks 3 --calls 1000 --timeout 10 --json"
+    ));
+    run(soak.env("CUDA_MODULE_LOADING", "LAZY")).all_right(1);
+}
