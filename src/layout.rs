@@ -14,7 +14,7 @@ pub(crate) const PACKET_BYTES: usize = TRTAR_PACKET_BYTES as usize;
 const PAGE_BYTES: usize = 4096;
 const CONTROL_BYTES: usize = size_of::<trtar_control>().next_multiple_of(PAGE_BYTES);
 
-/// The upper limit keeps every packet's index within the kernels' 32 bits.
+/// The upper limit keeps every packet's index within the 32 bits that the kernels use for it.
 const WORKSPACE_BYTES: RangeInclusive<usize> = 1 << 20..=16 << 30;
 
 #[derive(Clone, Copy, Debug)]

@@ -39,7 +39,10 @@ mod strategy;
 
 mod abi;
 
+mod kernels;
 mod layout;
+
+mod operation;
 
 mod plan;
 mod select;
@@ -77,10 +80,14 @@ mod fault_injection;
 
 pub use bootstrap::UniqueId;
 pub use comm::{
-    AllReduce, AllReduceRmsNorm, CallCounts, Communicator, DEFAULT_GROUP, Exchange, NormTensors,
-    Options, RunPlan,
+    AllReduce, AllReduceRmsNorm, Call, CallCounts, Communicator, DEFAULT_GROUP, Exchange,
+    NormTensors, Options, RunPlan,
 };
-pub use device::{Buffer, Device, DeviceKind, Graph, RawStream, Stream};
+pub use cudarc;
+pub use device::{
+    Buffer, Device, DeviceBuffer, DeviceBufferMut, DeviceKind, DeviceStream, Graph, RawStream,
+    Stream,
+};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

@@ -20,20 +20,46 @@ impl Pattern {
 
     /// How many shards the input has, and how many the output.
     pub fn shards(self, world_size: usize) -> (usize, usize) {
-        match self {
-            Self::AllGather => (1, world_size),
-            Self::ReduceScatter => (world_size, 1),
-            Self::AllToAll => (world_size, world_size),
-        }
+        Flow::of(Some(self)).shards(world_size)
     }
 }
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::AllGather => "all-gather",
-            Self::ReduceScatter => "reduce-scatter",
-            Self::AllToAll => "all-to-all",
-        })
+        f.pad(Flow::of(Some(*self)).name)
+    }
+}
+
+/// How a collective moves data. Its tensors' sizes, its rule for running in place, its kernel's mode
+/// and its form in NCCL all follow from this.
+#[derive(Clone, Copy)]
+pub(crate) struct Flow {
+    pub name: &'static str,
+    /// Whether the input has a shard for each rank. If not, every rank gets the whole input.
+    pub splits: bool,
+    /// Whether the output has a shard from each rank. If not, what the ranks send is summed.
+    pub joins: bool,
+}
+
+impl Flow {
+    /// With no pattern, the all-reduce.
+    pub fn of(pattern: Option<Pattern>) -> Self {
+        let (name, splits, joins) = match pattern {
+            None => ("all-reduce", false, false),
+            Some(Pattern::AllGather) => ("all-gather", false, true),
+            Some(Pattern::ReduceScatter) => ("reduce-scatter", true, false),
+            Some(Pattern::AllToAll) => ("all-to-all", true, true),
+        };
+        Self { name, splits, joins }
+    }
+
+    pub fn sums(self) -> bool {
+        !self.joins
+    }
+
+    /// How many shards the input has, and how many the output.
+    pub fn shards(self, world_size: usize) -> (usize, usize) {
+        let shards = |has_many| if has_many { world_size } else { 1 };
+        (shards(self.splits), shards(self.joins))
     }
 }

@@ -1,18 +1,16 @@
-// The host device: runs a kernel with a CPU thread for each thread.
+// The host device, which runs a kernel with a CPU thread for each GPU thread.
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "kernels.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-typedef void (*trtar_host_kernel)(const void* args);
 typedef struct trtar_host_pool trtar_host_pool;
-
-// Null if no kernel has that name.
-trtar_host_kernel trtar_host_find_kernel(const char* name);
 
 // A seed other than 0 turns on the chaos of platform/host/chaos.h.
 trtar_host_pool* trtar_host_pool_create(uint64_t chaos_seed);

@@ -1,4 +1,5 @@
-// What Rust and the kernels share. bindgen turns this into src/abi/generated.rs.
+// The kernels' arguments, and the memory that they share with Rust. bindgen turns this into
+// src/abi/generated.rs. docs/protocol.md explains the terms.
 #pragma once
 
 #include <stddef.h>
@@ -6,11 +7,13 @@
 
 enum {
   TRTAR_MAX_RANKS = 8,
-  // Every multiprocessor has the registers for this many, in blocks of any size.
+  // The kernels' launch bound. It caps their registers, so that a multiprocessor always holds this
+  // many of their threads, in blocks of any size.
   TRTAR_MAX_THREADS = 1024,
   TRTAR_MAX_WORKERS = 1024,
   TRTAR_PACKET_BYTES = 16,
-  // Spans are whole warps of packets, and a staged block's tile is whole batches of warps.
+  // A span is a multiple of the first, so that a warp's accesses coalesce. A staged block's share
+  // of it is a multiple of the second, which is the most that a warp loads in one batch.
   TRTAR_SPAN_GRANULE = 32,
   TRTAR_TILE_GRANULE = 128,
   // A row is normed in chunks of this many packets, which fixes the order of its sum of squares.
@@ -18,17 +21,19 @@ enum {
   TRTAR_MAX_ROW_CHUNKS = 256,
   // The most chunks in a tensor whose rows are spread over blocks.
   TRTAR_MAX_SPREAD_CHUNKS = 1024,
-  // Two calls and, within a call, two rounds can be in flight.
+  // Two calls can be in flight, and within a call two rounds. Each of the four has its own bank.
   TRTAR_LAMPORT_BANKS = 4,
   // Staging has a place for each rank in each of two rounds.
   TRTAR_STAGE_BANKS = 2,
-  // The blocks of a launch add up to this on the `started` and `finished` counters, whatever the
-  // grid. So every block reads the same call number, from a counter that no host code advances.
+  // The blocks of a launch add this much in all to the `started` and `finished` counters, whatever
+  // the grid. Dividing by it gives every block the same epoch, with no counter on the host, which a
+  // replayed graph would not advance.
   TRTAR_CALL_WEIGHT = 1 << 16,
   // Set in the `started` counter once the group has failed.
   TRTAR_FAILED_BIT = 63,
-  // The rest of a header's word holds the low bits of the call's epoch. Every call rewrites its
-  // headers, so a stale one is two calls old, and four bits tell it from a fresh one.
+  // The other four bits of a header's word hold the low bits of the call's epoch. Every call
+  // rewrites its headers, so a stale one is exactly two calls old, and four bits tell it from a
+  // fresh one.
   TRTAR_HEADER_PAYLOAD_BITS = 60,
 };
 
@@ -45,8 +50,8 @@ typedef struct trtar_signature {
   uint64_t words[2];
 } trtar_signature;
 
-// Where a peer finds a rank's tensors in its own address space, halved so as to fit a header. Zero
-// if they are not registered.
+// Where a peer finds this rank's registered tensors in its own address space, or zero if they are
+// not registered. Each address is divided by two, which loses nothing since elements are aligned.
 typedef struct trtar_addresses {
   uint64_t input;
   uint64_t output;
@@ -58,15 +63,15 @@ typedef struct __attribute__((aligned(16))) trtar_pair {
   uint64_t second;
 } trtar_pair;
 
-// What a rank tells each peer at the start of every call, stamped.
+// What a rank sends to each peer at the start of every call. Each word carries the epoch.
 typedef struct trtar_header {
   trtar_pair signature;
   trtar_pair addresses;
 } trtar_header;
 
-// The head of a rank's workspace, zero at first.
+// The head of a rank's workspace. It starts as zeros.
 typedef struct trtar_control {
-  // Written by this rank alone.
+  // Written by this rank alone. Every block touches the first four, so each has its own cache line.
   uint64_t started __attribute__((aligned(128)));
   uint64_t overlap_check __attribute__((aligned(128)));
   uint64_t finished __attribute__((aligned(128)));
@@ -75,7 +80,8 @@ typedef struct trtar_control {
   uint64_t running_clock;
   uint64_t direct_calls;
 
-  // Written by peers. The sender's rank is the last index, but the first of `waits_for`.
+  // Written by peers, each at the index of its own rank. That is the last index, except in
+  // `waits_for`, where it is the first.
   trtar_header headers[2][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
   uint32_t fault_codes[TRTAR_MAX_RANKS];
   uint32_t waits_for[TRTAR_MAX_RANKS][TRTAR_MAX_RANKS];
@@ -88,10 +94,10 @@ typedef struct trtar_control {
   uint64_t plan_clocks[TRTAR_MAX_WORKERS];
 } trtar_control;
 
-// Host memory that kernels can reach, so that reading it takes no CUDA call.
+// How a failure reaches the host. It lies in pinned memory, so reading it takes no CUDA call.
 typedef struct trtar_report {
   uint32_t abort_requested;
-  // Written once, after the fields below.
+  // Written once, after the fields below, which are valid only once it is set.
   uint32_t fault;
   uint32_t culprits;  // a bit for each rank
   uint64_t call;
@@ -105,12 +111,12 @@ typedef struct trtar_group {
   uint32_t world_size;
   uint32_t lamport_bank_packets;
   uint32_t stage_place_packets;
-  // By distance round the ring: 0 is this rank, 1 the next. Unrolled loops then index it with
-  // constants, and no two ranks start on the same peer.
+  // Indexed by distance round the ring: 0 is this rank, and 1 the next. An unrolled loop over the
+  // peers then indexes with constants, and no two ranks start on the same peer.
   void* lamport[TRTAR_MAX_RANKS];
   void* stage[TRTAR_MAX_RANKS];              // by distance
   trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
-  trtar_control* own;                        // a constant operand, where an index takes registers
+  trtar_control* own;                        // `controls[rank]`, without the registers to index it
   trtar_report* report;
   uint64_t timeout_ns;
 } trtar_group;
@@ -122,15 +128,17 @@ typedef struct trtar_call_args {
   // A round moves `span` packets for each shard of the tensor.
   uint32_t span;
   uint32_t rounds;
-  // Whether the stream's next kernel may take its place on the GPU before the peers are heard from.
+  // Whether to trigger PDL at once. That is safe only if the next kernel's blocks cannot take the
+  // room that a peer on the same GPU still needs.
   uint32_t early_trigger;
-  // Whether there is one round, and its span has exactly a packet for each worker thread.
+  // Whether there is one round with exactly one packet for each worker thread, so no loop is
+  // needed.
   uint32_t one_pass;
-  // Differs between launches that could run at once.
+  // A hash of the tensors and the stream, by which the overlap check tells launches apart.
   uint64_t mark;
   trtar_signature signature;
   trtar_group group;
-  trtar_addresses addresses[TRTAR_MAX_RANKS];  // by the rank that each is for
+  trtar_addresses addresses[TRTAR_MAX_RANKS];  // as each rank maps them
 } trtar_call_args;
 
 typedef struct trtar_norm_args {
@@ -147,8 +155,7 @@ typedef struct trtar_norm_args {
   float eps;
 } trtar_norm_args;
 
-// An all-gather, a reduce-scatter or an all-to-all. Each row of a tensor has one piece, or one for
-// each rank.
+// For an exchange. Each row of a tensor has either one piece, or one piece for each rank.
 typedef struct trtar_exchange_args {
   trtar_call_args call;
   uint64_t rows;
@@ -166,11 +173,13 @@ enum {
   TRTAR_PLAN_SPACES
 };
 enum { TRTAR_PLAN_REDUCE_COPY, TRTAR_PLAN_SIGNAL, TRTAR_PLAN_WAIT };
-// The most that a block has, if its plan is to run as a fast-path call.
+// The most steps and operands that a block may have on the fast path, which keeps them in shared
+// memory.
 enum { TRTAR_FAST_PLAN_STEPS = 32, TRTAR_FAST_PLAN_OPERANDS = 72 };
 
-// A chunk in a space of a rank. An inbox is the reader's own Lamport buffer, and `rank` its sender.
-// For an await it is a signal instead, with the block in `space` and the number in `index`.
+// A chunk in one of a rank's spaces. For a slot that this rank receives in, `rank` is the sender.
+// The operand of a wait names a signal instead, with the block in `space` and the number in
+// `index`.
 typedef struct __attribute__((aligned(4))) trtar_plan_operand {
   uint8_t space;
   uint8_t rank;
@@ -179,11 +188,12 @@ typedef struct __attribute__((aligned(4))) trtar_plan_operand {
 
 typedef struct __attribute__((aligned(16))) trtar_plan_step {
   uint8_t kind;
-  uint8_t ranks;  // that a signal goes to, a bit for each
-  // Of the operands, in this order. A move writes the sum of its sources to each target.
+  uint8_t ranks;  // a bit for each rank that a signal goes to
+  // The step's operands are its sources and then its targets. A reduce-copy writes the sum of its
+  // sources to each target.
   uint16_t sources;
   uint16_t targets;
-  // The chunks of a move, each one on from the last in every operand. Or the number of a signal.
+  // How many consecutive chunks a reduce-copy covers in every operand, or the number of a signal.
   uint16_t count;
   // The part of each chunk that is moved, in fractions of the plan's `whole`.
   uint16_t from;
@@ -244,15 +254,15 @@ typedef struct trtar_soak_args {
 
 // Host memory that shows how far NCCL's calls have got, replayed ones too.
 typedef struct trtar_progress {
-  // One before and one after each call, so odd while one runs.
+  // Counts one before and one after each call, so it is odd while a call runs.
   uint64_t marks;
   trtar_signature latest;
-  // Set by a call that starts before the last has ended, which would even out the marks.
+  // Set if a call starts before the last has ended, since that would make the count even again.
   uint64_t overlapped;
 } trtar_progress;
 
 typedef struct trtar_progress_args {
-  uint64_t* count;  // on the device, which cannot count in host memory
+  uint64_t* count;  // in device memory, since atomics on host memory may be missing
   trtar_progress* progress;
   uint64_t ends;  // 0 before the call, and 1 after it
   trtar_signature signature;

@@ -1,54 +1,20 @@
-// Two-shot on registered memory: rank r reads shard r from every input, and writes its sum to every
-// output. Nothing is staged. The headers are the opening barrier, as each is sent only once its
-// rank's earlier kernels have ended.
+// Direct two-shot, on registered memory: rank r reads shard r from every input, and writes its sum
+// to every output. Nothing is copied through the workspace.
 //
-// Only the ranks together know whether all their tensors are registered. So this is no kernel of
-// its own, but the first thing that an exact one tries.
+// The headers serve as the opening barrier, since a rank sends its own only once its earlier
+// kernels have ended. The closing barrier keeps a rank's next kernel from touching a tensor that a
+// peer still uses. Its fence costs 0.9 to 3.5 us at 2 MiB, and grows with the number of blocks, so
+// long calls use wide ones. Weak or streaming accesses, a release fence and an earlier PDL trigger
+// all measured within 2%.
 #pragma once
 
+#include "protocol/addresses.h"
 #include "protocol/barrier.h"
-#include "protocol/headers.h"
 #include "protocol/sum.h"
 
 namespace trtar {
 
-// Every rank's tensors, as this rank addresses them.
-struct PeerTensors {
-  Packet* inputs[TRTAR_MAX_RANKS];
-  Packet* outputs[TRTAR_MAX_RANKS];
-};
-
-enum class Registration { kNone, kRagged, kAligned };
-
-// Begins the call, and says whether every rank offers its tensors for it. All agree on that.
-template <typename Call>
-TRTAR_FN Registration gather_addresses(Call& call, PeerTensors& tensors) {
-  bool aligned = true;
-  auto note = [&](uint32_t rank, const trtar_addresses& addresses) {
-    tensors.inputs[rank] = reinterpret_cast<Packet*>(addresses.input * 2);
-    tensors.outputs[rank] = reinterpret_cast<Packet*>(addresses.output * 2);
-    aligned &= (addresses.input | addresses.output) * 2 % sizeof(Packet) == 0;
-  };
-  if (thread() == 0) note(call.rank(), call.args.addresses[call.rank()]);
-  call.begin();
-  if (thread() == threads() - 1) call.check_health();
-  bool registered = call.healthy;
-  call.each_peer_of_thread([&](uint32_t peer) {
-    const trtar_header& header = header_at(call.control, call.epoch, peer);
-    Pair signature, addresses;
-    registered &= call.wait_for(peer, [&] {
-      signature = stamped(call.epoch, load_system(&header.signature));
-      addresses = stamped(call.epoch, acquire_system(&header.addresses));
-      return is_open(signature) & is_open(addresses);
-    });
-    registered &= agrees(signature, call.args.signature) && addresses.first != 0;
-    note(peer, {addresses.first, addresses.second});
-  });
-  if (block_all(registered & aligned)) return Registration::kAligned;
-  return block_all(registered) ? Registration::kRagged : Registration::kNone;
-}
-
-// Both of these sum packets `first`, `first + stride` and so on, up to `end`.
+// This and `reduce_any` sum the packets `first`, `first + stride` and so on, up to `end`.
 template <typename T, typename Call>
 TRTAR_FN void reduce_whole(const Call& call, const PeerTensors& tensors, uint32_t first,
                            uint32_t stride, uint32_t end) {
@@ -87,7 +53,7 @@ TRTAR_COLD void reduce_any(const trtar_call_args& args, const PeerTensors& tenso
   }
 }
 
-// Returns true if the call could be done directly, and so is over.
+// Does the whole call and returns true, if every rank's tensors are registered.
 template <typename T, typename Call>
 TRTAR_FN bool try_direct(Call& call) {
   using Index = typename Call::Index;
@@ -112,5 +78,15 @@ TRTAR_FN bool try_direct(Call& call) {
   barrier.sync();
   return true;
 }
+
+// Only the ranks together know whether all their tensors are registered, so the host cannot choose
+// this algorithm. It shares a kernel with the one to run otherwise, whose schedule it uses.
+template <typename T, typename Otherwise>
+struct DirectTwoShot : Otherwise {
+  template <typename Call>
+  static TRTAR_FN void work(Call& call) {
+    if (!try_direct<T>(call)) Otherwise::work(call);
+  }
+};
 
 }  // namespace trtar

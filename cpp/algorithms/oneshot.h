@@ -1,23 +1,26 @@
-// One-shot: every rank sends its whole tensor to every peer, and sums what it gets.
-// One trip, and N - 1 tensors over each rank's links. Slot r holds rank r's packets.
+// One-shot: every rank sends its whole tensor to every peer, and sums what it receives. That is one
+// trip, and N - 1 tensors over each rank's links. Slot r holds rank r's packets.
+//
+// It needs no barrier. A packet announces its own arrival (protocol/lamport.h), no peer touches
+// this rank's tensors, and the headers keep a peer from reusing a bank too soon
+// (protocol/headers.h).
 #pragma once
 
-#include "algorithms/direct.h"
 #include "protocol/lamport.h"
 #include "protocol/sum.h"
 
 namespace trtar {
 
 template <typename T>
-struct OneShot {
-  static constexpr bool kHasOnePass = true;
+struct OneShot : Collective {
+  static constexpr uint32_t kSlotsPerRank = 1;
+  static constexpr bool kSharded = false, kHasOnePass = true;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
-    if (try_direct<T>(call)) return;
     using Index = typename Call::Index;
     const auto input = call.input(), output = call.output();
-    LamportBuffer lamport(call, call.world_size());
+    LamportBuffer lamport(call, kSlotsPerRank);
     call.begin();
 
     lamport.each_round([&](Index round) {

@@ -1,6 +1,7 @@
-// Ring: a reduce-scatter and then an all-gather, each of N - 1 hops to the next rank only.
-// Two-shot's bytes in 2 (N - 1) trips, with a rounding at each hop of the first half. Every thread
-// is a pipeline of its own, so all links carry data at once. Slot h holds what hop h delivers.
+// Ring: a reduce-scatter and then an all-gather, each of N - 1 hops to the next rank only. It sends
+// two-shot's bytes in 2 (N - 1) trips, and rounds at each hop of the first half. Each thread
+// forwards a packet as soon as it has it, so all links carry data at once. Slot h holds what hop h
+// delivers.
 #pragma once
 
 #include "protocol/lamport.h"
@@ -9,20 +10,20 @@
 namespace trtar {
 
 template <typename T>
-struct Ring {
-  static constexpr bool kHasOnePass = false;
+struct Ring : Collective {
+  static constexpr uint32_t kSlotsPerRank = 2;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
     using Index = typename Call::Index;
     const auto input = call.input(), output = call.output();
     const uint32_t hops = call.world_size() - 1, previous = call.rank_at(hops);
-    LamportBuffer lamport(call, 2 * hops);
+    LamportBuffer lamport(call, kSlotsPerRank);
     call.begin();
     call.check_health();
 
     lamport.each_round([&](Index round) {
-      // What hop h delivers is of the shard h + 1 places back.
+      // Hop h delivers the shard of the rank h + 1 places back.
       auto start_of = [&](uint32_t places_back) {
         const uint32_t shard = call.rank_at(call.world_size() - places_back % call.world_size());
         return (round * call.world_size() + shard) * call.args.span;

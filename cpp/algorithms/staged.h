@@ -1,10 +1,9 @@
-// Two-shot for large tensors. The Lamport buffer must be cleared after use, which makes it a third
-// more memory traffic; here plain staging memory is guarded by a barrier instead, and rounds are
-// pipelined so that one barrier serves all three phases. The sums are fetched, so each is staged
-// once and not N - 1 times. The bytes over links are two-shot's.
+// Staged two-shot, for large tensors. Restoring the sentinels of a Lamport buffer adds a third to
+// the memory traffic, which then costs more than a barrier. So this goes through staging memory,
+// with one barrier a round. Peers read the sums from their owner, so each is written once and not N
+// - 1 times. The bytes over links are two-shot's.
 #pragma once
 
-#include "algorithms/direct.h"
 #include "protocol/staging.h"
 #include "protocol/sum.h"
 
@@ -80,12 +79,9 @@ class Stager {
 };
 
 template <typename T>
-struct Staged {
-  static constexpr bool kHasOnePass = false;
-
+struct Staged : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
-    if (try_direct<T>(call)) return;
     call.begin();
     call.check_health();
     run_pipeline(call, Stager<T, Call>(call));

@@ -1,25 +1,23 @@
-// Two-shot: rank r sums shard r of everyone's tensor, and sends the result to all.
-// Two trips, and 2 (N - 1) / N of a tensor over each rank's links, the least possible.
-// Slot r holds rank r's terms, and slot N + r its sums.
+// Two-shot: rank r sums shard r of every tensor, and sends the result to all. That is two trips,
+// and 2 (N - 1) / N of a tensor over each rank's links, which is the least possible. Slot r holds
+// rank r's terms, and slot N + r its sums.
 #pragma once
 
-#include "algorithms/direct.h"
 #include "protocol/lamport.h"
 #include "protocol/sum.h"
 
 namespace trtar {
 
 template <typename T>
-struct TwoShot {
-  static constexpr bool kHasOnePass = false;
+struct TwoShot : Collective {
+  static constexpr uint32_t kSlotsPerRank = 2;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
-    if (try_direct<T>(call)) return;
     using Index = typename Call::Index;
     const auto input = call.input(), output = call.output();
     const uint32_t rank = call.rank(), world_size = call.world_size();
-    LamportBuffer lamport(call, 2 * world_size);
+    LamportBuffer lamport(call, kSlotsPerRank);
     call.begin();
 
     lamport.each_round([&](Index round) {

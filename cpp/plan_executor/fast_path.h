@@ -1,6 +1,7 @@
-// A fast-path call of a plan: nothing but Lamport buffer passes between its blocks, and a thread
-// has one column. Its time would go to working out addresses, so that is done while the predecessor
-// still runs. A rank whose tensors are misaligned takes part through plan.h.
+// The fast path of an execution plan, for a call in which blocks talk only through Lamport buffers
+// and each thread has one column. Most of such a call's time would go to computing addresses, so
+// this does that before the PDL wait. A rank with misaligned tensors runs general.h in the same
+// call.
 #pragma once
 
 #include "plan_executor/reduce_copy.h"
@@ -8,12 +9,10 @@
 namespace trtar {
 
 template <typename T>
-struct FastPlan {
-  static constexpr bool kHasOnePass = false;
-
+struct FastPlan : Collective {
   struct Shared {
     Bases bases;
-    trtar_plan_step steps[TRTAR_FAST_PLAN_STEPS];  // from one column to another
+    trtar_plan_step steps[TRTAR_FAST_PLAN_STEPS];  // with `from` and `to` in columns
     Place places[TRTAR_FAST_PLAN_OPERANDS];
   };
 
@@ -26,7 +25,8 @@ struct FastPlan {
     TRTAR_NO_UNROLL
     for (uint32_t i = thread(); i < code.operand_count; i += threads())
       shared.places[i] = slice.place(code.operands[i]);
-    // From the last thread down, so that these loads fly beside those.
+    // The last threads load the steps while the first load the operands, so both are in flight at
+    // once.
     TRTAR_NO_UNROLL
     for (uint32_t i = threads() - 1 - thread(); i < code.step_count; i += threads()) {
       trtar_plan_step step = code.steps[i];
@@ -39,8 +39,9 @@ struct FastPlan {
     TRTAR_NO_UNROLL
     for (uint32_t i = 0; i < code.step_count; ++i) {
       const trtar_plan_step step = shared.steps[i];
-      move<T, true>(call, step, step.from, step.to,
-                    [&](uint32_t which) { return shared.places[step.first_operand + which]; });
+      reduce_copy<T, true>(call, step, step.from, step.to, [&](uint32_t which) {
+        return shared.places[step.first_operand + which];
+      });
     }
   }
 };

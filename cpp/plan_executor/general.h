@@ -1,21 +1,22 @@
-// Runs an MSCCL++ execution plan, which src/plan has checked and lowered to moves, signals and
-// awaits.
+// Runs an MSCCL++ execution plan, which src/plan has checked and lowered to three instructions:
+// reduce-copy, signal and wait.
 //
-// A plan treats all columns of its chunks alike. So each replica of its blocks takes a slice of the
-// columns, round after round, and meets only the same replica of other ranks. A thread keeps its
-// columns from step to step, so steps of one block need no barrier between them.
+// A chunk is a row of packets, and a plan does the same to each of its columns. So several replicas
+// of the plan's blocks run side by side, each on a slice of the columns, and a replica synchronises
+// only with the same replica on other ranks. A thread has the same columns in every step, so the
+// steps of one block need no barrier between them.
 #pragma once
 
-#include "algorithms/direct.h"
 #include "plan_executor/reduce_copy.h"
 #include "plan_executor/signals.h"
+#include "protocol/addresses.h"
 
 namespace trtar {
 
 template <typename T, typename Call>
 class PlanRunner {
  public:
-  // While the predecessor still runs.
+  // Copies the block's code to shared memory before the PDL wait, which hides that.
   TRTAR_FN PlanRunner(Call& call, const trtar_plan_args& args)
       : call_(call),
         args_(args),
@@ -40,25 +41,25 @@ class PlanRunner {
       const Slice slice(args_, shared_.bases, staged, call_.worker(), round);
       if (staged) {
         stage_input(slice);
-        signals.note_move();
-        signals.meet(0);
+        signals.note_data();
+        signals.barrier(0);
       }
       run_steps(slice, signals);
-      // Peers must be done with this rank's memory before it is used again. The Lamport buffer has
-      // two banks.
+      // Peers must be done with this rank's memory before it is used again. The Lamport buffer
+      // alternates between two banks, so it needs that only in a call of three rounds or more.
       const bool is_last = round + 1 == rounds;
       if (stages_anything || (is_last ? args_.touches_peer_tensors : args_.slots && rounds > 2)) {
-        signals.meet(args_.signals + 1);
+        signals.barrier(args_.signals + 1);
       }
       if (staged) {
         unstage_output(slice);
-        signals.note_move();
-        // A peer's next call may write to staging without asking.
-        if (is_last) signals.meet(args_.signals + 2);
+        signals.note_data();
+        // A peer's next call may write to this rank's staging with no opening barrier.
+        if (is_last) signals.barrier(args_.signals + 2);
       }
       signals.end_round();
     }
-    // Ranks that run plan_fast.h leave the clock alone.
+    // A peer may be on the fast path, which does not advance the clock, and all clocks must agree.
     if (!args_.fast_path) signals.end_call();
   }
 
@@ -72,8 +73,9 @@ class PlanRunner {
     trtar_plan_operand operands[kSharedOperands];
   };
 
-  // Says whether the tensors must be staged. The peers' headers also show that their previous calls
-  // are done with staging, which a thread that is not healthy must therefore leave alone.
+  // Begins the call, and says whether the tensors must be copied through staging because some
+  // rank's are not registered. A peer's header also shows that its previous call is done with
+  // staging. A thread that is not healthy has not seen that, and must leave staging alone.
   TRTAR_FN bool begin() {
     if (!args_.touches_peer_tensors && args_.scratch_chunks == 0) {
       find_bases(call_, shared_.bases, [](uint32_t, Packet*&, Packet*&) {});
@@ -131,13 +133,13 @@ class PlanRunner {
       const trtar_plan_step step = code_.steps[i];
       const trtar_plan_operand* operands = code_.operands + step.first_operand;
       if (step.kind == TRTAR_PLAN_REDUCE_COPY) {
-        move<T, false>(call_, step, slice.cut(step.from), slice.cut(step.to),
-                       [&](uint32_t which) { return slice.place(operands[which]); });
-        signals.note_move();
+        reduce_copy<T, false>(call_, step, slice.cut(step.from), slice.cut(step.to),
+                              [&](uint32_t which) { return slice.place(operands[which]); });
+        signals.note_data();
       } else if (step.kind == TRTAR_PLAN_SIGNAL) {
         signals.signal(step.ranks, step.count);
       } else {
-        signals.await(step.sources, [&](uint32_t which) { return operands[which]; });
+        signals.wait(step.sources, [&](uint32_t which) { return operands[which]; });
       }
     }
   }
@@ -149,9 +151,7 @@ class PlanRunner {
 };
 
 template <typename T>
-struct PlanExecutor {
-  static constexpr bool kHasOnePass = false;
-
+struct PlanExecutor : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_plan_args& args) {
     PlanRunner<T, Call>(call, args).run();

@@ -1,5 +1,6 @@
-// The moves of a plan. With `kFast`, a thread has one column, and touches only Lamport buffer and
-// its own rank's tensors, which are aligned.
+// An execution plan's reduce-copy: it sums its sources, and writes the result to each target. With
+// `kFast`, a thread has one column, and touches only Lamport buffers and its own rank's tensors,
+// which are aligned.
 #pragma once
 
 #include "plan_executor/slice.h"
@@ -28,7 +29,7 @@ class ReduceCopy {
       : call_(call), step_(step), places_(places) {}
 
   // A thread has the same columns in every step.
-  TRTAR_FN void move(uint32_t from, uint32_t to) {
+  TRTAR_FN void run(uint32_t from, uint32_t to) {
     first_ = kFast ? thread() : from + ((thread() - from) & (threads() - 1)), end_ = to;
     if (first_ < from || first_ >= to) return;
     const bool is_copy = step_.sources == 1;
@@ -40,7 +41,7 @@ class ReduceCopy {
   }
 
  private:
-  // A fast-path call cannot afford the spills that a fourth load brings.
+  // A fourth load in flight makes the kernel spill, which the fast path cannot afford.
   static constexpr uint32_t kBatch = kFast ? 3 : 4;
 
   struct Load {
@@ -59,7 +60,8 @@ class ReduceCopy {
     }
   }
 
-  // Several chunks at once, or else several columns.
+  // Keeps several loads in flight: of several chunks if the step has them, and else of several
+  // columns.
   template <uint32_t kWidth>
   TRTAR_FN void copy() {
     const bool by_chunks = kFast || step_.count > 1;
@@ -111,7 +113,8 @@ class ReduceCopy {
     }
   }
 
-  // All loads fly at once. The Lamport buffer is polled until it is there, and then cleared.
+  // Issues all loads at once. A Lamport slot is polled until its packet is there, and then gets its
+  // sentinel back.
   template <uint32_t kWidth, typename Item>
   TRTAR_FN void fetch(Item item, Packet (&packets)[kWidth]) {
     Packet* addresses[kWidth];
@@ -161,7 +164,7 @@ class ReduceCopy {
   }
 
   static TRTAR_FN void deliver(const Place& to, uint32_t chunk, uint32_t column, Packet packet) {
-    // The Lamport buffer must be a `Sanitised`.
+    // Sanitises a packet for a Lamport slot, without a branch.
     for (uint32_t& word : packet.words) word = smaller(word, kSentinel - to.is_lamport);
     Packet* address = to.at(chunk, column);
     kFast ? store_system(address, packet) : store_anywhere(address, packet);
@@ -174,9 +177,9 @@ class ReduceCopy {
 };
 
 template <typename T, bool kFast, typename Call, typename Places>
-TRTAR_FN void move(Call& call, const trtar_plan_step& step, uint32_t from, uint32_t to,
-                   Places places) {
-  ReduceCopy<T, kFast, Call, Places>(call, step, places).move(from, to);
+TRTAR_FN void reduce_copy(Call& call, const trtar_plan_step& step, uint32_t from, uint32_t to,
+                          Places places) {
+  ReduceCopy<T, kFast, Call, Places>(call, step, places).run(from, to);
 }
 
 }  // namespace trtar

@@ -1,8 +1,10 @@
-// How the blocks of a plan wait for each other. A block signals how far it has got, and others
-// await that. This serves for signals, semaphores and barriers alike, with no atomic.
+// How the blocks of an execution plan wait for each other. A block signals how far it has got, and
+// others poll that. This one mechanism serves for MSCCL++'s signals, semaphores and barriers, and
+// needs no atomic.
 //
-// Signals are times on a clock that runs on from call to call, so none needs clearing. Every worker
-// has its own copy of that clock, and all copies on all ranks read the same between calls.
+// A signal's value is a logical clock plus its number. The clock runs on from call to call, so no
+// signal needs clearing. Every worker has its own copy of it, and between calls all copies on all
+// ranks are equal.
 #pragma once
 
 #include "protocol/call.h"
@@ -12,27 +14,28 @@ namespace trtar {
 template <typename Call>
 class Signals {
  public:
-  // After the call has begun.
+  // Construct it after `call.begin()`, since the previous call may still advance the clock.
   TRTAR_FN Signals(Call& call, const trtar_plan_args& args)
       : call_(call), args_(args), clock_(load_system(&call.control.plan_clocks[call.worker()])) {}
 
-  TRTAR_FN void note_move() { moved_ = true; }
+  TRTAR_FN void note_data() { wrote_ = true; }
 
-  // Vouches for all that this block has done or awaited.
+  // Releases all that this block has written, and all that it has acquired from others.
   TRTAR_FN void signal(uint32_t ranks, uint32_t number) {
-    publish(ranks, number, moved_ || awaited_);
+    publish(ranks, number, wrote_ || waited_);
   }
 
   // `signal_of(i)` names a signal by its rank, by its block in `space`, and by its number in
   // `index`.
   template <typename SignalOf>
-  TRTAR_FN void await(uint32_t count, SignalOf signal_of) {
+  TRTAR_FN void wait(uint32_t count, SignalOf signal_of) {
     const uint32_t first_block = call_.worker() - call_.worker() % args_.blocks;
     TRTAR_NO_UNROLL
     for (uint32_t i = thread(); i < count; i += threads()) {
       const trtar_plan_operand signal = signal_of(i);
       call_.wait_for(signal.rank, [&] {
-        // A peer that has given up may be changing memory that this rank has just read.
+        // A peer that has failed no longer waits, and may be overwriting memory that this rank has
+        // just read. So its signal does not count.
         const bool gave_up = load_system(&call_.control.fault_codes[signal.rank]);
         const uint64_t signalled =
             acquire_system(&call_.control.plan_signals[first_block + signal.space][signal.rank]);
@@ -40,22 +43,23 @@ class Signals {
       });
     }
     call_.healthy = block_all(call_.healthy);
-    awaited_ = true;
+    waited_ = true;
   }
 
-  // A barrier of this replica on all ranks. Each block need vouch only for its own moves.
-  TRTAR_FN void meet(uint32_t number) {
+  // A barrier of this replica's blocks on all ranks. All of them signal, so each releases only its
+  // own writes.
+  TRTAR_FN void barrier(uint32_t number) {
     const uint32_t ranks = call_.world_size();
-    publish((1 << ranks) - 1, number, moved_);
-    await(ranks * args_.blocks, [&](uint32_t i) {
+    publish((1 << ranks) - 1, number, wrote_);
+    wait(ranks * args_.blocks, [&](uint32_t i) {
       return trtar_plan_operand{uint8_t(i / ranks), uint8_t(i % ranks), uint16_t(number)};
     });
   }
 
-  // A round has the plan's signals, a meeting before them, and two after.
+  // A round has the plan's signals, one barrier before them, and two after.
   TRTAR_FN void end_round() { clock_ += args_.signals + 3; }
 
-  // Also sets the clocks of the workers that this call lacks.
+  // Also sets the clocks of the workers that this grid lacks, since the next call's may have them.
   TRTAR_FN void end_call() const {
     block_sync();
     for (uint32_t i = call_.worker() + thread() * call_.workers(); i < TRTAR_MAX_WORKERS;
@@ -77,13 +81,13 @@ class Signals {
         }
       }
     }
-    if (fenced) moved_ = awaited_ = false;
+    if (fenced) wrote_ = waited_ = false;
   }
 
   Call& call_;
   const trtar_plan_args& args_;
   uint64_t clock_;
-  bool moved_ = false, awaited_ = false;
+  bool wrote_ = false, waited_ = false;
 };
 
 }  // namespace trtar

@@ -20,8 +20,8 @@ struct alignas(16) Place {
   uint16_t rank;
 };
 
-// Staging holds the scratch, and then the input and the output. The whole block calls this.
-// `tensors(rank, input, output)` may point them elsewhere than at the caller's.
+// Fills `bases`. The whole block calls it. `tensors(rank, input, output)` may redirect a rank's
+// input and output, to its registered tensors or to staging, where they follow the scratch.
 template <typename Call, typename Tensors>
 TRTAR_FN void find_bases(const Call& call, Bases& bases, Tensors tensors) {
   const trtar_group& group = call.args.group;
@@ -56,7 +56,7 @@ class Slice {
     return start() >= args_.columns ? 0 : smaller(args_.columns - start(), args_.slice);
   }
 
-  // The column at that fraction of the slice, in 32 bits.
+  // The column at `part / whole` of the slice, computed without overflowing 32 bits.
   TRTAR_FN uint32_t cut(uint32_t part) const {
     if (args_.whole == 1) return part * columns();
     return columns() / args_.whole * part + columns() % args_.whole * part / args_.whole;

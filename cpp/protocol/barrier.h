@@ -1,7 +1,11 @@
-// A barrier between the same worker block of every rank, which orders their memory accesses.
+// A barrier between the same worker block of every rank, which also orders their memory accesses.
 //
-// Each rank counts the barriers that the block has reached, across calls, and writes the count to
-// all. 64 bits never wrap, and a block that sits a call out does so on every rank.
+// Each block counts the barriers that it has reached, across calls, and stores the count in every
+// rank's control block. Counts only grow, so none needs resetting. They stay equal between ranks
+// because all launch the same grid.
+//
+// A system fence takes microseconds, so only the threads that signal execute one. One fence for the
+// whole grid measured faster on 4 ranks and slower on 8.
 #pragma once
 
 #include "protocol/call.h"
@@ -11,13 +15,13 @@ namespace trtar {
 template <typename Call>
 class Barrier {
  public:
-  // After the call has begun.
+  // Construct it after `call.begin()`, since the previous call may still be counting.
   TRTAR_FN explicit Barrier(Call& call)
       : call_(call), reached_(load_system(&counts(call.control)[call.rank()])) {}
 
   // Afterwards all the block's threads agree on whether the call is healthy.
   TRTAR_FN void sync() {
-    // The addresses are ready before the fence, behind which everything waits.
+    // Computed before the fence, so that nothing but the stores has to follow it.
     uint64_t* theirs[kRanksPerThread] = {};
     each_rank_of_thread([&](uint32_t i, uint32_t rank) {
       theirs[i] = &counts(*call_.args.group.controls[rank])[call_.rank()];
@@ -46,7 +50,8 @@ class Barrier {
     }
   }
 
-  // A peer that has given up may be changing memory that this rank has just read.
+  // A peer that has failed no longer waits, and may be overwriting memory that this rank has just
+  // read. So its arrival does not count.
   TRTAR_FN bool has_arrived(uint32_t peer) const {
     const bool gave_up = load_system(&call_.control.fault_codes[peer]);
     return (acquire_system(&counts(call_.control)[peer]) >= reached_) & !gave_up;

@@ -1,18 +1,21 @@
-// One thread's view of a call: its number, its place in the grid and the group, and its waits.
+// One thread's view of a call: its epoch, its place in the grid and in the group, and its one way
+// to wait.
 #pragma once
 
 #include <type_traits>
 
 #include "abi/launch.h"
 #include "platform/platform.h"
+#include "protocol/collective.h"
 #include "protocol/fault.h"
 #include "protocol/tensor.h"
 
 namespace trtar {
 
-// A short call's time goes to instructions as much as to memory. So each algorithm is built for
-// each rank count on whole tensors, and again with no loops for a call of one pass. One more build,
-// for kAnyRanks, takes all the rest. They speak one protocol, and may differ between ranks.
+// A short call spends as much time on instructions as on memory. So each algorithm is specialised
+// for each world size, on tensors that are whole packets, and again without loops for a call of one
+// pass. The general kernel, for kAnyRanks, takes everything else. All use the same layout in
+// memory, so ranks whose pointers are aligned differently may run different ones in one call.
 constexpr int kAnyRanks = 0;
 
 template <int kRanks, bool kSinglePass>
@@ -28,17 +31,19 @@ class BasicCall {
       : args(args),
         control(*args.group.own),
         epoch(epoch_of(counter)),
-        drawn_before(counter % TRTAR_CALL_WEIGHT),
+        started_before(counter % TRTAR_CALL_WEIGHT),
         healthy(counter < kFailedBit) {}
 
-  // Until this returns, the stream's previous kernel may still be running.
+  // Waits for the stream's previous kernel, which under PDL may still be writing the input. Address
+  // arithmetic that comes before this overlaps with that kernel.
   TRTAR_FN void begin() const {
     pdl_wait();
     if (args.early_trigger) pdl_trigger();
   }
 
-  // The epoch misses a failure of the previous call, so this comes between `begin` and the first
-  // data sent. After the input's loads, its latency hides behind theirs.
+  // The epoch was read while the previous call still ran, and that call may have failed since. A
+  // failed rank must send nothing, so call this between `begin` and the first send. Placed after
+  // the input's loads, its latency hides behind theirs.
   TRTAR_FN void check_health() { healthy &= !peek_local(&control.failed); }
 
   TRTAR_FN uint32_t rank() const { return args.group.rank; }
@@ -56,7 +61,8 @@ class BasicCall {
     return other < rank() ? other + world_size() - rank() : other - rank();
   }
 
-  // Calls `body` for `first` up to the world size, unrolled, so that it may index registers.
+  // Calls `body(i)` from `first` up to the world size. The loop is unrolled, so that arrays indexed
+  // by `i` stay in registers.
   template <typename Body>
   TRTAR_FN void each(uint32_t first, Body body) const {
     TRTAR_UNROLL
@@ -65,7 +71,8 @@ class BasicCall {
     }
   }
 
-  // Deals the peers out to the block's first threads. On a GPU, no thread gets two.
+  // Calls `body(peer)` for each peer, spread over the block's first threads. On a GPU, a thread
+  // gets at most one.
   template <typename Body>
   TRTAR_FN void each_peer_of_thread(Body body) const {
     TRTAR_UNROLL
@@ -75,15 +82,16 @@ class BasicCall {
     }
   }
 
-  // Block 0 is the header block, and the rest are workers.
+  // Block 0 checks the headers, and the other blocks are the workers.
   TRTAR_FN uint32_t worker() const { return block() - 1; }
   TRTAR_FN uint32_t workers() const { return blocks() - 1; }
 
-  // Polls until `ready()`. `late()` names a rank that is holding this one up. Once the group has
-  // failed every wait returns false at once, so a kernel runs on to its end with no special path.
+  // Polls until `ready()`, the deadline or an abort. `late()` names a rank that this one still
+  // waits for. Once the group has failed, every wait returns false at once, so a kernel runs on to
+  // its end and needs no error path.
   //
-  // What `ready` keeps between polls, `reset` sets up afresh after each look at the clock. So none
-  // of it has to be spilled round that call.
+  // The deadline check takes many registers. `reset` rebuilds the polling state after each such
+  // check, so that this state need not be spilled across it.
   template <typename Reset, typename Ready, typename Late>
   TRTAR_FN bool wait(Reset reset, Ready ready, Late late) {
     for (uint64_t since = 0;;) {
@@ -93,7 +101,7 @@ class BasicCall {
         if (__builtin_expect(ready() | !healthy, 1)) return healthy;
         relax();
       }
-      since = mind_deadline(args, late(), since);
+      since = check_deadline(args, late(), since);
       healthy = since != 0;
     }
   }
@@ -106,20 +114,21 @@ class BasicCall {
   const trtar_call_args& args;
   trtar_control& control;
   const uint64_t epoch;
-  // The weight of the blocks that drew this number before this one did.
-  const uint32_t drawn_before;
-  // A thread that is not healthy must write nothing that a peer could consume.
+  // What blocks had added to this epoch before this one. See the overlap check in headers.h.
+  const uint32_t started_before;
+  // False once the group has failed. Such a thread must write nothing that a peer could consume.
   bool healthy;
 };
 
-// Calls `body` for 0 up to `kCount`, so that it may index registers.
+// Calls `body(i)` up to `kCount`, unrolled, so that arrays indexed by `i` stay in registers.
 template <uint32_t kCount, typename Body>
 TRTAR_FN void unrolled(Body body) {
   TRTAR_UNROLL
   for (uint32_t i = 0; i < kCount; ++i) body(i);
 }
 
-// A NaN in every type. It takes the place of whatever a failed call did not receive.
+// All ones, which is a NaN in every type. It stands in for whatever a failed call did not receive,
+// and it is also the Lamport buffer's sentinel.
 TRTAR_FN Packet poison() { return {{~0u, ~0u, ~0u, ~0u}}; }
 
 }  // namespace trtar

@@ -7,14 +7,16 @@
 
 namespace trtar {
 
-// Long enough for every stalled rank to speak up, even with eight of them time-slicing one GPU.
+// How long a stall diagnosis listens. Every living rank must get to run in it, even with eight of
+// them time-slicing one GPU.
 constexpr uint64_t kDiagnosisNs = 250'000'000;
 
 constexpr uint64_t kFailedBit = uint64_t{1} << TRTAR_FAILED_BIT;
 
 TRTAR_FN uint64_t epoch_of(uint64_t counter) { return counter % kFailedBit / TRTAR_CALL_WEIGHT; }
 
-// The block's epoch stays in shared memory, so that failing needs no register kept for it.
+// The value that this block read from `started`. It stays in shared memory, so that no register is
+// held just for reporting a failure.
 TRTAR_FN uint64_t& block_counter() { return block_shared<uint64_t>(); }
 
 // Fails the group on this rank, for good. Only the first fault is kept.
@@ -31,7 +33,8 @@ TRTAR_FN void record_fault(const trtar_call_args& args, uint32_t fault, uint32_t
   store_system(&report.fault, fault);
 }
 
-// Also tells the peers, which would otherwise wait out the deadline and then blame this rank.
+// Records the fault, and tells the peers, which would otherwise wait out the deadline and then
+// blame this rank.
 TRTAR_COLD void announce_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits) {
   const trtar_group& group = args.group;
   TRTAR_NO_UNROLL
@@ -42,7 +45,8 @@ TRTAR_COLD void announce_fault(const trtar_call_args& args, uint32_t fault, uint
   record_fault(args, fault, culprits);
 }
 
-// Tells every rank that this one is alive and waits for `peer`. False if the group has failed.
+// Tells every rank that this one is alive and waits for `peer`, and looks for a peer's fault code
+// or an abort. False if the group has failed.
 TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
   const trtar_group& group = args.group;
   trtar_control& control = *group.own;
@@ -60,15 +64,16 @@ TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
   return false;
 }
 
-// The kernel behind an abort. It reaches the peers even if this rank is in no call, and stops its
-// replays even if they never stall.
+// The kernel that an abort launches on a side stream. Only a stalled call looks at the abort flag,
+// so without this an idle rank would not tell its peers, and its graph replays would go on.
 TRTAR_FN void spread_abort(const trtar_call_args& args) {
   if (thread() != 0) return;
   block_counter() = load_system(&args.group.own->started);
   check_in(args, args.group.rank);
 }
 
-// Follows who waits for whom, from `peer` to the ranks that wait for nobody and yet send nothing.
+// The rank that this one waits for may itself be waiting. This follows the wait-for graph from
+// `peer` to the ranks that wait for nobody, which are the ones that are dead or stuck.
 TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
   uint32_t reached = 1 << peer, stalled = 0;
   TRTAR_NO_UNROLL
@@ -98,17 +103,18 @@ TRTAR_FN uint64_t running_ns(trtar_control& control) {
   return running;
 }
 
-// Returns when the wait began, given 0 the first time, or 0 if it is time to give up. Inlined,
-// since the registers that a call reserves would make the polling loops spill.
-TRTAR_FN uint64_t mind_deadline(const trtar_call_args& args, uint32_t peer, uint64_t since) {
+// Checks a wait's deadline. Pass 0 for `since` at first, and then what this last returned. It
+// returns 0 when it is time to give up. It is inlined, since the registers that a real call
+// reserves would make the polling loops spill.
+TRTAR_FN uint64_t check_deadline(const trtar_call_args& args, uint32_t peer, uint64_t since) {
   if (!check_in(args, peer)) return 0;
   uint64_t now = running_ns(*args.group.own);
   if (since == 0 || now < since) return now;
   if (now - since < args.group.timeout_ns) return since;
 
-  // A stall diagnosis: one thread wipes the record of waits, since a rank may have died waiting,
-  // and the living write it again. Threads poll on meanwhile, so a peer that comes at last is still
-  // served.
+  // The deadline has passed, so diagnose the stall. A rank may have died while waiting, and its
+  // entry would make it look alive. So one thread clears the wait-for graph, and the living ranks
+  // write it again. All threads poll on meanwhile, so a peer that arrives at last is still served.
   trtar_control& control = *args.group.own;
   const uint64_t began = load_system(&control.diagnosis_began_ns);
   if (began < since) {

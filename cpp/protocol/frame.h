@@ -1,5 +1,5 @@
-// The frame of every collective's kernel: number the call, split the grid into a header block and
-// workers, and count the call as finished.
+// The frame round every collective: it takes the call's epoch, gives block 0 the header check and
+// the other blocks the work, and counts the call as finished.
 #pragma once
 
 #include "protocol/call.h"
@@ -7,11 +7,14 @@
 
 namespace trtar {
 
-// The share of TRTAR_CALL_WEIGHT of this block. The first makes up the difference.
+// What this block adds to the counters. Each worker adds 1, and block 0 the rest of the weight.
 TRTAR_FN uint64_t block_weight() { return block() == 0 ? TRTAR_CALL_WEIGHT - (blocks() - 1) : 1; }
 
-// Blocks of two launches that draw in turns could make up one call number between them. So they
-// also answer a roll: a launch's marks add up to nothing, and the low bits count them.
+// The epoch is right only if one launch's blocks count themselves at a time. Two streams that use
+// the communicator at once could interleave theirs, so a second counter checks that. Each worker
+// adds the launch's mark to it, and block 0 subtracts all of those, which leaves zero between
+// launches. Its low 16 bits count how many marks it holds. If it is not that multiple of this
+// launch's mark, another launch's blocks are among them.
 TRTAR_FN void take_epoch(const trtar_call_args& args) {
   trtar_control& control = *args.group.own;
   const uint64_t mark = args.mark << 16 | 1;
@@ -23,38 +26,41 @@ TRTAR_FN void take_epoch(const trtar_call_args& args) {
   if (!alone) announce_fault(args, TRTAR_FAULT_OVERLAP, 1 << args.group.rank);
 }
 
-template <typename Collective, typename Call, typename... More>
-TRTAR_FN void play_role(const trtar_call_args& args, uint64_t counter, const More&... more) {
+template <typename Algorithm, typename Call, typename... More>
+TRTAR_FN void run_block(const trtar_call_args& args, uint64_t counter, const More&... more) {
   Call call(args, counter);
   if (block() == 0) {
     check_headers(call);
   } else {
-    Collective::work(call, more...);
+    Algorithm::work(call, more...);
   }
   block_sync();
   if (thread() == 0) add_local(&call.control.finished, block_weight());
 }
 
-// `Collective::work` runs on every worker thread, and calls `begin` before it touches a tensor.
-template <typename Collective, int kRanks, typename... More>
+template <typename Algorithm, int kRanks, typename... More>
 TRTAR_FN void run_call(const trtar_call_args& args, const More&... more) {
-  // The epoch is drawn while the predecessor still runs. No later kernel can draw before this one
-  // has: it starts only once every block here has admitted it or ended.
+  // Under PDL this overlaps with the previous kernel. The next kernel cannot overtake it, because
+  // that starts only once every block of this one has triggered or ended, which is after this
+  // point.
   if (thread() == 0) take_epoch(args);
   block_sync();
   const uint64_t counter = block_counter();
 
-  if constexpr (Collective::kHasOnePass && kRanks != kAnyRanks) {
-    if (args.one_pass)
-      return play_role<Collective, BasicCall<kRanks, true>>(args, counter, more...);
+  if constexpr (Algorithm::kHasOnePass && kRanks != kAnyRanks) {
+    if (args.one_pass) return run_block<Algorithm, BasicCall<kRanks, true>>(args, counter, more...);
   }
-  play_role<Collective, BasicCall<kRanks, false>>(args, counter, more...);
+  run_block<Algorithm, BasicCall<kRanks, false>>(args, counter, more...);
 }
 
-// For a collective with arguments of its own, round the call's.
-template <typename Collective, int kRanks, typename Args>
-TRTAR_FN void run_wrapped_call(const Args& args) {
-  run_call<Collective, kRanks>(args.call, args);
+// `Args` is `trtar_call_args`, or a struct that holds one as `call`.
+template <typename Algorithm, int kRanks, typename Args>
+TRTAR_FN void run_collective(const Args& args) {
+  if constexpr (std::is_same_v<Args, trtar_call_args>) {
+    run_call<Algorithm, kRanks>(args);
+  } else {
+    run_call<Algorithm, kRanks>(args.call, args);
+  }
 }
 
 }  // namespace trtar

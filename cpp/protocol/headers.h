@@ -1,22 +1,25 @@
-// The check that ranks agree.
+// The check that ranks agree on a call, which also keeps them in step.
 //
-// One block of each launch trades the call's header with every peer while the others move the data,
-// so agreement costs no extra trip. A kernel ends only when its header block has heard from
-// everyone, which keeps any two ranks within one call of each other.
+// Block 0 sends the call's signature to every peer and waits for theirs, while the workers move the
+// data. So the check adds no trip: removing it measured no faster. A kernel ends only when this
+// block has heard from every peer, so no rank gets more than one call ahead of another. That is why
+// two sets of buffers, chosen by the parity of the epoch, are enough.
 #pragma once
 
 #include "protocol/call.h"
 
 namespace trtar {
 
-// Each word of a header bears its call's stamp, so headers need no clearing and may arrive torn.
-// Stamping a stamped pair opens it.
-TRTAR_FN Pair stamped(uint64_t epoch, Pair pair) {
-  const uint64_t stamp = (epoch + 1) << TRTAR_HEADER_PAYLOAD_BITS;
-  return {pair.first ^ stamp, pair.second ^ stamp};
+// XORs the epoch into the top bits of both words. Since each word shows its own epoch, a header
+// needs no clearing and its words may arrive in any order. XOR undoes itself, so the receiver calls
+// this too: a word of the current epoch comes out as the bare payload.
+TRTAR_FN Pair xor_epoch(uint64_t epoch, Pair pair) {
+  const uint64_t tag = (epoch + 1) << TRTAR_HEADER_PAYLOAD_BITS;
+  return {pair.first ^ tag, pair.second ^ tag};
 }
 
-TRTAR_FN bool is_open(Pair pair) {
+// For a pair that has been through `xor_epoch` on both sides.
+TRTAR_FN bool is_current(Pair pair) {
   return (pair.first | pair.second) >> TRTAR_HEADER_PAYLOAD_BITS == 0;
 }
 
@@ -28,16 +31,17 @@ TRTAR_FN trtar_header& header_at(trtar_control& receiver, uint64_t epoch, uint32
   return receiver.headers[epoch % 2][sender];
 }
 
-// Whether headers go out was settled by the epoch, before any thread could find a mismatch. So a
-// mismatch need not be announced: if any two ranks differ, every rank sees a difference for itself.
+// A mismatch need not be announced. Every rank sends its header before it reads any, so if any two
+// ranks differ, each rank finds a peer that differs from itself.
 template <typename Call>
 TRTAR_FN void check_headers(Call& call) {
   const trtar_call_args& args = call.args;
   call.each_peer_of_thread([&](uint32_t peer) {
     trtar_header* header = &header_at(*args.group.controls[peer], call.epoch, call.rank());
-    const Pair signature = stamped(call.epoch, {args.signature.words[0], args.signature.words[1]});
+    const Pair signature =
+        xor_epoch(call.epoch, {args.signature.words[0], args.signature.words[1]});
     const Pair addresses =
-        stamped(call.epoch, {args.addresses[peer].input, args.addresses[peer].output});
+        xor_epoch(call.epoch, {args.addresses[peer].input, args.addresses[peer].output});
     compute_now(header);
     call.begin();
     if (!call.healthy) return;
@@ -46,17 +50,18 @@ TRTAR_FN void check_headers(Call& call) {
   });
   call.begin();
 
-  // An unfinished predecessor, or a number that more than this launch's workers have drawn, means
-  // that two streams use the communicator at once. The load flies alongside the first poll.
+  // Two streams use the communicator at once if the previous call has not finished by now, or if
+  // more blocks have taken this epoch than the launch has. This load is issued together with the
+  // first poll, and so adds no latency.
   const uint64_t finished = load_system(&call.control.finished);
   call.each_peer_of_thread([&](uint32_t peer) {
     Pair theirs;
     auto arrived = [&] {
       const trtar_header& header = header_at(call.control, call.epoch, peer);
-      return is_open(theirs = stamped(call.epoch, load_system(&header.signature)));
+      return is_current(theirs = xor_epoch(call.epoch, load_system(&header.signature)));
     };
     const bool early = arrived();
-    if (finished / TRTAR_CALL_WEIGHT < call.epoch || call.drawn_before > call.workers()) {
+    if (finished / TRTAR_CALL_WEIGHT < call.epoch || call.started_before > call.workers()) {
       announce_fault(args, TRTAR_FAULT_OVERLAP, 1 << call.rank());
     } else if ((early || call.wait_for(peer, arrived)) && !agrees(theirs, args.signature)) {
       record_fault(args, TRTAR_FAULT_MISMATCH, 1 << peer, {{theirs.first, theirs.second}});

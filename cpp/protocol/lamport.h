@@ -1,10 +1,15 @@
-// Barrier-free messages: the sender pushes a packet into the peer's memory, and the peer polls the
-// packet itself. One one-way trip, and no bytes but the payload.
+// Lamport buffers: messages with no flag and no barrier. An unused slot holds a sentinel. The
+// sender stores a packet into the receiver's slot, and the receiver polls the slot until the
+// sentinel is gone, and then puts it back. That is one one-way trip, and no bytes but the payload.
 //
-// A rank's Lamport buffer is four banks, chosen by the parity of the call and of the round. In a
-// round, each offset of the span has a slot for every message that it receives, and is served by
-// the same thread on every rank. A warp's slots lie side by side, so that their distances are
-// constants.
+// A rank's buffer has four banks, chosen by the parity of the epoch and of the round. In a round,
+// each offset of the span has one slot for every message that it receives, and the same thread
+// serves it on every rank. Slots are laid out as [warp][slot][lane], so that accesses coalesce and
+// a thread's slots are a constant distance apart.
+//
+// The receiver restores the sentinel at once, while the slot is in L2. Doing that a call later
+// measured at most 3% faster for short calls, and up to 47% slower for longer ones. Pausing between
+// polls gained nothing.
 #pragma once
 
 #include "platform/platform.h"
@@ -12,16 +17,17 @@
 
 namespace trtar {
 
-// An empty word is all ones. That is a NaN in all three types, and so is the word just below,
-// which is sent in its place.
+// The sentinel is a NaN in all three types, and so is the word just below it, which is sent in its
+// place. So no sum changes, whereas a sentinel of -0.0 would lose the sign of a zero.
 constexpr uint32_t kSentinel = 0xffffffff;
 
-// The words of a packet may land in any order, so each is checked.
+// A vector store is atomic only for each word, so a packet has arrived only when none of its words
+// is the sentinel. The sentinel is the largest word, so one comparison with this tells.
 TRTAR_FN uint32_t largest_word(const Packet& p) {
   return larger(larger(p.words[0], p.words[1]), larger(p.words[2], p.words[3]));
 }
 
-// A packet with no empty word.
+// A packet that may be sent, since none of its words is the sentinel.
 struct Sanitised {
   TRTAR_FN explicit Sanitised(const Packet& content) {
     TRTAR_UNROLL
@@ -41,9 +47,9 @@ class LamportBuffer {
  public:
   using Row = Packet[Call::kWidth];
 
-  TRTAR_FN LamportBuffer(Call& call, uint32_t slots)
+  TRTAR_FN LamportBuffer(Call& call, uint32_t slots_per_rank)
       : call_(call),
-        slots_(slots),
+        slots_(slots_per_rank * call.world_size()),
         first_(call.worker() * threads() + thread()),
         bank_(call.epoch % 2 * 2 * call.args.group.lamport_bank_packets) {
     if constexpr (Call::kOnePass) {
@@ -56,9 +62,10 @@ class LamportBuffer {
 
   // Runs `body(round)` for each round, of which there is at least one.
   //
-  // Round r + 2 reuses the bank of round r. A peer writes there only once what this block sent in
-  // round r + 1 has reached it, if only round the ring. The fence completes the clearing of round r
-  // before that is sent.
+  // Round r + 2 reuses the bank of round r, so this block's sentinels must be back in place before
+  // a peer writes there again. A peer starts round r + 2 only after it has received what this block
+  // sent in round r + 1, directly or round the ring. The fence makes the sentinels of round r
+  // visible before that is sent. A call of two rounds reuses no bank, and needs no fence.
   template <typename Body>
   TRTAR_FN void each_round(Body body) {
     for (uint32_t round = 0;;) {
@@ -84,7 +91,7 @@ class LamportBuffer {
     }
   }
 
-  // Into slot `first_slot + rank` of the rank `distance` places on.
+  // Sends to slot `first_slot + rank` of the rank `distance` places on, where `rank` is this one.
   TRTAR_FN void send(uint32_t distance, uint32_t first_slot, uint32_t at,
                      const Sanitised& sanitised) const {
     Packet* own = Call::kOnePass ? first_slots_[distance] : locate(distance, at) + own_slot();
@@ -95,7 +102,7 @@ class LamportBuffer {
     call_.each(1, [&](uint32_t distance) { send(distance, first_slot, at, sanitised); });
   }
 
-  // Into that very slot of the next rank.
+  // Sends to that slot of the next rank.
   TRTAR_FN void pass_on(uint32_t slot, uint32_t at, const Sanitised& sanitised) const {
     if (call_.healthy) store_system(locate(1, at) + slot * TRTAR_SPAN_GRANULE, sanitised.packet);
   }
@@ -109,8 +116,8 @@ class LamportBuffer {
     return packet;
   }
 
-  // Fills `row[rank]` from slot `first_slot + rank` for every peer, all loads in flight at once,
-  // and with `own` for this rank. A failed call loads nothing, which leaves poison.
+  // Fills `row[rank]` from slot `first_slot + rank` for every peer, and with `own` for this rank.
+  // All loads are in flight at once. In a failed call the row keeps its sentinels, which are NaN.
   TRTAR_FN void receive_from_all(uint32_t first_slot, uint32_t at, Sanitised own, Row& row) {
     Packet* slots = local_slot(first_slot, at);
     auto reset = [&] {
@@ -133,7 +140,7 @@ class LamportBuffer {
       own.packet = {};
       call_.each(0, [&](uint32_t rank) {
         if (largest_word(row[rank]) == kSentinel) found = rank;
-        // Taken back from the row, it needs no registers of its own while polling.
+        // `reset` needs `own` again. Recovering it from the row frees its registers while polling.
         TRTAR_UNROLL
         for (int i = 0; i < 4; ++i) own.packet.words[i] |= row[rank].words[i] & ones_if_own(rank);
       });
@@ -175,8 +182,8 @@ class LamportBuffer {
   }
 
  private:
-  // A choice by mask, since the compiler turns one by `if` into an index, and so into a stack
-  // array.
+  // Selects by mask. The compiler would turn an `if` into a variable index, which moves the row
+  // from registers to the stack.
   TRTAR_FN uint32_t ones_if_own(uint32_t rank) const { return rank == call_.rank() ? ~0u : 0; }
 
   TRTAR_FN uint32_t own_slot() const { return call_.rank() * TRTAR_SPAN_GRANULE; }
@@ -195,7 +202,7 @@ class LamportBuffer {
   Call& call_;
   const uint32_t slots_, first_;
   uint32_t bank_;
-  // In a call of one pass, all addresses are worked out while the predecessor still runs.
+  // In a call of one pass, all addresses are computed before the PDL wait, which hides their cost.
   Packet* first_slots_[Call::kWidth];
 };
 

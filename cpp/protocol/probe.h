@@ -1,4 +1,5 @@
-// The start-up self-test's half on the device: a store to every rank, made as the collectives do.
+// The kernel of the self-test at set-up. It stores to every rank as the collectives do, and the
+// host then checks that each store has arrived.
 #pragma once
 
 #include "abi/launch.h"

@@ -1,5 +1,6 @@
-// Runs before and after each call that is handed to NCCL, whose kernels have no deadline. A thread
-// on the host keeps one by these marks.
+// Runs before and after each call that goes to NCCL. NCCL's kernels have no deadline, so a watchdog
+// thread enforces one by these marks. A kernel is needed because a replayed graph runs no host
+// code.
 #pragma once
 
 #include "abi/launch.h"

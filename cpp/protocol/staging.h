@@ -1,7 +1,8 @@
-// Plain memory that peers write and read, in turns that a barrier separates.
+// Staging memory: plain buffers that peers write and read in turns, with a barrier between.
 //
-// A rank's staging has a place for each sender's terms, in each of two rounds. Its own place holds
-// its sums.
+// A rank's staging has a place for each sender, in each of two banks that alternate by round. Peers
+// write their terms to their places, and the owner writes its sums to its own. Weaker stores, and
+// pinning it in L2, measured no faster.
 #pragma once
 
 #include "protocol/barrier.h"
@@ -9,7 +10,7 @@
 
 namespace trtar {
 
-// In the staging of the rank `distance` places on.
+// Offset `at` of the place of `rank`, in the staging of the rank `distance` places on.
 template <typename Call>
 TRTAR_FN Packet* staged(const Call& call, uint32_t distance, uint32_t round, uint32_t rank,
                         uint32_t at) {
@@ -18,7 +19,8 @@ TRTAR_FN Packet* staged(const Call& call, uint32_t distance, uint32_t round, uin
   return static_cast<Packet*>(group.stage[distance]) + (place * group.stage_place_packets + at);
 }
 
-// Over this block's tile of the span, with about eight loads a thread in flight.
+// Runs `load` and then `store` over this block's share of the span, in batches that keep about
+// eight loads in flight for each thread.
 template <typename Call, typename Load, typename Store>
 TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
   constexpr uint32_t kBatch = TRTAR_MAX_RANKS / Call::kWidth;
@@ -36,12 +38,13 @@ TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
   }
 }
 
-// Two-shot's three phases, each a round behind the last, so that one barrier serves them all.
+// Runs two-shot's scatter, reduce and gather as a pipeline, each one round behind the last, so that
+// one barrier a step serves all three.
 //
-// Two banks are enough: a step overwrites only what was read in the step before, across a barrier.
-// The next call needs none of its own. Its terms follow this call's last barrier, by which all
-// terms were read, and its sums follow its own first, which peers reach only once this call has
-// ended.
+// Two banks are enough, because a step overwrites only what was read in the step before, and a
+// barrier lies between. The next call needs no opening barrier. It writes terms after this call's
+// last barrier, by which all terms have been read. It writes sums after its own first barrier,
+// which a peer reaches only once it has finished this call.
 template <typename Call, typename Phases>
 TRTAR_FN void run_pipeline(Call& call, Phases phases) {
   const uint32_t rounds = call.args.rounds;

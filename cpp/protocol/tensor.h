@@ -1,11 +1,13 @@
-// A caller's buffer as an endless row of packets: past its end, loads give zeros and stores vanish.
+// Views of a caller's buffer as an array of packets. Past its end, loads give zeros and stores are
+// dropped, so algorithms need no bounds checks of their own.
 #pragma once
 
 #include "platform/platform.h"
 
 namespace trtar {
 
-// Aligned to a packet, a whole number of them long, and under 32 GiB: the usual case.
+// The usual case: aligned to a packet, a whole number of packets long, and under 32 GiB, so that 32
+// bits index it.
 template <bool kStreaming>
 class WholeTensor {
  public:
@@ -90,7 +92,7 @@ class RaggedTensor {
   uint64_t whole_packets_;
 };
 
-// Of any type that can be summed.
+// Every type that can be summed is aligned to two bytes.
 using AnyTensor = RaggedTensor<uint16_t>;
 
 }  // namespace trtar

@@ -4,11 +4,68 @@ pub type trtar_host_kernel =
     ::std::option::Option<unsafe extern "C" fn(args: *const ::std::os::raw::c_void)>;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct trtar_kernel {
+    pub symbol: *const ::std::os::raw::c_char,
+    pub on_host: trtar_host_kernel,
+    pub dtype: i32,
+    pub ranks: u32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_kernel"][::std::mem::size_of::<trtar_kernel>() - 24usize];
+    ["Alignment of trtar_kernel"][::std::mem::align_of::<trtar_kernel>() - 8usize];
+    ["Offset of field: trtar_kernel::symbol"]
+        [::std::mem::offset_of!(trtar_kernel, symbol) - 0usize];
+    ["Offset of field: trtar_kernel::on_host"]
+        [::std::mem::offset_of!(trtar_kernel, on_host) - 8usize];
+    ["Offset of field: trtar_kernel::dtype"][::std::mem::offset_of!(trtar_kernel, dtype) - 16usize];
+    ["Offset of field: trtar_kernel::ranks"][::std::mem::offset_of!(trtar_kernel, ranks) - 20usize];
+};
+impl Default for trtar_kernel {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_family {
+    pub kernels: *const trtar_kernel,
+    pub count: u32,
+    pub is_collective: bool,
+    pub sharded: bool,
+    pub slots_per_rank: u32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_family"][::std::mem::size_of::<trtar_family>() - 24usize];
+    ["Alignment of trtar_family"][::std::mem::align_of::<trtar_family>() - 8usize];
+    ["Offset of field: trtar_family::kernels"]
+        [::std::mem::offset_of!(trtar_family, kernels) - 0usize];
+    ["Offset of field: trtar_family::count"][::std::mem::offset_of!(trtar_family, count) - 8usize];
+    ["Offset of field: trtar_family::is_collective"]
+        [::std::mem::offset_of!(trtar_family, is_collective) - 12usize];
+    ["Offset of field: trtar_family::sharded"]
+        [::std::mem::offset_of!(trtar_family, sharded) - 13usize];
+    ["Offset of field: trtar_family::slots_per_rank"]
+        [::std::mem::offset_of!(trtar_family, slots_per_rank) - 16usize];
+};
+impl Default for trtar_family {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct trtar_host_pool {
     _unused: [u8; 0],
-}
-unsafe extern "C" {
-    pub fn trtar_host_find_kernel(name: *const ::std::os::raw::c_char) -> trtar_host_kernel;
 }
 unsafe extern "C" {
     pub fn trtar_host_pool_create(chaos_seed: u64) -> *mut trtar_host_pool;

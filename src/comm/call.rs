@@ -1,61 +1,126 @@
-//! An all-reduce: its description and its checks.
+//! The path that every call with one input and one output takes: its checks, and then its launch.
 
-use std::ffi::c_void;
-use std::fmt;
+use super::{AllReduce, Communicator, Exchange, RunPlan};
+use crate::device::{DeviceBuffer, DeviceBufferMut, DeviceStream, RawStream};
+use crate::dtype::{DType, Element};
+use crate::error::{Result, bail};
+use crate::operation::{Description, Operation, Tensors};
+use crate::plan::Plan;
+use crate::select::Thresholds;
 
-use super::extent::{Extent, count_of};
-use super::signature::{Operation, Signature};
-use crate::dtype::DType;
-use crate::error::Result;
-use crate::strategy::Strategy;
-
-/// What the ranks of an all-reduce must agree on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct AllReduce {
-    /// Elements on each rank.
-    pub count: usize,
-    /// Their type.
-    pub dtype: DType,
-    /// [`Strategy::Auto`] by default.
-    pub strategy: Strategy,
-    /// Tells apart calls that are otherwise alike, so that running them in another order on one
-    /// rank is an error and not a wrong sum. 0 by default.
-    pub tag: u32,
+/// What [`Communicator::run`] takes: an [`AllReduce`], an [`Exchange`] or a [`RunPlan`].
+#[derive(Clone, Copy, Debug)]
+pub struct Call<'a> {
+    pub(crate) description: Description,
+    plan: Option<&'a Plan>,
 }
 
-impl AllReduce {
-    /// A sum of `count` elements.
-    pub fn new(count: usize, dtype: DType) -> Self {
-        Self { count, dtype, strategy: Strategy::Auto, tag: 0 }
-    }
-
-    /// With another strategy.
-    pub fn strategy(self, strategy: Strategy) -> Self {
-        Self { strategy, ..self }
-    }
-
-    /// With a tag.
-    pub fn tag(self, tag: u32) -> Self {
-        Self { tag, ..self }
-    }
-
-    /// Checks the call against its buffers.
-    pub(super) fn validate(&self, input: *const c_void, output: *mut c_void) -> Result<()> {
-        let extent =
-            |name, start| Extent::new(name, start, count_of(&[self.count])?, Some(self.dtype));
-        extent("input", input)?.check_same_or_apart(&extent("output", output)?)
-    }
-
-    pub(super) fn signature(&self) -> Signature {
-        let Self { count, dtype, strategy, tag } = *self;
-        let operation = Operation::AllReduce;
-        Signature { operation, rows: 1, length: count, dtype: Some(dtype), strategy, tag }
+impl From<AllReduce> for Call<'_> {
+    fn from(call: AllReduce) -> Self {
+        Self { description: call.description(), plan: None }
     }
 }
 
-impl fmt::Display for AllReduce {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.signature().fmt(f)
+impl From<Exchange> for Call<'_> {
+    fn from(call: Exchange) -> Self {
+        Self { description: call.description(), plan: None }
     }
+}
+
+impl<'a> From<RunPlan<'a>> for Call<'a> {
+    fn from(call: RunPlan<'a>) -> Self {
+        Self { description: call.description(), plan: Some(call.plan) }
+    }
+}
+
+impl Communicator {
+    /// Enqueues a call on any buffers, such as cudarc's. Their type and lengths must be the call's.
+    pub fn run<'a, In: DeviceBuffer>(
+        &self,
+        call: impl Into<Call<'a>>,
+        input: &In,
+        output: &mut impl DeviceBufferMut<Element = In::Element, Stream = In::Stream>,
+        stream: &In::Stream,
+    ) -> Result<()> {
+        let on = stream.raw_on(self.device())?;
+        let ((input, _reading), (output, _writing)) =
+            (input.read_on(stream)?, output.write_on(stream)?);
+        // SAFETY: the traits vouch for the memory and the stream.
+        unsafe { self.run_on_slices(call.into(), input, output, on) }
+    }
+
+    /// As [`run`](Self::run), with one buffer as both the input and the output.
+    pub fn run_in_place<'a, B: DeviceBufferMut>(
+        &self,
+        call: impl Into<Call<'a>>,
+        buffer: &mut B,
+        stream: &B::Stream,
+    ) -> Result<()> {
+        let on = stream.raw_on(self.device())?;
+        let (buffer, _writing) = buffer.write_on(stream)?;
+        // SAFETY: as in `run`.
+        unsafe { self.run_on_slices(call.into(), buffer, buffer, on) }
+    }
+
+    /// # Safety
+    /// The slices are memory of this device that outlives the call, and the stream is this device's.
+    unsafe fn run_on_slices<T: Element>(
+        &self,
+        call: Call,
+        input: *const [T],
+        output: *mut [T],
+        stream: RawStream,
+    ) -> Result<()> {
+        let description = call.description;
+        check_type::<T>(description.dtype)?;
+        // A call with no type counts bytes.
+        let unit = if description.dtype.is_none() { size_of::<T>() } else { 1 };
+        let world_size = call.plan.map_or(self.world_size(), Plan::world_size);
+        if (input.len() * unit, output.len() * unit) != description.counts(world_size)? {
+            let (shards_in, shards_out) = description.flow().shards(world_size);
+            bail!(
+                InvalidArgument,
+                "the input has {} elements, and the output {}, but this call takes {shards_in} equal \
+                 shards to {shards_out}: {description}",
+                input.len(),
+                output.len()
+            );
+        }
+        // SAFETY: the caller's promise, and the slices have the call's sizes.
+        unsafe { self.enqueue_call(call, None, (input.cast(), output.cast()), stream) }
+    }
+
+    /// `thresholds` replace the group's for an all-reduce, and must be the same on every rank.
+    ///
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub(crate) unsafe fn enqueue_call(
+        &self,
+        Call { description: call, plan }: Call,
+        thresholds: Option<&Thresholds>,
+        tensors: Tensors,
+        stream: RawStream,
+    ) -> Result<()> {
+        self.status()?;
+        if let Some(plan) = plan {
+            // SAFETY: the caller's promise.
+            return unsafe { self.enqueue_planned(plan, &call, tensors, stream) };
+        }
+        if let Operation::Exchange(pattern) = call.operation {
+            Exchange::check_strategy(pattern, call.strategy)?;
+        }
+        let (flow, by_nccl) = (call.flow(), self.0.kernels_for(call.strategy).is_none());
+        let never_in_place =
+            (by_nccl && flow.splits && flow.joins).then_some("NCCL has no all-to-all in place");
+        call.check(tensors, (self.rank(), self.world_size()), never_in_place)?;
+        // SAFETY: the caller's promise.
+        self.submit(stream, || unsafe { self.0.launch(&call, thresholds, tensors, stream) })
+    }
+}
+
+pub(super) fn check_type<T: Element>(of_call: Option<DType>) -> Result<()> {
+    if let Some(dtype) = of_call.filter(|&dtype| dtype != T::DTYPE) {
+        bail!(InvalidArgument, "the call is on {dtype}, but the buffers hold {}", T::DTYPE);
+    }
+    Ok(())
 }

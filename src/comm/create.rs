@@ -126,7 +126,8 @@ pub(crate) struct Siblings {
 impl Siblings {
     pub fn join(&self, device: &Device, member: Member, options: &Options) -> Result<Communicator> {
         let own = options.limit()?;
-        let limit = Limit { aborts: [&own.aborts[..], &[self.stop.clone()]].concat(), ..own };
+        let limit =
+            Limit { aborts: [&own.aborts[..], std::slice::from_ref(&self.stop)].concat(), ..own };
         let joined = Communicator::set_up(device, member, options, limit);
         let explain = |error: Error| match error.kind() {
             ErrorKind::System => self.fail(error),

@@ -4,12 +4,10 @@ use std::ffi::c_void;
 use std::fmt;
 
 use super::Communicator;
-use super::extent::{Extent, count_of};
-use super::signature::{Operation, Signature};
 use crate::device::{Buffer, RawStream, Stream};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, bail};
-use crate::nccl::Shards;
+use crate::operation::{Description, Operation};
 use crate::pattern::Pattern;
 use crate::strategy::Strategy;
 
@@ -65,55 +63,15 @@ impl Exchange {
         Ok(())
     }
 
-    pub(crate) fn shards(&self) -> Shards {
-        let Self { pattern, count, rows, dtype, .. } = *self;
-        let (rows, count) = if rows == 0 || count == 0 { (1, 0) } else { (rows, count) };
-        Shards { pattern, rows, count, dtype }
-    }
-
-    fn validate(
-        &self,
-        comm: &Communicator,
-        input: *const c_void,
-        output: *mut c_void,
-    ) -> Result<()> {
-        let Self { pattern, count, rows, dtype, strategy, .. } = *self;
-        Self::check_strategy(pattern, strategy)?;
-        if pattern == Pattern::ReduceScatter && dtype.is_none() {
-            bail!(InvalidArgument, "{pattern} cannot sum bytes: use float16, bfloat16 or float32");
-        }
-        let shard = count_of(&[rows, comm.world_size(), count])? / comm.world_size();
-        let (shards_in, shards_out) = pattern.shards(comm.world_size());
-        let input = Extent::new("input", input, shards_in * shard, dtype)?;
-        let output = Extent::new("output", output, shards_out * shard, dtype)?;
-        let remedy = "in place, the one shard is this rank's part of the other tensor, in one row";
-        match pattern {
-            Pattern::AllToAll if comm.0.kernels_for(strategy).is_none() => {
-                input.check_apart(&output, "NCCL has no all-to-all in place")
-            }
-            Pattern::AllGather | Pattern::ReduceScatter if rows != 1 => {
-                input.check_apart(&output, remedy)
-            }
-            _ => input.check_in_place_or_apart(&output, Some(pattern), comm.rank(), remedy),
-        }
-    }
-
-    fn signature(&self) -> Signature {
-        let Self { pattern, count, rows, dtype, strategy, tag } = *self;
-        Signature {
-            operation: Operation::Exchange(pattern),
-            rows,
-            length: count,
-            dtype,
-            strategy,
-            tag,
-        }
+    pub(super) fn description(&self) -> Description {
+        let Self { pattern, count: length, rows, dtype, strategy, tag } = *self;
+        Description { operation: Operation::Exchange(pattern), rows, length, dtype, strategy, tag }
     }
 }
 
 impl fmt::Display for Exchange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.signature().fmt(f)
+        self.description().fmt(f)
     }
 }
 
@@ -156,25 +114,12 @@ impl Communicator {
         &self,
         pattern: Pattern,
         input: &Buffer<T>,
-        output: &Buffer<T>,
+        output: &mut Buffer<T>,
         strategy: Strategy,
         stream: &Stream,
     ) -> Result<()> {
-        let (shards_in, shards_out) = pattern.shards(self.world_size());
-        let (lengths, count) = ((input.len(), output.len()), input.len() / shards_in);
-        if lengths != (shards_in * count, shards_out * count) {
-            bail!(
-                InvalidArgument,
-                "{pattern} takes {shards_in} equal shards to {shards_out}, but the input has {} \
-                 elements, and the output {}",
-                lengths.0,
-                lengths.1
-            );
-        }
-        let _in_use = self.access([input], [output], stream)?;
-        let call = Exchange::new(pattern, count, T::DTYPE).strategy(strategy);
-        // SAFETY: the buffers have those sizes, and wait for this device when dropped.
-        unsafe { self.enqueue_exchange(call, input.as_ptr(), output.as_ptr(), stream.raw()) }
+        let count = input.len() / pattern.shards(self.world_size()).0;
+        self.run(Exchange::new(pattern, count, T::DTYPE).strategy(strategy), input, output, stream)
     }
 
     /// As [`enqueue`](Self::enqueue), for an exchange.
@@ -192,18 +137,7 @@ impl Communicator {
         output: *mut c_void,
         stream: RawStream,
     ) -> Result<()> {
-        self.status()?;
-        call.validate(self, input, output)?;
-        let (signature, shards, tensors) = (call.signature(), call.shards(), (input, output));
         // SAFETY: the caller's promise.
-        self.submit(stream, || unsafe {
-            match self.0.kernels_for(call.strategy) {
-                Some(kernels) => kernels.launch_exchange(signature, shards, tensors, stream),
-                None => self
-                    .0
-                    .fallback()?
-                    .enqueue(signature, stream, |nccl| nccl.exchange(shards, tensors, stream)),
-            }
-        })
+        unsafe { self.enqueue_call(call.into(), None, (input, output), stream) }
     }
 }

@@ -1,29 +1,28 @@
 //! The communicator: checks a call, and gives it to our kernels or to NCCL.
 
+mod all_reduce;
 mod binding;
 mod call;
 mod create;
 mod exchange;
-mod extent;
 mod kernels;
 mod nccl_fallback;
 mod norm;
 mod options;
 mod plans;
 mod registered;
-mod signature;
 mod status;
 mod transport;
 mod tuning;
 mod watchdog;
 
-use std::ffi::c_void;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+pub use self::all_reduce::AllReduce;
 pub(crate) use self::binding::bound_to;
-pub use self::call::AllReduce;
+pub use self::call::Call;
 pub(crate) use self::create::Siblings;
 pub use self::exchange::Exchange;
 use self::kernels::Kernels;
@@ -34,16 +33,15 @@ pub use self::options::{DEFAULT_GROUP, Options};
 pub use self::plans::RunPlan;
 use self::plans::Uploads;
 pub use self::registered::CallCounts;
-use self::signature::Signature;
 pub(crate) use self::transport::VERSION;
 pub(crate) use self::tuning::read_table;
 use self::watchdog::WatchdogContext;
 use crate::bootstrap::{Limit, Member, Mesh};
-use crate::device::{Access, Buffer, Device, RawStream, Stream};
-use crate::dtype::{DType, Element};
-use crate::error::{Error, Result, bail, error};
+use crate::device::{Device, RawStream, Stream};
+use crate::error::{Error, Result, error};
 use crate::fork::ProcessLocal;
 use crate::log::log;
+use crate::operation::{Description, Operation, Tensors};
 use crate::select::{Link, Thresholds};
 use crate::strategy::Strategy;
 use crate::workspace::Sharing;
@@ -63,12 +61,12 @@ struct Inner {
     device: Device,
     sharing: Sharing,
     has_siblings_in_process: bool,
-    /// Ends the waits on the host.
+    /// Set by an abort. Every wait on the CPU checks it.
     aborted: Arc<AtomicBool>,
-    /// Why an exchange between the hosts broke off.
+    /// Why a collective step on the CPU, such as allocating registered memory, has failed.
     host_failure: OnceLock<Error>,
     failure_was_seen: AtomicBool,
-    /// From set-up if there are no `kernels`, and else from the first call that asks for NCCL.
+    /// Started at set-up if there are no `kernels`, and else by the first call that asks for NCCL.
     fallback: OnceLock<Result<NcclFallback>>,
     kernels: Option<Arc<Kernels>>,
     uploads: Uploads,
@@ -94,105 +92,6 @@ impl Communicator {
     /// other. Only a group with [`Options::allow_inexact`] does that.
     pub fn uses_nccl(&self) -> bool {
         self.0.kernels.is_none()
-    }
-
-    /// Enqueues the sum of every rank's `input` into `output`.
-    pub fn all_reduce<T: Element>(
-        &self,
-        input: &Buffer<T>,
-        output: &mut Buffer<T>,
-        strategy: Strategy,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.reduce_buffers(input, output, strategy, stream)
-    }
-
-    /// Enqueues the sum of every rank's `buffer` into itself.
-    pub fn all_reduce_in_place<T: Element>(
-        &self,
-        buffer: &mut Buffer<T>,
-        strategy: Strategy,
-        stream: &Stream,
-    ) -> Result<()> {
-        self.reduce_buffers(buffer, buffer, strategy, stream)
-    }
-
-    fn reduce_buffers<T: Element>(
-        &self,
-        input: &Buffer<T>,
-        output: &Buffer<T>,
-        strategy: Strategy,
-        stream: &Stream,
-    ) -> Result<()> {
-        if input.len() != output.len() {
-            bail!(
-                InvalidArgument,
-                "the input has {} elements, and the output {}",
-                input.len(),
-                output.len()
-            );
-        }
-        let _in_use = self.access([input], [output], stream)?;
-        let call = AllReduce::new(input.len(), T::DTYPE).strategy(strategy);
-        // SAFETY: both buffers hold that many elements, and wait for this device when dropped.
-        unsafe { self.enqueue(call, input.as_ptr(), output.as_ptr(), stream.raw()) }
-    }
-
-    /// Orders a call after other streams' uses of its buffers. Hold the result while enqueueing.
-    fn access<'a, T: Element>(
-        &self,
-        inputs: impl IntoIterator<Item = &'a Buffer<T>>,
-        outputs: impl IntoIterator<Item = &'a Buffer<T>>,
-        stream: &'a Stream,
-    ) -> Result<impl Sized> {
-        let reads = inputs.into_iter().map(|buffer| (buffer, Access::Read));
-        let writes = outputs.into_iter().map(|buffer| (buffer, Access::Write));
-        let access = |(buffer, access): (&'a Buffer<T>, _)| {
-            if !stream.device().is(self.device()) || !buffer.memory().device().is(self.device()) {
-                bail!(
-                    InvalidArgument,
-                    "make the stream and the buffers on the communicator's own Device"
-                );
-            }
-            buffer.access(access, stream)
-        };
-        reads.chain(writes).map(access).collect::<Result<Vec<_>>>()
-    }
-
-    /// Enqueues an all-reduce of memory that someone else owns. It neither allocates nor waits on a
-    /// GPU, so it can be captured in a graph.
-    ///
-    /// A call refused for its arguments is a call not made, and can be made again.
-    ///
-    /// # Safety
-    /// `input` and `output` each hold `call.count` elements on this device, and stay alive until the
-    /// call has run. `stream` is a live stream of this device.
-    pub unsafe fn enqueue(
-        &self,
-        call: AllReduce,
-        input: *const c_void,
-        output: *mut c_void,
-        stream: RawStream,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.enqueue_under(None, call, input, output, stream) }
-    }
-
-    /// As `enqueue`, under other thresholds, which must be the same on every rank.
-    pub(crate) unsafe fn enqueue_under(
-        &self,
-        thresholds: Option<&Thresholds>,
-        call: AllReduce,
-        input: *const c_void,
-        output: *mut c_void,
-        stream: RawStream,
-    ) -> Result<()> {
-        self.status()?;
-        call.validate(input, output)?;
-        // SAFETY: the caller's promise.
-        self.submit(stream, || unsafe {
-            self.0.sum(thresholds, call.signature(), call.dtype, (input, output), stream)
-        })
     }
 
     /// Launches a call that has passed its checks. If that fails, so does the group: the peers have
@@ -248,22 +147,25 @@ impl Inner {
         self.kernels.as_deref().filter(|_| strategy != Strategy::Nccl)
     }
 
-    /// The all-reduce of every element that the signature counts.
-    unsafe fn sum(
+    /// Runs a call that is neither a plan nor fused, on our kernels or through NCCL.
+    ///
+    /// # Safety
+    /// As for [`Communicator::enqueue`], and the call has been checked.
+    unsafe fn launch(
         &self,
+        call: &Description,
         thresholds: Option<&Thresholds>,
-        signature: Signature,
-        dtype: DType,
-        tensors: (*const c_void, *mut c_void),
+        tensors: Tensors,
         stream: RawStream,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.kernels_for(signature.strategy) {
-                Some(kernels) => kernels.launch_sum(thresholds, signature, dtype, tensors, stream),
-                None => self.fallback()?.enqueue(signature, stream, |nccl| {
-                    nccl.all_reduce(signature.rows * signature.length, dtype, tensors, stream)
-                }),
+            match (self.kernels_for(call.strategy), call.operation) {
+                (None, _) => self.fallback()?.enqueue(call, tensors, stream),
+                (Some(kernels), Operation::Exchange(_)) => {
+                    kernels.launch_exchange(call, tensors, stream)
+                }
+                (Some(kernels), _) => kernels.launch_sum(call, thresholds, tensors, stream),
             }
         }
     }
@@ -299,7 +201,8 @@ impl Inner {
     }
 }
 
-/// Replays of a graph pass through no host code, so this may be the only word of their failure.
+/// A replayed graph runs no host code that could return an error, so a failure that nobody has
+/// asked about is logged here.
 impl Drop for Inner {
     fn drop(&mut self) {
         let _ = self.device.wait_for_all();

@@ -1,25 +1,28 @@
-//! Calls that are handed to NCCL, each between two marks for the watchdog.
+//! Calls that are handed to NCCL. A kernel before each and one after it mark its progress, so that
+//! the watchdog can give NCCL the deadline that it lacks.
 
-use std::ffi::c_void;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use super::call::AllReduce;
-use super::signature::Signature;
+use super::all_reduce::AllReduce;
 use super::watchdog::{Shared, WatchdogContext};
 use crate::abi::trtar_progress_args;
 use crate::bootstrap::{Limit, Mesh, RunningClock};
-use crate::device::{Device, DeviceKind, Kernel, Memory, RawStream, Stream};
+use crate::device::{Device, DeviceKind, Memory, RawStream, Stream};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, bail, error, lock};
+use crate::kernels::MARK_PROGRESS;
 use crate::nccl::{Config, Library, Session};
+use crate::operation::{Description, Tensors};
 use crate::select::Grid;
 
 const STEP: &str = "starting NCCL";
-/// How long a drop waits for NCCL to end, which it may not while a graph or a peer holds it.
+/// How long a drop waits for NCCL to shut down. That may never end, if a CUDA graph or a peer still
+/// holds the communicator.
 const GRACE: Duration = Duration::from_secs(2);
-/// NCCL connects an algorithm at its first use, and these sizes reach its tree and its ring.
+/// NCCL connects an algorithm at its first use, which allocates and so cannot be captured in a
+/// graph. These sizes make it use its tree and its ring at set-up.
 const WARM_UP_COUNTS: [usize; 2] = [1, 4 << 20];
 
 pub(super) struct NcclFallback {
@@ -75,16 +78,9 @@ impl NcclFallback {
         let reset = || fallback.shared.count.fill(0..size_of::<u64>(), 0, &stream);
         reset()?;
         for count in WARM_UP_COUNTS {
-            let (call, tensors) = (
-                AllReduce::new(count, DType::Float32),
-                (scratch.at::<c_void>(0).cast_const(), scratch.at(0)),
-            );
+            let call = AllReduce::new(count, DType::Float32).description();
             // SAFETY: the scratch holds that many, and waits for the device when dropped.
-            unsafe {
-                fallback.enqueue(call.signature(), stream.raw(), |nccl| {
-                    nccl.all_reduce(count, call.dtype, tensors, stream.raw())
-                })
-            }?;
+            unsafe { fallback.enqueue(&call, (scratch.at(0), scratch.at(0)), stream.raw()) }?;
         }
         reset().and_then(|()| stream.synchronize())?;
         fallback.shared.marks().store(0, Ordering::Relaxed);
@@ -92,12 +88,12 @@ impl NcclFallback {
     }
 
     /// # Safety
-    /// `stream` is a live stream of this device.
+    /// As for [`Session::run`].
     pub unsafe fn enqueue(
         &self,
-        signature: Signature,
+        call: &Description,
+        tensors: Tensors,
         stream: RawStream,
-        call: impl FnOnce(&Session) -> Result<()>,
     ) -> Result<()> {
         let Shared { session, count, progress, host_marks, .. } = &*self.shared;
         let mark = |ends| {
@@ -105,15 +101,16 @@ impl NcclFallback {
                 count: count.at(0),
                 progress: progress.at(0),
                 ends,
-                signature: signature.pack(),
+                signature: call.signature(),
             };
             // SAFETY: both memories wait for the device when dropped.
-            unsafe { count.device().launch(Kernel::MarkProgress, Grid::SMALLEST, &args, stream) }
+            unsafe { count.device().launch(MARK_PROGRESS.only(), Grid::SMALLEST, &args, stream) }
         };
         host_marks.fetch_add(1, Ordering::Relaxed);
         let enqueued = count.device().while_current(|| {
             mark(0)?;
-            call(session)?;
+            // SAFETY: the caller's promise.
+            unsafe { session.run(call, tensors, stream) }?;
             mark(1)
         });
         host_marks.fetch_add(1, Ordering::Relaxed);
@@ -124,7 +121,7 @@ impl NcclFallback {
         self.shared.failure()
     }
 
-    /// How many have started.
+    /// How many calls have started.
     pub fn calls(&self) -> u64 {
         self.shared.marks().load(Ordering::Relaxed).div_ceil(2)
     }

@@ -4,13 +4,16 @@ use std::ffi::c_void;
 use std::fmt;
 
 use super::Communicator;
-use super::extent::{Extent, count_of};
-use super::signature::{Operation, Signature};
+use super::call::check_type;
 use crate::abi::{TRTAR_CHUNK_PACKETS, trtar_call_args, trtar_norm_args};
-use crate::device::{Buffer, Device, Kernel, RawStream, Stream};
+use crate::device::{
+    Buffer, Device, DeviceBuffer, DeviceBufferMut, DeviceStream, RawStream, Stream,
+};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, bail};
+use crate::kernels::NORM_LOCAL;
 use crate::layout::PACKET_BYTES;
+use crate::operation::{Description, Extent, Operation, count_of};
 use crate::select::Grid;
 use crate::strategy::Strategy;
 
@@ -116,13 +119,13 @@ impl AllReduceRmsNorm {
         [input, weight, bias].iter().try_for_each(|it| it.check_apart(&new_residual, remedy))
     }
 
-    fn signature(&self, biased: bool) -> Signature {
+    fn description(&self, biased: bool) -> Description {
         let Self { rows, hidden, dtype, eps, strategy, tag } = *self;
         let operation = Operation::RmsNorm { biased, eps: eps.abs().to_bits() };
-        Signature { operation, rows, length: hidden, dtype: Some(dtype), strategy, tag }
+        Description { operation, rows, length: hidden, dtype: Some(dtype), strategy, tag }
     }
 
-    /// With only the tensors and their shape filled in.
+    /// The kernel's argument, with only the tensors and their shape filled in.
     fn args(&self, tensors: &Pointers) -> trtar_norm_args {
         let row_bytes = self.hidden * self.dtype.size();
         trtar_norm_args {
@@ -148,7 +151,7 @@ impl AllReduceRmsNorm {
 
 impl fmt::Display for AllReduceRmsNorm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.signature(false).fmt(f)
+        self.description(false).fmt(f)
     }
 }
 
@@ -162,34 +165,58 @@ impl Communicator {
         strategy: Strategy,
         stream: &Stream,
     ) -> Result<()> {
-        let NormTensors { input, residual, weight, bias, normed, new_residual } = tensors;
-        let (count, hidden) = (input.len(), weight.len());
+        let hidden = tensors.weight.len();
+        let call = AllReduceRmsNorm::new(tensors.input.len() / hidden.max(1), hidden, T::DTYPE);
+        self.run_rms_norm(call.eps(eps).strategy(strategy), tensors, stream)
+    }
+
+    /// As [`run`](Self::run), for a fused call.
+    pub fn run_rms_norm<In: DeviceBuffer>(
+        &self,
+        call: AllReduceRmsNorm,
+        tensors: NormTensors<
+            &In,
+            &mut impl DeviceBufferMut<Element = In::Element, Stream = In::Stream>,
+        >,
+        stream: &In::Stream,
+    ) -> Result<()> {
+        let (AllReduceRmsNorm { rows, hidden, .. }, on) = (call, stream.raw_on(self.device())?);
         AllReduceRmsNorm::check_hidden(hidden)?;
-        let others = [residual.len(), normed.len(), new_residual.len()];
-        if count % hidden != 0 || others != [count; 3] {
+        check_type::<In::Element>(Some(call.dtype))?;
+        let (input, _input) = tensors.input.read_on(stream)?;
+        let (residual, _residual) = tensors.residual.read_on(stream)?;
+        let (weight, _weight) = tensors.weight.read_on(stream)?;
+        let (bias, _bias) = tensors.bias.map(|it| it.read_on(stream)).transpose()?.unzip();
+        let (normed, _normed) = tensors.normed.write_on(stream)?;
+        let (new_residual, _new_residual) = tensors.new_residual.write_on(stream)?;
+
+        let (count, others) = (input.len(), [residual.len(), normed.len(), new_residual.len()]);
+        if count != count_of(&[rows, hidden])? || others != [count; 3] {
             bail!(
                 InvalidArgument,
                 "the input has {count} elements, and the residual and the outputs {others:?}: \
-                 all must be the same multiple of the weight's {hidden}"
+                 all must be {rows} rows of {hidden}"
             );
         }
-        if let Some(bias) = bias.filter(|bias| bias.len() != hidden) {
-            bail!(InvalidArgument, "the weight has {hidden} elements, and the bias {}", bias.len());
+        let row = [weight.len(), bias.map_or(hidden, <*const [_]>::len)];
+        if row != [hidden; 2] {
+            let of_bias = bias.map_or(String::new(), |_| format!(", and the bias {}", row[1]));
+            bail!(
+                InvalidArgument,
+                "the weight has {} elements{of_bias}, but a row has {hidden}",
+                row[0]
+            );
         }
-        let inputs = [input, residual, weight].into_iter().chain(bias);
-        let _in_use = self.access(inputs, [&*normed, &*new_residual], stream)?;
-        let call =
-            AllReduceRmsNorm::new(count / hidden, hidden, T::DTYPE).eps(eps).strategy(strategy);
         let pointers = Pointers {
-            input: input.as_ptr(),
-            residual: residual.as_ptr(),
-            weight: weight.as_ptr(),
-            bias: bias.map(|bias| bias.as_ptr().cast_const()),
-            normed: normed.as_ptr(),
-            new_residual: new_residual.as_ptr(),
+            input: input.cast(),
+            residual: residual.cast(),
+            weight: weight.cast(),
+            bias: bias.map(<*const _>::cast),
+            normed: normed.cast(),
+            new_residual: new_residual.cast(),
         };
-        // SAFETY: the buffers have those sizes, and wait for this device when dropped.
-        unsafe { self.enqueue_rms_norm(call, pointers, stream.raw()) }
+        // SAFETY: the traits vouch for the memory and the stream, and the sizes are the call's.
+        unsafe { self.enqueue_rms_norm(call, pointers, on) }
     }
 
     /// As [`enqueue`](Self::enqueue), for a fused call. `normed` may be `input`, and `new_residual`
@@ -206,15 +233,15 @@ impl Communicator {
     ) -> Result<()> {
         self.status()?;
         call.validate(&tensors)?;
-        let (signature, args) = (call.signature(tensors.bias.is_some()), call.args(&tensors));
+        let (description, args) = (call.description(tensors.bias.is_some()), call.args(&tensors));
         let fusing = self.0.kernels_for(call.strategy);
         // SAFETY: the caller's promise.
         self.submit(stream, || unsafe {
             match fusing.filter(|kernels| !kernels.takes_ring(call.strategy, args.call.bytes)) {
-                Some(kernels) => kernels.launch_norm(signature, call.dtype, args, stream),
+                Some(kernels) => kernels.launch_norm(&description, args, stream),
                 None => {
                     let summed = (tensors.input, tensors.normed);
-                    self.0.sum(None, signature, call.dtype, summed, stream)?;
+                    self.0.launch(&description, None, summed, stream)?;
                     norm_in_place(self.device(), call.dtype, args, stream)
                 }
             }
@@ -235,5 +262,5 @@ unsafe fn norm_in_place(
     (args.call.input, args.tile_rows) = (args.call.output, rows.div_ceil(most.blocks));
     let grid = Grid { blocks: rows.div_ceil(args.tile_rows), ..most };
     // SAFETY: the caller's promise.
-    unsafe { device.launch(Kernel::LocalNorm(dtype), grid, &args, stream) }
+    unsafe { device.launch(NORM_LOCAL.kernel(Some(dtype), None)?, grid, &args, stream) }
 }

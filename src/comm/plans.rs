@@ -5,14 +5,13 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 
 use super::Communicator;
-use super::extent::{Extent, count_of};
 use super::kernels::Kernels;
-use super::signature::{Operation, Signature};
 use crate::abi::{trtar_plan_args, trtar_plan_block, trtar_plan_operand, trtar_plan_step};
 use crate::device::{Buffer, Memory, RawStream, Stream};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, bail, error, lock};
 use crate::layout::PACKET_BYTES;
+use crate::operation::{Description, Operation, Tensors};
 use crate::plan::Plan;
 use crate::strategy::Strategy;
 
@@ -41,38 +40,17 @@ impl<'a> RunPlan<'a> {
         Self { tag, ..self }
     }
 
-    fn validate(&self, rank: usize, input: *const c_void, output: *mut c_void) -> Result<()> {
-        let (Self { plan, count, dtype, .. }, (shards_in, shards_out)) =
-            (*self, self.plan.shards());
-        let extent = |name, start, shards| {
-            Extent::new(name, start, count_of(&[shards, count])?, Some(dtype))
-        };
-        let (input, output) =
-            (extent("input", input, shards_in)?, extent("output", output, shards_out)?);
-        plan.check_count(count, dtype)?;
-        if !plan.allows_in_place() {
-            return input.check_apart(&output, "this plan does not run in place");
-        }
-        let remedy = "in place, the one shard is this rank's part of the other tensor";
-        input.check_in_place_or_apart(&output, plan.pattern(), rank, remedy)
-    }
-
-    /// A header has no room for both the digest and the tag, so it holds them mixed.
-    fn signature(&self) -> Signature {
+    /// A header has no room for both the plan's digest and the tag, so it holds their exclusive or.
+    pub(super) fn description(&self) -> Description {
         let [a, b, c, d, ..] = *self.plan.digest();
         let (dtype, tag) = (Some(self.dtype), self.tag ^ u32::from_le_bytes([a, b, c, d]));
-        Signature {
-            operation: Operation::Plan,
-            rows: 1,
-            length: self.count,
-            dtype,
-            strategy: Strategy::Auto,
-            tag,
-        }
+        let (operation, strategy) = (Operation::Plan(self.plan.pattern()), Strategy::Auto);
+        Description { operation, rows: 1, length: self.count, dtype, strategy, tag }
     }
 }
 
-/// This rank's code of each plan that it has run. Graphs point into it, so it stays for good.
+/// This rank's code of each plan that it has run, on the device. Captured graphs point into it, so
+/// it is freed only with the communicator.
 #[derive(Default)]
 pub(super) struct Uploads(Mutex<HashMap<[u8; 32], Memory>>);
 
@@ -140,27 +118,10 @@ impl Communicator {
         output: Option<&mut Buffer<T>>,
         stream: &Stream,
     ) -> Result<()> {
-        let (input, output) = (&*input, output.map_or(&*input, |output| &*output));
-        let (shards_in, shards_out) = plan.shards();
-        let count = input.len() / shards_in;
-        if (input.len(), output.len()) != (shards_in * count, shards_out * count) {
-            bail!(
-                InvalidArgument,
-                "plan {:?} takes {shards_in} equal shards to {shards_out}, but the input has {} elements, and the output {}",
-                plan.name(),
-                input.len(),
-                output.len()
-            );
-        }
-        let _in_use = self.access([input], [output], stream)?;
-        // SAFETY: the buffers have those sizes, and wait for this device when dropped.
-        unsafe {
-            self.enqueue_plan(
-                RunPlan::new(plan, count, T::DTYPE),
-                input.as_ptr(),
-                output.as_ptr(),
-                stream.raw(),
-            )
+        let call = RunPlan::new(plan, input.len() / plan.shards().0, T::DTYPE);
+        match output {
+            Some(output) => self.run(call, input, output, stream),
+            None => self.run_in_place(call, input, stream),
         }
     }
 
@@ -176,11 +137,25 @@ impl Communicator {
         output: *mut c_void,
         stream: RawStream,
     ) -> Result<()> {
-        self.status()?;
-        let (kernels, code) = self.upload(call.plan)?;
-        call.validate(self.rank(), input, output)?;
-        let (needs, (input_chunks, output_chunks)) = (call.plan.needs(), call.plan.chunks());
-        let columns = call.count * call.dtype.size() / call.plan.granule_bytes();
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_call(call.into(), None, (input, output), stream) }
+    }
+
+    /// # Safety
+    /// As for [`enqueue_plan`](Self::enqueue_plan).
+    pub(super) unsafe fn enqueue_planned(
+        &self,
+        plan: &Plan,
+        call: &Description,
+        tensors: Tensors,
+        stream: RawStream,
+    ) -> Result<()> {
+        let (kernels, code) = self.upload(plan)?;
+        let never_in_place = (!plan.allows_in_place()).then_some("this plan does not run in place");
+        call.check(tensors, (self.rank(), self.world_size()), never_in_place)?;
+        call.dtype.map_or(Ok(()), |dtype| plan.check_count(call.length, dtype))?;
+        let (needs, (input_chunks, output_chunks)) = (plan.needs(), plan.chunks());
+        let columns = call.rows_and_bytes().1 / plan.granule_bytes();
         let mut args = trtar_plan_args {
             code,
             columns: columns
@@ -197,13 +172,11 @@ impl Communicator {
             fast_path: needs.has_fast_path.into(),
             ..Default::default()
         };
-        (args.call.input, args.call.output) = (input, output);
+        (args.call.input, args.call.output) = tensors;
         let schedule = kernels.schedule_plan(&mut args)?;
         let bytes =
             [input_chunks, output_chunks].map(|chunks| chunks as usize * columns * PACKET_BYTES);
         // SAFETY: the caller's promise, and the code stays as long as the communicator.
-        self.submit(stream, || unsafe {
-            kernels.launch_plan(call.signature(), call.dtype, args, &schedule, bytes, stream)
-        })
+        self.submit(stream, || unsafe { kernels.launch_plan(call, args, &schedule, bytes, stream) })
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use super::signature::Signature;
 use crate::abi::{self, trtar_report, trtar_signature};
 use crate::error::{Error, error, name_ranks};
+use crate::operation::Description;
 
 /// The signature of the kernel that spreads an abort.
 pub(super) const NO_CALL: trtar_signature = trtar_signature { words: [u64::MAX; 2] };
@@ -42,13 +42,13 @@ impl Report {
         let (call, culprits, ours, theirs) =
             unsafe { ((*self.0).call, (*self.0).culprits, (*self.0).ours, (*self.0).theirs) };
         let culprits = name_ranks((0..u32::BITS as usize).filter(|rank| culprits >> rank & 1 != 0));
-        let ours = Signature::unpack(&ours);
+        let ours = Description::from_signature(&ours);
         let cause = match fault {
             abi::TRTAR_FAULT_TIMEOUT => error!(
                 Timeout,
                 "{culprits} stayed silent for {timeout:?}: it has died, is stuck, or never made this call"
             ),
-            abi::TRTAR_FAULT_MISMATCH => match ours.zip(Signature::unpack(&theirs)) {
+            abi::TRTAR_FAULT_MISMATCH => match ours.zip(Description::from_signature(&theirs)) {
                 Some((ours, theirs)) => {
                     let what = ours.differences(&theirs).join(" and the ");
                     error!(Mismatch, "ranks disagree on the {what}: {culprits} called {theirs}")

@@ -1,7 +1,7 @@
 //! How a group's calls will run: on our kernels wherever they can, and else through NCCL.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, LazyLock};
 
 use super::nccl_fallback::NcclFallback;
 use super::options::Options;
@@ -12,23 +12,9 @@ use crate::error::{ErrorKind, Result, bail};
 use crate::log::log;
 use crate::workspace::{PeerInfo, Workspace, check_agreement};
 
-/// Two builds between releases may share a number and yet not a protocol.
-pub(crate) static VERSION: LazyLock<String> = LazyLock::new(|| {
-    let protocol = concat!(
-        env!("TRTAR_KERNELS_DIGEST"),
-        include_str!("../layout.rs"),
-        include_str!("../select/schedule.rs"),
-        include_str!("../select/thresholds.rs"),
-        include_str!("../select/tiles.rs"),
-        include_str!("../select/replicas.rs"),
-        include_str!("signature.rs")
-    );
-    format!(
-        "{} (protocol {:.8})",
-        env!("CARGO_PKG_VERSION"),
-        blake3::hash(protocol.as_bytes()).to_hex()
-    )
-});
+/// Ranks must agree on this. The digest tells apart builds that share a version number.
+pub(crate) const VERSION: &str =
+    concat!(env!("CARGO_PKG_VERSION"), " (protocol ", env!("TRTAR_PROTOCOL_DIGEST"), ")");
 
 pub(super) enum Transport {
     Kernels(Box<Workspace>),
@@ -97,7 +83,7 @@ impl Transport {
 
 fn terms(options: &Options) -> Vec<(String, String)> {
     vec![
-        ("library version".into(), VERSION.clone()),
+        ("library version".into(), VERSION.into()),
         ("option allow_inexact".into(), options.allow_inexact.to_string()),
     ]
 }

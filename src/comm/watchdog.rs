@@ -8,13 +8,13 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use super::kernels::Kernels;
-use super::signature::Signature;
 use super::status::overlap;
 use crate::abi::{trtar_progress, trtar_signature};
 use crate::bootstrap::{Mesh, RunningClock};
 use crate::device::{Device, Memory};
 use crate::error::{Error, Result, error};
 use crate::nccl::Session;
+use crate::operation::Description;
 
 const POLL: Duration = Duration::from_millis(5);
 /// An aborted kernel may pass on a partial sum, so the peers get this long to hear of the failure.
@@ -117,7 +117,7 @@ impl Shared {
             Ok(_) => return None,
         };
         let words = [1, 2].map(|word| self.words()[word].load(Ordering::Relaxed));
-        let call = Signature::unpack(&trtar_signature { words })
+        let call = Description::from_signature(&trtar_signature { words })
             .map(|call| format!(" ({call})"))
             .unwrap_or_default();
         Some(cause.context(format!("NCCL call {number}{call} failed on rank {}", self.rank)))

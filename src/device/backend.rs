@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::kernel::Kernel;
+use crate::abi::trtar_kernel;
 use crate::error::Result;
 use crate::select::{Grid, Link};
 
@@ -109,7 +109,7 @@ pub(super) trait Backend: Any + Send + Sync {
     /// `args` is the kernel's argument, and the memory that it names outlives the run.
     unsafe fn launch(
         &self,
-        kernel: Kernel,
+        kernel: &'static trtar_kernel,
         grid: Grid,
         args: *const [u8],
         on: RawStream,

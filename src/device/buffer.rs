@@ -17,7 +17,7 @@ use crate::error::{Result, error, lock};
 pub struct Buffer<T> {
     memory: Arc<Memory>,
     len: usize,
-    /// Those that may not have ended.
+    /// The uses that may not have ended, each with its place in its stream.
     uses: Mutex<Vec<(Access, Position)>>,
     element: PhantomData<T>,
 }
@@ -83,9 +83,14 @@ impl<T: Element> Buffer<T> {
         self.memory.at(0)
     }
 
-    pub(crate) fn access<'a>(&'a self, access: Access, stream: &'a Stream) -> Result<InUse<'a>> {
+    pub(super) fn access<'a>(
+        &'a self,
+        access: Access,
+        stream: &'a Stream,
+    ) -> Result<(*mut [T], InUse<'a>)> {
         self.wait_for_other_streams(access, stream)?;
-        Ok(InUse { uses: &self.uses, access, stream })
+        let elements = std::ptr::slice_from_raw_parts_mut(self.memory.at(0), self.len);
+        Ok((elements, InUse { uses: &self.uses, access, stream }))
     }
 
     fn wait_for_other_streams(&self, access: Access, stream: &Stream) -> Result<()> {
@@ -107,13 +112,13 @@ impl<T: Element> Buffer<T> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
+pub(super) enum Access {
     Read,
     Write,
 }
 
 /// Held while a use of a buffer is enqueued. Dropping it notes where in the stream that use ends.
-pub(crate) struct InUse<'a> {
+pub(super) struct InUse<'a> {
     uses: &'a Mutex<Vec<(Access, Position)>>,
     access: Access,
     stream: &'a Stream,

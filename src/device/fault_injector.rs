@@ -4,15 +4,16 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering};
 
+use super::Device;
 use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
-use super::{Device, Kernel};
+use crate::abi::trtar_kernel;
 use crate::error::Result;
 use crate::select::{Grid, Link};
 
 pub(crate) enum Step<'a> {
     Named(&'static str),
     /// The hook may change the argument.
-    Launch(Kernel, &'a mut [u128]),
+    Launch(&'static trtar_kernel, &'a mut [u128]),
 }
 
 type Hook = dyn Fn(Step) -> Result<()> + Send + Sync;
@@ -115,7 +116,7 @@ impl Backend for FaultInjector {
 
     unsafe fn launch(
         &self,
-        kernel: Kernel,
+        kernel: &'static trtar_kernel,
         grid: Grid,
         args: *const [u8],
         on: RawStream,

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::backend::{Backend, DeviceInfo, DeviceKind, RawStream};
 use super::cuda::{self, Cuda};
 use super::host::Host;
-use super::kernel::Kernel;
 use crate::environment;
 use crate::error::Result;
 use crate::fork::ProcessLocal;
+use crate::kernels::Kernel;
 use crate::select::{Grid, Link};
 
 /// A GPU context with our kernels loaded, or the host device. Clones are the same device.
@@ -25,6 +25,15 @@ impl Device {
 
     pub(super) fn backend(&self) -> Result<&dyn Backend> {
         self.0.get().map(|backend| &**backend)
+    }
+
+    /// `None` for the host device.
+    fn gpu(&self) -> Result<Option<&Cuda>> {
+        self.backend().map(|backend| (backend as &dyn std::any::Any).downcast_ref())
+    }
+
+    pub(super) fn has_context(&self, context: cudarc::driver::sys::CUcontext) -> bool {
+        self.gpu().is_ok_and(|gpu| gpu.is_some_and(|gpu| gpu.has_context(context)))
     }
 
     /// The primary context of a GPU, which the CUDA runtime, TensorRT and PyTorch use too.
@@ -69,7 +78,7 @@ impl Device {
         self.0.info()
     }
 
-    /// For a kernel that waits for nobody, and loops over so many items.
+    /// The grid for a kernel that waits for no peer and takes its items in a grid-stride loop.
     pub(crate) fn plain_grid(&self, items: usize) -> Grid {
         let DeviceInfo { kind, max_threads, resident_threads, .. } = *self.info();
         let threads = max_threads.min(128);
@@ -107,29 +116,28 @@ impl Device {
         self.backend()?.wait_for_all()
     }
 
-    /// If the stream is being captured into a graph that [`wait_for_all`](Self::wait_for_all) will
-    /// not wait for, the graph takes what `owner` gives, and holds it until its own end.
+    /// [`wait_for_all`](Self::wait_for_all) does not wait for a graph in a green context. If the
+    /// stream is being captured into one, the graph gets the value that `owner` gives, and holds it
+    /// until the graph is destroyed.
     pub(crate) fn share_with_graph(
         &self,
         stream: RawStream,
         owner: impl FnOnce() -> Box<dyn Send>,
     ) -> Result<()> {
-        let backend: &dyn std::any::Any = self.backend()?;
-        backend.downcast_ref::<Cuda>().map_or(Ok(()), |gpu| gpu.share_with_graph(stream, owner))
+        self.gpu()?.map_or(Ok(()), |gpu| gpu.share_with_graph(stream, owner))
     }
 
     /// Makes a GPU's context current while `body` runs, for libraries that use the CUDA runtime.
     pub(crate) fn while_current<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let backend: &dyn std::any::Any = self.backend()?;
-        let _current = backend.downcast_ref::<Cuda>().map(Cuda::enter).transpose()?;
+        let _current = self.gpu()?.map(Cuda::enter).transpose()?;
         body()
     }
 
     /// # Safety
-    /// `Args` is the kernel's argument type, and the memory that `args` names outlives the run.
+    /// The memory that `args` names outlives the run.
     pub(crate) unsafe fn launch<Args: Copy>(
         &self,
-        kernel: Kernel,
+        kernel: Kernel<Args>,
         grid: Grid,
         args: &Args,
         on: RawStream,
@@ -137,7 +145,7 @@ impl Device {
         let args =
             std::ptr::slice_from_raw_parts(std::ptr::from_ref(args).cast(), size_of::<Args>());
         // SAFETY: the caller's promise, and `args` points at a live value of that size.
-        unsafe { self.backend()?.launch(kernel, grid, args, on) }
+        unsafe { self.backend()?.launch(kernel.untyped(), grid, args, on) }
     }
 }
 

@@ -7,13 +7,12 @@ mod cuda;
 mod fault_injector;
 mod handle;
 mod host;
-mod kernel;
 mod memory;
 mod stream;
+mod traits;
 
 pub(crate) use backend::DeviceInfo;
 pub use backend::{DeviceKind, RawStream};
-pub(crate) use buffer::Access;
 pub use buffer::Buffer;
 pub(crate) use cuda::{
     describe_gpu, driver_version, drop_what_graphs_released, link_between,
@@ -22,7 +21,7 @@ pub(crate) use cuda::{
 #[cfg(test)]
 pub(crate) use fault_injector::{FaultInjector, Step};
 pub use handle::Device;
-pub(crate) use kernel::Kernel;
 pub(crate) use memory::Memory;
 pub(crate) use stream::Timer;
 pub use stream::{Graph, Stream};
+pub use traits::{DeviceBuffer, DeviceBufferMut, DeviceStream};

@@ -4,4 +4,4 @@ mod library;
 mod session;
 
 pub(crate) use library::{Config, Library};
-pub(crate) use session::{Session, Shards};
+pub(crate) use session::Session;

@@ -3,32 +3,17 @@
 //! NCCL forbids an abort while any thread is inside a call. So the communicator is a non-blocking
 //! one, whose calls return at once, and every call holds a lock that the abort takes too.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::Mutex;
 
 use super::library::{Comm, Config, IN_PROGRESS, Id, Library};
 use crate::device::RawStream;
 use crate::dtype::DType;
 use crate::error::{Result, bail, error, lock};
-use crate::pattern::Pattern;
+use crate::operation::{Description, Tensors};
+use crate::pattern::Flow;
 
 const SUM: c_int = 0;
-
-/// The tensors of an exchange. A piece is one shard's part of a row.
-#[derive(Clone, Copy)]
-pub(crate) struct Shards {
-    pub pattern: Pattern,
-    pub rows: usize,
-    /// Elements a piece, or bytes if they have no type.
-    pub count: usize,
-    pub dtype: Option<DType>,
-}
-
-impl Shards {
-    pub fn piece_bytes(&self) -> usize {
-        self.count * self.dtype.map_or(1, DType::size)
-    }
-}
 
 fn code_of(dtype: Option<DType>) -> c_int {
     match dtype {
@@ -70,62 +55,40 @@ impl Session {
         Ok(Self { library, world_size, comm: Some(comm).into() })
     }
 
-    /// # Safety
-    /// As for [`Communicator::enqueue`](crate::Communicator::enqueue).
-    pub unsafe fn all_reduce(
-        &self,
-        count: usize,
-        dtype: DType,
-        (input, output): (*const c_void, *mut c_void),
-        on: RawStream,
-    ) -> Result<()> {
-        let (library, dtype) = (self.library, code_of(Some(dtype)));
-        self.enqueue(|comm| {
-            library.check(unsafe {
-                (library.all_reduce)(input, output, count, dtype, SUM, comm, on.as_ptr())
-            })
-        })
-    }
-
-    /// NCCL splits and joins only on the first axis, so each row is a call of one group.
+    /// Enqueues the call's collective, and so for a fused norm only the sum.
     ///
     /// # Safety
-    /// As for [`Communicator::enqueue_exchange`](crate::Communicator::enqueue_exchange).
-    pub unsafe fn exchange(
+    /// As for [`Communicator::enqueue`](crate::Communicator::enqueue), and the call has been checked.
+    pub unsafe fn run(
         &self,
-        shards: Shards,
-        (input, output): (*const c_void, *mut c_void),
+        call: &Description,
+        (input, output): Tensors,
         on: RawStream,
     ) -> Result<()> {
-        let (Shards { pattern, rows, count, .. }, bytes) = (shards, shards.piece_bytes());
-        let (nccl, dtype, on) = (self.library, code_of(shards.dtype), on.as_ptr());
-        let (shards_in, shards_out) = pattern.shards(self.world_size);
-        let from = |row, rank| input.wrapping_byte_add((row * shards_in + rank) * bytes);
-        let to = |row, rank| output.wrapping_byte_add((row * shards_out + rank) * bytes);
-        let enqueue_row = |comm, row| unsafe {
-            match pattern {
-                Pattern::AllGather => {
-                    nccl.check((nccl.all_gather)(from(row, 0), to(row, 0), count, dtype, comm, on))
+        let (nccl, dtype, on) = (self.library, code_of(call.dtype), on.as_ptr());
+        let (flow @ Flow { splits, joins, .. }, (rows, bytes)) =
+            (call.flow(), call.rows_and_bytes());
+        let count = bytes / call.dtype.map_or(1, DType::size);
+        if !splits && !joins {
+            return self.enqueue(|comm| {
+                nccl.check(unsafe {
+                    (nccl.all_reduce)(input, output, rows * count, dtype, SUM, comm, on)
+                })
+            });
+        }
+        // NCCL splits and joins only on the first axis, so each row is a call, and all form one group.
+        let (shards_in, shards_out) = flow.shards(self.world_size);
+        let enqueue_row = |comm, row: usize| unsafe {
+            let from = |rank| input.wrapping_byte_add((row * shards_in + rank) * bytes);
+            let to = |rank| output.wrapping_byte_add((row * shards_out + rank) * bytes);
+            match (splits, joins) {
+                (false, _) => nccl.check((nccl.all_gather)(from(0), to(0), count, dtype, comm, on)),
+                (_, false) => {
+                    nccl.check((nccl.reduce_scatter)(from(0), to(0), count, dtype, SUM, comm, on))
                 }
-                Pattern::ReduceScatter => nccl.check((nccl.reduce_scatter)(
-                    from(row, 0),
-                    to(row, 0),
-                    count,
-                    dtype,
-                    SUM,
-                    comm,
-                    on,
-                )),
-                Pattern::AllToAll => (0..self.world_size).try_for_each(|peer| {
-                    nccl.check((nccl.send)(
-                        from(row, peer),
-                        count,
-                        dtype,
-                        peer as c_int,
-                        comm,
-                        on,
-                    ))?;
-                    nccl.check((nccl.receive)(to(row, peer), count, dtype, peer as c_int, comm, on))
+                _ => (0..self.world_size).try_for_each(|peer| {
+                    nccl.check((nccl.send)(from(peer), count, dtype, peer as c_int, comm, on))?;
+                    nccl.check((nccl.receive)(to(peer), count, dtype, peer as c_int, comm, on))
                 }),
             }
         };

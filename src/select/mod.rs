@@ -1,4 +1,5 @@
-//! How a call is run. Pure, and fed only what all ranks share, so that they choose alike.
+//! Chooses a call's algorithm, grid and rounds. These functions are pure, and take only values on
+//! which all ranks agree, so every rank makes the same choice without asking the others.
 
 mod replicas;
 mod schedule;
@@ -9,5 +10,5 @@ mod tiles;
 pub(crate) use replicas::{Replica, replicate};
 pub(crate) use schedule::{Grid, LaunchLimits, Schedule, schedule};
 pub(crate) use table::{Entry, Table};
-pub(crate) use thresholds::{Algorithm, Link, Thresholds};
-pub(crate) use tiles::{NormForm, Rows, Tiling, tiling};
+pub(crate) use thresholds::{Link, Thresholds};
+pub(crate) use tiles::{Rows, Tiling, tiling};

@@ -15,7 +15,8 @@ pub(crate) struct Replica {
     pub slots: u64,
 }
 
-/// Gives the columns of a slice too. The span is those of all replicas.
+/// Gives the schedule, and the columns in one replica's slice. The span is all their slices
+/// together.
 pub(crate) fn replicate(
     limits: &LaunchLimits,
     replica: Replica,
@@ -37,11 +38,12 @@ pub(crate) fn replicate(
         );
     }
     let columns = u64::from(columns.max(1));
-    // Each block of a plan that stages pays for fences, and so is wide. See also `tiles`.
+    // Every block of a plan that stages pays for fences, so such a plan prefers few, wide blocks.
+    // The narrowest has 128 threads, for the reason given at `LEAST_TILE_THREADS`.
     let widths =
         [1024, 512, 256, 128].into_iter().skip(if replica.staged_chunks > 0 { 0 } else { 2 });
     let fitting = widths.map(|threads| limits.long(threads)).find(|it| it.0 >= replica.blocks);
-    // The host's threads need no room.
+    // The host device's blocks are CPU threads, of which any number can run at once.
     let on_host =
         (limits.warp_threads() == 1).then_some((replica.blocks, limits.max_threads.into()));
     let (workers, threads) = fitting.or(on_host).ok_or_else(|| {

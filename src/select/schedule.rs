@@ -1,25 +1,25 @@
 //! The grid of a launch, and the rounds in which a tensor streams through the workspace.
 
-use super::thresholds::Algorithm;
 use crate::abi::{TRTAR_MAX_WORKERS, TRTAR_SPAN_GRANULE, TRTAR_TILE_GRANULE};
+use crate::kernels::Family;
 use crate::layout::PACKET_BYTES;
 
 const SPAN_GRANULE: u64 = TRTAR_SPAN_GRANULE as u64;
 const TILE_GRANULE: u64 = TRTAR_TILE_GRANULE as u64;
 
-/// The packets of a tensor that a thread moves in a round of a long call. More would spread the cost
-/// of the round's fence, but push the workspace out of L2.
+/// How many packets of the tensor a thread moves in each round of a long call. More would spread
+/// the cost of the round's fence further, but would push the workspace out of L2.
 pub(super) const PACKETS_A_ROUND: u64 = 8;
-/// A round of less would not outlast its fence.
+/// In packets. A shorter round would take less time than the fence that follows it.
 const LEAST_LAMPORT_SPAN: u64 = 32 << 10;
 
-/// What the group runs on, by its weakest member.
+/// The limits that every rank's launches keep to. Each is the least that any rank has.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LaunchLimits {
     pub world_size: u32,
     /// A rank's share of the threads that its device holds at once.
     pub resident_threads: u32,
-    /// How many such shares the device has.
+    /// Into how many such shares the device is divided, for ranks that share it.
     pub shares: u32,
     pub max_threads: u32,
     pub min_threads: u32,
@@ -42,13 +42,16 @@ impl Grid {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Schedule {
     pub grid: Grid,
+    /// The packets of a shard that one round covers.
     pub span: u32,
     pub rounds: u32,
-    /// Whether the next call's blocks may arrive before this one has heard from its peers.
+    /// Whether the kernel triggers its dependent launch (PDL) at its start, so that the next
+    /// kernel's blocks may become resident while this one still waits for its peers.
     pub early_trigger: bool,
 }
 
 impl Schedule {
+    /// The grid has one block more than the workers, which checks the headers.
     pub(super) fn new(workers: u64, threads: u64, span: u64, rounds: u64) -> Self {
         let grid = Grid { blocks: workers as u32 + 1, threads: threads as u32, dependent: true };
         Self { grid, span: span as u32, rounds: rounds as u32, early_trigger: false }
@@ -59,35 +62,54 @@ impl Schedule {
     }
 }
 
-/// Blocks wait for their peers' blocks, so all must be resident at once, whichever rank is first.
+#[derive(Clone, Copy)]
+pub(super) struct Footprint {
+    /// The parts into which the tensor is cut. A round covers one span of each.
+    pub shards: u64,
+    /// The Lamport slots at each offset of the span.
+    pub slots: u64,
+    /// The longest span, in packets, that the workspace has room for.
+    pub max_span: u64,
+}
+
+/// A block waits for the peers' blocks, so all blocks of a call must be resident at once, whichever
+/// rank launches first. `long` and `short` give the most workers that allows, and their threads.
 impl LaunchLimits {
     /// A long call takes the rank's whole share.
     pub(super) fn long(&self, threads: u32) -> (u64, u64) {
         self.within(self.resident_threads, threads)
     }
 
-    /// A short call fits even when every other rank of the device has launched it, and a long one
-    /// behind it.
+    /// A short call triggers the next launch early. So it must still fit when every other rank on
+    /// the device has launched it, and has launched a long call behind it.
     pub(super) fn short(&self, threads: u32) -> (u64, u64) {
         self.within(self.resident_threads / self.shares, threads)
     }
 
-    /// The fewer slots a thread serves, the more of the time goes to launching blocks.
+    /// The block width for a short call. A thread with few slots to poll has little work, so the
+    /// cost of launching blocks dominates, and fewer, wider blocks win.
     pub(super) fn narrow_threads(packets: u64, slots: u64) -> u32 {
         (packets / (16 * slots)).min(256).next_power_of_two() as u32
     }
 
-    /// A GPU's narrowest block has two warps, and so has the host's.
+    /// The threads of a warp. The narrowest block has two warps, on a GPU and on the host device.
     pub(super) fn warp_threads(&self) -> u64 {
         (self.min_threads / 2).into()
     }
 
-    /// The offsets that a bank has room for, if each has so many slots.
-    pub(super) fn slot_packets(&self, slots: u64) -> u64 {
-        u64::from(self.lamport_bank_packets) / slots / SPAN_GRANULE * SPAN_GRANULE
+    /// What an algorithm's constants in C++ mean for this group.
+    pub(super) fn footprint<Args>(&self, algorithm: &Family<Args>) -> Footprint {
+        let (declared, world_size) = (algorithm.unit.descriptor, u64::from(self.world_size));
+        let slots = u64::from(declared.slots_per_rank) * world_size;
+        let max_span = match u64::from(self.lamport_bank_packets).checked_div(slots) {
+            Some(packets) => packets / SPAN_GRANULE * SPAN_GRANULE,
+            None => self.stage_place_packets.into(),
+        };
+        Footprint { shards: if declared.sharded { world_size } else { 1 }, slots, max_span }
     }
 
-    /// The most workers that fit beside a header block, and their threads: as near to `wanted` as may be.
+    /// The most workers that fit in `budget` threads beside the block that checks headers, and
+    /// their width, which is as near to `wanted` as the device allows.
     fn within(&self, budget: u32, wanted: u32) -> (u64, u64) {
         let widest = 1 << (budget / 2).max(1).ilog2();
         let threads = wanted.min(widest).clamp(self.min_threads, self.max_threads);
@@ -95,57 +117,58 @@ impl LaunchLimits {
     }
 }
 
-/// The least that `parts` can each take of `whole`, and how few of them then cover it.
-pub(super) fn deal(whole: u64, parts: u64) -> (u64, u64) {
+/// Splits `whole` over at most `parts`. Gives the size of a part, and how many parts that needs.
+pub(super) fn split_evenly(whole: u64, parts: u64) -> (u64, u64) {
     let each = whole.div_ceil(parts).max(1);
     (each, whole.div_ceil(each).max(1))
 }
 
-pub(crate) fn schedule(limits: &LaunchLimits, algorithm: Algorithm, bytes: u64) -> Schedule {
-    let world_size = u64::from(limits.world_size);
-    let shards = if algorithm == Algorithm::OneShot { 1 } else { world_size };
-    let shard = bytes.div_ceil(PACKET_BYTES as u64).div_ceil(shards);
-    let slots = if algorithm == Algorithm::OneShot { world_size } else { 2 * world_size };
-    let slot_packets = limits.slot_packets(slots);
-    match algorithm {
-        Algorithm::Staged => staged(limits, shard),
-        _ => short_lamport(limits, shard, slots, slot_packets)
-            .unwrap_or_else(|| long_lamport(limits, shard, shards, slot_packets)),
+pub(crate) fn schedule<Args>(
+    limits: &LaunchLimits,
+    algorithm: &Family<Args>,
+    bytes: u64,
+) -> Schedule {
+    let footprint = limits.footprint(algorithm);
+    let shard = bytes.div_ceil(PACKET_BYTES as u64).div_ceil(footprint.shards);
+    if algorithm.is_staged() {
+        return staged(limits, shard);
     }
+    short_lamport(limits, shard, footprint)
+        .unwrap_or_else(|| long_lamport(limits, shard, footprint))
 }
 
-/// One round of at most two passes, in narrow blocks that spread over many multiprocessors.
-fn short_lamport(
-    limits: &LaunchLimits,
-    shard: u64,
-    slots: u64,
-    slot_packets: u64,
-) -> Option<Schedule> {
+/// A short call is one round in which a thread takes at most two packets. It is bound by latency,
+/// so it uses narrow blocks, which spread over many multiprocessors.
+fn short_lamport(limits: &LaunchLimits, shard: u64, footprint: Footprint) -> Option<Schedule> {
+    let Footprint { slots, max_span, .. } = footprint;
     let (workers, threads) = limits.short(LaunchLimits::narrow_threads(shard, slots));
-    let (passes, workers) = deal(shard.div_ceil(threads), workers);
+    let (passes, workers) = split_evenly(shard.div_ceil(threads), workers);
     let span = if passes == 1 { workers * threads } else { shard.next_multiple_of(SPAN_GRANULE) };
-    (passes <= 2 && span <= slot_packets)
+    (passes <= 2 && span <= max_span)
         .then_some(Schedule { early_trigger: true, ..Schedule::new(workers, threads, span, 1) })
 }
 
-/// In the widest blocks, since each block pays for a fence, here or in a direct call.
-fn long_lamport(limits: &LaunchLimits, shard: u64, shards: u64, slot_packets: u64) -> Schedule {
+/// A long call uses the widest blocks, because every block pays for a fence between rounds, as it
+/// does at the end of a direct call.
+fn long_lamport(limits: &LaunchLimits, shard: u64, footprint: Footprint) -> Schedule {
+    let Footprint { shards, max_span: whole_bank, .. } = footprint;
     let (workers, threads) = limits.long(limits.max_threads);
-    let (_, workers) = deal(shard.div_ceil(threads), workers);
-    // The Lamport buffer is written twice, so half as much of it stays in L2.
+    let (_, workers) = split_evenly(shard.div_ceil(threads), workers);
+    // A Lamport slot is written twice, once with data and once with the sentinel, so a round moves
+    // half as many packets for the same use of L2.
     let streaming =
         (workers * threads * (PACKETS_A_ROUND / 2).div_ceil(shards)).max(LEAST_LAMPORT_SPAN);
     // Up to two rounds need no fence, so a call that is short enough uses the whole bank.
     let max_span = match streaming.next_multiple_of(SPAN_GRANULE) {
-        span if shard > 2 * slot_packets => span.min(slot_packets),
-        _ => slot_packets,
+        span if shard > 2 * whole_bank => span.min(whole_bank),
+        _ => whole_bank,
     };
     let rounds = shard.div_ceil(max_span).max(1);
     Schedule::new(workers, threads, shard.div_ceil(rounds).next_multiple_of(SPAN_GRANULE), rounds)
 }
 
-/// Each worker has a tile of the span to itself. Two share a multiprocessor, so that one moves data
-/// while the other is at a barrier.
+/// Each worker has a tile of the span to itself. Blocks are half as wide as they may be, so that
+/// two share a multiprocessor, and one moves data while the other waits at a barrier.
 fn staged(limits: &LaunchLimits, shard: u64) -> Schedule {
     let (workers, threads) = limits.long(limits.max_threads / 2);
     let place = u64::from(limits.stage_place_packets) / TILE_GRANULE;
@@ -154,17 +177,22 @@ fn staged(limits: &LaunchLimits, shard: u64) -> Schedule {
 
     let streaming =
         PACKETS_A_ROUND.div_ceil(limits.world_size.into()) * threads.div_ceil(TILE_GRANULE);
-    // A second round costs a barrier more, which a tile of twice the size does not.
+    // A second round costs one more barrier. If a tile of twice the size avoids that round, take
+    // it.
     let max_tile = if granules <= 2 * streaming * workers { 2 * streaming } else { streaming };
     let rounds = granules.div_ceil(workers * max_tile.min(place / workers));
-    let (tile, workers) = deal(granules.div_ceil(rounds), workers);
+    let (tile, workers) = split_evenly(granules.div_ceil(rounds), workers);
     Schedule::new(workers, threads, workers * tile * TILE_GRANULE, rounds)
 }
 
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
+    use crate::kernels::{ONESHOT, RING, STAGED, TWOSHOT};
     use crate::layout::Layout;
+    use crate::select::thresholds::Algorithm;
+
+    pub static ALGORITHMS: [Algorithm; 4] = [&ONESHOT, &TWOSHOT, &STAGED, &RING];
 
     pub fn all_limits() -> impl Iterator<Item = LaunchLimits> {
         let devices =
@@ -199,7 +227,7 @@ pub(super) mod tests {
         let sizes = (0..40).flat_map(|power| [(1u64 << power) - 1, 1 << power, 3 << power]);
         let sizes: Vec<_> = sizes.collect();
         for limits in all_limits() {
-            for algorithm in Algorithm::ALL {
+            for algorithm in ALGORITHMS {
                 sizes.iter().for_each(|&bytes| check(&limits, algorithm, bytes));
             }
         }
@@ -209,20 +237,15 @@ pub(super) mod tests {
         let schedule @ Schedule { grid, span, rounds, .. } = schedule(limits, algorithm, bytes);
         let case = format!("{algorithm:?} of {bytes} on {limits:?}: {grid:?} {span} x {rounds}");
         let (world_size, workers) = (limits.world_size, grid.blocks - 1);
-        let shards = if algorithm == Algorithm::OneShot { 1 } else { world_size };
+        let shards = if algorithm == &ONESHOT { 1 } else { world_size };
         assert!(u64::from(span * shards) * u64::from(rounds) * 16 >= bytes, "{case}");
         check_residency(limits, &schedule, &case);
-        let (needed, available) = match algorithm {
-            Algorithm::Staged => (span, limits.stage_place_packets),
-            Algorithm::OneShot => {
-                (span.next_multiple_of(32) * world_size, limits.lamport_bank_packets)
-            }
-            _ => (span.next_multiple_of(32) * 2 * world_size, limits.lamport_bank_packets),
-        };
-        assert!(needed <= available, "{case}");
-        assert!(
-            algorithm != Algorithm::Staged || span % (workers * TRTAR_TILE_GRANULE) == 0,
-            "{case}"
-        );
+        if algorithm == &STAGED {
+            assert!(span <= limits.stage_place_packets, "{case}");
+            assert!(span % (workers * TRTAR_TILE_GRANULE) == 0, "{case}");
+        } else {
+            let slots = if algorithm == &ONESHOT { world_size } else { 2 * world_size };
+            assert!(span.next_multiple_of(32) * slots <= limits.lamport_bank_packets, "{case}");
+        }
     }
 }

@@ -2,26 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::abi::{trtar_call_args, trtar_exchange_args};
+use crate::kernels::{self, Family};
 use crate::strategy::Strategy;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
-/// A kernel family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Algorithm {
-    OneShot,
-    TwoShot,
-    /// Two-shot with barriers in place of Lamport buffer.
-    Staged,
-    Ring,
-}
+/// An all-reduce algorithm: a row of the kernel table.
+pub(crate) type Algorithm = &'static Family<trtar_call_args>;
 
-impl Algorithm {
-    pub const ALL: [Self; 4] = [Self::OneShot, Self::TwoShot, Self::Staged, Self::Ring];
-}
-
-/// What joins two ranks, from the fastest to the slowest. A group's is that of its worst pair.
+/// What connects two ranks, from the fastest to the slowest. A group is tuned for its slowest pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Link {
@@ -34,7 +25,7 @@ pub(crate) enum Link {
 /// Sizes in bytes at which the choice changes. `None` is never.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Thresholds {
-    /// `auto` leaves one-shot above this.
+    /// `auto` uses one-shot up to this size, and two-shot above it.
     pub one_shot_up_to: u64,
     /// Two-shot is staged above this.
     pub staged_above: Option<u64>,
@@ -52,7 +43,8 @@ impl Thresholds {
             _ => eight,
         };
         match link {
-            // Measured on an H100 and an H200, where memory traffic is all that there is.
+            // Measured on an H100 and an H200. Ranks that share a GPU have no link, so only memory
+            // traffic counts.
             Link::Shared => Self {
                 one_shot_up_to: by_ranks(2 * MIB, 128 * KIB, 48 * KIB),
                 staged_above: Some(by_ranks(4 * MIB, 2 * MIB, 768 * KIB)),
@@ -62,8 +54,9 @@ impl Thresholds {
             Link::Nvlink => Self {
                 // SGLang's published crossovers on H100.
                 one_shot_up_to: by_ranks(2 * MIB, 128 * KIB, 64 * KIB),
-                // All three forms of two-shot send the same bytes, and Lamport buffer waits for the fewest
-                // trips. It needs no fence until a call outgrows two banks, of 4 MiB of tensor each.
+                // Lamport, staged and direct two-shot send the same bytes, and Lamport waits for
+                // the fewest trips. It needs no fence until a call outgrows two banks, which by
+                // default hold 4 MiB of tensor each.
                 staged_above: Some(8 * MIB),
                 direct_above: Some(8 * MIB),
                 ring_above: None,
@@ -72,7 +65,8 @@ impl Thresholds {
                 // One-shot saves a trip of about 2 us, in which 25 GB/s moves 50 KB. It sends
                 // (N - 1)(N - 2) / N tensors more than two-shot, which at 2 ranks is none.
                 one_shot_up_to: by_ranks(2 * MIB, 32 * KIB, 8 * KIB),
-                // Both of those read from peers, and PCIe reads are far slower than its writes.
+                // Staged and direct two-shot read from peers, and PCIe reads are far slower than
+                // its writes.
                 staged_above: None,
                 direct_above: None,
                 // Writing to all peers at once collapses across a root complex, as FlashInfer
@@ -85,31 +79,40 @@ impl Thresholds {
 
     pub fn algorithm(&self, strategy: Strategy, world_size: u32, bytes: u64) -> Algorithm {
         match strategy {
-            _ if world_size == 1 => Algorithm::OneShot,
-            Strategy::OneShot => Algorithm::OneShot,
-            Strategy::Ring => Algorithm::Ring,
-            Strategy::Auto if bytes <= self.one_shot_up_to => Algorithm::OneShot,
-            Strategy::Auto if is_above(bytes, self.ring_above) => Algorithm::Ring,
-            _ if is_above(bytes, self.staged_above) => Algorithm::Staged,
-            _ => Algorithm::TwoShot,
+            _ if world_size == 1 => &kernels::ONESHOT,
+            Strategy::OneShot => &kernels::ONESHOT,
+            Strategy::Ring => &kernels::RING,
+            Strategy::Auto if bytes <= self.one_shot_up_to => &kernels::ONESHOT,
+            Strategy::Auto if is_above(bytes, self.ring_above) => &kernels::RING,
+            _ if is_above(bytes, self.staged_above) => &kernels::STAGED,
+            _ => &kernels::TWOSHOT,
         }
     }
 
-    /// A fused block has the Lamport buffer of whole rows, which on many ranks makes one-shot dear sooner.
+    /// In the fused norm one block polls the slots of whole rows, and one-shot has a slot for every
+    /// rank. On more than four ranks it therefore loses to two-shot at half the usual size.
     pub fn norm_algorithm(&self, strategy: Strategy, world_size: u32, bytes: u64) -> Algorithm {
         let one_shot_up_to = self.one_shot_up_to / if world_size > 4 { 2 } else { 1 };
         Self { one_shot_up_to, ..*self }.algorithm(strategy, world_size, bytes)
     }
 
-    /// An exchange is either half of a two-shot of its larger tensor.
-    pub fn stages_exchange(&self, strategy: Strategy, bytes: u64) -> bool {
-        strategy == Strategy::Auto && is_above(bytes, self.staged_above)
+    /// An exchange moves the same bytes as one half of a two-shot all-reduce of its larger tensor,
+    /// so it takes the same threshold.
+    pub fn exchange_algorithm(
+        &self,
+        strategy: Strategy,
+        bytes: u64,
+    ) -> &'static Family<trtar_exchange_args> {
+        match strategy {
+            Strategy::Auto if is_above(bytes, self.staged_above) => &kernels::EXCHANGE_STAGED,
+            _ => &kernels::EXCHANGE_LAMPORT,
+        }
     }
 
-    /// Whether a rank offers its tensors to its peers, if they are registered.
+    /// Whether to try direct two-shot, by sending the tensors' registered addresses to the peers.
     pub fn goes_direct(&self, strategy: Strategy, world_size: u32, bytes: u64) -> bool {
         let wanted = match strategy {
-            _ if self.algorithm(strategy, world_size, bytes) == Algorithm::Ring => false,
+            _ if self.algorithm(strategy, world_size, bytes) == &kernels::RING => false,
             Strategy::TwoShot => bytes > 0,
             Strategy::Auto => is_above(bytes, self.direct_above),
             Strategy::OneShot | Strategy::Ring | Strategy::Nccl => false,

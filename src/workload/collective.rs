@@ -10,7 +10,7 @@ use crate::device::Memory;
 use crate::error::Result;
 use crate::nccl::Session;
 use crate::select::Thresholds;
-use crate::{AllReduce, AllReduceRmsNorm, Communicator, DType, Exchange, NormTensors, Plan};
+use crate::{AllReduce, AllReduceRmsNorm, Call, Communicator, DType, Exchange, NormTensors, Plan};
 use crate::{RunPlan, Strategy, Stream};
 
 #[derive(Clone, Copy)]
@@ -90,33 +90,23 @@ impl Collective<'_> {
             normed: output,
             new_residual: locate(&self.new_residual, 0, residuals)?,
         };
+        let call: Call = match (by, operation) {
+            (Implementation::Plan(plan), _) => RunPlan::new(plan, count, dtype).into(),
+            (_, Operation::Exchange(pattern)) => {
+                Exchange::new(pattern, count, dtype).strategy(strategy).into()
+            }
+            _ => AllReduce::new(count, dtype).strategy(strategy).into(),
+        };
         // SAFETY: `locate` has found each tensor within memory of the stream's device, which the
         // work borrows, as it does the communicator, the plan and the session.
         unsafe {
             Work::new(comm, stream, move || match (operation, by) {
-                (_, Implementation::Plan(plan)) => {
-                    comm.enqueue_plan(RunPlan::new(plan, count, dtype), input, output, on)
+                (Operation::RmsNorm { hidden }, _) => {
+                    let fused = AllReduceRmsNorm::new(count / hidden, hidden, dtype);
+                    comm.enqueue_rms_norm(fused.strategy(strategy), norm, on)
                 }
-                (Operation::AllReduce, Implementation::Nccl(nccl)) => {
-                    nccl.all_reduce(count, dtype, (input, output), on)
-                }
-                (Operation::AllReduce, _) => {
-                    let call = AllReduce::new(count, dtype).strategy(strategy);
-                    comm.enqueue_under(forced, call, input, output, on)
-                }
-                (Operation::Exchange(pattern), Implementation::Nccl(nccl)) => nccl.exchange(
-                    Exchange::new(pattern, count, dtype).shards(),
-                    (input, output),
-                    on,
-                ),
-                (Operation::Exchange(pattern), _) => {
-                    let call = Exchange::new(pattern, count, dtype).strategy(strategy);
-                    comm.enqueue_exchange(call, input, output, on)
-                }
-                (Operation::RmsNorm { .. }, _) => {
-                    let call = AllReduceRmsNorm::new(count / hidden, hidden, dtype);
-                    comm.enqueue_rms_norm(call.strategy(strategy), norm, on)
-                }
+                (_, Implementation::Nccl(nccl)) => nccl.run(&call.description, (input, output), on),
+                _ => comm.enqueue_call(call, forced, (input, output), on),
             })
         }
     }

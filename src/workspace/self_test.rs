@@ -3,8 +3,9 @@
 
 use crate::abi::{TRTAR_MAX_RANKS, trtar_group};
 use crate::bootstrap::Mesh;
-use crate::device::{Kernel, Memory, Stream};
+use crate::device::{Memory, Stream};
 use crate::error::{Result, bail};
+use crate::kernels::PROBE;
 use crate::layout::Layout;
 use crate::select::Grid;
 
@@ -15,8 +16,8 @@ pub(super) fn run(
     stream: &Stream,
 ) -> Result<()> {
     const STEP: &str = "testing the links";
-    // SAFETY: the probe takes a group, whose memory stays mapped until the stream has been waited for.
-    let sent = unsafe { own.device().launch(Kernel::Probe, Grid::SMALLEST, group, stream.raw()) };
+    // SAFETY: the group's memory stays mapped until the stream has been waited for.
+    let sent = unsafe { own.device().launch(PROBE.only(), Grid::SMALLEST, group, stream.raw()) };
     mesh.all_gather(STEP, sent.and_then(|()| stream.synchronize()))?;
 
     let mut probes = [0u32; TRTAR_MAX_RANKS as usize];

@@ -8,6 +8,7 @@
 mod common;
 
 mod all_reduce;
+mod any_buffer;
 mod buffer_reuse;
 mod contention;
 mod execution_plans;

@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "algorithms/direct.h"
 #include "algorithms/oneshot.h"
 #include "algorithms/ring.h"
 #include "algorithms/staged.h"
@@ -20,9 +21,15 @@ template <int kRanks>
 trtar_host_kernel kernel_for(Algorithm algorithm) {
   using Args = const trtar_call_args*;
   const trtar_host_kernel kernels[] = {
-      [](const void* args) { run_call<OneShot<Float32>, kRanks>(*Args(args)); },
-      [](const void* args) { run_call<TwoShot<Float32>, kRanks>(*Args(args)); },
-      [](const void* args) { run_call<Staged<Float32>, kRanks>(*Args(args)); },
+      [](const void* args) {
+        run_call<DirectTwoShot<Float32, OneShot<Float32>>, kRanks>(*Args(args));
+      },
+      [](const void* args) {
+        run_call<DirectTwoShot<Float32, TwoShot<Float32>>, kRanks>(*Args(args));
+      },
+      [](const void* args) {
+        run_call<DirectTwoShot<Float32, Staged<Float32>>, kRanks>(*Args(args));
+      },
       [](const void* args) { run_call<Ring<Float32>, kRanks>(*Args(args)); },
   };
   return kernels[algorithm];

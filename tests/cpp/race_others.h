@@ -14,10 +14,10 @@ template <typename Args, int kRanks, typename... Collectives>
 trtar_host_kernel one_of(uint32_t form, bool whole) {
   const trtar_host_kernel kernels[][2] = {
       {[](const void* args) {
-         run_wrapped_call<Collectives, kAnyRanks>(*static_cast<const Args*>(args));
+         run_collective<Collectives, kAnyRanks>(*static_cast<const Args*>(args));
        },
        [](const void* args) {
-         run_wrapped_call<Collectives, kRanks>(*static_cast<const Args*>(args));
+         run_collective<Collectives, kRanks>(*static_cast<const Args*>(args));
        }}...};
   return kernels[form][whole];
 }

@@ -4,17 +4,15 @@ mod protocol;
 mod set_up;
 mod teardown;
 
-use crate::device::{FaultInjector, Kernel, Step};
+use crate::device::{FaultInjector, Step};
+use crate::kernels::Family;
 
-/// The argument of a launch, if `wanted` says that its kernel takes an `Args`.
-fn argument<'a, Args>(step: Step<'a>, wanted: impl Fn(Kernel) -> bool) -> Option<&'a mut Args> {
-    match step {
-        // SAFETY: the copy is aligned for any argument, and the caller knows the kernel's.
-        Step::Launch(kernel, args) if wanted(kernel) => unsafe {
-            args.as_mut_ptr().cast::<Args>().as_mut()
-        },
-        _ => None,
-    }
+/// The argument of a launch, if its kernel is of that family.
+fn argument<'a, Args>(step: Step<'a>, family: &Family<Args>) -> Option<&'a mut Args> {
+    let Step::Launch(kernel, args) = step else { return None };
+    let is_of_family = family.unit.kernels().iter().any(|it| std::ptr::eq(it, kernel));
+    // SAFETY: the copy is aligned for any argument, and the family's kernels take `Args`.
+    is_of_family.then(|| unsafe { &mut *args.as_mut_ptr().cast::<Args>() })
 }
 
 /// After a set-up, which frees what teardowns have had to leave. Another test's set-up may have got

@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::argument;
 use crate::abi::{
-    TRTAR_CALL_WEIGHT, TRTAR_MAX_RANKS, TRTAR_MAX_WORKERS, trtar_call_args, trtar_control,
-    trtar_group,
+    TRTAR_CALL_WEIGHT, TRTAR_MAX_RANKS, TRTAR_MAX_WORKERS, trtar_control, trtar_group,
 };
 use crate::bootstrap::{Member, Mesh};
 use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
 use crate::common::plans;
-use crate::device::{FaultInjector, Kernel};
+use crate::device::FaultInjector;
+use crate::kernels;
 use crate::workspace::Workspace;
 use crate::{Communicator, DeviceKind, ErrorKind, Plan, Strategy, UniqueId, f16};
 
@@ -30,8 +30,7 @@ fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
         let devices = [0, 1].map(|rank| {
             let control = controls[rank].clone();
             let spy = FaultInjector::new(device(kind, rank), move |step| {
-                if let Some(group) = argument::<trtar_group>(step, |kernel| kernel == Kernel::Probe)
-                {
+                if let Some(group) = argument(step, &kernels::PROBE) {
                     control.store(group.own, Ordering::Relaxed);
                 }
                 Ok(())
@@ -63,9 +62,7 @@ fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
 
 fn another_operation_is_a_mismatch(kind: DeviceKind) {
     let other = FaultInjector::new(device(kind, 1), |step| {
-        if let Some(args) =
-            argument::<trtar_call_args>(step, |kernel| matches!(kernel, Kernel::AllReduce { .. }))
-        {
+        if let Some(args) = argument(step, &kernels::ONESHOT) {
             args.signature.words[1] |= 0xf << 40;
         }
         Ok(())
@@ -111,7 +108,7 @@ fn a_plan_that_has_not_heard_from_its_peers_leaves_staging_alone(kind: DeviceKin
         let stage = Arc::new(AtomicPtr::<u8>::default());
         let noted = stage.clone();
         let spy = FaultInjector::new(device(kind, 0), move |step| {
-            if let Some(group) = argument::<trtar_group>(step, |kernel| kernel == Kernel::Probe) {
+            if let Some(group) = argument(step, &kernels::PROBE) {
                 noted.store(group.stage[0].cast(), Ordering::Relaxed);
             }
             Ok(())

@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{argument, held_after_a_sweep};
-use crate::abi::{trtar_control, trtar_group};
+use crate::abi::trtar_control;
 use crate::common::Need;
 use crate::common::group::*;
 use crate::common::process::{installed, mpirun, run};
 use crate::common::rank_process::{Order, Place, RankProcess, reduce_once, this_test};
-use crate::device::{FaultInjector, Kernel, Memory, Step};
+use crate::device::{FaultInjector, Memory, Step};
 use crate::error::{Result, bail};
+use crate::kernels;
 use crate::{Communicator, DeviceKind, ErrorKind, UniqueId};
 
 on_both_devices!(
@@ -134,9 +135,7 @@ fn lost_writes_are_named_by_the_pair(kind: DeviceKind) {
     let address = nowhere.address();
     let devices = [0, 1, 2].map(|rank| {
         let lossy = FaultInjector::new(device(kind, rank), move |step| {
-            if let Some(group) =
-                argument::<trtar_group>(step, |kernel| kernel == Kernel::Probe && rank == 2)
-            {
+            if let Some(group) = argument(step, &kernels::PROBE).filter(|_| rank == 2) {
                 group.controls[1] = address as _;
             }
             Ok(())

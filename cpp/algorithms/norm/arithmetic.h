@@ -1,8 +1,9 @@
-// The arithmetic of the residual and RMSNorm, which every form of the fused kernel shares.
+// The arithmetic of the residual and RMSNorm, which all fused kernels share.
 //
-// The new residual is rounded once, and all else follows from its bits. Squares are added along a
-// packet, in a tree over a chunk, along every 32nd chunk, and in a tree again. That order depends
-// on the row's length alone.
+// The new residual is rounded once, and the norm is computed from that rounded value. Its squares
+// are added in sequence within a packet, in a tree over a chunk, in sequence over every 32nd chunk,
+// and in a tree again. That order depends only on the row's length, so a row gets the same bits
+// from every kernel and in any batch.
 #pragma once
 
 #include <cmath>
@@ -50,7 +51,8 @@ class Norm {
     return total;
   }
 
-  // A row's factor, from the squares of each of its chunks. The whole warp calls it.
+  // A row's 1 / sqrt(mean square + eps), given each chunk's sum of squares. The whole warp calls
+  // it.
   template <typename SquaresOf>
   TRTAR_FN float scale(SquaresOf squares_of) const {
     const float total = sum_over_lanes([&](uint32_t lane) {
@@ -76,7 +78,7 @@ class Norm {
   const trtar_norm_args& args;
 
  private:
-  // Every row reads these, so they stay in the caches.
+  // Every row reads the weight and the bias, so their loads are not streaming ones.
   using Parameter =
       std::conditional_t<std::is_same_v<Tensor, AnyTensor>, Tensor, WholeTensor<false>>;
 

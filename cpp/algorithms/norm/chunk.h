@@ -1,5 +1,5 @@
-// A chunk is the 32 packets that a warp holds at once, one in each lane. On the host a warp is one
-// thread that plays every lane, so both devices add in the same order.
+// A chunk is the 32 packets that a warp holds at once, one in each lane. On the host device, one
+// thread does the work of all 32 lanes, so that both devices add in the same order.
 #pragma once
 
 #include "platform/platform.h"
@@ -17,14 +17,14 @@ TRTAR_FN void each_lane(Body body) {
   for (uint32_t i = 0; i < kLanesPerThread; ++i) body(afresh(thread()) % kWarpThreads + i);
 }
 
-// A value for each lane that this thread plays.
+// A value for each lane that this thread stands for: one on a GPU, and 32 on the host device.
 template <typename T>
 struct PerLane {
   TRTAR_FN T& operator[](uint32_t lane) { return values[lane % kLanesPerThread]; }
   T values[kLanesPerThread];
 };
 
-// Adds up `term(lane)` in a tree, for the whole warp.
+// Adds up `term(lane)` over the warp, in a tree. Every lane gets the sum.
 template <typename Term>
 TRTAR_FN float sum_over_lanes(Term term) {
   PerLane<float> sums;

@@ -1,4 +1,5 @@
-// The residual and the norm alone, on a sum that the ring or NCCL has made. A block has one tile.
+// The residual and the norm alone, which follow an all-reduce by the ring or by NCCL. Each block
+// takes one tile.
 #pragma once
 
 #include "algorithms/norm/tile.h"

@@ -8,17 +8,19 @@
 namespace trtar {
 
 template <typename T>
-struct OneShotNorm {
-  static constexpr bool kHasOnePass = false;
+struct OneShotNorm : Collective {
+  static constexpr uint32_t kSlotsPerRank = 1;
+  static constexpr bool kSharded = false;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
     using Index = typename Call::Index;
-    // Whether the terms leave registers for loads that could hide behind the wait.
+    // With up to four ranks' terms there are registers to spare, so the residual and the weight can
+    // be loaded before the wait, which hides their latency.
     constexpr bool kHasRoom = Call::kWidth <= 4;
     const Norm<T, typename Call::Tensor> norm(args);
     TileWriter<T, typename Call::Tensor, 1, kHasRoom> writer(args);
-    LamportBuffer lamport(call, call.world_size());
+    LamportBuffer lamport(call, kSlotsPerRank);
     auto offset = [&](uint32_t row, uint32_t column) {
       return (call.worker() * args.tile_rows + row) * args.row_chunks * kLanes + column;
     };

@@ -1,6 +1,7 @@
-// One-shot with the residual and the norm, for a few rows. One multiprocessor would take longer
-// over a row's Lamport buffer than the trip does, so each warp of many blocks has one chunk, and
-// they trade their squares through this rank's control. Slot r holds rank r's packets.
+// One-shot with the residual and the norm, for one or two rows. A single multiprocessor would spend
+// longer on a row's packets than the trip takes. So each warp of many blocks takes one chunk, and
+// they share their sums of squares through this rank's control block. Slot r holds rank r's
+// packets.
 #pragma once
 
 #include "algorithms/norm/arithmetic.h"
@@ -8,26 +9,29 @@
 
 namespace trtar {
 
-// Half of the float goes in each word, beside a stamp so wide that it never comes round again.
-TRTAR_FN Pair stamped_squares(uint64_t epoch, float squares) {
-  const uint64_t stamp = (epoch + 1) << 16;
-  return {stamp | as_bits(squares) >> 16, stamp | (as_bits(squares) & 0xffff)};
+// Each word holds half of the float and 48 bits of the epoch, so it shows by itself that it is
+// current. An entry may lie unused for any number of calls, but the epoch has only 47 bits and
+// never wraps.
+TRTAR_FN Pair squares_with_epoch(uint64_t epoch, float squares) {
+  const uint64_t tag = (epoch + 1) << 16;
+  return {tag | as_bits(squares) >> 16, tag | (as_bits(squares) & 0xffff)};
 }
 
 template <typename Call>
 TRTAR_FN float await_squares(Call& call, uint32_t chunk) {
-  const uint64_t stamp = (call.epoch + 1) << 16;
+  const uint64_t tag = (call.epoch + 1) << 16;
   Pair halves;
   const bool arrived = call.wait_for(call.rank(), [&] {
     halves = load_system(&call.control.chunk_squares[chunk]);
-    return ((halves.first ^ stamp) | (halves.second ^ stamp)) >> 16 == 0;
+    return ((halves.first ^ tag) | (halves.second ^ tag)) >> 16 == 0;
   });
   return as_float(arrived ? uint32_t(halves.first << 16 | (halves.second & 0xffff)) : ~0u);
 }
 
 template <typename T>
-struct SpreadNorm {
-  static constexpr bool kHasOnePass = true;
+struct SpreadNorm : Collective {
+  static constexpr uint32_t kSlotsPerRank = 1;
+  static constexpr bool kSharded = false, kHasOnePass = true;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
@@ -39,7 +43,7 @@ struct SpreadNorm {
         if (norm.has_column(first_column + lane)) body(lane, first_column + lane);
       });
     };
-    LamportBuffer lamport(call, call.world_size());
+    LamportBuffer lamport(call, kSlotsPerRank);
     call.begin();
     if (row >= args.rows) return;
 
@@ -59,7 +63,7 @@ struct SpreadNorm {
 
     const float squares = sum_over_lanes([&](uint32_t lane) { return norm.squares(held[lane]); });
     if (leads_warp()) {
-      store_system(&call.control.chunk_squares[chunk], stamped_squares(call.epoch, squares));
+      store_system(&call.control.chunk_squares[chunk], squares_with_epoch(call.epoch, squares));
     }
     each_column([&](uint32_t lane, uint32_t column) {
       weight[lane] = norm.weight(column);

@@ -1,4 +1,5 @@
-// A tile is the whole rows that one block norms in a round. Its warps lie along a row.
+// A tile is the rows that one block normalises in a round. The block's warps take a row's chunks
+// side by side.
 #pragma once
 
 #include "algorithms/norm/arithmetic.h"
@@ -26,8 +27,9 @@ TRTAR_FN void each_chunk(const trtar_norm_args& args, Body body) {
   for (uint32_t chunk = warp(); chunk < args.row_chunks; chunk += warps()) body(chunk);
 }
 
-// Writes both outputs of a block's tiles, up to `kBatch` rows to a block barrier. The weight's load
-// hides behind the fetch, if that leaves registers for it.
+// Writes both outputs of a block's tiles, with one block barrier for up to `kBatch` rows. With
+// `kEarlyWeight`, the weight is loaded before the fetch, which hides its latency but takes
+// registers.
 template <typename T, typename Tensor, uint32_t kBatch, bool kEarlyWeight = true>
 class TileWriter {
  public:
@@ -45,7 +47,8 @@ class TileWriter {
     TRTAR_NO_UNROLL
     for (uint32_t row = 0; row < tile.rows; row += step) {
       const uint32_t count = smaller(step, tile.rows - row);
-      // A warp may fill one bank while another still reads the last.
+      // Two banks save a second barrier: a fast warp fills one while a slow one still reads the
+      // other.
       float* squares = block_shared<Squares>().banks[bank_ ^= 1];
       PerLane<Batch> held{};
       PerLane<Packet> weight{};
@@ -86,8 +89,8 @@ class TileWriter {
     each_lane([&](uint32_t lane) { weight[lane] = norm_.weight(warp() * kLanes + lane); });
   }
 
-  // A row no longer than the block is still `held`. Of a longer one, each thread reads back its own
-  // stores.
+  // A row with no more chunks than the block has warps is still in `held`. For a longer one, each
+  // thread reads back what it stored itself, which needs no barrier.
   TRTAR_FN void write_normed(Index first_row, uint32_t count, const float* squares,
                              PerLane<Batch>& held, PerLane<Packet>& weight) const {
     const uint32_t chunks = norm_.args.row_chunks;

@@ -1,6 +1,6 @@
-// Two-shot with the residual and the norm. The chunks of a tile are dealt out to the ranks. Each
-// rank makes the new residual of its own chunks, and all gather that and norm it. So the bytes over
-// links are the plain all-reduce's.
+// Two-shot with the residual and the norm. The chunks of a tile go round-robin to the ranks. Each
+// rank computes the new residual of its own chunks, and all ranks gather that and normalise it. So
+// the bytes over links are those of the plain all-reduce.
 #pragma once
 
 #include "algorithms/norm/tile.h"
@@ -9,7 +9,8 @@
 
 namespace trtar {
 
-// Slot r holds rank r's terms, and slot N + r its sums.
+// `ByLamport` and `ByStaging` move the terms and the sums for `NormPhases`. In the first, slot r
+// holds rank r's terms, and slot N + r its sums.
 template <typename Call>
 struct ByLamport {
   static constexpr uint32_t kBatch = 2;
@@ -28,7 +29,7 @@ struct ByLamport {
 
   TRTAR_FN void release_terms(uint32_t, uint32_t) const {}
 
-  // To this rank too, where another warp may be the one to norm it.
+  // The sum goes to this rank too, because another of its warps may be the one to normalise it.
   TRTAR_FN void send_sum(uint32_t, uint32_t at, const Packet& total) const {
     call.each(0, [&](uint32_t distance) {
       lamport.send(distance, call.world_size(), at, Sanitised(total));
@@ -114,7 +115,8 @@ class NormPhases {
     });
   }
 
-  // Every warp takes a turn at this rank's chunks, which may all lie in a few columns.
+  // This rank's chunks may all lie in a few columns, so they are spread over the warps by their
+  // order and not by column.
   TRTAR_FN void reduce(uint32_t round) const {
     const Tile<Index> tile = tile_of(round);
     const uint32_t ranks = call_.world_size();
@@ -156,7 +158,8 @@ class NormPhases {
     return {args_, round * call_.workers() + call_.worker()};
   }
 
-  // Each block starts its deal at another rank, so that tiles of few chunks load the links evenly.
+  // Each block starts its round-robin at another rank, so that tiles of few chunks load the links
+  // evenly.
   TRTAR_FN Source place_of(bool wanted, uint32_t row, uint32_t column) const {
     const uint32_t chunk = row * args_.row_chunks + column / kLanes;
     return {wanted, (chunk + call_.worker()) % call_.world_size(), offset(chunk, column % kLanes)};
@@ -175,15 +178,15 @@ class NormPhases {
   TileWriter<T, typename Call::Tensor, kBatch> writer_;
 };
 
-// A chunk has the same owner in every round. So whoever writes to a bank again has heard from its
-// reader in the round between, as `each_round` needs.
+// A chunk has the same owner in every round. So a rank that writes to a bank again has heard from
+// that bank's reader in the round between, which `each_round` requires.
 template <typename T>
-struct TwoShotNorm {
-  static constexpr bool kHasOnePass = false;
+struct TwoShotNorm : Collective {
+  static constexpr uint32_t kSlotsPerRank = 2;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
-    LamportBuffer lamport(call, 2 * call.world_size());
+    LamportBuffer lamport(call, kSlotsPerRank);
     NormPhases<T, Call, ByLamport<Call>> phases({call, lamport}, args);
     call.begin();
     lamport.each_round([&](uint32_t round) {
@@ -195,9 +198,7 @@ struct TwoShotNorm {
 };
 
 template <typename T>
-struct StagedNorm {
-  static constexpr bool kHasOnePass = false;
-
+struct StagedNorm : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
     call.begin();

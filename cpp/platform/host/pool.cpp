@@ -1,4 +1,5 @@
-// The threads behind one host stream. They outlive a launch, since a chain makes thousands.
+// The CPU threads that run one host stream's kernels. They are kept between launches, since
+// starting threads costs more than a small call does.
 #include <condition_variable>
 #include <deque>
 #include <mutex>

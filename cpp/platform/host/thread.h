@@ -1,4 +1,4 @@
-// What a CPU thread knows of the thread that it plays.
+// What a CPU thread knows of the GPU thread that it stands in for.
 #pragma once
 
 #include <sched.h>

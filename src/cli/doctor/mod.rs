@@ -13,7 +13,7 @@ use crate::error::Result;
 
 pub(super) fn run(args: &JobArgs) -> Result<Outcome> {
     args.check()?;
-    let library = || vec![Finding::new("library", Verdict::Ok, &*VERSION)];
+    let library = || vec![Finding::new("library", Verdict::Ok, VERSION)];
     let checks: [&dyn Fn() -> Vec<Finding>; 4] =
         [&library, &|| gpus::check(args.needs_gpu()), &tensorrt::check, &trial::check];
     let mut outcome = Outcome::Right;

@@ -1,4 +1,4 @@
-//! The CUDA backend, and the only user of cudarc.
+//! The CUDA backend, on cudarc's raw bindings.
 //!
 //! Each method makes the context current for its own span. Its driver calls are sound for the
 //! same reason throughout: the context lives, and the pointers are locals or the caller's promise.
@@ -7,6 +7,7 @@
 mod driver;
 mod gpu;
 mod green;
+mod modules;
 mod objects;
 
 use std::any::Any;
@@ -20,16 +21,17 @@ use self::driver::{Context, Entered, check, cu, cu_get};
 pub(super) use self::gpu::gpu_count;
 pub(crate) use self::gpu::{describe_gpu, link_between};
 pub(crate) use self::green::drop_what_graphs_released;
-use self::objects::{Events, Graph, Module};
+use self::modules::Modules;
+use self::objects::{Events, Graph};
 use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
-use super::kernel::Kernel;
+use crate::abi::trtar_kernel;
 use crate::error::{Result, bail};
 use crate::fork::ProcessMutex;
 use crate::select::{Grid, Link};
 
 pub(super) struct Cuda {
     context: Arc<Context>,
-    module: Arc<Module>,
+    modules: Arc<Modules>,
     info: DeviceInfo,
 }
 
@@ -44,13 +46,17 @@ impl Cuda {
 
     fn new(context: Arc<Context>) -> Result<Self> {
         let info = gpu::describe(context.gpu)?;
-        Ok(Self { module: Module::of(&context)?, context, info })
+        Ok(Self { modules: Modules::of(&context)?, context, info })
     }
 
     fn free_and_total_bytes(&self) -> Result<(usize, usize)> {
         let _entered = self.enter()?;
         let (mut free, mut total) = (0, 0);
         unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
+    }
+
+    pub fn has_context(&self, context: sys::CUcontext) -> bool {
+        self.context.raw == context
     }
 
     pub fn enter(&self) -> Result<Entered> {
@@ -167,7 +173,7 @@ impl Backend for Cuda {
 
     unsafe fn launch(
         &self,
-        kernel: Kernel,
+        kernel: &'static trtar_kernel,
         grid: Grid,
         args: *const [u8],
         on: RawStream,
@@ -186,10 +192,10 @@ impl Backend for Cuda {
             sharedMemBytes: 0,
             hStream: native(on),
             attrs: &mut dependent,
-            numAttrs: u32::from(grid.dependent && self.module.supports_dependent_launch),
+            numAttrs: u32::from(grid.dependent && self.modules.supports_dependent_launch),
         };
         let mut parameters = [args.cast::<c_void>().cast_mut()];
-        let function = self.module.function(kernel);
+        let function = self.modules.function(kernel);
         let _entered = self.enter()?;
         unsafe {
             cu!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), std::ptr::null_mut()))

@@ -11,8 +11,7 @@ use std::time::{Duration, Instant};
 
 use self::queue::{Pool, Queue, Task};
 use super::backend::{Backend, DeviceInfo, DeviceKind, Origin, RawStream, Replay, Stopwatch};
-use super::kernel::Kernel;
-use crate::abi::{trtar_host_find_kernel, trtar_host_pool_run};
+use crate::abi::{trtar_host_pool_run, trtar_kernel};
 use crate::error::{Result, bail, error, lock};
 use crate::select::{Grid, Link};
 
@@ -150,22 +149,16 @@ impl Backend for Host {
 
     unsafe fn launch(
         &self,
-        kernel: Kernel,
+        kernel: &'static trtar_kernel,
         grid: Grid,
         args: *const [u8],
         on: RawStream,
     ) -> Result<()> {
         let mut copy = vec![MaybeUninit::<u128>::uninit(); args.len().div_ceil(16)];
-        // SAFETY: `copy` is large enough, and aligned for any argument. The name ends in a zero.
-        let entry = unsafe {
-            args.cast::<u8>().copy_to_nonoverlapping(copy.as_mut_ptr().cast(), args.len());
-            trtar_host_find_kernel(kernel.symbol().as_ptr())
-        };
-        if entry.is_none() {
-            bail!(Internal, "the host device lacks {kernel:?}");
-        }
+        // SAFETY: `copy` is large enough, and aligned for any argument.
+        unsafe { args.cast::<u8>().copy_to_nonoverlapping(copy.as_mut_ptr().cast(), args.len()) };
         self.streams.push(on, move |pool| {
-            let args = copy.as_ptr().cast();
+            let (entry, args) = (kernel.on_host, copy.as_ptr().cast());
             // SAFETY: the caller's promise about the arguments.
             if !unsafe {
                 trtar_host_pool_run(pool.0.as_ptr(), entry, args, grid.blocks, grid.threads)

@@ -5,8 +5,8 @@ use std::ffi::CStr;
 
 use crate::Communicator;
 use crate::abi::trtar_step_args;
-use crate::device::Kernel;
 use crate::error::Result;
+use crate::kernels::{CHAIN_STEP, EMPTY};
 use crate::layout::PACKET_BYTES;
 use crate::plugin::{CallFields, Fields, Operands, Plugin};
 use crate::select::Grid;
@@ -63,8 +63,8 @@ impl Plugin for Step {
             rank: comm.rank() as u32,
         };
         let (kernel, grid) = match layer {
-            0 => (Kernel::Empty, Grid { blocks: 1, ..grid }),
-            _ => (Kernel::ChainStep(dtype), grid),
+            0 => (EMPTY.only(), Grid { blocks: 1, ..grid }),
+            _ => (CHAIN_STEP.kernel(Some(dtype), None)?, grid),
         };
         // SAFETY: the caller's promise.
         unsafe { device.launch(kernel, grid, &args, on.stream) }

@@ -10,8 +10,9 @@ use self::batch::{Batch, Scope};
 pub(crate) use self::batch::{CALLS, SMALL_BYTES};
 use super::work::{Work, allocate};
 use crate::abi::{trtar_soak_args, trtar_soak_piece};
-use crate::device::{Kernel, Memory};
+use crate::device::Memory;
 use crate::error::Result;
+use crate::kernels::{SOAK_CHECK, SOAK_FILL};
 use crate::{AllReduce, Communicator, Stream};
 
 /// Two large allocations, in which all the tensors of one batch of calls lie.
@@ -92,9 +93,9 @@ impl<'a> Arenas<'a> {
             arena.fill(0..end - arena.address(), 0xff, stream)?;
         }
         self.right.fill(0..size_of::<u64>(), 0, stream)?;
-        launch(Kernel::SoakFill)?;
+        launch(SOAK_FILL.only())?;
         work.enqueue()?;
-        launch(Kernel::SoakCheck)?;
+        launch(SOAK_CHECK.only())?;
         comm.synchronize(stream)?;
         let mut right = [0u64];
         // SAFETY: any bytes make a `u64`.

@@ -5,17 +5,14 @@
 mod abi;
 mod trace;
 
+use std::collections::BTreeSet;
 use std::mem::offset_of;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::common::native::{Mutant, root};
 use crate::common::process::{command, run};
 use abi::{trtar_control, trtar_report};
 use trace::{Base, Function, Instruction};
-
-fn kept() -> PathBuf {
-    Path::new(env!("OUT_DIR")).join("kept")
-}
 
 fn touches(access: &Instruction, bases: &[Base]) -> bool {
     bases.iter().any(|base| access.origins.contains_key(base))
@@ -109,56 +106,59 @@ fn faults(ptx: &str) -> Vec<String> {
     trace::functions(ptx).iter().flat_map(|function| faults_of(function, !old)).collect()
 }
 
-/// The kernels for aligned tensors, each with whether it has a stack frame, for every architecture.
+/// Whether it is a kernel for aligned tensors: one specialised for a world size, or the plans' fast
+/// path.
+fn is_hot(name: &str) -> bool {
+    let world_size = name.rsplit('_').next().and_then(|last| last.parse::<u8>().ok());
+    name.starts_with("trtar_plan_fast") || (name.starts_with("trtar_") && world_size > Some(0))
+}
+
+/// Each hot kernel in ptxas's report, with whether it has a stack frame, for every architecture.
 fn hot_kernels(report: &str) -> Vec<(&str, bool)> {
     let frame = |text| {
         let (name, rest) = str::split_once(text, '\n')?;
-        let hot = name.starts_with("trtar_plan_fast")
-            || (name.starts_with("trtar_")
-                && name.rsplit('_').next()?.parse().is_ok_and(|ranks: u8| ranks > 0));
-        hot.then(|| {
-            (name, !rest.trim_start().starts_with("0 bytes stack frame, 0 bytes spill stores"))
-        })
+        let is_clean = rest.trim_start().starts_with("0 bytes stack frame, 0 bytes spill stores");
+        is_hot(name).then_some((name, !is_clean))
     };
     report.split("Function properties for ").filter_map(frame).collect()
 }
 
+/// The text of each file with that extension that the build has kept.
+fn kept(extension: &str) -> Vec<String> {
+    let folder = Path::new(env!("OUT_DIR")).join("kept");
+    let files = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let wanted = files.filter(|path| path.extension().is_some_and(|it| it == extension));
+    wanted.map(|path| std::fs::read_to_string(path).unwrap()).collect()
+}
+
 #[test]
 fn the_shipped_ptx_keeps_every_rule() {
-    let files = kept().read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let files: Vec<_> =
-        files.filter(|path| path.extension().is_some_and(|it| it == "ptx")).collect();
-    assert!(!files.is_empty());
-    for file in files {
-        let ptx = std::fs::read_to_string(&file).unwrap();
-        assert!(trace::functions(&ptx).len() > 4 * 3 * 8, "{file:?}");
+    let files = kept("ptx");
+    for family in ["oneshot", "staged", "ring", "norm_twoshot", "exchange_lamport", "plan"] {
+        let entry = format!(".entry trtar_{family}_");
+        assert!(files.iter().any(|ptx| ptx.contains(&entry)), "the build kept no PTX of {family}");
+    }
+    for ptx in files {
+        assert!(trace::functions(&ptx).len() >= ptx.matches(".entry ").count().max(1));
         let faults = faults(&ptx);
-        assert!(
-            faults.is_empty(),
-            "{} in {file:?}: {:#?}",
-            faults.len(),
-            &faults[..faults.len().min(10)]
-        );
+        assert!(faults.is_empty(), "{}: {:#?}", faults.len(), &faults[..faults.len().min(10)]);
     }
 }
 
 #[test]
 fn no_hot_kernel_spills() {
-    let report = std::fs::read_to_string(kept().join("ptxas.log")).unwrap();
+    let (report, ptx) = (kept("log").concat(), kept("ptx").concat());
     let mut kernels = hot_kernels(&report);
-    let (all_reduces, norms, exchanges, plans) = (4 * 3 * 7, 4 * 3 * 3, 2 * 4 * 3, 3);
-    assert!(
-        !kernels.is_empty()
-            && kernels.len().is_multiple_of(all_reduces + norms + exchanges + plans),
-        "{}",
-        kernels.len()
-    );
+    let entries = ptx.split(".entry ").skip(1).filter_map(|rest| rest.split('(').next());
+    let hot: BTreeSet<_> = entries.filter(|name| is_hot(name)).collect();
+    assert!(!hot.is_empty());
+    assert_eq!(kernels.iter().map(|(name, _)| *name).collect::<BTreeSet<_>>(), hot);
     kernels.retain(|(_, spills)| *spills);
     assert_eq!(kernels, []);
 }
 
 const fn in_platform(name: &'static str, right: &'static str, wrong: &'static str) -> Mutant {
-    Mutant { name, file: "platform/platform.h", right, wrong }
+    Mutant { name, file: "platform/cuda.h", right, wrong }
 }
 
 /// Each is named by the fault that must be found.

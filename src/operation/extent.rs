@@ -2,16 +2,17 @@
 
 use std::ffi::c_void;
 
-use super::signature::COUNT_BITS;
 use crate::dtype::DType;
 use crate::error::{Result, bail, error};
-use crate::pattern::Pattern;
+
+/// No GPU holds 2^38 elements, and below that the count of rounds fits in 32 bits.
+pub(super) const COUNT_BITS: u32 = 38;
 
 /// The elements of a tensor of that shape, if they are within the limit.
-pub(super) fn count_of(shape: &[usize]) -> Result<usize> {
+pub(crate) fn count_of(shape: &[usize]) -> Result<usize> {
     let count = shape.iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
     Some(count).filter(|count| count >> COUNT_BITS == 0).ok_or_else(|| {
-        let shape: Vec<_> = shape.iter().map(usize::to_string).collect();
+        let shape: Vec<_> = shape.iter().filter(|&&it| it != 1).map(usize::to_string).collect();
         let shape = shape.join(" x ");
         error!(InvalidArgument, "{shape} elements are too many: the limit is 2^{COUNT_BITS}")
     })
@@ -19,7 +20,7 @@ pub(super) fn count_of(shape: &[usize]) -> Result<usize> {
 
 /// The memory of one tensor.
 #[derive(Clone, Copy)]
-pub(super) struct Extent {
+pub(crate) struct Extent {
     name: &'static str,
     start: usize,
     bytes: usize,
@@ -43,13 +44,13 @@ impl Extent {
         Ok(Self { name, start, bytes: count * size })
     }
 
-    pub fn overlaps(&self, other: &Self) -> bool {
+    fn overlaps(&self, other: &Self) -> bool {
         let (first, second) = if self.start <= other.start { (self, other) } else { (other, self) };
         second.bytes > 0 && second.start - first.start < first.bytes
     }
 
     /// Whether it is the part of `whole` with that number.
-    fn is_part(&self, number: usize, whole: &Self) -> bool {
+    pub fn is_part(&self, number: usize, whole: &Self) -> bool {
         self.start == whole.start.wrapping_add(number * self.bytes)
     }
 
@@ -65,22 +66,5 @@ impl Extent {
             return Ok(());
         }
         self.check_apart(other, "pass the same buffer, or two apart")
-    }
-
-    /// For the input of that pattern, or with `None` of an all-reduce. `remedy` is for tensors that
-    /// differ in size.
-    pub fn check_in_place_or_apart(
-        &self,
-        output: &Self,
-        pattern: Option<Pattern>,
-        rank: usize,
-        remedy: &str,
-    ) -> Result<()> {
-        match pattern {
-            Some(Pattern::AllGather) if self.is_part(rank, output) => Ok(()),
-            Some(Pattern::ReduceScatter) if output.is_part(rank, self) => Ok(()),
-            Some(Pattern::AllGather | Pattern::ReduceScatter) => self.check_apart(output, remedy),
-            Some(Pattern::AllToAll) | None => self.check_same_or_apart(output),
-        }
     }
 }

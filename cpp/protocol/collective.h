@@ -1,0 +1,27 @@
+// What a collective algorithm is. docs/extending.md walks through adding one.
+#pragma once
+
+#include <cstdint>
+
+namespace trtar {
+
+// An algorithm derives from this, overrides the constants that differ, and defines
+//
+//   template <typename Call> static TRTAR_FN void work(Call& call);
+//
+// which every worker thread runs. It calls `call.begin()` before it touches a tensor, and
+// `call.check_health()` before it first sends. An algorithm with an argument struct of its own
+// gets that as a second parameter.
+//
+// The host sizes a call's grid and rounds from the first two constants.
+struct Collective {
+  // The Lamport slots that each offset of the span has, for each rank. With none, the data goes
+  // through staging.
+  static constexpr uint32_t kSlotsPerRank = 0;
+  // Whether a round covers one span for each rank. If not, it covers one span in all.
+  static constexpr bool kSharded = true;
+  // Whether to compile a second path with no loops, for a call with one packet for each thread.
+  static constexpr bool kHasOnePass = false;
+};
+
+}  // namespace trtar

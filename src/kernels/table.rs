@@ -1,0 +1,45 @@
+// The one list of kernels. The build compiles each row as a translation unit of its own, once for
+// the GPU and once for the host device, and the crate gets a `Family` of the same name.
+//
+//     NAME: the C struct that is its argument, the element types, the world sizes,
+//         the C++ code, with `T` for the element type, and the headers under cpp/ that define it;
+//
+// With `Some` world sizes, the code is a collective algorithm (cpp/protocol/collective.h). It gets a
+// general kernel, and one specialised for each size. With `None`, it is a plain function.
+kernels! {
+    ONESHOT: trtar_call_args, FLOATS, Some(ALL_SIZES),
+        "DirectTwoShot<T, OneShot<T>>" in "algorithms/oneshot.h" "algorithms/direct.h";
+    TWOSHOT: trtar_call_args, FLOATS, Some(ALL_SIZES),
+        "DirectTwoShot<T, TwoShot<T>>" in "algorithms/twoshot.h" "algorithms/direct.h";
+    STAGED: trtar_call_args, FLOATS, Some(ALL_SIZES),
+        "DirectTwoShot<T, Staged<T>>" in "algorithms/staged.h" "algorithms/direct.h";
+    RING: trtar_call_args, FLOATS, Some(ALL_SIZES), "Ring<T>" in "algorithms/ring.h";
+
+    NORM_SPREAD: trtar_norm_args, FLOATS, Some(COMMON_SIZES),
+        "SpreadNorm<T>" in "algorithms/norm/spread.h";
+    NORM_ONESHOT: trtar_norm_args, FLOATS, Some(COMMON_SIZES),
+        "OneShotNorm<T>" in "algorithms/norm/oneshot.h";
+    NORM_TWOSHOT: trtar_norm_args, FLOATS, Some(COMMON_SIZES),
+        "TwoShotNorm<T>" in "algorithms/norm/twoshot.h";
+    NORM_STAGED: trtar_norm_args, FLOATS, Some(COMMON_SIZES),
+        "StagedNorm<T>" in "algorithms/norm/twoshot.h";
+    NORM_LOCAL: trtar_norm_args, FLOATS, None, "norm_locally<T>" in "algorithms/norm/local.h";
+
+    // The float kernels are the reduce-scatter. An exchange that only copies moves bytes.
+    EXCHANGE_LAMPORT: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),
+        "LamportExchange<T>" in "algorithms/exchange.h";
+    EXCHANGE_STAGED: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),
+        "StagedExchange<T>" in "algorithms/exchange.h";
+
+    PLAN: trtar_plan_args, FLOATS, Some(&[]), "PlanExecutor<T>" in "plan_executor/general.h";
+    PLAN_FAST: trtar_plan_args, FLOATS, Some(&[]), "FastPlan<T>" in "plan_executor/fast_path.h";
+
+    PROBE: trtar_group, UNTYPED, None, "probe" in "protocol/probe.h";
+    SPREAD_ABORT: trtar_call_args, UNTYPED, None, "spread_abort" in "protocol/fault.h";
+    MARK_PROGRESS: trtar_progress_args, UNTYPED, None, "mark_progress" in "protocol/progress.h";
+
+    CHAIN_STEP: trtar_step_args, FLOATS, None, "chain_step<T>" in "command/chain_step.h";
+    EMPTY: trtar_step_args, UNTYPED, None, "do_nothing" in "command/chain_step.h";
+    SOAK_FILL: trtar_soak_args, UNTYPED, None, "soak::fill" in "command/soak.h";
+    SOAK_CHECK: trtar_soak_args, UNTYPED, None, "soak::check" in "command/soak.h";
+}
