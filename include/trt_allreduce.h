@@ -39,8 +39,8 @@ typedef enum trtar_strategy {
   TRTAR_ONESHOT = 1,
   TRTAR_TWOSHOT = 2,
   TRTAR_RING = 3,
-  TRTAR_NCCL =
-      4 /* the first such call starts NCCL: it waits for all ranks, and cannot be captured */
+  /* The first such call starts NCCL, so it waits for all ranks and cannot be captured. */
+  TRTAR_NCCL = 4
 } trtar_strategy;
 
 /* A `device` is a GPU's index, for its primary context, or one of these. */
@@ -53,23 +53,23 @@ typedef struct trtar_unique_id {
   uint8_t bytes[128];
 } trtar_unique_id;
 
-/* In every field but the first, zero means the environment variable that the comment names, and
- * without that the default. A null pointer means zero in all. */
+/* A field that is zero takes its value from the environment variable that its comment names, or
+ * else the default. Passing null for the options leaves every field so. */
 typedef struct trtar_options {
   /* sizeof(trtar_options), so that later versions can add fields. */
   size_t struct_size;
   /* Names the group in errors, and tells apart groups of one launcher. "tp" by default. */
   const char* name;
-  /* Of any one wait for a peer. TRTAR_TIMEOUT, else 60. */
+  /* The deadline of any one wait for a peer. TRTAR_TIMEOUT, else 60. */
   double timeout_seconds;
-  /* The same on all ranks. TRTAR_WORKSPACE_MIB, else 64 MiB. */
+  /* Must be the same on all ranks. TRTAR_WORKSPACE_MIB, else 64 MiB. */
   size_t workspace_bytes;
-  /* "" for none. TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json. */
+  /* A file, or "" for none. TRTAR_TUNING, else ~/.config/trt-allreduce/tuning.json. */
   const char* tuning_table;
-  /* Allows the ring and NCCL unasked, and is the same on all ranks. TRTAR_ALLOW_INEXACT, else no.
-   */
+  /* Lets TRTAR_AUTO choose the ring or NCCL, whose sums are not exact. Must be the same on all
+   * ranks. TRTAR_ALLOW_INEXACT, else no. */
   int allow_inexact;
-  /* Another thread ends set-up by storing non-zero here, atomically. */
+  /* Another thread can abort set-up by storing non-zero here, atomically. */
   const int* abort_setup;
   /* Non-zero ignores TRTAR_ALLOW_INEXACT. */
   int exact_only;
@@ -122,10 +122,10 @@ trtar_status trtar_all_reduce(trtar_comm* comm, const void* input, void* output,
                               trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
                               void* stream);
 
-/* The sum, `bias` (or null) and `residual` go to `new_residual`, and its RMSNorm times `weight` to
- * `normed`. The weight and the bias hold one row of `hidden` elements, at most 32768. They and the
- * residual must be the same on all ranks, which is not checked. `eps` is compared. `normed` may
- * equal `input`, and `new_residual` may equal `residual`. */
+/* new_residual = all_reduce(input) + bias + residual, and normed = RMSNorm(new_residual) * weight.
+ * `bias` may be null. The weight and the bias hold one row of `hidden` elements, at most 32768.
+ * They and the residual must be the same on all ranks, which is not checked. So must `eps`, which
+ * is. `normed` may equal `input`, and `new_residual` may equal `residual`. */
 trtar_status trtar_all_reduce_rms_norm(trtar_comm* comm, const void* input, const void* residual,
                                        const void* weight, const void* bias, void* normed,
                                        void* new_residual, size_t rows, size_t hidden, float eps,
@@ -181,9 +181,9 @@ trtar_status trtar_plan_parse(trtar_plan** plan, const void* json, size_t bytes)
 void trtar_plan_destroy(trtar_plan* plan);
 trtar_status trtar_plan_describe(const trtar_plan* plan, trtar_plan_info* info);
 
-/* Puts the plan on the device. Its first call does so too, but then cannot be captured. */
+/* Copies the plan to the device. Otherwise its first run does, which then cannot be captured. */
 trtar_status trtar_comm_prepare_plan(trtar_comm* comm, const trtar_plan* plan);
-/* `count` is of one shard. In place, the tensors lie as for the built-in collective. */
+/* `count` is of one shard. In place, the pointers are as for the built-in collective. */
 trtar_status trtar_run_plan(trtar_comm* comm, const trtar_plan* plan, const void* input,
                             void* output, size_t count, trtar_dtype dtype, uint32_t tag,
                             void* stream);
@@ -192,33 +192,34 @@ trtar_status trtar_run_plan(trtar_comm* comm, const trtar_plan* plan, const void
  * works on it with no staging. Every rank must call this, each with a size of its own. */
 trtar_status trtar_comm_alloc(trtar_comm* comm, size_t bytes, void** memory);
 
-/* Local. The memory goes back once every rank has freed its own, at the group's next allocation or
- * its end. Null is fine. */
+/* Does not wait for the peers, which may still have the memory mapped. It is released once every
+ * rank has freed its own, at the group's next allocation or its end. Null is fine. */
 trtar_status trtar_free(void* memory);
 
 /* How many calls have run, and how many of them worked directly on registered memory. */
 trtar_status trtar_comm_call_counts(const trtar_comm* comm, uint64_t* total, uint64_t* direct);
 
-/* Why the group has failed, if it has. Makes no CUDA call, and covers the calls that have ended. */
+/* Why the group has failed, if it has. It makes no CUDA call, so it knows only of the collectives
+ * that have finished. */
 trtar_status trtar_comm_status(const trtar_comm* comm);
 
 /* Waits for the stream, and then gives the status. */
 trtar_status trtar_comm_synchronize(trtar_comm* comm, void* stream);
 
-/* Fails the group, from any thread: waits for a peer end, and new calls are refused. The peers'
- * calls fail too, without waiting for their deadline. */
+/* Fails the group, from any thread. Running calls stop waiting for their peers, and new calls are
+ * refused. The peers' calls fail too, without waiting for their deadline. */
 trtar_status trtar_comm_abort(trtar_comm* comm);
 
 /* Makes the plugin layers of `group` (null for "tp") use the communicator, in the execution
- * contexts that this thread creates from now on. Where a process holds one rank, its other threads
- * too. */
+ * contexts that this thread creates from now on. Where a process holds one rank, that goes for its
+ * other threads too. */
 trtar_status trtar_comm_bind(trtar_comm* comm, const char* group);
 
 /* The library registers its plugins when opened. Call this if TensorRT could not be found then. */
 trtar_status trtar_register_plugins(void);
 
 /* The trt-allreduce command, for a program that does nothing else. It starts its ranks by running
- * argv[0] again. Returns the exit code. */
+ * argv[0] again. Returns the exit code. A library built without the feature `cli` lacks it. */
 int trtar_main(int argc, const char* const* argv);
 
 #ifdef __cplusplus

@@ -23,7 +23,7 @@ impl DType {
     /// Every type.
     pub const ALL: &[Self] = &[Self::Float16, Self::BFloat16, Self::Float32];
 
-    /// Bytes an element.
+    /// The size of an element in bytes.
     pub const fn size(self) -> usize {
         match self {
             Self::Float16 | Self::BFloat16 => 2,
@@ -61,7 +61,7 @@ impl FromStr for DType {
 
 /// A Rust type that can be reduced: [`f16`](struct@f16), [`bf16`] or `f32`.
 pub trait Element: Copy + Default + PartialEq + Send + Sync + sealed::AnyBits + 'static {
-    /// Its run-time name.
+    /// The same type as a run-time value.
     const DTYPE: DType;
     /// Rounds to nearest, ties to even.
     fn from_f32(value: f32) -> Self;

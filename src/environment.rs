@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::error::{Result, bail, error};
 
-/// Without the white space round it, which a `.env` file from Windows leaves there.
+/// Trimmed, since a `.env` file saved on Windows leaves a carriage return in each value.
 pub(crate) fn text(name: &str) -> Result<Option<String>> {
     match std::env::var(name) {
         Ok(text) => Ok(Some(text.trim().to_owned()).filter(|text| !text.is_empty())),

@@ -24,7 +24,7 @@ pub enum ErrorKind {
     Internal = 8,
 }
 
-/// A kind, and a message that names the cause and, where there is one, the way out.
+/// A kind, and a message that names the cause and, where there is one, the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Error {

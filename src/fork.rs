@@ -15,8 +15,8 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::error::{Result, bail, lock};
 
-/// The forks between the first process that used this library and this one. Every call checks it,
-/// so it is a counter and not a system call for the process id.
+/// How many forks lie between the first process that used this library and this one. Every
+/// collective checks for a fork, so this reads a counter where `getpid` would make a system call.
 pub(crate) fn generation() -> u32 {
     static GENERATION: AtomicU32 = AtomicU32::new(0);
     static HANDLER: Once = Once::new();
@@ -34,7 +34,8 @@ pub(crate) fn terminate_with_parent(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) }
 }
 
-/// A value that only the process which made it may use or drop. `Deref` is for reading plain data.
+/// A value that only the process which made it may use or drop. `get` checks that. `Deref` does
+/// not, and is only for reading plain data.
 #[derive(Clone)]
 pub(crate) struct ProcessLocal<T> {
     value: ManuallyDrop<T>,
@@ -79,7 +80,8 @@ impl<T> Drop for ProcessLocal<T> {
     }
 }
 
-/// A static mutex that starts afresh in a forked child, where the parent's could be locked for ever.
+/// A static mutex whose value starts afresh in a forked child. A thread that held the parent's at
+/// the fork does not exist in the child, and would never unlock it.
 pub(crate) struct ProcessMutex<T>(AtomicPtr<ProcessLocal<Mutex<T>>>);
 
 impl<T: Default + Send> ProcessMutex<T> {

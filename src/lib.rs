@@ -24,8 +24,9 @@
 //! # Ok::<(), trt_allreduce::Error>(())
 //! ```
 
-// The lower modules have helpers that only the command uses. The default build finds dead code.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+// The lower modules have helpers that only the command uses. Dead code is reported by the default
+// build, which has the command.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, unused_macros))]
 
 // Each module imports only from those above it.
 mod error;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::error::{Error, error};
 
-/// How to run an all-reduce. The values are the C API's, and are stored in engine plans.
+/// How to run an all-reduce. The values are the C API's, and are stored in serialised engines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {

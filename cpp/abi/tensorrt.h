@@ -62,7 +62,8 @@ typedef struct trtar_operands {
   void* stream;
 } trtar_operands;
 
-// How one axis of an output differs from the input's. With an axis of -1, none does.
+// Along `axis`, an output's extent is the input's * times / over. An axis of -1 means the same
+// shape.
 typedef struct trtar_scaling {
   int32_t axis;
   int32_t times;
@@ -85,7 +86,8 @@ typedef struct trtar_plugin_class {
   trtar_plugin* (*deserialize)(trtar_bytes state, bool building);
   trtar_plugin* (*clone)(const trtar_plugin*);
   void (*destroy)(trtar_plugin*);
-  // Both live until the plugin is configured or destroyed.
+  // The serialised plugin, and its text for logs and the timing cache. Both stay valid until the
+  // plugin is configured or destroyed.
   trtar_bytes (*state)(const trtar_plugin*);
   const char* (*description)(const trtar_plugin*);
 
@@ -105,7 +107,7 @@ typedef struct trtar_plugin_class {
 
 typedef struct trtar_creator trtar_creator;
 
-// Of IPluginV2DynamicExt (2) or IPluginV3 (3). Null if the headers lack that interface.
+// `interface` is 2 for IPluginV2DynamicExt or 3 for IPluginV3. Null if the headers lack it.
 trtar_creator* trtar_creator_create(const trtar_plugin_class* plugin_class, int32_t interface);
 
 // ---- The TensorRT in this process.
@@ -142,7 +144,7 @@ typedef void (*trtar_sink)(void* context, trtar_bytes bytes);
 int32_t trtar_engine_open_library(void);
 bool trtar_engine_build(const trtar_layer_spec* layers, size_t count, int32_t type,
                         int64_t max_elements, trtar_sink sink, void* context);
-trtar_engine* trtar_engine_load(trtar_bytes plan);
+trtar_engine* trtar_engine_load(trtar_bytes serialized);
 size_t trtar_engine_memory_bytes(const trtar_engine* engine);
 // `memory` holds the tensors between layers, and outlives the engine.
 bool trtar_engine_create_context(trtar_engine* engine, void* memory);
@@ -150,7 +152,8 @@ bool trtar_engine_resize(trtar_engine* engine, int64_t elements);
 bool trtar_engine_enqueue(trtar_engine* engine, const trtar_io* io);
 void trtar_engine_destroy(trtar_engine* engine);
 
-// With no TensorRT: one layer taken through its vtables, from build to an attached context.
+// For use without TensorRT: calls one plugin's vtables as TensorRT would, from building to
+// attaching it to an execution context.
 trtar_layer* trtar_layer_create(const trtar_layer_spec* spec, int32_t interface, int32_t type,
                                 int64_t max_elements);
 bool trtar_layer_resize(trtar_layer* layer, int64_t elements);

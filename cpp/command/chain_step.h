@@ -8,8 +8,8 @@
 
 namespace trtar {
 
-// Eight residues add up to at most 240, which bfloat16 holds exactly. As 31 is prime, no rank
-// count can wipe out an error.
+// Eight residues add up to at most 240, which bfloat16 holds exactly. Each layer multiplies an
+// earlier error by the rank count, and modulo a prime above 8 that never gives zero.
 constexpr uint32_t kChainModulus = 31;
 constexpr uint32_t kChainColumns = 64;
 
@@ -31,14 +31,14 @@ TRTAR_FN void chain_step(const trtar_step_args& args) {
       uint32_t whole = value >= 0 && value <= 256 ? static_cast<uint32_t>(value) : 0;
       uint32_t salt =
           chain_salt(args.layer, args.rank, (index * packet.kCount + i) % kChainColumns);
-      // What cannot be a sum of residues becomes NaN, which no later layer heals.
+      // A value that cannot be a sum of residues becomes NaN, which survives all later layers.
       value = whole == value ? (whole + salt) % kChainModulus : as_float(0x7fffffff);
     }
     output.store(index, packet.rounded());
   }
 }
 
-// What a layer costs before it does anything.
+// For `chain --baseline`, which times the launches alone.
 TRTAR_FN void do_nothing(const trtar_step_args&) {}
 
 }  // namespace trtar

@@ -27,7 +27,8 @@ void* library() {
   return handle;
 }
 
-// What the headers' createInferBuilder and createInferRuntime do, with no link to the library.
+// Does what the headers' createInferBuilder and createInferRuntime do, but through dlsym, since we
+// do not link TensorRT.
 template <typename T>
 std::unique_ptr<T> create(const char* factory_name) {
   static auto* logger = new Logger;
@@ -69,7 +70,7 @@ nv::ILayer* add_layer(nv::INetworkDefinition& network, nv::ITensor* input,
   return plugin ? network.addPluginV2(&input, 1, *plugin) : nullptr;
 }
 
-// Left a choice of types, the builder would time each for every layer.
+// Given a choice of types, the builder would time each of them for every layer.
 void pin_types(nv::INetworkDefinition& network, nv::IBuilderConfig& config, nv::DataType type) {
   if (type == nv::DataType::kHALF) config.setFlag(nv::BuilderFlag::kFP16);
   config.setFlag(nv::BuilderFlag::kOBEY_PRECISION_CONSTRAINTS);
@@ -128,18 +129,18 @@ bool trtar_engine_build(const trtar_layer_spec* layers, size_t count, int32_t ty
   config->setTacticSources(0);
   config->setMaxAuxStreams(0);
 
-  std::unique_ptr<nv::IHostMemory> plan(builder->buildSerializedNetwork(*network, *config));
-  if (plan) sink(context, {static_cast<const uint8_t*>(plan->data()), plan->size()});
-  return plan != nullptr;
+  std::unique_ptr<nv::IHostMemory> engine(builder->buildSerializedNetwork(*network, *config));
+  if (engine) sink(context, {static_cast<const uint8_t*>(engine->data()), engine->size()});
+  return engine != nullptr;
 } catch (const std::bad_alloc&) {
   return false;
 }
 
-trtar_engine* trtar_engine_load(trtar_bytes plan) try {
+trtar_engine* trtar_engine_load(trtar_bytes serialized) try {
   auto loaded = std::make_unique<trtar_engine>();
   loaded->runtime = create<nv::IRuntime>("createInferRuntime_INTERNAL");
   if (!loaded->runtime) return nullptr;
-  loaded->engine.reset(loaded->runtime->deserializeCudaEngine(plan.data, plan.size));
+  loaded->engine.reset(loaded->runtime->deserializeCudaEngine(serialized.data, serialized.size));
   return loaded->engine ? loaded.release() : nullptr;
 } catch (const std::bad_alloc&) {
   return nullptr;

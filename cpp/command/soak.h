@@ -1,5 +1,5 @@
-// The data of `trt-allreduce soak`, made and checked on the device. It shares no code with the
-// collectives, and goes element by element.
+// Makes and checks the data of `trt-allreduce soak` on the device. It shares no code with the
+// collectives, so that a bug in them cannot hide itself.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -18,8 +18,8 @@ TRTAR_FN void with_type(const trtar_soak_piece& piece, Body body) {
   if (piece.dtype == TRTAR_SOAK_FLOAT32) body(float{});
 }
 
-// Of mixed sign and size, so that the order of addition shows. Or else whole and small, so that it
-// does not.
+// An element of a rank's input. Signs and magnitudes vary, so that a sum in the wrong order has
+// other bits. Ring and NCCL may add in any order, so they get small integers, whose sums are exact.
 template <typename T>
 TRTAR_FN T term(const trtar_soak_args& args, uint32_t piece, uint32_t rank, uint32_t element) {
   uint32_t x = (args.seed + piece * TRTAR_MAX_RANKS + rank) * 0x9e3779b1 ^ element * 0x7feb352d;
@@ -52,7 +52,7 @@ TRTAR_FN void fill(const trtar_soak_args& args) {
   });
 }
 
-// Counts what is right, so that a check which did not run finds everything wrong.
+// Counts the right elements and not the wrong ones, so that a check which never ran cannot pass.
 TRTAR_FN void check(const trtar_soak_args& args) {
   uint64_t right = 0;
   each_element(args, [&](uint32_t index, const trtar_soak_piece& piece, uint32_t i, auto zero) {

@@ -21,7 +21,7 @@ struct trtar_layer {
 
 namespace {
 
-// A shape that the plugin may pass on but not compute with.
+// A symbolic shape. An all-reduce only copies it to its output, so it supports no arithmetic.
 struct Shape : nv::IExprBuilder, nv::IDimensionExpr {
   bool is(const nv::DimsExprs& other) const { return other.nbDims == 1 && other.d[0] == this; }
   nv::DimsExprs exprs{1, {this}};
@@ -112,7 +112,8 @@ class LayerV3 final : public trtar_layer {
            build.getWorkspaceSize(&profile[0], 1, &profile[1], 1) == 0 && build.getNbTactics() == 0;
   }
 
-  // As an engine plan does: the fields outlive the plugin that gave them.
+  // Copies the serialised fields and destroys the plugin before reloading, as saving an engine
+  // does.
   static Owned reload(nv::IPluginCreatorV3One& creator, Owned plugin) {
     const nv::PluginFieldCollection& saved = *runtime(*plugin).getFieldsToSerialize();
     if (saved.nbFields != 1 || saved.fields->type != nv::PluginFieldType::kUNKNOWN) return nullptr;

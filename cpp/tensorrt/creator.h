@@ -52,7 +52,7 @@ inline nv::Dims vector_of(int64_t elements) {
   return dims;
 }
 
-// Owns the Rust side of a plugin, and speaks to it in TensorRT's types.
+// Owns the Rust side of a plugin, and converts TensorRT's types for it.
 class Logic {
  public:
   Logic(const trtar_plugin_class& plugin_class, trtar_plugin* plugin)

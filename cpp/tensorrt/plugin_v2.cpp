@@ -1,5 +1,5 @@
-// IPluginV2DynamicExt, for TensorRT 8.6. It has no notion of phase, so a plugin made from fields
-// counts as the builder's, and a deserialised one as an engine's.
+// IPluginV2DynamicExt, for TensorRT 8.6. It does not tell a plugin whether an engine is being built
+// or run. So one made from fields is taken to be in the build phase, and a deserialised one not.
 #include <cstring>
 
 #include "tensorrt/creator.h"
@@ -39,7 +39,8 @@ class Plugin final : public nv::IPluginV2DynamicExt {
     return inputs > 0 ? logic_.output_shape(input_shapes[0], builder) : nv::DimsExprs{};
   }
 
-  // The only place where this interface can refuse a layer. Tensors past `position` are not valid.
+  // The only method by which this interface can refuse a layer. TensorRT has filled in `tensors`
+  // only up to `position`, so the inputs are checked together once it reaches the outputs.
   bool supportsFormatCombination(int32_t position, const nv::PluginTensorDesc* tensors,
                                  int32_t inputs, int32_t outputs) noexcept override {
     return types_accepted_ && logic_.supports(tensors[0], tensors[position]) &&

@@ -1,8 +1,8 @@
 // Reaches the registry and the logger of whichever TensorRT the process holds, without linking it.
 //
-// TensorRT 11 moved the vtable slots of both, and 8.6.1 the registry's. One library file serves
-// either side of each move, so these few calls go by slot number, for the version found at run
-// time.
+// TensorRT 11 reordered the virtual methods of both, and 8.6.1 those of the registry. One build of
+// this library must work before and after each change. So these few calls go by vtable index,
+// chosen for the version found at run time.
 #include <NvInferVersion.h>
 #include <dlfcn.h>
 
@@ -65,8 +65,8 @@ void add_if_served(void* library, std::vector<Runtime>& found) {
   }
 }
 
-// The full and the lean runtime have a registry each. Handles stay open: registries hold our
-// objects.
+// The full and the lean runtime have a registry each. The libraries are never closed, since that
+// would drop our registrations.
 std::vector<Runtime> runtimes(bool load) {
   std::vector<Runtime> found;
   add_if_served(RTLD_DEFAULT, found);
@@ -82,8 +82,8 @@ std::vector<Runtime> runtimes(bool load) {
   return found;
 }
 
-// Looking for libraries goes to the file system, so a log line does it only until one is found. It
-// takes no lock, which a forked child could inherit in the locked state.
+// dlopen searches the file system, so logging looks for TensorRT only until it has found one. The
+// cache takes no lock, because a forked child could inherit it locked.
 std::vector<Runtime> logging_runtimes() {
   static std::atomic<const std::vector<Runtime>*> known;
   if (known) return *known;
@@ -94,7 +94,8 @@ std::vector<Runtime> logging_runtimes() {
 
 std::atomic<void*> logger_finder;
 
-// Looking up a creator that is not there makes TensorRT 8.6 log an error.
+// True the first time that it is asked about this pair. The creator cannot be registered then, and
+// callers skip the look-up, for which TensorRT 8.6 would log an error.
 bool is_first_meeting(void* registry, trtar_creator* creator) {
   static std::mutex guard;
   static auto& met = *new std::set<std::pair<void*, void*>>;
@@ -114,7 +115,7 @@ int32_t trtar_trt_register(trtar_creator* creator, const trtar_plugin_class* of,
       return call_slot<void*>(registry, runtime.slots->get_creator, of->name, of->version,
                               of->space);
     };
-    // TensorRT refuses a creator that it has, and another thread may get there first.
+    // Registering fails if another thread got there first, so success is judged by a look-up.
     if (is_first_meeting(registry, creator) || !registered())
       call_slot<bool>(registry, runtime.slots->register_creator, creator, of->space);
     registries += registered() == creator;

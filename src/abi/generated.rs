@@ -1036,7 +1036,7 @@ unsafe extern "C" {
     ) -> bool;
 }
 unsafe extern "C" {
-    pub fn trtar_engine_load(plan: trtar_bytes) -> *mut trtar_engine;
+    pub fn trtar_engine_load(serialized: trtar_bytes) -> *mut trtar_engine;
 }
 unsafe extern "C" {
     pub fn trtar_engine_memory_bytes(engine: *const trtar_engine) -> usize;

@@ -1,5 +1,6 @@
-//! The processes above this one, from `/proc`. A launcher's variables pass down to every descendant,
-//! so only these show which launcher set them.
+//! This process's ancestors, from `/proc`. A launcher's variables are inherited by every
+//! descendant, so where launchers are nested, only the ancestors' environments show which came
+//! last.
 
 use std::fs;
 

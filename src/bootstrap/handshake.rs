@@ -1,7 +1,8 @@
 //! Connects ranks, admitting only holders of the id and, within a node, only this user.
 //!
-//! Each rank listens, and dials the ranks below it. Both ends send a nonce, and then sign the other's
-//! with the id. No read blocks, so a silent stranger delays nobody.
+//! Each rank listens, and dials the ranks below it. Both ends send a nonce, and then prove that
+//! they hold the id by signing the other's nonce with it. No read blocks, so a stranger that
+//! connects and stays silent delays nobody.
 
 use std::io::{self, ErrorKind, Read};
 use std::time::Duration;
@@ -20,11 +21,12 @@ use crate::log::log;
 const GREETING_BYTES: usize = 2 + 16;
 const MAX_PENDING: usize = 128;
 
-/// Added to the rank in the greeting of a process that has found its rank taken.
+/// A process that finds another listening at its own rank's address dials that one, and adds this
+/// to the rank in its greeting.
 const SECOND_CLAIM: usize = 0x80;
 
-/// Fills `links` for the ranks `below`, at those addresses, and with a listener for all ranks above.
-/// On failure it holds those that came.
+/// Fills `links` by dialling the lower ranks at the addresses `below`, and, given a listener, by
+/// accepting all higher ranks. After a failure, `links` holds the connections made so far.
 pub(super) fn connect(
     member: &Member,
     limit: &Limit,
@@ -44,7 +46,8 @@ pub(super) fn connect(
             {
                 pending.extend(Handshake::begin(member, socket, Some(lower))?);
             }
-            // Each dial may block, and the clock takes a long gap for a suspension.
+            // The clock discounts a long gap between two readings, so read it after each blocking
+            // dial.
             waited.elapsed();
         }
         let callers = std::iter::from_fn(|| socket::accept(listener?).transpose());
@@ -65,7 +68,8 @@ pub(super) fn connect(
                 Err(cause) => log!(DEBUG, "turned a connection away: {cause}"),
             }
         }
-        // The oldest callers make way. Each has been heard once, and this rank's own dials stay.
+        // Bound the unfinished handshakes by dropping the oldest incoming ones, each of which has
+        // been read at least once. This rank's own dials are kept.
         let mut surplus = pending.len().saturating_sub(MAX_PENDING);
         pending.retain(|handshake| {
             handshake.dialled.is_some()
@@ -88,9 +92,12 @@ pub(super) fn connect(
     }
 }
 
-/// Where nothing tells one launch from the next, a rank that has waited long may be left over from
-/// an earlier one. If so, its successor starts with the peers that have just come, and claims its
-/// rank within moments. The peers wait meanwhile, so this stays well short of their deadline.
+/// How long to keep listening once all peers have connected.
+///
+/// If a restarted job has the same id and no launcher's start time to compare, a rank that has
+/// waited long may be left over from the earlier launch. Its replacement would have started with
+/// the peers that have just come, and will claim the rank within moments. The peers wait meanwhile,
+/// so this stays well short of their deadline.
 fn time_for_a_second_claim(member: &Member, waited: Duration, limit: &Limit) -> Duration {
     let in_doubt = member.launch.is_some_and(|launch| launch.launcher_started.is_none());
     if in_doubt && waited > Duration::from_millis(250) {
@@ -150,7 +157,7 @@ struct Handshake {
 }
 
 impl Handshake {
-    /// `None` if the other end is turned away, or has gone.
+    /// Sends our greeting. `None` if the other end is another user's, or has gone.
     fn begin(member: &Member, socket: Socket, dialled: Option<usize>) -> Result<Option<Self>> {
         let mut greeting: [u8; GREETING_BYTES] = random()?;
         greeting[..2].copy_from_slice(&[member.rank as u8, member.world_size as u8]);
@@ -161,8 +168,8 @@ impl Handshake {
 
     /// Gives the other end's rank and world size once it has proved itself.
     fn advance(&mut self, member: &Member) -> io::Result<Option<(usize, usize)>> {
-        // On a network anyone can dial two ranks, and pass each the other's words. So a signature
-        // says whether its signer dialled.
+        // On a network, a stranger could dial two ranks and relay each one's bytes to the other.
+        // Both would then be listeners, so a signature also covers whether its signer dialled.
         let sign = |dialled: bool, signer: &[u8], checker: &[u8]| {
             let purpose =
                 if dialled && member.id.address().is_some() { b"enter" } else { b"admit" };

@@ -85,7 +85,8 @@ impl UniqueId {
         Self { secret: blake3::derive_key("trt-allreduce job id", name.as_bytes()), address: None }
     }
 
-    /// Another id, which reveals nothing of this one.
+    /// An id for that purpose, which every holder of this one computes alike. It reveals nothing of
+    /// this one.
     pub(crate) fn derive(&self, purpose: &str) -> Self {
         Self { secret: self.sign(format!("derive {purpose}").as_bytes()).into(), ..*self }
     }

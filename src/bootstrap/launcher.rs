@@ -1,4 +1,4 @@
-//! Reading a rank's place from the variables of the launcher that started it.
+//! Reads a process's rank and world size from the variables of the launcher that started it.
 
 use std::os::unix::process::parent_id;
 
@@ -24,7 +24,8 @@ struct Convention {
     nodes: Option<&'static str>,
     /// Together these tell the job from any other that runs on the node.
     job: &'static [&'static str],
-    /// Set only by a launcher of which one process starts all of a node's ranks.
+    /// A variable whose presence shows that one launcher process is the ancestor of all the node's
+    /// ranks. That process's start time then tells one launch of a job from the next.
     starts_all: Option<&'static str>,
 }
 
@@ -38,7 +39,7 @@ const OURS: Convention = Convention {
     starts_all: None,
 };
 
-/// Other launchers set these too, such as DeepSpeed, as do Kubernetes operators and people.
+/// DeepSpeed, Kubernetes operators and hand-written scripts set torchrun's variables too.
 const TORCHRUN: Convention = Convention {
     name: "torchrun",
     rank: "RANK",
@@ -59,8 +60,8 @@ const OPEN_MPI: Convention = Convention {
     starts_all: Some("OMPI_COMM_WORLD_RANK"),
 };
 
-/// Slurm sets `PMI_RANK` too, so it is the local rank that marks MPICH. No variable names the job,
-/// which is therefore named by the proxy process that starts its ranks.
+/// Slurm sets `PMI_RANK` too, so MPICH is recognised by its local rank. It sets no variable that
+/// names the job, so the id of the proxy process that starts the ranks serves as the name.
 const MPICH: Convention = Convention {
     name: "MPICH",
     rank: "MPI_LOCALRANKID",
@@ -84,7 +85,7 @@ const SLURM: Convention = Convention {
 /// In the usual order of nesting, innermost first: torchrun and mpirun often run inside a Slurm job.
 const CONVENTIONS: [&Convention; 5] = [&OURS, &TORCHRUN, &OPEN_MPI, &MPICH, &SLURM];
 
-/// The place in a job that one launcher's variables give this process.
+/// The rank and world size that one launcher's variables give this process.
 struct Place {
     convention: &'static Convention,
     rank: usize,
@@ -92,7 +93,8 @@ struct Place {
     /// `None` if the variables do not say.
     on_one_node: Option<bool>,
     starts_all: bool,
-    /// How many ancestors had this same place. The one above them is the launcher.
+    /// How many ancestors already had these variables with these values. The next one up set them,
+    /// and so is the launcher. The smallest depth marks the innermost launcher.
     depth: usize,
 }
 
@@ -125,8 +127,9 @@ impl Place {
         Ok(Some(Self { convention, rank, world_size, on_one_node, starts_all, depth }))
     }
 
-    /// The place that the innermost launcher gave. A group of one sums nothing and yet succeeds, so
-    /// it never wins over a larger group on a guess.
+    /// Prefers the innermost launcher. A group of one would return each input unsummed and report
+    /// success, so it is never chosen over a larger group merely because `RANK` and `WORLD_SIZE`
+    /// are set.
     fn choose(places: &[Self]) -> Result<Option<&Self>> {
         let Some(usual) = places.first() else { return Ok(None) };
         let larger = places.iter().filter(|place| place.world_size > 1);
@@ -191,7 +194,8 @@ impl Launcher {
         let Some(place) = Place::choose(&places)? else { return Ok(None) };
         let (name, address) = (place.convention.name, get(ADDRESS));
 
-        // A wrapper script may have copied the place from a launcher whose variables say more.
+        // A wrapper script may have copied the rank and size from another launcher's variables, and
+        // only those say whether the job spans nodes.
         let key = |it: &Place| (it.rank, it.world_size, it.depth);
         let mut alike = places.iter().filter(|other| key(other) == key(place));
         if alike.find_map(|it| it.on_one_node) == Some(false) && address.is_none() {
@@ -208,7 +212,8 @@ impl Launcher {
             job.push(launcher.map_or_else(parent_id, |proxy| proxy.pid).to_string());
         }
         let (id, repeats) = match get(variables::UNIQUE_ID) {
-            // Any shared text serves, so that a shell can make one.
+            // Any text that the ranks share will do, so that a shell script can make one. Unlike a
+            // generated id, it may be the same at the next launch.
             Some(text) => (UniqueId::of_job(text.trim()), text.parse::<UniqueId>().is_err()),
             None if address.is_some() => bail!(
                 InvalidArgument,

@@ -1,4 +1,4 @@
-//! What bounds a wait on the host.
+//! Deadlines and abort flags for waits on the host.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Result, bail};
 
-/// Measures the time in which its owner ran, so that a job which is suspended and resumed blames
-/// nobody. The owner reads it many times a second, and so a long gap counts as a short one.
+/// Measures elapsed time, less any time for which the process was suspended, so that a job which is
+/// stopped and resumed does not time out. A wait reads it many times a second, so a long gap
+/// between two readings means a suspension, and counts only as `LONGEST_GAP`.
 pub(crate) struct RunningClock {
     last_read: Instant,
     elapsed: Duration,

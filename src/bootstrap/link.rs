@@ -1,4 +1,4 @@
-//! A socket to a proven peer, which carries lines of JSON.
+//! A socket to an authenticated peer, which carries lines of JSON.
 
 use std::io::{self, ErrorKind, Read};
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! A rank's place in a group.
+//! A rank's identity: its group's id, its number and the world size.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,10 +7,12 @@ use super::socket::{host_name, machine_name};
 use crate::abi::TRTAR_MAX_RANKS;
 use crate::error::{Result, bail};
 
-/// Across hosts. Every rank has a connection to every other during set-up.
+/// The limit for a group that spans hosts. It is low because set-up connects every rank to every
+/// other.
 pub(crate) const MAX_WORLD_SIZE: usize = 64;
 
-/// The variable that names the address for an id that the user does not make.
+/// Names rank 0's `host:port` where the library makes the id, and the user cannot call
+/// `UniqueId::at`.
 pub(super) const ADDRESS: &str = "TRTAR_ADDRESS";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +20,8 @@ pub(crate) struct Member {
     pub id: UniqueId,
     pub rank: usize,
     pub world_size: usize,
-    /// Set if an earlier launch of the job had the same id, and may have left a rank waiting.
+    /// Set if an earlier launch of the job may have had the same id, and left a rank waiting to
+    /// join.
     pub launch: Option<Launch>,
 }
 
@@ -27,7 +30,7 @@ pub(crate) struct Member {
 pub(crate) struct Launch {
     pub pid: u32,
     pub joining_since: Option<u64>,
-    /// Known where one process starts all of the ranks.
+    /// `None` unless one launcher process starts all of the ranks.
     pub launcher_started: Option<u64>,
 }
 
@@ -51,7 +54,7 @@ impl Member {
         Ok(Self { id, rank, world_size, launch: None })
     }
 
-    /// On one node.
+    /// For a group within one node.
     pub fn check_world_size(world_size: usize) -> Result<()> {
         if !(1..=TRTAR_MAX_RANKS as usize).contains(&world_size) {
             bail!(
@@ -63,14 +66,16 @@ impl Member {
         Ok(())
     }
 
-    /// Agrees on an id through the caller's all-gather, which joins every rank's bytes in order.
+    /// Agrees on an id through the caller's all-gather. Each rank contributes a fresh id and its
+    /// host's name, and all take rank 0's id.
     pub fn through(
         rank: usize,
         world_size: usize,
         all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         const HOST_BYTES: usize = 64;
-        // Ranks may differ in the variable, and none may stay out of the all-gather on that account.
+        // A bad address is not refused here. Only some ranks may have it, and the others would wait
+        // for them in the all-gather for ever.
         let (id, address) = (UniqueId::new()?, std::env::var(ADDRESS).unwrap_or_default());
         if rank >= world_size || world_size > MAX_WORLD_SIZE {
             return Self::new(id, rank, world_size);
@@ -95,7 +100,7 @@ impl Member {
         Self::new(id, rank, world_size)
     }
 
-    /// The same place in another group of the same ranks.
+    /// The same rank in another group of the same processes, whose id derives from `name`.
     pub fn in_group(&self, name: &str) -> Self {
         Self { id: self.id.derive(name), launch: None, ..*self }
     }

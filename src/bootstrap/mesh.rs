@@ -1,6 +1,7 @@
 //! Messages between the ranks of a group, during set-up and at its end.
 //!
-//! Every rank talks to every other, so each sees for itself who is silent or gone.
+//! Every rank is connected to every other, so each can name a silent or dead peer without a
+//! coordinator.
 
 use std::io::ErrorKind;
 use std::net::{Shutdown, SocketAddr};
@@ -17,7 +18,8 @@ use super::member::{Launch, Member};
 use super::socket::{listen, local_address, own_end, send};
 use crate::error::{Error, Result, bail, error, name_ranks};
 
-/// A rank that waits for the silent one is a step behind, and silent too. This is its time to say so.
+/// Extra time to wait when several ranks are silent. Some of them may only be stuck on another in
+/// the previous exchange, and this lets them time out first and name the one at fault.
 const DIAGNOSIS: Duration = Duration::from_millis(250);
 
 #[derive(Serialize, Deserialize)]
@@ -33,7 +35,8 @@ pub(crate) struct Mesh {
     member: Member,
     limit: Limit,
     links: Vec<Option<Link>>,
-    /// Once an answer has been given up on, it could be taken for the next.
+    /// Set once an exchange has been abandoned. A late answer to it could be mistaken for an answer
+    /// to the next, so all later exchanges fail with this error.
     out_of_step: Option<Error>,
 }
 
@@ -59,7 +62,8 @@ impl Mesh {
         self.member.launch.map_or(Ok(()), |launch| self.refuse_earlier_launches(launch))
     }
 
-    /// A rank that was joining before another's launcher started is not of that launch.
+    /// A rank that was already joining before another's launcher started is left over from an
+    /// earlier launch.
     fn refuse_earlier_launches(&mut self, own: Launch) -> Result<()> {
         let launches = self.all_gather("comparing launches", Ok(own))?;
         let latest = launches.iter().filter_map(|launch| launch.launcher_started).max();
@@ -75,8 +79,8 @@ impl Mesh {
         Ok(())
     }
 
-    /// All meet rank 0 first. Each other rank listens on the interface by which it got there, and
-    /// rank 0 passes those addresses round.
+    /// Every rank first connects to rank 0, whose address is in the id. It then listens on the
+    /// interface that this connection used, and rank 0 sends all those addresses to everyone.
     fn join_across_hosts(&mut self, root: SocketAddr) -> Result<()> {
         const STEP: &str = "exchanging addresses";
         let Member { rank, world_size, .. } = self.member;
@@ -94,7 +98,8 @@ impl Mesh {
         let listener = listen(&SocketAddr::new(own_end(&to_root.socket)?.ip(), 0).into(), rank)?;
         let listener = listener.ok_or_else(|| error!(Internal, "a free port is taken"))?;
         self.broadcast(&Message::Ok(own_end(&listener)?))?;
-        // Rank 0 waits for the rest, and knows which is missing. So it gets twice the time.
+        // Only rank 0 knows which rank is missing, and it says so when its own wait times out.
+        // Waiting twice as long lets that message arrive.
         let mut table: [Option<Result<Vec<SocketAddr>>>; 1] = [None];
         self.receive_all(STEP, &mut table).or_else(|error| {
             if error.kind() == crate::ErrorKind::Timeout {
@@ -133,7 +138,7 @@ impl Mesh {
         let mut answers: Vec<_> = self.links.iter().map(|_| None).collect();
         answers[self.member.rank] = Some(own);
         let heard = self.receive_all(step, &mut answers);
-        // A rank's own word of its failure says more than the silence that may follow.
+        // An error that a rank has sent names the cause, so it is preferred to a timeout.
         let own = answers[self.member.rank].as_ref().and_then(|own| own.as_ref().err()).cloned();
         let values = own.map_or_else(|| answers.into_iter().flatten().collect(), Err);
         let Err(unheard) = heard else { return values };
@@ -172,7 +177,8 @@ impl Mesh {
                 answers.iter_mut().enumerate().filter(|(_, answer)| answer.is_none())
             {
                 *answer = self.receive(peer, step)?;
-                // Each read may block, and the clock takes a long gap for a suspension.
+                // The clock discounts a long gap between two readings, so read it after each
+                // blocking read.
                 waited.elapsed();
             }
             let silent: Vec<_> =
@@ -225,7 +231,8 @@ impl Mesh {
         }
     }
 
-    /// What a peer has reported, if any has, without waiting. No exchange may follow.
+    /// An error that some peer has reported, without waiting. It leaves the sockets non-blocking,
+    /// so no exchange may follow.
     pub fn bad_news(&mut self) -> Option<Error> {
         (0..self.links.len()).find_map(|peer| {
             let link = self.links[peer].as_mut()?;

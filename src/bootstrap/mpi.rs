@@ -9,7 +9,8 @@ use crate::error::{Result, error};
 
 pub(crate) fn member_of(mpi: &impl Communicator, limit: &Limit) -> Result<Member> {
     Member::through(mpi.rank() as usize, mpi.size() as usize, |own, all| {
-        // A collective cannot be cancelled, so MPI keeps these few bytes if we give up.
+        // MPI cannot cancel a collective, and may still use the buffers after a timeout. So they
+        // are leaked.
         let own: &[u8] = own.to_vec().leak();
         let gathered = all.to_vec().leak();
         let mut request = mpi.immediate_all_gather_into(StaticScope, own, gathered);

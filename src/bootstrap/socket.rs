@@ -14,7 +14,8 @@ use crate::error::{Error, Result, bail, error};
 /// An address that does not answer holds up the other handshakes for this long.
 const DIAL: Duration = Duration::from_millis(250);
 
-/// An abstract Unix socket, which leaves no file behind. Its name is public, so that is a hash of the id.
+/// An abstract Unix socket, which leaves no file behind. Any user can list such names, so the name
+/// holds a hash of the id and not the id.
 pub(super) fn local_address(id: &UniqueId, rank: usize) -> Result<SockAddr> {
     let user = rustix::process::geteuid().as_raw();
     let group = id.sign(b"address").to_hex();
@@ -61,7 +62,7 @@ pub(super) fn accept(listener: &Socket) -> Result<Option<Socket>> {
             Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM) => {
                 Err(no_socket(cause))
             }
-            // The rest concern one caller, which will dial again.
+            // Other errors concern one incoming connection, whose rank will dial again.
             _ => Ok(None),
         },
     }
@@ -78,7 +79,8 @@ pub(super) fn own_end(socket: &Socket) -> Result<SocketAddr> {
     address.ok_or_else(|| error!(System, "a socket has no address"))
 }
 
-/// Readies a fresh connection. False if it is another user's; across hosts there is no telling.
+/// Prepares a new connection. False if the peer runs as another user, which only a Unix socket can
+/// tell.
 pub(super) fn admit(socket: &Socket) -> bool {
     if !socket.domain().is_ok_and(|domain| domain == Domain::UNIX) {
         return socket.set_tcp_nodelay(true).is_ok();
@@ -87,7 +89,7 @@ pub(super) fn admit(socket: &Socket) -> bool {
 }
 
 pub(super) fn peer_credentials(socket: &Socket) -> Option<libc::ucred> {
-    // rustix's call fails for a peer in another PID namespace, whose id is 0.
+    // rustix's wrapper fails for a peer in another PID namespace, whose process id reads as 0.
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut size = size_of_val(&peer) as libc::socklen_t;
     let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
@@ -98,7 +100,7 @@ pub(super) fn peer_credentials(socket: &Socket) -> Option<libc::ucred> {
     (status == 0).then_some(peer)
 }
 
-/// The same on all ranks of a node. NCCL's own way to override it holds for us too.
+/// The same on all ranks of a node. `TRTAR_HOST` overrides it, as does `NCCL_HOSTID`.
 pub(crate) fn host_name() -> String {
     let named = |variable| std::env::var(variable).ok().filter(|name| !name.is_empty());
     named("TRTAR_HOST").or_else(|| named("NCCL_HOSTID")).unwrap_or_else(machine_name)
@@ -108,7 +110,8 @@ pub(super) fn machine_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// With no SIGPIPE for a peer that has gone, which would kill a C program.
+/// Sends all the bytes. A peer that has gone gives an error and not SIGPIPE, which would kill a C
+/// program.
 pub(super) fn send(socket: &Socket, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {

@@ -1,4 +1,4 @@
-//! The command, for the Python package's script.
+//! The command's entry point in the shared library, which the Python package's script calls.
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::io::Write;

@@ -62,7 +62,7 @@ fn open_device(device: c_int) -> Result<Device> {
     }
 }
 
-/// Fields that the caller's version of the struct lacks are zero.
+/// A program built with an older header passes a shorter struct. The fields that it lacks are zero.
 unsafe fn read_options(given: *const COptions) -> Result<COptions> {
     let mut options: COptions = unsafe { std::mem::zeroed() };
     if given.is_null() {
@@ -96,7 +96,8 @@ unsafe fn with_options<T>(
     options.allow_inexact =
         given.allow_inexact != 0 || (options.allow_inexact && given.exact_only == 0);
     let Some(theirs) = (unsafe { given.abort_setup.as_ref() }) else { return set_up(&options) };
-    // The caller's flag need not outlive this call, and ours does.
+    // The communicator keeps `abort_setup`, but the caller's flag may be freed once this call
+    // returns. So a thread copies it into a flag of our own meanwhile.
     let ours = options.abort_setup.insert(Arc::default()).clone();
     let pass_on = || ours.store(theirs.load(Ordering::Relaxed) != 0, Ordering::Relaxed);
     let outcome = watching(pass_on, || set_up(&options));
@@ -258,7 +259,8 @@ extern "C" fn trtar_free(memory: *mut c_void) -> c_int {
     status(|| {
         let found: Vec<_> =
             ALLOCATED.lock().extract_if(.., |known| known.at(0) == memory).collect();
-        // In the child of a fork it may be the parent's, which is left alone.
+        // A forked child starts with an empty list, so there an unknown address may be the
+        // parent's.
         if found.is_empty() && !memory.is_null() && fork::generation() == 0 {
             bail!(
                 InvalidArgument,

@@ -1,4 +1,4 @@
-//! Execution plans.
+//! MSCCL++ execution plans.
 
 use std::ffi::{OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;

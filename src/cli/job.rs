@@ -94,7 +94,7 @@ impl Job {
         args.check()?;
         let launcher = match Launcher::detect() {
             _ if args.in_process => None,
-            // MPI makes an id of its own.
+            // With --mpi the id is agreed over MPI, so faulty launcher variables do not matter.
             detected if args.mpi => detected.unwrap_or_default(),
             detected => detected?,
         };

@@ -14,7 +14,7 @@ use crate::error::{Result, bail, error};
 use crate::workload::soak::{Arenas, CALLS, SMALL_BYTES};
 use crate::workspace::Sharing;
 
-/// One batch in this many is captured, and then replayed as many times.
+/// One batch in this many is captured as a graph, which is replayed this many times.
 const REPLAYS: u64 = 8;
 
 #[derive(clap::Args)]

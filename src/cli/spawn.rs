@@ -45,8 +45,9 @@ pub(super) fn run_children(world_size: usize, setting: &Setting) -> Result<Outco
         if !stopping && worst == Outcome::Right {
             continue;
         }
-        // Survivors get the time to name the cause themselves. SIGTERM then lets a rank abort and
-        // drain its GPU. SIGKILL is the last resort, as under MPS it can wedge one.
+        // After a failure, the other ranks get their timeout in which to report the cause. SIGTERM
+        // then lets a rank abort and drain its GPU. SIGKILL comes last, since killing a client with
+        // running kernels can hang an MPS server.
         let waited = ending_since.get_or_insert_with(Instant::now).elapsed();
         let grace = setting.options.timeout.saturating_add(Duration::from_secs(2));
         let signal = match waited {

@@ -114,6 +114,7 @@ fn measure(rank: &Rank, largest: usize) -> Result<Option<Vec<Row>>> {
     Ok(Some(rows))
 }
 
+/// Puts each threshold where the faster algorithm changes.
 fn fit(rows: &[Row]) -> Thresholds {
     let crossover = |pair: fn([f64; ALGORITHMS.len()]) -> (f64, f64)| {
         best_switch(&rows.iter().map(|&(bytes, times)| (bytes, pair(times))).collect::<Vec<_>>())

@@ -1,7 +1,8 @@
 //! The chunks of a plan's buffers: which exist, and where each lies when the plan runs.
 //!
-//! The caller's input is only ever read. A chunk is read from there until the plan first writes it,
-//! and from then on it lies in the output or in scratch. So a plan for one buffer runs on two too.
+//! A plan may overwrite its input, but out of place the caller's input must stay intact. So a chunk
+//! is read from there only until the plan first writes it, and from then on it lives in the output
+//! or in scratch. This also lets a plan that was written for in-place use run out of place.
 
 use super::source::{Buffer, Place, Rank};
 use crate::error::{Result, bail};
@@ -19,10 +20,11 @@ pub(super) struct Chunk {
 pub(super) struct Buffers {
     pub pattern: Option<Pattern>,
     pub in_place: bool,
-    /// In a shard, which for an all-reduce is the whole tensor.
+    /// These three count chunks. For an all-reduce, a shard is the whole tensor.
     pub shard: u32,
     pub inputs: u32,
     pub outputs: u32,
+    /// The file's chunk counts, by rank and [`Buffer`].
     declared: Vec<[u32; 3]>,
 }
 
@@ -37,7 +39,7 @@ impl Buffers {
             if chunks.iter().any(|&count| count > MAX_CHUNKS) {
                 bail!(InvalidArgument, "rank {rank}: the limit is {MAX_CHUNKS} chunks a buffer");
             }
-            // In place, a plan may name only one of the two.
+            // An in-place plan may declare only one of the two buffers.
             let fits = |declared, wanted| declared == wanted || (in_place && declared == 0);
             if shard == 0 || !fits(input, inputs) || !fits(output, outputs) {
                 bail!(
@@ -67,7 +69,8 @@ impl Buffers {
         Ok(())
     }
 
-    /// Where it lies once written, and where before that, if it then holds anything.
+    /// Where a chunk lives once the plan has written it, and where in the caller's input it is
+    /// before that, if anywhere.
     pub fn locate(&self, chunk @ Chunk { rank, buffer, index }: Chunk) -> (Chunk, Option<Chunk>) {
         let at = |buffer, index| Chunk { rank, buffer, index };
         let own = rank as u32 * self.shard;

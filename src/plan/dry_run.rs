@@ -1,7 +1,9 @@
-//! Runs a plan with no data, to find what would hang, and which signal each wait is for.
+//! Simulates a plan with no data, to find deadlocks and to pair each wait with the signal that ends
+//! it.
 //!
-//! The kernel then keeps to the pairing found here. It is one that MSCCL++ could have made too, and
-//! with it no order of the blocks can deadlock.
+//! In MSCCL++ a wait takes whichever signal comes next on its channel, so the pairing can depend on
+//! timing. Our kernel always uses the pairing found here. MSCCL++ could have produced it too, and
+//! since it has completed once, it cannot deadlock however the blocks are scheduled.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -11,7 +13,7 @@ use crate::error::{Error, Result, bail, error};
 
 const MAX_PAIRS: usize = 1 << 20;
 
-/// One piece of the plan.
+/// The position of a [`Piece`] in the plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Event {
     pub rank: usize,
@@ -23,25 +25,28 @@ pub(super) struct Event {
 pub(super) struct DryRun {
     /// Every piece, after all that it depends on.
     pub order: Vec<Event>,
-    /// What a wait is for: at most one event of each block.
+    /// The signals that each wait needs: at most one from each block.
     pub awaited: HashMap<Event, Vec<Event>>,
 }
 
+/// The state of a [`Counter`].
 #[derive(Default)]
 struct Tally {
     raised: Vec<Event>,
     lowered: usize,
-    /// The last of each block, among the raises that have been used up.
+    /// By rank and block, the latest raise that a wait has consumed. A block runs in order, so
+    /// waiting for that one covers its earlier ones.
     used: BTreeMap<(usize, usize), Event>,
 }
 
 #[derive(Default)]
 struct State {
     counters: BTreeMap<Counter, Tally>,
-    /// By rank and id.
+    /// Arrivals at barriers, by rank and barrier id.
     arrivals: HashMap<(usize, u32), Vec<Event>>,
-    /// By rank and block: where its last arrival stands among those.
+    /// By rank and block, the index of its latest arrival in `arrivals`.
     turns: HashMap<(usize, usize), usize>,
+    /// The cells to which packets have been sent.
     packets: HashSet<Cell>,
 }
 
@@ -93,10 +98,11 @@ pub(super) fn run(blocks: &Blocks) -> Result<DryRun> {
 }
 
 impl State {
-    /// What it had to wait for, or `None` if it must wait on.
+    /// Runs the action if it can, and gives the events that it depends on. `None` if it is still
+    /// blocked.
     fn try_run(&mut self, at: Event, action: &Action) -> Result<Option<Vec<Event>>> {
         match *action {
-            Action::Move { ref sources, ref targets } => {
+            Action::ReduceCopy { ref sources, ref targets } => {
                 if sources.iter().any(|cell| cell.packets && !self.packets.contains(cell)) {
                     return Ok(None);
                 }
@@ -158,7 +164,8 @@ fn initial(counter: Counter) -> usize {
     }
 }
 
-/// A step whose partner is nowhere in the plan is the cause, and the others only wait behind it.
+/// Blames a wait that nothing in the whole plan could end, since the other blocks may only be stuck
+/// behind it. If there is none, the waits form a cycle.
 fn why_stuck(blocks: &Blocks, stuck: &[&Piece]) -> Error {
     let (mut balances, mut packets) = (BTreeMap::<Counter, isize>::new(), HashSet::new());
     for piece in blocks.iter().flatten().flatten() {
@@ -167,7 +174,7 @@ fn why_stuck(blocks: &Blocks, stuck: &[&Piece]) -> Error {
                 counters.iter().for_each(|&it| *balances.entry(it).or_default() += 1)
             }
             Action::Lower(counter) => *balances.entry(*counter).or_default() -= 1,
-            Action::Move { targets, .. } => {
+            Action::ReduceCopy { targets, .. } => {
                 packets.extend(targets.iter().filter(|it| it.packets).copied())
             }
             Action::Arrive { .. } | Action::Leave { .. } => {}
@@ -184,7 +191,7 @@ fn why_stuck(blocks: &Blocks, stuck: &[&Piece]) -> Error {
                 }
             })
         }
-        Action::Move { ref sources, .. } => {
+        Action::ReduceCopy { ref sources, .. } => {
             let cell = sources.iter().find(|cell| cell.packets && !packets.contains(cell))?;
             Some(format!(
                 "it waits for packets in scratch chunk {}, which nothing sends",

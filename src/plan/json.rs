@@ -5,12 +5,12 @@ use serde_json::Value;
 use super::Plan;
 use crate::error::{Result, bail, error};
 
-/// The most objects, and the most lists. In the tree `{"":0}` takes some 640 bytes and `[0]` 140,
-/// so the file's size alone bounds memory too loosely. MSCCL++'s own plans spend over 32 bytes of
-/// text on each, and so reach the limit on size first.
+/// The limit on objects, and that on lists. In a `serde_json` tree `{"":0}` takes some 640 bytes
+/// and `[0]` 140, so the file's size alone bounds memory too loosely. MSCCL++'s own plans spend
+/// over 32 bytes of text on each, and so reach the limit on size first.
 const MAX_CONTAINERS: usize = 1 << 18;
 
-/// In UTF-8, or as Windows saves text. The parser refuses nesting beyond 128 levels.
+/// Takes UTF-8, or UTF-16 with a byte-order mark. The parser refuses nesting beyond 128 levels.
 pub(super) fn read(bytes: &[u8]) -> Result<Value> {
     if bytes.len() > Plan::MAX_BYTES {
         bail!(InvalidArgument, "a plan has at most {} MiB", Plan::MAX_BYTES >> 20);

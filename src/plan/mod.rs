@@ -1,4 +1,9 @@
-//! MSCCL++'s execution plans: read, checked and lowered. Pure, but for reading a file.
+//! Reads and checks MSCCL++'s execution plans, and lowers them to code for `cpp/plan_executor`. In
+//! this module a plan is always one of those, and never a TensorRT engine.
+//!
+//! `schema` and `schema_2024` read the JSON into the form in `source`. `pieces` cuts its steps so
+//! that no two partly overlap, `dry_run` orders the pieces and finds deadlocks, and `program` emits
+//! the code. Nothing here touches a device.
 
 mod buffers;
 mod dry_run;
@@ -52,12 +57,13 @@ struct Head {
     inplace: bool,
     #[serde(default)]
     min_message_size: u64,
-    /// A float too, as some editors rewrite the usual 2^64 - 1.
+    /// Read as a float, since tools that hold numbers as doubles round the usual 2^64 - 1 up, past
+    /// `u64`.
     max_message_size: Option<f64>,
 }
 
 impl Plan {
-    /// The largest file.
+    /// The limit on the size of the JSON.
     pub const MAX_BYTES: usize = 8 << 20;
 
     /// Reads and checks a file.
@@ -125,12 +131,12 @@ impl Plan {
         self.0.codes.len()
     }
 
-    /// What it does, or `None` for an all-reduce.
+    /// Its collective, or `None` for an all-reduce.
     pub fn pattern(&self) -> Option<Pattern> {
         self.0.buffers.pattern
     }
 
-    /// Whether its output may lie over its input. Any plan runs on two tensors that lie apart.
+    /// Whether it can run in place. Every plan can run out of place.
     pub fn allows_in_place(&self) -> bool {
         self.0.buffers.in_place
     }
@@ -184,8 +190,8 @@ impl Plan {
         Ok(())
     }
 
-    /// For a size that the user did not choose: the count that the plan takes at or below this one,
-    /// else its least. That stops at 1 GiB, so that a file alone cannot ask for any amount of memory.
+    /// Rounds a default size down to a count that the plan accepts, or up to its smallest. A
+    /// minimum above 1 GiB is not followed, so that a file alone cannot cause a huge allocation.
     pub(crate) fn fit_count(&self, count: usize, dtype: DType) -> usize {
         let (granule, allowed) = (self.granule_bytes() / dtype.size(), self.message_bytes());
         let message = (self.granule_bytes() * self.shards().0.max(self.shards().1)) as u64;
@@ -193,12 +199,12 @@ impl Plan {
         ((count / granule) as u64).min(allowed.end() / message).max(least) as usize * granule
     }
 
-    /// With no white space.
+    /// Its JSON with no white space, as an engine stores it.
     pub(crate) fn json(&self) -> &str {
         &self.0.json
     }
 
-    /// Of what it does, and not of how its file is written.
+    /// A hash of the lowered code, so that files which differ only in layout or name agree.
     pub(crate) fn digest(&self) -> &[u8; 32] {
         &self.0.digest
     }
@@ -211,13 +217,13 @@ impl Plan {
         self.0.needs
     }
 
-    /// Of the input, and of the output.
+    /// How many chunks the input has, and how many the output.
     pub(crate) fn chunks(&self) -> (u32, u32) {
         (self.0.buffers.inputs, self.0.buffers.outputs)
     }
 }
 
-/// Plans are equal if they do the same.
+/// Plans are equal if they lower to the same code.
 impl PartialEq for Plan {
     fn eq(&self, other: &Self) -> bool {
         self.digest() == other.digest()

@@ -1,7 +1,8 @@
-//! Checks the range of each move, and cuts it into pieces that touch one part of one chunk.
+//! Checks the ranges of each reduce-copy, and cuts it into pieces whose operands are single cells.
 //!
-//! A group of blocks shares out a move's chunks evenly. Every chunk is cut wherever any share ends,
-//! so two pieces touch either the same data or none in common.
+//! MSCCL++ lets a group of blocks split a step's data evenly, so one block's share may end inside a
+//! chunk. Every chunk is cut into parts at all such ends. Two operands are then either the same
+//! data or disjoint, which lets later passes track data by equality.
 
 use std::collections::BTreeSet;
 
@@ -11,6 +12,7 @@ use crate::error::{Result, bail};
 
 const MAX_OPERANDS: usize = 1 << 19;
 
+/// One part of one chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Cell {
     pub chunk: Chunk,
@@ -18,8 +20,9 @@ pub(super) struct Cell {
     pub packets: bool,
 }
 
+/// An [`Operation`] cut down to one cell or one wait. A barrier becomes an arrival and a departure.
 pub(super) enum Action<'a> {
-    Move { sources: Vec<Cell>, targets: Vec<Cell> },
+    ReduceCopy { sources: Vec<Cell>, targets: Vec<Cell> },
     Raise(&'a [Counter]),
     Lower(Counter),
     Arrive { id: u32, blocks: usize },
@@ -34,7 +37,7 @@ pub(super) struct Piece<'a> {
 pub(super) struct Pieces<'a> {
     /// By rank and block.
     pub blocks: Vec<Vec<Vec<Piece<'a>>>>,
-    /// Where each part starts, and the last ends, in fractions of that last number.
+    /// The boundaries of a chunk's parts, from 0. The last stands for the whole chunk.
     pub cuts: Vec<u32>,
 }
 
@@ -46,7 +49,7 @@ pub(super) fn cut<'a>(ranks: &'a [Rank], buffers: &Buffers) -> Result<Pieces<'a>
         for Step { label, operation } in steps {
             for action in actions(operation, &cuts) {
                 operands += match &action {
-                    Action::Move { sources, targets } => sources.len() + targets.len(),
+                    Action::ReduceCopy { sources, targets } => sources.len() + targets.len(),
                     _ => 1,
                 };
                 if operands > MAX_OPERANDS {
@@ -71,7 +74,7 @@ fn find_cuts(ranks: &[Rank], buffers: &Buffers) -> Result<Vec<u32>> {
     let (mut whole, mut ends) = (1, BTreeSet::new());
     for (rank, Rank { blocks, .. }) in ranks.iter().enumerate() {
         for Step { label, operation } in blocks.iter().flatten() {
-            let Operation::Move { sources, targets, chunks, share: Share { index, of } } =
+            let Operation::ReduceCopy { sources, targets, chunks, share: Share { index, of } } =
                 operation
             else {
                 continue;
@@ -109,10 +112,11 @@ fn actions<'a: 'b, 'b>(
         Operation::Barrier { id, blocks } => {
             Box::new([Action::Arrive { id, blocks }, Action::Leave { id, blocks }].into_iter())
         }
-        Operation::Move { ref sources, ref targets, chunks, share: Share { index, of } } => {
+        Operation::ReduceCopy { ref sources, ref targets, chunks, share: Share { index, of } } => {
             let whole = cuts[cuts.len() - 1];
             let [start, end] = [index, index + 1].map(|end| end * chunks * (whole / of));
-            // Part by part, so that neighbouring chunks can be joined again.
+            // Ordered by part and then by chunk, so that `program` can merge consecutive chunks
+            // into one step.
             Box::new((0..cuts.len() - 1).flat_map(move |part| {
                 let [first, last] =
                     [start, end].map(|it| it.saturating_sub(cuts[part]).div_ceil(whole));
@@ -122,7 +126,7 @@ fn actions<'a: 'b, 'b>(
                         part,
                         packets,
                     };
-                    Action::Move {
+                    Action::ReduceCopy {
                         sources: sources.iter().map(cell).collect(),
                         targets: targets.iter().map(cell).collect(),
                     }

@@ -1,4 +1,5 @@
-//! Lowers a dry-run plan to the kernel's three instructions: move, signal and await.
+//! Lowers a plan that has passed its dry run to the kernel's three instructions: reduce-copy,
+//! signal and wait.
 
 use std::collections::{HashMap, HashSet};
 
@@ -27,21 +28,22 @@ pub(crate) struct Needs {
     pub scratch_chunks: u32,
     pub slots: u32,
     pub signals: u32,
-    /// What a move's `from` and `to` are fractions of.
+    /// The denominator of a reduce-copy's `from` and `to`.
     pub whole: u32,
     pub touches_peer_tensors: bool,
-    /// Whether nothing but Lamport buffer passes between blocks, and their code is short.
+    /// Whether the blocks communicate only through Lamport buffers, and their code is short enough
+    /// for the kernel's fast path.
     pub has_fast_path: bool,
 }
 
-/// A move of one cell.
+/// A reduce-copy of one cell, with its operands resolved.
 struct Transfer {
     part: usize,
     sources: Vec<trtar_plan_operand>,
     targets: Vec<trtar_plan_operand>,
 }
 
-/// By rank and block.
+/// Gives the code by rank and block.
 pub(super) fn lower(
     pieces: &Pieces,
     dry_run: &DryRun,
@@ -50,7 +52,7 @@ pub(super) fn lower(
     let action = |at: &Event| &pieces.blocks[at.rank][at.block][at.index].action;
     let mut slots = Slots::default();
     for at in &dry_run.order {
-        if let Action::Move { sources, targets } = action(at) {
+        if let Action::ReduceCopy { sources, targets } = action(at) {
             slots.note(at.rank, sources, targets)?;
         }
     }
@@ -66,8 +68,10 @@ pub(super) fn lower(
     for at in &dry_run.order {
         let code = &mut codes[at.rank][at.block];
         let is_unbroken = last_block.replace((at.rank, at.block)) == Some((at.rank, at.block));
-        if let Action::Move { sources, targets } = action(at) {
-            // Packets that came only later may be the answer to this block's last move.
+        if let Action::ReduceCopy { sources, targets } = action(at) {
+            // A merged step loads before it stores. If other blocks ran in between, the packets
+            // read here may be a reply to this block's previous step, and merging the two would
+            // deadlock.
             let may_join = is_unbroken || sources.iter().all(|cell| !cell.packets);
             let transfer = transfer(sources, targets, buffers, &mut written, &mut slots);
             code.add_reduce_copy(may_join, transfer, &pieces.cuts);
@@ -78,7 +82,8 @@ pub(super) fn lower(
             code.add_wait(others(at, awaited).map(signal));
         }
     }
-    // What a plan in place never writes is a result already, but in the input.
+    // An in-place plan need not write a chunk whose input is already its result. Run out of place,
+    // that chunk must still be copied to the output.
     for (rank, own) in codes.iter_mut().enumerate() {
         for (part, index) in (0..pieces.cuts.len() - 1)
             .flat_map(|part| (0..buffers.outputs).map(move |it| (part, it)))
@@ -162,11 +167,13 @@ fn transfer(
     transfer
 }
 
-/// Packets go by Lamport buffer, which its one reader clears. So each reader of a cell has a slot of its own.
+/// Assigns Lamport slots to MSCCL++'s packets. Reading a slot resets it to the sentinel, so a cell
+/// that is read several times needs a slot for each read.
 #[derive(Default)]
 struct Slots {
     cells: HashMap<Cell, Readers>,
-    /// The parts of a chunk share a slot, as they lie in different columns.
+    /// By chunk and number of the read. A chunk's parts share a slot, since they occupy different
+    /// ranges of it.
     slots: HashMap<(Chunk, usize), u16>,
     slots_by_rank: [usize; abi::TRTAR_MAX_RANKS as usize],
 }
@@ -200,7 +207,8 @@ impl Slots {
         Ok(())
     }
 
-    /// As a source, a slot names its sender.
+    /// The slot for the cell's next read. Its `rank` is the sender's, so that a timeout can name
+    /// it.
     fn next_slot(&mut self, cell: &Cell) -> trtar_plan_operand {
         let readers = self.cells.entry(*cell).or_default();
         readers.taken += 1;
@@ -255,7 +263,7 @@ impl Code {
         self.operands.extend(operands);
     }
 
-    /// Gives the signal's number in its block, from 1. Two in a row are one.
+    /// Gives the signal's number in its block, from 1. Consecutive signals are merged.
     fn add_signal(&mut self, ranks: u8) -> u16 {
         if let Some(last) = self.last_if(abi::TRTAR_PLAN_SIGNAL) {
             last.ranks |= ranks;
@@ -299,8 +307,9 @@ impl Code {
     }
 }
 
-/// Whether `next` is the step's next chunk, and touches nothing that the step writes: the kernel loads
-/// several chunks before it stores any.
+/// Whether `next` can be merged into the step: each operand is the chunk after the step's last. The
+/// kernel loads several chunks before it stores any, so `next` must also touch nothing that the
+/// step writes.
 fn extends(
     operands: &[trtar_plan_operand],
     step: trtar_plan_step,

@@ -24,7 +24,8 @@ struct Gpu {
     threadblocks: Vec<Block>,
 }
 
-/// A rank's names its peers, and a block's picks from those.
+/// In a rank, it lists the peer of each channel. In a block, it lists indices into the rank's
+/// channels.
 #[derive(Deserialize)]
 struct ChannelList {
     channel_type: String,
@@ -118,7 +119,8 @@ pub(super) fn read_rank(json: &Value, rank: usize, world_size: usize) -> Result<
             let place = format!("rank {rank}, block {number}, step {index}");
             match step["ops"].as_array().filter(|_| step["name"] == "pipeline") {
                 None => add_step(&mut steps, format_args!("{place}"), step, || scope.read(step))?,
-                // We slice every plan ourselves, so a pipeline's body runs once on each slice.
+                // A pipeline repeats its body on slices of the data. The executor slices every plan
+                // anyway, so the body is read as ordinary steps.
                 Some(body) => body.iter().enumerate().try_for_each(|(inner, step)| {
                     add_step(&mut steps, format_args!("{place}.{inner}"), step, || scope.read(step))
                 })?,
@@ -160,7 +162,8 @@ impl Scope<'_> {
             op.semaphore_ids.iter().map(counter).collect::<Result<_>>()
         };
         Ok(match op.name.as_str() {
-            // A thread keeps its columns from step to step, so a block needs no barrier of its own.
+            // MSCCL++'s `nop` is a block barrier. Here a thread handles the same offsets of a chunk
+            // in every step, so it never reads what another thread of its block wrote.
             "nop" => vec![],
             "signal" | "rlxsignal" => vec![Operation::Raise(channels(true)?)],
             "wait" | "rlxwait" => vec![Operation::Lower(channels(false)?)],
@@ -170,13 +173,14 @@ impl Scope<'_> {
                 vec![Operation::Barrier { id: op.barrier_id, blocks: op.num_threadblocks }]
             }
             "pipeline" => bail!(InvalidArgument, "a pipeline needs `ops`, and cannot hold another"),
-            _ => self.read_moves(&op)?,
+            _ => self.read_reduce_copies(&op)?,
         })
     }
 
-    fn read_moves(&self, op: &Op) -> Result<Vec<Operation>> {
+    fn read_reduce_copies(&self, op: &Op) -> Result<Vec<Operation>> {
         const NONE: usize = usize::MAX;
-        // Whether sources pair off with targets, and the first source and target that are packets.
+        // Whether each source is copied to a target of its own, and the indices from which sources
+        // and targets are packets.
         let (in_pairs, packet_sources, packet_targets) = match op.name.as_str() {
             "copy" | "put" | "get" => (true, NONE, NONE),
             "cpkt" | "ppkt" => (true, NONE, 0),
@@ -196,7 +200,7 @@ impl Scope<'_> {
             }
             let (sources, targets) =
                 (self.places(sources, packet_sources)?, self.places(targets, packet_targets)?);
-            Ok(Operation::Move { sources, targets, chunks, share: op.tbg_info })
+            Ok(Operation::ReduceCopy { sources, targets, chunks, share: op.tbg_info })
         };
         let (sources, targets) = (op.src_buff.as_slice(), op.dst_buff.as_slice());
         if in_pairs {

@@ -34,7 +34,8 @@ struct Ends {
     dst: Buffer,
 }
 
-/// A rank's names its peers, and a block's picks from those with the same ends.
+/// In a rank, it lists the peer of each channel. In a block, it lists indices into the rank's
+/// channels with the same ends.
 #[derive(Deserialize)]
 struct ChannelList {
     #[serde(flatten)]
@@ -86,7 +87,7 @@ struct Local {
     off: u32,
 }
 
-/// Ids of the rank's channels.
+/// Ids of the rank's channels, grouped by the buffers that they join.
 #[derive(Default)]
 struct ByEnds(HashMap<Option<Ends>, Vec<usize>>);
 
@@ -159,7 +160,7 @@ fn read_step(op: &Op, rank: usize, channels: &Channels, own: &ByEnds) -> Result<
         list.iter().flat_map(|it| local(Some(it.buff), it.off)).collect()
     };
     let terms = listed(&op.srcs);
-    let moved = |sources, targets| Operation::Move {
+    let moved = |sources, targets| Operation::ReduceCopy {
         sources,
         targets,
         chunks: op.cnt,

@@ -24,14 +24,17 @@ pub(super) struct Place {
     pub rank: usize,
     pub buffer: Buffer,
     pub chunk: u32,
-    /// Whether the data there carries its own flag, for which a reader waits.
+    /// Whether the data is in MSCCL++'s LL packets, whose reader polls the data itself and needs no
+    /// signal.
     pub packets: bool,
 }
 
-/// What signals and releases raise, and what waits and acquires lower.
+/// A channel or a semaphore. Both are counters, which a signal or a release raises, and a wait or
+/// an acquire lowers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Counter {
-    /// The two ends count their channels to each other, and so agree on the number.
+    /// `number` tells apart several channels between two ranks. Both ends count them in the order
+    /// listed.
     Channel {
         from: usize,
         to: usize,
@@ -44,7 +47,7 @@ pub(super) enum Counter {
     },
 }
 
-/// The part of a move that one block of a group makes.
+/// Which of a group of blocks this is. The group splits a step's data evenly.
 #[derive(Clone, Copy, Debug, serde::Deserialize)]
 pub(super) struct Share {
     #[serde(rename = "tb_id")]
@@ -61,8 +64,8 @@ impl Default for Share {
 
 #[derive(Debug)]
 pub(super) enum Operation {
-    /// Writes the sum of the sources to every target.
-    Move {
+    /// A reduce-copy: writes the sum of the sources to every target.
+    ReduceCopy {
         sources: Vec<Place>,
         targets: Vec<Place>,
         chunks: u32,
@@ -83,7 +86,7 @@ pub(super) struct Step {
 }
 
 pub(super) struct Rank {
-    /// By [`Buffer`].
+    /// How many chunks each [`Buffer`] has.
     pub chunks: [u32; 3],
     pub blocks: Vec<Vec<Step>>,
 }

@@ -14,7 +14,8 @@ use crate::plan::Plan;
 use crate::strategy::Strategy;
 
 const MAGIC: &[u8; 4] = b"TRAR";
-/// Plans outlive releases: a new format gets a new number, and every old one keeps its reader.
+/// A saved engine may be loaded by a later release. So a new format gets a new number, and every
+/// old one stays readable.
 const LATEST_FORMAT: u8 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,7 +36,8 @@ impl Default for CallFields {
     }
 }
 
-/// An engine's layers mostly have one plan, which they then share.
+/// An engine's layers usually hold the same execution plan. Remembering the last one lets them
+/// share it, parsed once.
 fn parse_plan(json: &[u8]) -> Result<Plan> {
     static LAST: ProcessMutex<Option<(Vec<u8>, Plan)>> = ProcessMutex::new();
     match &mut *LAST.lock() {
@@ -45,8 +47,9 @@ fn parse_plan(json: &[u8]) -> Result<Plan> {
 }
 
 impl CallFields {
-    /// The earliest that can hold it. Format 2 is format 1 with `nccl`, and groups of over 8.
-    /// Format 3 adds a plan, and format 4 a rank.
+    /// The earliest format that can hold these fields, so that older releases load the engine if
+    /// they can. Format 2 adds `nccl` and groups of over 8, format 3 an execution plan, and format
+    /// 4 a rank.
     fn format(&self) -> u8 {
         if self.rank.is_some() {
             return 4;
@@ -84,7 +87,8 @@ impl CallFields {
         })
     }
 
-    /// Refuses a plan for anything but that pattern, or with `None` an all-reduce.
+    /// Refuses an execution plan for another collective than `pattern`, in which `None` is the
+    /// all-reduce. The plan's rank count becomes `world_size`.
     pub fn for_pattern(mut self, pattern: Option<Pattern>) -> Result<Self> {
         let Some(plan) = &self.plan else { return Ok(self) };
         if plan.pattern() != pattern || self.strategy != Strategy::Auto {
@@ -102,7 +106,7 @@ impl CallFields {
         Ok(self)
     }
 
-    /// Runs the plan on shards of `count` elements, if there is a plan.
+    /// Runs the execution plan on shards of `count` elements. `None` if the layer has none.
     ///
     /// # Safety
     /// As for [`Plugin::enqueue`](super::Plugin::enqueue).
@@ -133,7 +137,8 @@ impl CallFields {
         [MAGIC, &head, &tag, group, self.rank.as_slice(), plan, own].concat()
     }
 
-    /// `finish` makes the plugin, given its own settings too, or finds them damaged.
+    /// `finish` makes the plugin from the shared fields and its `OWN` bytes, or gives `None` if
+    /// they are damaged.
     pub fn from_bytes<P, const OWN: usize>(
         bytes: &[u8],
         finish: impl FnOnce(Self, [u8; OWN]) -> Option<P>,

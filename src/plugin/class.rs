@@ -1,4 +1,4 @@
-//! What a plugin must say of itself.
+//! The trait that each plugin implements.
 
 use std::ffi::CStr;
 use std::ops::RangeInclusive;
@@ -11,7 +11,7 @@ use crate::abi::{trtar_field, trtar_scaling, trtar_tensor};
 use crate::comm::Communicator;
 use crate::error::Result;
 
-/// Which of TensorRT's plugin interfaces a creator speaks.
+/// Which of TensorRT's plugin interfaces a creator implements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Interface {
     V2DynamicExt = 2,
@@ -29,10 +29,11 @@ impl Interface {
 pub(crate) trait Plugin: Clone {
     const NAME: &'static CStr;
     const FIELDS: &'static [trtar_field] = &CallFields::FIELDS;
-    /// All tensors have one type, and all outputs the first input's shape, but for the `scaling`.
+    /// How many inputs it may have. All tensors have one type, and every output has the first
+    /// input's shape, with one axis scaled if [`Self::scaling`] says so.
     const INPUTS: RangeInclusive<usize> = 1..=1;
     const OUTPUTS: usize = 1;
-    /// If not, it only copies, and takes any type.
+    /// A plugin that does not sum only copies, and so takes any type of whole bytes.
     const SUMS: bool = true;
 
     fn from_fields(fields: &Fields) -> Result<Self>;
@@ -48,13 +49,15 @@ pub(crate) trait Plugin: Clone {
         self.call().to_string()
     }
 
-    /// TensorRT does not tell `enqueue` this, so a plugin that has a choice stores it.
+    /// The number of inputs. TensorRT does not pass it to `enqueue`, so a plugin with an optional
+    /// input must store it.
     fn inputs(&self) -> usize {
         *Self::INPUTS.start()
     }
 
     fn set_inputs(&mut self, _count: usize) {}
 
+    /// How an axis of the output differs from the input's, given the number of axes.
     fn scaling(&self, _axes: i32) -> Option<trtar_scaling> {
         None
     }

@@ -44,7 +44,7 @@ impl<const PATTERN: usize> ExchangeLayer<PATTERN> {
         (0..axes).contains(&axis).then_some(axis)
     }
 
-    /// Gives the axis.
+    /// Checks that the input splits among the ranks, and gives the axis, counted from the front.
     fn check_split(&self, input: &trtar_tensor, world_size: usize) -> Result<usize> {
         let axis = self.axis_among(input.extents().len() as i32);
         let axis =

@@ -1,4 +1,5 @@
-//! Plugin fields, read as generously as TensorRT's callers write them.
+//! Reads plugin fields. The C++, Python and ONNX routes give one value different types, so any that
+//! fits is accepted.
 
 use std::ffi::CStr;
 use std::ops::RangeInclusive;
@@ -7,7 +8,8 @@ use crate::abi::{self, trtar_field};
 use crate::error::{Result, bail, error};
 use crate::plan::Plan;
 
-/// More than any field but a plan holds. It keeps a wild length from being followed far.
+/// Enough for any field but an execution plan. The limit keeps a garbage length from causing a long
+/// read.
 const MAX_LENGTH: usize = 128;
 const MAX_FIELDS: i32 = 64;
 
@@ -107,7 +109,7 @@ impl Fields {
         self.0.iter().find(|field| field.name == name)
     }
 
-    /// With or without a closing zero.
+    /// The field may or may not end in a NUL. Empty text counts as absent.
     pub fn text(&self, name: &str) -> Result<Option<&str>> {
         let Some(field) = self.get(name) else { return Ok(None) };
         let bytes = field.bytes.split(|&byte| byte == 0).next().unwrap_or_default();

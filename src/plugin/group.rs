@@ -11,13 +11,14 @@ use crate::error::{Result, bail};
 use crate::fork::ProcessMutex;
 use crate::log::log;
 
-/// A failure is kept too. It is reported by `enqueue`, since a builder may attach plugins that it
-/// never runs, and so that a thousand layers do not each wait out the timeout.
+/// The outcome of looking for a communicator. A failure is stored, so that a thousand layers do not
+/// each wait out the timeout. Only `enqueue` reports it, since a builder may attach plugins that it
+/// never runs.
 pub(super) type Found = Arc<Result<Communicator>>;
 
 struct Launched {
     group: String,
-    /// Lives while some layer uses it. The next context after that starts afresh.
+    /// Lives while some layer uses it. An execution context made after that joins the group anew.
     found: Weak<Result<Communicator>>,
     warned: bool,
 }

@@ -88,8 +88,8 @@ impl<P: Plugin> Instance<P> {
                 .try_for_each(|&to| unsafe { poison_in_current_context(to, bytes, on.stream) })
         };
         let enqueued = match self.communicator.as_deref() {
-            // The builder times layers with no peers alive, and ignores their output. NaN makes sure
-            // that nobody else can take it for a sum.
+            // The builder runs layers to time them, with no peers alive, and ignores their output.
+            // Filling it with NaN keeps anyone else from taking it for a sum.
             _ if self.building => {
                 warn_of_the_build_phase();
                 return poison();
@@ -98,7 +98,8 @@ impl<P: Plugin> Instance<P> {
                 let checked = self.plugin.call().check_group(comm).and(self.check(on.tensors));
                 // SAFETY: the caller's promise.
                 let enqueued = checked.and_then(|()| unsafe { self.plugin.enqueue(comm, on) });
-                // An engine cannot resume at this layer, so its ranks are out of step for good.
+                // The peers will make the call that this rank has missed, and an engine cannot
+                // retry a layer. Aborting fails them now, and not at their deadline.
                 enqueued.inspect_err(|_| comm.abort())
             }
             Some(Err(error)) => Err(error.clone()),
@@ -106,7 +107,8 @@ impl<P: Plugin> Instance<P> {
                 Err(error!(InvalidArgument, "the plugin is not attached to an execution context"))
             }
         };
-        // For a caller that overlooks the failure. On the host device there is no context to do it.
+        // NaN in the outputs shows the failure to a caller that ignores the status. Filling needs a
+        // CUDA context, so on the host device it does nothing.
         enqueued.inspect_err(|_| drop(poison()))
     }
 }
@@ -124,7 +126,7 @@ fn warn_of_the_build_phase() {
     }
 }
 
-/// Stops errors and panics at the boundary, and logs them.
+/// Logs an error or a panic, neither of which may pass into TensorRT.
 pub(super) fn logged<P: Plugin, T>(body: impl FnOnce() -> Result<T>) -> Option<T> {
     let report = |error: &_| log!(ERROR, "{}: {error}", P::NAME.to_string_lossy());
     in_plugin_method(|| catch_panic(body).inspect_err(report).ok())

@@ -1,5 +1,6 @@
-//! How TensorRT comes by the plugins: the library registers them when it is opened, and it also
-//! has the entry points that `loadLibrary` calls. rustc hides C++ symbols, so those are here.
+//! How TensorRT finds the plugins. The library registers them when it is opened, and also exports
+//! the entry points that `IPluginRegistry::loadLibrary` calls. Those are written in Rust because
+//! rustc exports no C++ symbol from a shared library.
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
@@ -15,7 +16,7 @@ use super::version::how_to_get_tensorrt;
 use crate::abi::{self, trtar_creator, trtar_plugin_class};
 use crate::error::{Result, bail, catch_panic};
 
-/// A plugin creator, which lives for ever as registries point at it.
+/// A plugin creator. It is never freed, since TensorRT's registries keep pointers to it.
 #[derive(Clone, Copy)]
 pub(crate) struct Creator {
     raw: *mut trtar_creator,
@@ -45,7 +46,8 @@ impl Creator {
         self.raw
     }
 
-    /// Whether any TensorRT has it now. With `load`, TensorRT is loaded if absent.
+    /// Whether some TensorRT's registry now holds it. With `load`, TensorRT is loaded if the
+    /// process has none.
     pub fn register(self, load: bool) -> bool {
         // SAFETY: both live for ever.
         unsafe { abi::trtar_trt_register(self.raw, self.class, load) > 0 }
@@ -81,7 +83,8 @@ pub fn register_plugins() -> Result<()> {
     Ok(())
 }
 
-/// Run by the dynamic loader. C and Python programs that have no TensorRT load the library too.
+/// Run by the dynamic loader. Failure is ignored, since programs that use only the C API need no
+/// TensorRT.
 #[unsafe(no_mangle)]
 extern "C" fn trtar_on_load() {
     let _ = catch_panic(register_plugins);
@@ -93,7 +96,8 @@ extern "C" fn setLoggerFinder(finder: *mut c_void) {
     unsafe { abi::trtar_trt_set_logger_finder(finder) };
 }
 
-/// `loadLibrary` registers what this returns, and fails on a creator that is there already.
+/// `loadLibrary` registers what this returns, and fails on a creator that is registered already.
+/// Opening the library has just registered them all, so this takes them out again.
 #[unsafe(no_mangle)]
 extern "C" fn getCreators(count: &mut i32) -> *const AtomicPtr<trtar_creator> {
     static POINTERS: LazyLock<Vec<AtomicPtr<trtar_creator>>> =

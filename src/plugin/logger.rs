@@ -13,8 +13,8 @@ thread_local! {
     static IN_PLUGIN_METHOD: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A Rust program's `tracing` subscriber comes first, whenever it is set. The shared library has a
-/// `tracing` to itself, with no subscriber.
+/// Takes effect only while there is no `tracing` subscriber. A Rust program may set one at any
+/// time. The shared library has its own copy of `tracing`, which never has one.
 pub(crate) fn forward_tracing() {
     crate::log::set_fallback(write_line);
 }

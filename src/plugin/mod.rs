@@ -1,4 +1,5 @@
-//! The TensorRT plugins. All their logic is here; `cpp/tensorrt` only lends them vtables.
+//! The TensorRT plugins. All their logic is here. `cpp/tensorrt` only wraps it in TensorRT's C++
+//! classes.
 
 mod all_reduce;
 mod call_fields;

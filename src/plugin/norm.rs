@@ -11,7 +11,7 @@ use crate::abi::{trtar_field, trtar_tensor};
 use crate::comm::{AllReduceRmsNorm, Communicator, NormTensors};
 use crate::error::{Result, bail};
 
-/// Its inputs are the term of the sum, the residual, the weight and perhaps a bias.
+/// Its inputs are this rank's part of the sum, the residual, the weight and an optional bias.
 #[derive(Clone)]
 pub(super) struct NormLayer {
     call: CallFields,
@@ -20,7 +20,8 @@ pub(super) struct NormLayer {
     biased: Option<bool>,
 }
 
-/// An extent that is not yet known agrees with any.
+/// Whether two shapes can be equal. A dynamic extent is negative while the engine is built, and
+/// matches any.
 fn agree(ours: &[i64], theirs: &[i64]) -> bool {
     ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(&a, &b)| a == b || a < 0 || b < 0)
 }

@@ -8,7 +8,7 @@ use crate::device::RawStream;
 use crate::dtype::DType;
 use crate::error::{Result, error};
 
-/// TensorRT's types by its number for them, with their sizes in bits.
+/// Names and sizes in bits, indexed by `nvinfer1::DataType`.
 const TYPES: [(&str, usize); 12] = [
     ("float32", 32),
     ("float16", 16),
@@ -37,12 +37,12 @@ impl TrtType {
         } as i32)
     }
 
-    /// If it can be summed.
+    /// `None` for a type that cannot be summed.
     pub fn dtype(self) -> Option<DType> {
         DType::ALL.iter().copied().find(|&dtype| Self::of(dtype) == self)
     }
 
-    /// If it is whole bytes.
+    /// In bytes. `None` for a type that is unknown, or smaller than a byte.
     pub fn size(self) -> Option<usize> {
         TYPES.get(self.0 as usize).map(|(_, bits)| bits / 8).filter(|&size| size > 0)
     }

@@ -110,7 +110,7 @@ fn a_rank_absent_from_another_host_is_named() {
     }
 }
 
-/// Rank 0 hears these bytes from rank 1, which then leaves.
+/// Rank 0 receives these bytes from rank 1, which then leaves.
 fn hear(bytes: &[u8]) -> Result<Vec<(String, usize)>> {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     theirs.write_all(bytes).unwrap();

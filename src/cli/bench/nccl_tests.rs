@@ -79,7 +79,8 @@ impl Flags {
         let given = [self.ngpus, self.nthreads].into_iter().flatten().map(u32::from);
         let Some(ranks) = given.reduce(|gpus, threads| gpus * threads) else { return Ok(vec![]) };
         match Launcher::detect() {
-            // The launcher's own rank. If its variables are faulty, the job says so.
+            // Under a launcher, one rank a process is what happens anyway. `Job` reports faulty
+            // variables.
             Ok(Some(_)) | Err(_) if ranks == 1 => Ok(vec![]),
             Ok(Some(launcher)) if launcher.member.world_size > 1 => bail!(
                 InvalidArgument,

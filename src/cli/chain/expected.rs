@@ -1,10 +1,12 @@
 //! The chain's inputs and its right answer, worked out in integers on the host.
 //!
-//! Layer 1 sums the inputs. Before each later layer, every rank turns the last sum into
-//! `(sum + salt) mod 31`. Values so stay small and exact in every type and order of addition, and an
-//! error in any layer reaches the end, multiplied by the rank count at each, which 31 never divides.
-//! An element's fate depends only on its column and on which pattern it starts with, so a small
-//! table holds the answer for any size.
+//! Layer 1 sums the inputs. Before each later layer, every rank turns the last sum into `(sum +
+//! salt) mod 31`. So values stay small, and exact in every type and order of addition. Each layer
+//! multiplies an earlier error by the rank count. That is never a multiple of the prime 31, so an
+//! error in any layer survives to the end.
+//!
+//! An element's result depends only on its index modulo `COLUMNS` and on which of `PATTERNS` sets
+//! of inputs it starts from, so a small table holds the answer for any size.
 
 const MODULUS: u32 = 31;
 const COLUMNS: usize = 64;
@@ -20,7 +22,7 @@ fn salt(layer: u32, rank: usize, column: usize) -> u32 {
     scramble((layer * 8 + rank as u32) * COLUMNS as u32 + column as u32)
 }
 
-/// New for every run, so that the result of an earlier one is wrong.
+/// It changes with every run, so that output left from an earlier run counts as wrong.
 fn pattern(run: u32, element: usize) -> usize {
     scramble(element as u32 ^ run.wrapping_mul(0x632b_e5ab)) as usize % PATTERNS
 }

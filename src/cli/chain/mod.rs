@@ -172,8 +172,8 @@ impl Chain<'_> {
             ));
         }
         let mut sizes = range.sizes();
-        // A plan needs a multiple of so many bytes. A count that suits the narrowest type therefore
-        // suits the wider ones too.
+        // An execution plan needs a multiple of so many bytes. A count that suits the narrowest
+        // type therefore suits the wider ones too.
         let narrowest = self.args.dtype.iter().min_by_key(|dtype| dtype.size());
         if let (None, Some(plan), Some(&dtype)) = (self.args.range, &self.plan, narrowest) {
             sizes.iter_mut().for_each(|count| *count = plan.fit_count(*count, dtype));
