@@ -76,12 +76,21 @@ fn parse(words: &[OsString]) -> Result<Command, Outcome> {
     parse_once(&[&words[..3], &translated, &words[3..]].concat())
 }
 
+/// The command as a program.
+pub fn main() -> std::process::ExitCode {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if let (Some(first), Ok(program)) = (words.first_mut(), std::env::current_exe()) {
+        *first = program.into();
+    }
+    run(words, crate::environment::set_unless_threaded).into()
+}
+
 /// Runs the command and gives its exit code. The first word is the program, which is run again to
 /// start ranks.
 ///
 /// Only a program's entry point can know that changing the environment is safe, so it passes
 /// `set_variable`. That is called before the command starts any thread.
-pub fn run(words: Vec<OsString>, set_variable: impl FnOnce(&str, &str)) -> u8 {
+pub(crate) fn run(words: Vec<OsString>, set_variable: impl FnOnce(&str, &str)) -> u8 {
     let command = match parse(&words) {
         Ok(command) => command,
         Err(outcome) => return outcome as u8,
