@@ -115,8 +115,8 @@ impl Communicator {
     }
 }
 
-/// Ranks that one process starts together. One that has run out of sockets or threads cannot tell the
-/// others through the mesh, so it ends their set-up through this.
+/// Ranks that one process starts together. A rank that has run out of sockets or threads cannot
+/// send its error to the others, so it ends their set-up through this shared state.
 #[derive(Default)]
 pub(crate) struct Siblings {
     stop: Arc<AtomicBool>,

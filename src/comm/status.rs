@@ -7,7 +7,8 @@ use crate::abi::{self, trtar_report, trtar_signature};
 use crate::error::{Error, error, name_ranks};
 use crate::operation::Description;
 
-/// The signature of the kernel that spreads an abort.
+/// The signature of the kernel that spreads an abort. It decodes to no call, so the error names
+/// none.
 pub(super) const NO_CALL: trtar_signature = trtar_signature { words: [u64::MAX; 2] };
 
 /// A view of a workspace's report.

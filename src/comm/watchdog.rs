@@ -1,7 +1,8 @@
 //! The thread that holds NCCL's calls to the deadline.
 //!
-//! A small kernel before and after each call leaves a mark in host memory, also when a graph replays
-//! it. Marks that stand still within a call mean that it is stuck.
+//! A small kernel before and after each call adds one to a counter in host memory, also when a
+//! graph replays it. The counter is therefore odd during a call, and a call is stuck if it stays at
+//! one odd value for the whole timeout.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -17,13 +18,14 @@ use crate::nccl::Session;
 use crate::operation::Description;
 
 const POLL: Duration = Duration::from_millis(5);
-/// An aborted kernel may pass on a partial sum, so the peers get this long to hear of the failure.
+/// An aborted NCCL kernel may pass a partial sum on to its peers. So the watchdog first tells them
+/// of the failure, and gives them this long to record it before it aborts.
 const NOTICE: Duration = Duration::from_millis(250);
 
 /// What ties the watchdog to the rest of its communicator.
 pub(super) struct WatchdogContext {
     pub aborted: Arc<AtomicBool>,
-    /// They must not go on with the output of a call that failed.
+    /// Our own kernels, which are aborted too, so that they do not use the output of a failed call.
     pub kernels: Option<Arc<Kernels>>,
 }
 
@@ -31,7 +33,8 @@ pub(super) struct Shared {
     pub session: Session,
     pub count: Memory,
     pub progress: Memory,
-    /// As the device's, round each enqueue, which may wait for a peer while no mark runs.
+    /// Counts like the device's marks, but round each enqueue on the host. NCCL may wait for a peer
+    /// there, before any kernel has run.
     pub host_marks: AtomicU64,
     rank: usize,
     failure: OnceLock<Error>,
@@ -67,7 +70,8 @@ impl Shared {
         self.failure.get().cloned()
     }
 
-    /// Every rank has the failure on record before the abort lets a stream go on with a wrong sum.
+    /// Runs until the group closes or fails. Aborting NCCL lets a stream go on with a wrong sum, so
+    /// the failure is recorded, and sent to the peers, before that.
     pub fn watch(
         &self,
         mut mesh: Mesh,
@@ -85,7 +89,8 @@ impl Shared {
             }
             let marks = [self.marks(), &self.host_marks].map(|marks| marks.load(Ordering::Relaxed));
             let busy = marks.iter().any(|marks| marks % 2 == 1);
-            // A rank that goes on enqueueing is still stuck, if its device is.
+            // Progress on the host counts only while the device is between calls. If the device is
+            // stuck in one, the host can still enqueue more.
             if marks[0] != seen[0] || (marks[0] % 2 == 0 && marks[1] != seen[1]) || !busy {
                 since = RunningClock::start();
             }

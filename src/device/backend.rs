@@ -87,7 +87,7 @@ pub(super) trait Backend: Any + Send + Sync {
     fn info(&self) -> &DeviceInfo;
     fn link_to(&self, peer: &DeviceInfo) -> Result<Link>;
 
-    /// On a GPU, by every process.
+    /// On a GPU this counts what every process uses.
     fn used_bytes(&self) -> Result<usize>;
     fn free_bytes(&self) -> Result<usize>;
     fn allocate(&self, bytes: usize) -> Result<usize>;

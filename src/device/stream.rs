@@ -90,8 +90,8 @@ impl Drop for Inner {
     }
 }
 
-/// A point in a stream's work. It is no CUDA event, since one between two calls would keep the second
-/// from launching early.
+/// A point in a stream's work. It is a count and not a CUDA event, because an event between two
+/// kernels would prevent the second's programmatic dependent launch.
 #[derive(Clone)]
 pub(super) struct Position {
     stream: Arc<Inner>,

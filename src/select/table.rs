@@ -58,8 +58,9 @@ impl Table {
         }
     }
 
-    /// A threshold that is left out means never, so beside one an unknown key is taken for its
-    /// misspelling. Any other unknown key, such as a comment, does no harm.
+    /// A threshold that is left out means never, so a misspelt one would silently change the
+    /// tuning. An unknown key is therefore an error where a threshold is missing. Elsewhere, as for
+    /// a comment, it is ignored.
     fn check_keys(&self, json: &Value) -> Result<()> {
         for (index, entry) in self.entries.iter().enumerate() {
             let (given, known) = (&json["entries"][index], serde_json::json!(entry));

@@ -35,7 +35,8 @@ pub(super) fn free_once_unmapped(
     remote_ranks: Vec<usize>,
 ) {
     mesh.leave();
-    // A rank that has just been silent for a whole timeout would only delay the error.
+    // After a timeout the silent rank is unlikely to unmap now, so waiting would only delay the
+    // error.
     let grace = if mesh.is_out_of_step() { Duration::ZERO } else { GRACE };
     let mut deferred = DeferredFree { _memory: memory, mesh, still_mapping: remote_ranks };
     let start = Instant::now();

@@ -28,7 +28,7 @@ pub(crate) struct Workspace {
     own: Arc<Memory>,
     regions: Regions,
     report: Memory,
-    /// For work beside the caller's.
+    /// For our own work, such as an abort, which must not queue behind the caller's kernels.
     stream: Stream,
     /// Taken on drop.
     mesh: Mutex<Option<Mesh>>,
@@ -105,13 +105,15 @@ impl Workspace {
         self.with_mesh(|mesh| self.regions.allocate(self.device(), bytes, &self.peers, mesh))
     }
 
-    /// Whether an exchange between the hosts has broken off, so that no other can follow.
+    /// Whether a collective step over the sockets has broken off. The ranks may then be at
+    /// different steps, so no other can follow.
     pub fn is_out_of_step(&self) -> bool {
         lock(&self.mesh).as_ref().is_none_or(Mesh::is_out_of_step)
     }
 
-    /// Ends the wait of any peer that is allocating, now or later. If this rank is allocating too,
-    /// that thread holds the mesh, and is left to report.
+    /// Sends the error over the sockets, which ends the wait of any peer that is allocating
+    /// registered memory, now or later. If another thread of this rank is allocating, it holds the
+    /// sockets and sends the error itself.
     pub fn report_to_hosts(&self, failure: &Error) {
         if let Ok(mut mesh) = self.mesh.try_lock() {
             mesh.iter_mut().for_each(|mesh| mesh.report(failure));

@@ -11,7 +11,8 @@ use crate::fork::ProcessMutex;
 use crate::layout::Layout;
 use crate::select::LaunchLimits;
 
-/// A process id alone repeats across namespaces, and a random number alone survives a fork.
+/// Tells processes apart. A process id alone can repeat across namespaces, and a random number
+/// alone is inherited by a fork.
 type ProcessKey = (u32, [u8; 16]);
 
 fn this_process() -> Result<ProcessKey> {
@@ -120,7 +121,8 @@ pub(super) fn map_all(
         memory.map_err(|error| error.context(format!("mapping the memory of rank {rank}")))
     };
     let mapped: Result<Vec<_>> = locators.iter().zip(peers).enumerate().map(open).collect();
-    // What is out of one rank's reach is so for the group, which may then go another way.
+    // If one rank cannot reach a peer's memory, all must report that, so that they fall back to
+    // NCCL together.
     let out_of_reach = match &mapped {
         Err(error) if error.kind() == ErrorKind::Unavailable => Ok(Some(error.clone())),
         other => other.as_ref().map(|_| None).map_err(Clone::clone),
@@ -139,7 +141,7 @@ static PUBLISHED: ProcessMutex<Vec<Weak<Memory>>> = ProcessMutex::new();
 #[derive(Serialize, Deserialize)]
 struct Locator {
     bytes: usize,
-    /// Only compared, never followed.
+    /// The address in its owner's process. It is only a key to look the memory up by.
     key: usize,
     handle: Vec<u8>,
 }

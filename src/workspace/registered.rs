@@ -8,7 +8,8 @@ use crate::bootstrap::Mesh;
 use crate::device::{Device, Memory};
 use crate::error::{Result, bail};
 
-/// Keeps the list of regions within one message of the mesh.
+/// Each allocation sends the list of live regions to the peers, and this keeps that list within one
+/// message.
 const MAX_REGIONS: usize = 1024;
 
 const STEP: &str = "allocating registered memory";
@@ -18,7 +19,7 @@ pub(crate) type AddressesByRank = [trtar_addresses; TRTAR_MAX_RANKS as usize];
 /// One allocation on every rank.
 struct Region {
     own: Arc<Memory>,
-    /// What the user holds of it.
+    /// The handle that the user's buffer holds. Once it is gone, this rank has dropped the region.
     lease: Weak<Memory>,
     /// Where each rank has mapped `own`.
     address_on: Vec<usize>,
@@ -70,7 +71,7 @@ impl Regions {
         Ok(lease)
     }
 
-    /// What to tell each rank, if both tensors are registered.
+    /// For each rank, the addresses at which it has mapped these tensors, if both are registered.
     pub fn addresses(
         &self,
         input: usize,

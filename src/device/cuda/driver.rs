@@ -120,7 +120,7 @@ impl Context {
         Ok(Some(Arc::new(Self { raw, gpu, retained: false })))
     }
 
-    /// Never reused, as an address may be.
+    /// The driver never reuses this id, whereas a new context may get a destroyed one's address.
     pub fn id(&self) -> Result<u64> {
         let mut id = 0;
         // SAFETY: the context lives.

@@ -62,14 +62,15 @@ pub(super) fn describe(gpu: CUdevice) -> Result<DeviceInfo> {
         uuid: uuid(gpu)?,
         resident_threads: multiprocessors * TRTAR_MAX_THREADS,
         max_threads: TRTAR_MAX_THREADS,
-        // Every supported GPU holds sixteen blocks on a multiprocessor.
+        // Every supported GPU holds at least sixteen blocks on a multiprocessor, so with blocks
+        // this wide the threads run out first, and counting threads is enough.
         min_threads: TRTAR_MAX_THREADS / 16,
         // Drivers before 12.3 do not know the attribute.
         concurrent_processes: attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED).is_ok_and(|on| on != 0),
     })
 }
 
-/// Without making a context on it.
+/// Describes a GPU without creating a context on it.
 pub(crate) fn describe_gpu(index: usize) -> Result<DeviceInfo> {
     describe(by_index(index)?)
 }
@@ -92,7 +93,7 @@ fn find(peer: &DeviceInfo) -> Result<Option<CUdevice>> {
     Ok(None)
 }
 
-/// Passes a peer that this process cannot see: only opening its memory will tell.
+/// A peer whose GPU is hidden from this process passes, since only opening its memory will tell.
 pub(super) fn check_peer_access(gpu: CUdevice, own: &DeviceInfo, peer: &DeviceInfo) -> Result<()> {
     match find(peer)? {
         // SAFETY: both come from a loaded driver.
@@ -105,7 +106,8 @@ pub(super) fn check_peer_access(gpu: CUdevice, own: &DeviceInfo, peer: &DeviceIn
     }
 }
 
-/// Atomics between GPUs work over NVLink only. A peer that cannot be seen is taken to be on NVLink.
+/// The driver does not name the link, but it reports native atomics between GPUs only over NVLink.
+/// A peer whose GPU is hidden from this process is taken to be on NVLink.
 pub(super) fn link(gpu: CUdevice, peer: &DeviceInfo) -> Result<Link> {
     let atomics = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
     Ok(match find(peer)? {
