@@ -48,7 +48,7 @@ pub(crate) struct Collective<'a> {
 
 impl Collective<'_> {
     pub fn shards(&self) -> (usize, usize) {
-        self.operation.shards(self.comm.world_size())
+        self.operation.flow().shards(self.comm.world_size())
     }
 
     /// The elements at which the input and the output start. In place, both lie in the output's
@@ -70,7 +70,9 @@ impl Collective<'_> {
         let (strategy, forced, (shards_in, shards_out)) = match by {
             Implementation::Strategy(strategy, forced) => (strategy, forced, self.shards()),
             Implementation::Plan(plan) => (Strategy::Auto, None, plan.shards()),
-            Implementation::Nccl(nccl) => (Strategy::Nccl, None, operation.shards(nccl.world_size)),
+            Implementation::Nccl(nccl) => {
+                (Strategy::Nccl, None, operation.flow().shards(nccl.world_size))
+            }
         };
         let locate = |memory: &Memory, first: usize, elements: usize| {
             let [offset, bytes] = [first, elements].map(|it| it.saturating_mul(dtype.size()));

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::pattern::Flow;
 use crate::{DType, Pattern, Plan};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,12 +17,8 @@ impl Operation {
         plan.pattern().map_or(Self::AllReduce, Self::Exchange)
     }
 
-    /// How many shards, each of a call's count of elements, the input and the output hold.
-    pub fn shards(self, world_size: usize) -> (usize, usize) {
-        match self {
-            Self::Exchange(pattern) => pattern.shards(world_size),
-            _ => (1, 1),
-        }
+    pub fn flow(self) -> Flow {
+        Flow::of(if let Self::Exchange(pattern) = self { Some(pattern) } else { None })
     }
 
     /// The count of a call whose larger tensor has about that size: whole shards, or whole rows.
@@ -36,7 +33,7 @@ impl Operation {
 
     /// The elements of the larger tensor.
     pub fn elements(self, count: usize, world_size: usize) -> usize {
-        let (shards_in, shards_out) = self.shards(world_size);
+        let (shards_in, shards_out) = self.flow().shards(world_size);
         count * shards_in.max(shards_out)
     }
 
@@ -50,10 +47,6 @@ impl Operation {
         if matches!(self, Self::RmsNorm { .. }) { 4 } else { 2 }
     }
 
-    pub fn sums(self) -> bool {
-        !matches!(self, Self::Exchange(pattern) if pattern != Pattern::ReduceScatter)
-    }
-
     /// The bytes that a rank sends, as a multiple of the size: nccl-tests' ratio of busbw to algbw.
     pub fn bus_factor(self, world_size: usize) -> f64 {
         let passes = if matches!(self, Self::Exchange(_)) { 1.0 } else { 2.0 };
@@ -64,9 +57,8 @@ impl Operation {
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::AllReduce => f.write_str("all-reduce"),
             Self::RmsNorm { .. } => f.write_str("all-reduce-rmsnorm"),
-            Self::Exchange(pattern) => pattern.fmt(f),
+            _ => f.pad(self.flow().name),
         }
     }
 }

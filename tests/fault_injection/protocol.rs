@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::argument;
-use crate::abi::{
-    TRTAR_CALL_WEIGHT, TRTAR_MAX_RANKS, TRTAR_MAX_WORKERS, trtar_control, trtar_group,
-};
+use crate::abi::{TRTAR_CALL_WEIGHT, TRTAR_MAX_RANKS, TRTAR_MAX_WORKERS, trtar_control};
 use crate::bootstrap::{Member, Mesh};
 use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;

@@ -18,7 +18,7 @@ pub(super) fn add(rank: &Rank, operation: Operation, cell: Cell, mode: &str, mea
     let (Cell { contender, dtype, count }, ranks) = (cell, rank.comm.world_size());
     let (elements, seconds) = (operation.elements(count, ranks), measured.timing.mean / 1e6);
     let (bytes, additions) =
-        (elements * dtype.size(), usize::from(operation.sums()) * (ranks - 1) * elements);
+        (elements * dtype.size(), usize::from(operation.flow().sums()) * (ranks - 1) * elements);
     let [gbs, gflops] = [bytes, additions].map(|amount| amount as f64 / seconds / 1e9);
     let wrong = measured.wrong.map_or("N/A".into(), |wrong| wrong.to_string());
     rank.row(format_args!(

@@ -45,9 +45,9 @@ impl<T: Element> Answers<T> {
     /// Element `index` of the output of an exchange whose shards have `count` elements.
     pub fn exchanged(&self, operation: Operation, count: usize, index: usize) -> T {
         // An input with a shard for each rank sends this rank its own. Otherwise it sends all of it.
-        let own_shard = if operation.shards(self.world_size).0 > 1 { self.rank } else { 0 };
+        let own_shard = if operation.flow().shards(self.world_size).0 > 1 { self.rank } else { 0 };
         let source = own_shard * count + index % count;
-        if operation.sums() { self.sum(source) } else { term(index / count, source) }
+        if operation.flow().sums() { self.sum(source) } else { term(index / count, source) }
     }
 
     pub fn new_residual(&self, index: usize) -> T {

@@ -67,7 +67,7 @@ impl<'a> Table<'a> {
             DType::BFloat16 => "bfloat16",
             DType::Float32 => "float",
         };
-        let reduction = if operation.sums() { "sum" } else { "none" };
+        let reduction = if operation.flow().sums() { "sum" } else { "none" };
         let mut line =
             format!("{bytes:>12}  {count:>12}  {type_name:>8}  {reduction:>6}  {:>6}", -1);
         for (measured, in_place) in both.iter().zip([false, true]) {
