@@ -1,16 +1,26 @@
 //! Settings that come from environment variables. A blank variable counts as unset.
 
 use std::env::VarError;
+use std::path::PathBuf;
 
 use crate::error::{Result, bail, error};
 
-/// Without the white space round it, which a `.env` file from Windows leaves there.
+/// Trimmed, since a `.env` file saved on Windows leaves a carriage return in each value.
 pub(crate) fn text(name: &str) -> Result<Option<String>> {
     match std::env::var(name) {
         Ok(text) => Ok(Some(text.trim().to_owned()).filter(|text| !text.is_empty())),
         Err(VarError::NotPresent) => Ok(None),
         Err(VarError::NotUnicode(text)) => bail!(InvalidArgument, "{name}={text:?} is not UTF-8"),
     }
+}
+
+pub(crate) fn path(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// Our folder under the one that an XDG variable names, or else under its default in the home folder.
+pub(crate) fn xdg_folder(name: &str, default: &str) -> Option<PathBuf> {
+    Some(path(name).or_else(|| Some(std::env::home_dir()?.join(default)))?.join("trt-allreduce"))
 }
 
 pub(crate) fn number<T: std::str::FromStr>(name: &str) -> Result<Option<T>> {
@@ -32,4 +42,13 @@ pub(crate) fn flag(name: &str) -> Result<Option<bool>> {
         }),
     };
     text(name)?.map(parse).transpose()
+}
+
+/// Setting a variable races with any other thread that reads one, so with a second thread this
+/// does nothing.
+pub(crate) fn set_unless_threaded(name: &str, value: &str) {
+    if std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count) == 1 {
+        // SAFETY: this is the only thread.
+        unsafe { std::env::set_var(name, value) };
+    }
 }

@@ -24,6 +24,10 @@
 //! # Ok::<(), trt_allreduce::Error>(())
 //! ```
 
+// The lower modules have helpers that only the command uses. Dead code is reported by the default
+// build, which has the command.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, unused_macros))]
+
 // Each module imports only from those above it.
 mod error;
 
@@ -36,7 +40,10 @@ mod strategy;
 
 mod abi;
 
+mod kernels;
 mod layout;
+
+mod operation;
 
 mod plan;
 mod select;
@@ -52,9 +59,14 @@ mod comm;
 
 mod plugin;
 
-mod capi;
+#[cfg(feature = "cli")]
+mod workload;
+
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+
+mod capi;
 
 // Tests that need the crate's insides, on the helpers of those that do not.
 #[cfg(test)]
@@ -64,15 +76,19 @@ extern crate self as trt_allreduce;
 #[path = "../tests/common/mod.rs"]
 mod common;
 #[cfg(test)]
-#[path = "../tests/inner/mod.rs"]
-mod inner;
+#[path = "../tests/fault_injection/mod.rs"]
+mod fault_injection;
 
 pub use bootstrap::UniqueId;
 pub use comm::{
-    AllReduce, AllReduceRmsNorm, CallCounts, Communicator, DEFAULT_GROUP, Exchange, NormTensors,
-    Options, RunPlan,
+    AllReduce, AllReduceRmsNorm, Call, CallCounts, Communicator, DEFAULT_GROUP, Exchange,
+    NormTensors, Options, RunPlan,
 };
-pub use device::{Buffer, Device, DeviceKind, Graph, RawStream, Stream};
+pub use cudarc;
+pub use device::{
+    Buffer, Device, DeviceBuffer, DeviceBufferMut, DeviceKind, DeviceStream, Graph, RawStream,
+    Stream,
+};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

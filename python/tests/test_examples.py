@@ -53,7 +53,7 @@ def test_the_rust_example_under_mpirun(rust_example, device, ranks):
 
 @pytest.fixture(scope="module")
 def tensorrt_headers():
-    """The headers that build.rs uses: the named ones, or else those in the crate trtx-sys."""
+    """The headers that the build uses: the named ones, or else those in the crate trtx-sys."""
     if named := os.environ.get("TENSORRT_INCLUDE_DIR"):
         return named
     need_program("cargo")

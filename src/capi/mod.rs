@@ -3,16 +3,18 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod calls;
+#[cfg(feature = "cli")]
+mod command;
 mod plans;
 mod status;
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ffi::{OsStr, c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use self::status::{required, status};
+use self::status::{c_string, hand_out, required, status};
 use crate::bootstrap::{Member, watching};
 use crate::comm::timeout_from_seconds;
 use crate::device::Memory;
@@ -48,10 +50,7 @@ fn natural(value: c_int, name: &str) -> Result<usize> {
 }
 
 unsafe fn group_name<'a>(name: *const c_char) -> Result<&'a str> {
-    if name.is_null() {
-        return Ok(DEFAULT_GROUP);
-    }
-    let name = unsafe { CStr::from_ptr(name) }.to_str();
+    let name = unsafe { c_string(name) }.map_or(Ok(DEFAULT_GROUP), |name| name.to_str());
     name.map_err(|_| error!(InvalidArgument, "a group's name must be UTF-8"))
 }
 
@@ -63,7 +62,7 @@ fn open_device(device: c_int) -> Result<Device> {
     }
 }
 
-/// Fields that the caller's version of the struct lacks are zero.
+/// A program built with an older header passes a shorter struct. The fields that it lacks are zero.
 unsafe fn read_options(given: *const COptions) -> Result<COptions> {
     let mut options: COptions = unsafe { std::mem::zeroed() };
     if given.is_null() {
@@ -90,14 +89,15 @@ unsafe fn with_options<T>(
     if given.workspace_bytes != 0 {
         options.workspace_bytes = given.workspace_bytes;
     }
-    if !given.tuning_table.is_null() {
-        let path = OsStr::from_bytes(unsafe { CStr::from_ptr(given.tuning_table) }.to_bytes());
+    if let Some(path) = unsafe { c_string(given.tuning_table) } {
+        let path = OsStr::from_bytes(path.to_bytes());
         options.tuning_table = (!path.is_empty()).then(|| path.into());
     }
     options.allow_inexact =
         given.allow_inexact != 0 || (options.allow_inexact && given.exact_only == 0);
     let Some(theirs) = (unsafe { given.abort_setup.as_ref() }) else { return set_up(&options) };
-    // The caller's flag need not outlive this call, and ours does.
+    // The communicator keeps `abort_setup`, but the caller's flag may be freed once this call
+    // returns. So a thread copies it into a flag of our own meanwhile.
     let ours = options.abort_setup.insert(Arc::default()).clone();
     let pass_on = || ours.store(theirs.load(Ordering::Relaxed) != 0, Ordering::Relaxed);
     let outcome = watching(pass_on, || set_up(&options));
@@ -111,14 +111,8 @@ unsafe fn create(
     options: *const COptions,
     join: impl FnOnce(&Device, &Options) -> Result<Communicator>,
 ) -> c_int {
-    status(|| {
-        let comm = required(unsafe { comm.as_mut() }, "comm")?;
-        *comm = std::ptr::null_mut();
-        let joined =
-            unsafe { with_options(options, |options| join(&open_device(device)?, options)) };
-        *comm = Box::into_raw(Box::new(joined?));
-        Ok(())
-    })
+    let set_up = |options: &Options| join(&open_device(device)?, options);
+    unsafe { hand_out(comm.as_mut(), "comm", || with_options(options, set_up)) }
 }
 
 #[unsafe(no_mangle)]
@@ -140,9 +134,7 @@ unsafe extern "C" fn trtar_unique_id_create_at(
     address: *const c_char,
 ) -> c_int {
     status(|| {
-        let address = unsafe {
-            CStr::from_ptr(required(Some(address).filter(|text| !text.is_null()), "address")?)
-        };
+        let address = required(unsafe { c_string(address) }, "address")?;
         *required(id, "id")? = UniqueId::new()?.at(&address.to_string_lossy())?.to_bytes();
         Ok(())
     })
@@ -164,13 +156,8 @@ unsafe extern "C" fn trtar_comm_create(
 ) -> c_int {
     let join = |device: &Device, options: &Options| {
         let id = UniqueId::from_bytes(required(id, "id")?)?;
-        Communicator::new(
-            device,
-            natural(world_size, "world_size")?,
-            id,
-            natural(rank, "rank")?,
-            options,
-        )
+        let (world_size, rank) = (natural(world_size, "world_size")?, natural(rank, "rank")?);
+        Communicator::new(device, world_size, id, rank, options)
     };
     unsafe { create(comm, device, options, join) }
 }
@@ -272,7 +259,8 @@ extern "C" fn trtar_free(memory: *mut c_void) -> c_int {
     status(|| {
         let found: Vec<_> =
             ALLOCATED.lock().extract_if(.., |known| known.at(0) == memory).collect();
-        // In the child of a fork it may be the parent's, which is left alone.
+        // A forked child starts with an empty list, so there an unknown address may be the
+        // parent's.
         if found.is_empty() && !memory.is_null() && fork::generation() == 0 {
             bail!(
                 InvalidArgument,
@@ -321,10 +309,7 @@ extern "C" fn trtar_comm_abort(comm: Option<&Communicator>) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn trtar_comm_bind(comm: Option<&Communicator>, group: *const c_char) -> c_int {
-    status(|| {
-        required(comm, "comm")?.bind(unsafe { group_name(group) }?);
-        Ok(())
-    })
+    status(|| required(comm, "comm")?.try_bind(unsafe { group_name(group) }?))
 }
 
 #[unsafe(no_mangle)]

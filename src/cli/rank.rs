@@ -1,21 +1,24 @@
-//! What a command has on each rank: a communicator, a stream, a side channel and a voice.
+//! What a command has on each rank: a communicator, a stream, a side channel, and printing.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::output;
 use crate::bootstrap::{Limit, Member, Mesh, watching};
-use crate::device::Memory;
 use crate::error::{Error, Result};
+use crate::workload::Work;
 use crate::workspace::Sharing;
 use crate::{Communicator, DeviceKind, Options, Stream};
 
-/// Ranks drift apart while they load engines and check results, by more than a call may.
+/// Added to the side channel's timeout. Ranks drift apart while they load engines and check results,
+/// by more than the timeout of one call.
 const HOST_WORK: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
@@ -32,7 +35,9 @@ pub(super) struct Rank {
     pub comm: Communicator,
     pub stream: Stream,
     pub setting: Setting,
-    mesh: Mesh,
+    /// Hidden until [`Self::show_progress`]. Printing clears it first, and draws it again after.
+    pub progress: ProgressBar,
+    mesh: RefCell<Mesh>,
 }
 
 impl Rank {
@@ -45,47 +50,39 @@ impl Rank {
         let timeout = setting.options.timeout.saturating_add(HOST_WORK);
         let limit = Limit { timeout, aborts: vec![setting.stop.clone()] };
         let mesh = Mesh::join(member.in_group("the command's side channel"), limit)?;
-        Ok(Self { comm, stream, setting, mesh })
+        Ok(Self { comm, stream, setting, progress: ProgressBar::hidden(), mesh: mesh.into() })
     }
 
     /// Runs `body` with the rank's context current, turning a signal into an abort.
-    pub fn run(mut self, body: impl Fn(&mut Self) -> Result<bool>) -> Result<bool> {
+    pub fn run(self, body: impl Fn(&Self) -> Result<bool>) -> Result<bool> {
         self.introduce();
-        let (comm, stop) = (self.comm.clone(), self.setting.stop.clone());
-        let device = comm.device().clone();
+        let (comm, stop) = (&self.comm, &self.setting.stop);
         let abort_on_signal = || {
             if stop.load(Ordering::Relaxed) {
                 comm.abort();
             }
         };
-        let outcome = watching(abort_on_signal, || device.while_current(|| body(&mut self)));
+        let outcome = watching(abort_on_signal, || comm.device().while_current(|| body(&self)));
         outcome.inspect_err(|error| {
-            self.mesh.report(error);
+            self.mesh.borrow_mut().report(error);
             self.comm.abort();
         })
     }
 
     fn introduce(&self) {
         let device = self.comm.device();
-        let place = match (device.kind(), self.comm.sharing(), &self.setting.fallback) {
-            (DeviceKind::Host, _, None) => "the host device (CPU threads)".into(),
-            (DeviceKind::Host, _, Some(why)) => {
-                let cause = why.to_string();
-                format!(
-                    "the host device (CPU threads), as {}",
-                    cause.split(':').next().unwrap_or_default()
-                )
+        let sharing = match self.comm.sharing() {
+            Sharing::Dedicated => "a GPU each",
+            Sharing::Concurrent => "sharing a GPU: no link is timed",
+            Sharing::TimeSliced => "sharing a GPU in time slices: start MPS for meaningful times",
+        };
+        let place = match (device.kind(), self.setting.fallback.as_ref().map(Error::to_string)) {
+            (DeviceKind::Host, None) => "the host device (CPU threads)".into(),
+            (DeviceKind::Host, Some(why)) => {
+                let cause = why.split(':').next().unwrap_or_default();
+                format!("the host device (CPU threads), as {cause}")
             }
-            (_, Sharing::Dedicated, _) => format!("{}, a GPU each", device.name()),
-            (_, Sharing::Concurrent, _) => {
-                format!("{}, sharing a GPU: no link is timed", device.name())
-            }
-            (_, Sharing::TimeSliced, _) => {
-                format!(
-                    "{}, sharing a GPU in time slices: start MPS for meaningful times",
-                    device.name()
-                )
-            }
+            _ => format!("{}, {sharing}", device.name()),
         };
         let ranks = self.comm.world_size();
         self.note(format_args!("{ranks} rank{} on {place}", if ranks == 1 { "" } else { "s" }));
@@ -94,45 +91,51 @@ impl Rank {
         }
     }
 
-    /// Collective if `registered`.
-    pub fn allocate(&self, bytes: usize, registered: bool) -> Result<Arc<Memory>> {
-        if registered {
-            self.comm.allocate_bytes(bytes)
-        } else {
-            Memory::allocate(self.comm.device(), bytes).map(Arc::new)
-        }
+    /// Every rank's value, in rank order.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
+        self.mesh.borrow_mut().all_gather("keeping step", Ok(own))
     }
 
-    pub fn gather<T: Serialize + DeserializeOwned>(&mut self, own: T) -> Result<Vec<T>> {
-        self.mesh.all_gather("keeping step", Ok(own))
-    }
-
-    /// Collective: this rank's outcome, unless another rank's is a failure.
-    pub fn all_succeed<T>(&mut self, own: Result<T>) -> Result<T> {
+    /// This rank's outcome, unless another rank's is a failure. Every rank must call it.
+    pub fn all_succeed<T>(&self, own: Result<T>) -> Result<T> {
         let shared = own.as_ref().map(drop).map_err(Clone::clone);
-        self.mesh.all_gather("keeping step", shared).and(own)
+        self.mesh.borrow_mut().all_gather("keeping step", shared).and(own)
     }
 
-    /// Waits for every rank's stream. Whatever follows may allocate or free: that waits for the
-    /// whole GPU, and so would deadlock with the spinning kernel of a rank in the same process.
-    pub fn settle(&mut self) -> Result<()> {
+    /// Waits for every rank's stream. Call it before allocating or freeing: those wait for the whole
+    /// GPU, and would deadlock with a kernel of another rank of this process that waits for ours.
+    pub fn barrier(&self) -> Result<()> {
         self.comm.synchronize(&self.stream)?;
         self.gather(()).map(drop)
     }
 
-    /// A remark from rank 0.
+    pub fn run_between_barriers(&self, work: &Work) -> Result<()> {
+        self.barrier().and_then(|()| work.enqueue()).and_then(|()| self.barrier())
+    }
+
+    /// Rank 0 draws it on stderr, and only on a terminal.
+    pub fn show_progress(&self, sizes: usize) {
+        let style = ProgressStyle::with_template("{bar:40} {pos}/{len} sizes, {elapsed}");
+        if let (0, Ok(style)) = (self.comm.rank(), style) {
+            self.progress.set_style(style);
+            self.progress.reset_elapsed();
+            self.progress.set_draw_target(ProgressDrawTarget::stderr());
+            self.progress.set_length(sizes as u64);
+        }
+    }
+
+    /// A remark from rank 0. It goes to stderr if the output is JSON.
     pub fn note(&self, text: impl Display) {
-        match (self.comm.rank(), self.setting.json) {
-            (0, false) => output::say(format_args!("# {text}")),
-            (0, true) => output::complain(format_args!("# {text}")),
-            _ => {}
+        let print = if self.setting.json { output::complain } else { output::say };
+        if self.comm.rank() == 0 {
+            self.progress.suspend(|| print(format!("# {text}")));
         }
     }
 
     /// A line of the table, from rank 0, unless the output is JSON.
     pub fn row(&self, text: impl Display) {
         if self.comm.rank() == 0 && !self.setting.json {
-            output::say(text);
+            self.progress.suspend(|| output::say(text));
         }
     }
 
@@ -143,7 +146,7 @@ impl Rank {
             fields["device"] = self.comm.device().kind().to_string().into();
             fields["card"] = self.comm.device().name().into();
             fields["shared_gpu"] = (self.comm.sharing() != Sharing::Dedicated).into();
-            output::say(fields);
+            self.progress.suspend(|| output::say(fields));
         }
     }
 }

@@ -115,8 +115,8 @@ impl Communicator {
     }
 }
 
-/// Ranks that one process starts together. One that has run out of sockets or threads cannot tell the
-/// others through the mesh, so it ends their set-up through this.
+/// Ranks that one process starts together. A rank that has run out of sockets or threads cannot
+/// send its error to the others, so it ends their set-up through this shared state.
 #[derive(Default)]
 pub(crate) struct Siblings {
     stop: Arc<AtomicBool>,
@@ -126,7 +126,8 @@ pub(crate) struct Siblings {
 impl Siblings {
     pub fn join(&self, device: &Device, member: Member, options: &Options) -> Result<Communicator> {
         let own = options.limit()?;
-        let limit = Limit { aborts: [&own.aborts[..], &[self.stop.clone()]].concat(), ..own };
+        let limit =
+            Limit { aborts: [&own.aborts[..], std::slice::from_ref(&self.stop)].concat(), ..own };
         let joined = Communicator::set_up(device, member, options, limit);
         let explain = |error: Error| match error.kind() {
             ErrorKind::System => self.fail(error),

@@ -1,4 +1,5 @@
-//! Lowers a dry-run plan to the kernel's three instructions: move, signal and await.
+//! Lowers a plan that has passed its dry run to the kernel's three instructions: reduce-copy,
+//! signal and wait.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,8 +10,8 @@ use super::source::Buffer;
 use crate::abi::{self, trtar_plan_operand, trtar_plan_step};
 use crate::error::{Result, bail};
 
-const SEND_SLOTS: u8 = abi::TRTAR_PLAN_SEND_SLOTS as u8;
-const RECEIVE_SLOTS: u8 = abi::TRTAR_PLAN_RECEIVE_SLOTS as u8;
+const SEND_SLOTS: u32 = abi::TRTAR_PLAN_SEND_SLOTS;
+const RECEIVE_SLOTS: u32 = abi::TRTAR_PLAN_RECEIVE_SLOTS;
 const MAX_INDEX: usize = u16::MAX as usize;
 
 /// One block's steps, and the operands that they index.
@@ -27,21 +28,22 @@ pub(crate) struct Needs {
     pub scratch_chunks: u32,
     pub slots: u32,
     pub signals: u32,
-    /// What a move's `from` and `to` are fractions of.
+    /// The denominator of a reduce-copy's `from` and `to`.
     pub whole: u32,
     pub touches_peer_tensors: bool,
-    /// Whether nothing but Lamport buffer passes between blocks, and their code is short.
+    /// Whether the blocks communicate only through Lamport buffers, and their code is short enough
+    /// for the kernel's fast path.
     pub has_fast_path: bool,
 }
 
-/// A move of one cell.
+/// A reduce-copy of one cell, with its operands resolved.
 struct Transfer {
     part: usize,
     sources: Vec<trtar_plan_operand>,
     targets: Vec<trtar_plan_operand>,
 }
 
-/// By rank and block.
+/// Gives the code by rank and block.
 pub(super) fn lower(
     pieces: &Pieces,
     dry_run: &DryRun,
@@ -50,7 +52,7 @@ pub(super) fn lower(
     let action = |at: &Event| &pieces.blocks[at.rank][at.block][at.index].action;
     let mut slots = Slots::default();
     for at in &dry_run.order {
-        if let Action::Move { sources, targets } = action(at) {
+        if let Action::ReduceCopy { sources, targets } = action(at) {
             slots.note(at.rank, sources, targets)?;
         }
     }
@@ -66,26 +68,22 @@ pub(super) fn lower(
     for at in &dry_run.order {
         let code = &mut codes[at.rank][at.block];
         let is_unbroken = last_block.replace((at.rank, at.block)) == Some((at.rank, at.block));
-        if let Action::Move { sources, targets } = action(at) {
-            // Packets that came only later may be the answer to this block's last move.
+        if let Action::ReduceCopy { sources, targets } = action(at) {
+            // A merged step loads before it stores. If other blocks ran in between, the packets
+            // read here may be a reply to this block's previous step, and merging the two would
+            // deadlock.
             let may_join = is_unbroken || sources.iter().all(|cell| !cell.packets);
-            code.add_reduce_copy(
-                may_join,
-                transfer(sources, targets, buffers, &mut written, &mut slots),
-                &pieces.cuts,
-            );
+            let transfer = transfer(sources, targets, buffers, &mut written, &mut slots);
+            code.add_reduce_copy(may_join, transfer, &pieces.cuts);
         } else if let Some(&ranks) = listeners.get(at) {
             signals.insert(*at, code.add_signal(ranks));
         } else if let Some(awaited) = dry_run.awaited.get(at) {
-            let signal = |it: &Event| trtar_plan_operand {
-                space: it.block as u8,
-                rank: it.rank as u8,
-                index: signals[it],
-            };
+            let signal = |it: &Event| operand(it.block as u32, it.rank, signals[it]);
             code.add_wait(others(at, awaited).map(signal));
         }
     }
-    // What a plan in place never writes is a result already, but in the input.
+    // An in-place plan need not write a chunk whose input is already its result. Run out of place,
+    // that chunk must still be copied to the output.
     for (rank, own) in codes.iter_mut().enumerate() {
         for (part, index) in (0..pieces.cuts.len() - 1)
             .flat_map(|part| (0..buffers.outputs).map(move |it| (part, it)))
@@ -94,22 +92,25 @@ pub(super) fn lower(
                 buffers.locate(Chunk { rank, buffer: Buffer::Output, index })
                 && !written.contains(&(home, part))
             {
-                let copy =
-                    Transfer { part, sources: vec![operand(input)], targets: vec![operand(home)] };
+                let copy = Transfer {
+                    part,
+                    sources: vec![chunk_operand(input)],
+                    targets: vec![chunk_operand(home)],
+                };
                 own[(index % buffers.shard) as usize * blocks / buffers.shard as usize]
                     .add_reduce_copy(true, copy, &pieces.cuts);
             }
         }
     }
-    let needs = Needs {
+    let mut needs = Needs {
         blocks: blocks as u32,
         signals: signals.values().copied().max().unwrap_or(0).into(),
         whole: pieces.cuts[pieces.cuts.len() - 1],
         ..Needs::default()
     };
-    let needs = codes.iter().enumerate().fold(needs, |needs, (rank, own)| {
-        own.iter().fold(needs, |needs, code| code.add_needs(rank, needs))
-    });
+    for (rank, own) in codes.iter().enumerate() {
+        own.iter().for_each(|code| code.add_needs(rank, &mut needs));
+    }
     let is_short = |code: &Code| {
         code.steps.len() <= abi::TRTAR_FAST_PLAN_STEPS as usize
             && code.operands.len() <= abi::TRTAR_FAST_PLAN_OPERANDS as usize
@@ -124,13 +125,17 @@ fn others<'a>(at: &'a Event, awaited: &'a [Event]) -> impl Iterator<Item = &'a E
     awaited.iter().filter(|it| (it.rank, it.block) != (at.rank, at.block))
 }
 
-fn operand(Chunk { rank, buffer, index }: Chunk) -> trtar_plan_operand {
+fn operand(space: u32, rank: usize, index: u16) -> trtar_plan_operand {
+    trtar_plan_operand { space: space as u8, rank: rank as u8, index }
+}
+
+fn chunk_operand(Chunk { rank, buffer, index }: Chunk) -> trtar_plan_operand {
     let space = match buffer {
         Buffer::Input => abi::TRTAR_PLAN_INPUT,
         Buffer::Output => abi::TRTAR_PLAN_OUTPUT,
         Buffer::Scratch => abi::TRTAR_PLAN_SCRATCH,
     };
-    trtar_plan_operand { space: space as u8, rank: rank as u8, index: index as u16 }
+    operand(space, rank, index as u16)
 }
 
 fn transfer(
@@ -142,8 +147,8 @@ fn transfer(
 ) -> Transfer {
     let read = |cell: &Cell| match buffers.locate(cell.chunk) {
         _ if cell.packets => slots.next_slot(cell),
-        (home, Some(input)) if !written.contains(&(home, cell.part)) => operand(input),
-        (home, _) => operand(home),
+        (home, Some(input)) if !written.contains(&(home, cell.part)) => chunk_operand(input),
+        (home, _) => chunk_operand(home),
     };
     let mut transfer = Transfer {
         part: sources[0].part,
@@ -156,24 +161,26 @@ fn transfer(
         } else {
             let home = buffers.locate(cell.chunk).0;
             written.insert((home, cell.part));
-            transfer.targets.push(operand(home));
+            transfer.targets.push(chunk_operand(home));
         }
     }
     transfer
 }
 
-/// Packets go by Lamport buffer, which its one reader clears. So each reader of a cell has a slot of its own.
+/// Assigns Lamport slots to MSCCL++'s packets. Reading a slot resets it to the sentinel, so a cell
+/// that is read several times needs a slot for each read.
 #[derive(Default)]
 struct Slots {
     cells: HashMap<Cell, Readers>,
-    /// The parts of a chunk share a slot, as they lie in different columns.
+    /// By chunk and number of the read. A chunk's parts share a slot, since they occupy different
+    /// ranges of it.
     slots: HashMap<(Chunk, usize), u16>,
     slots_by_rank: [usize; abi::TRTAR_MAX_RANKS as usize],
 }
 
 #[derive(Default)]
 struct Readers {
-    sender: u8,
+    sender: usize,
     slots: Vec<u16>,
     taken: usize,
 }
@@ -195,29 +202,21 @@ impl Slots {
                 .push(*self.slots.entry((cell.chunk, readers.slots.len())).or_insert_with(fresh));
         }
         for cell in targets.iter().filter(|cell| cell.packets) {
-            self.cells.entry(*cell).or_default().sender = rank as u8;
+            self.cells.entry(*cell).or_default().sender = rank;
         }
         Ok(())
     }
 
-    /// As a source, a slot names its sender.
+    /// The slot for the cell's next read. Its `rank` is the sender's, so that a timeout can name
+    /// it.
     fn next_slot(&mut self, cell: &Cell) -> trtar_plan_operand {
         let readers = self.cells.entry(*cell).or_default();
         readers.taken += 1;
-        trtar_plan_operand {
-            space: RECEIVE_SLOTS,
-            rank: readers.sender,
-            index: readers.slots[readers.taken - 1],
-        }
+        operand(RECEIVE_SLOTS, readers.sender, readers.slots[readers.taken - 1])
     }
 
     fn slots_of(&self, cell: &Cell) -> impl Iterator<Item = trtar_plan_operand> {
-        let rank = cell.chunk.rank as u8;
-        self.cells[cell].slots.iter().map(move |&index| trtar_plan_operand {
-            space: SEND_SLOTS,
-            rank,
-            index,
-        })
+        self.cells[cell].slots.iter().map(|&index| operand(SEND_SLOTS, cell.chunk.rank, index))
     }
 }
 
@@ -264,7 +263,7 @@ impl Code {
         self.operands.extend(operands);
     }
 
-    /// Gives the signal's number in its block, from 1. Two in a row are one.
+    /// Gives the signal's number in its block, from 1. Consecutive signals are merged.
     fn add_signal(&mut self, ranks: u8) -> u16 {
         if let Some(last) = self.last_if(abi::TRTAR_PLAN_SIGNAL) {
             last.ranks |= ranks;
@@ -290,7 +289,7 @@ impl Code {
         }
     }
 
-    fn add_needs(&self, rank: usize, mut needs: Needs) -> Needs {
+    fn add_needs(&self, rank: usize, needs: &mut Needs) {
         for step in
             self.steps.iter().filter(|step| u32::from(step.kind) == abi::TRTAR_PLAN_REDUCE_COPY)
         {
@@ -299,27 +298,26 @@ impl Code {
             {
                 let end = u32::from(it.index) + u32::from(step.count);
                 match it.space.into() {
-                    abi::TRTAR_PLAN_SEND_SLOTS | abi::TRTAR_PLAN_RECEIVE_SLOTS => {
-                        needs.slots = needs.slots.max(end)
-                    }
+                    SEND_SLOTS | RECEIVE_SLOTS => needs.slots = needs.slots.max(end),
                     abi::TRTAR_PLAN_SCRATCH => needs.scratch_chunks = needs.scratch_chunks.max(end),
                     _ => needs.touches_peer_tensors |= usize::from(it.rank) != rank,
                 }
             }
         }
-        needs
     }
 }
 
-/// Whether `next` is the step's next chunk, and touches nothing that the step writes: the kernel loads
-/// several chunks before it stores any.
+/// Whether `next` can be merged into the step: each operand is the chunk after the step's last. The
+/// kernel loads several chunks before it stores any, so `next` must also touch nothing that the
+/// step writes.
 fn extends(
     operands: &[trtar_plan_operand],
     step: trtar_plan_step,
     next: &[trtar_plan_operand],
 ) -> bool {
-    let space =
-        |it: &trtar_plan_operand| if it.space == RECEIVE_SLOTS { SEND_SLOTS } else { it.space };
+    let space = |it: &trtar_plan_operand| {
+        if it.space == RECEIVE_SLOTS as u8 { SEND_SLOTS as u8 } else { it.space }
+    };
     let gap = |a: &trtar_plan_operand, b: &trtar_plan_operand| {
         b.index.checked_sub(a.index).filter(|_| (space(a), a.rank) == (space(b), b.rank))
     };

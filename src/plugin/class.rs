@@ -1,17 +1,17 @@
-//! What a plugin must say of itself.
+//! The trait that each plugin implements.
 
 use std::ffi::CStr;
-use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use super::call_fields::CallFields;
 use super::fields::Fields;
 use super::tensor::Operands;
-use crate::abi::{self, trtar_field, trtar_scaling, trtar_tensor};
+use super::version::header_major;
+use crate::abi::{trtar_field, trtar_scaling, trtar_tensor};
 use crate::comm::Communicator;
 use crate::error::Result;
 
-/// Which of TensorRT's plugin interfaces a creator speaks.
+/// Which of TensorRT's plugin interfaces a creator implements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Interface {
     V2DynamicExt = 2,
@@ -21,33 +21,43 @@ pub(crate) enum Interface {
 impl Interface {
     /// The one for the TensorRT whose headers this build used.
     pub fn native() -> Self {
-        // SAFETY: returns a constant.
-        if unsafe { abi::trtar_trt_header_major() } >= 10 { Self::V3 } else { Self::V2DynamicExt }
+        if header_major() >= 10 { Self::V3 } else { Self::V2DynamicExt }
     }
 }
 
-/// A layer's settings, and what it does with a communicator. Its text is its timing-cache id.
-pub(crate) trait Plugin: Clone + Display + Sized {
+/// A layer's settings, and what it does with a communicator.
+pub(crate) trait Plugin: Clone {
     const NAME: &'static CStr;
-    const FIELDS: &'static [trtar_field];
-    /// All tensors have one type, and all outputs the first input's shape, but for the `scaling`.
+    const FIELDS: &'static [trtar_field] = &CallFields::FIELDS;
+    /// How many inputs it may have. All tensors have one type, and every output has the first
+    /// input's shape, with one axis scaled if [`Self::scaling`] says so.
     const INPUTS: RangeInclusive<usize> = 1..=1;
     const OUTPUTS: usize = 1;
-    /// If not, it only copies, and takes any type.
+    /// A plugin that does not sum only copies, and so takes any type of whole bytes.
     const SUMS: bool = true;
 
     fn from_fields(fields: &Fields) -> Result<Self>;
-    fn to_bytes(&self) -> Vec<u8>;
     fn from_bytes(bytes: &[u8]) -> Result<Self>;
     fn call(&self) -> &CallFields;
 
-    /// TensorRT does not tell `enqueue` this, so a plugin that has a choice stores it.
+    fn to_bytes(&self) -> Vec<u8> {
+        self.call().to_bytes(&[])
+    }
+
+    /// Shown in logs and by the engine inspector. It is also the layer's id in TensorRT's timing cache.
+    fn description(&self) -> String {
+        self.call().to_string()
+    }
+
+    /// The number of inputs. TensorRT does not pass it to `enqueue`, so a plugin with an optional
+    /// input must store it.
     fn inputs(&self) -> usize {
         *Self::INPUTS.start()
     }
 
     fn set_inputs(&mut self, _count: usize) {}
 
+    /// How an axis of the output differs from the input's, given the number of axes.
     fn scaling(&self, _axes: i32) -> Option<trtar_scaling> {
         None
     }

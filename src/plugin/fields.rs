@@ -1,4 +1,5 @@
-//! Plugin fields, read as generously as TensorRT's callers write them.
+//! Reads plugin fields. The C++, Python and ONNX routes give one value different types, so any that
+//! fits is accepted.
 
 use std::ffi::CStr;
 use std::ops::RangeInclusive;
@@ -7,7 +8,8 @@ use crate::abi::{self, trtar_field};
 use crate::error::{Result, bail, error};
 use crate::plan::Plan;
 
-/// More than any field but a plan holds. It keeps a wild length from being followed far.
+/// Enough for any field but an execution plan. The limit keeps a garbage length from causing a long
+/// read.
 const MAX_LENGTH: usize = 128;
 const MAX_FIELDS: i32 = 64;
 
@@ -107,7 +109,7 @@ impl Fields {
         self.0.iter().find(|field| field.name == name)
     }
 
-    /// With or without a closing zero.
+    /// The field may or may not end in a NUL. Empty text counts as absent.
     pub fn text(&self, name: &str) -> Result<Option<&str>> {
         let Some(field) = self.get(name) else { return Ok(None) };
         let bytes = field.bytes.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -132,13 +134,11 @@ impl Fields {
         })
     }
 
-    pub fn integer(&self, name: &str, range: RangeInclusive<u32>) -> Result<Option<u32>> {
-        let value = self.signed(name, (*range.start()).into()..=(*range.end()).into())?;
-        Ok(value.map(|value| value as u32))
-    }
-
-    /// Of any width.
-    pub fn signed(&self, name: &str, range: RangeInclusive<i64>) -> Result<Option<i64>> {
+    /// The field may be of any of TensorRT's integer types.
+    pub fn integer<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: TryFrom<i64> + PartialOrd + std::fmt::Display,
+    {
         let Some(field) = self.get(name) else { return Ok(None) };
         let is_integer = !matches!(
             field.kind,
@@ -153,15 +153,11 @@ impl Fields {
         let mut widened = [if top < 0x80 { 0 } else { 0xff }; 8];
         widened[..field.bytes.len()].copy_from_slice(&field.bytes);
         let value = i64::from_le_bytes(widened);
-        if !range.contains(&value) {
-            bail!(
-                InvalidArgument,
-                "the field {name:?} is {value}: use {} to {}",
-                range.start(),
-                range.end()
-            );
+        let (least, most) = (range.start(), range.end());
+        match T::try_from(value) {
+            Ok(value) if range.contains(&value) => Ok(Some(value)),
+            _ => bail!(InvalidArgument, "the field {name:?} is {value}: use {least} to {most}"),
         }
-        Ok(Some(value))
     }
 }
 

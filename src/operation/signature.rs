@@ -1,0 +1,129 @@
+//! A call's signature: its description in the two words that a header has room for.
+
+use super::extent::COUNT_BITS;
+use super::{Description, Operation};
+use crate::abi::{TRTAR_HEADER_PAYLOAD_BITS, trtar_signature};
+use crate::dtype::DType;
+use crate::pattern::Pattern;
+use crate::strategy::Strategy;
+
+/// The rows and the length, written one after the other, take at most one bit more than their
+/// product.
+const SHAPE_BITS: u32 = COUNT_BITS + 1;
+/// Where each word's share of `eps` starts. The first holds its upper 15 bits, and the second 16.
+const EPS_AT: [u32; 2] = [SHAPE_BITS + 6, 44];
+const NO_DTYPE: u64 = 15;
+
+impl Operation {
+    /// Every kind of operation. Its place in this list is its code.
+    fn kinds() -> impl Iterator<Item = Self> + Clone {
+        let norms = [false, true].map(|biased| Self::RmsNorm { biased, eps: 0 });
+        let exchanges = Pattern::ALL.iter().copied().map(Self::Exchange);
+        [Self::AllReduce].into_iter().chain(norms).chain(exchanges).chain([Self::Plan(None)])
+    }
+
+    /// Without `eps`, which has bits of its own, or a plan's pattern, which its digest implies.
+    fn kind(self) -> Self {
+        if let Self::Plan(_) = self { Self::Plan(None) } else { self.with_eps(0) }
+    }
+
+    fn eps(self) -> u32 {
+        if let Self::RmsNorm { eps, .. } = self { eps } else { 0 }
+    }
+
+    fn with_eps(self, eps: u32) -> Self {
+        if let Self::RmsNorm { biased, .. } = self { Self::RmsNorm { biased, eps } } else { self }
+    }
+}
+
+impl Description {
+    /// The first word holds the last row's index in its lowest bits, the length above that, and
+    /// then six bits that say where the one ends and the other begins. The second holds the tag in
+    /// bits 0 to 31, and then four bits each of the type, the strategy and the operation. The bits
+    /// that are left in both hold `eps`.
+    pub fn signature(&self) -> trtar_signature {
+        const {
+            assert!(
+                TRTAR_HEADER_PAYLOAD_BITS >= EPS_AT[0] + 15
+                    && TRTAR_HEADER_PAYLOAD_BITS >= EPS_AT[1] + 16
+            )
+        };
+        let (last_row, length) = match (self.rows as u64, self.length as u64) {
+            (0, _) | (_, 0) => (0, 0),
+            (rows, length) => (rows - 1, length),
+        };
+        let width = u64::from(u64::BITS - last_row.leading_zeros());
+        let (eps, plain) = (u64::from(self.operation.eps()), self.operation.kind());
+        let operation = Operation::kinds().take_while(|&it| it != plain).count();
+        let dtype = self.dtype.map_or(NO_DTYPE, |dtype| dtype as u64);
+        let kind = dtype | (self.strategy as u64) << 4 | (operation as u64) << 8;
+        let shape = width << SHAPE_BITS | length << width | last_row;
+        let rest = kind << 32 | u64::from(self.tag);
+        let words = [eps >> 16 << EPS_AT[0] | shape, (eps & 0xffff) << EPS_AT[1] | rest];
+        trtar_signature { words }
+    }
+
+    pub fn from_signature(
+        &trtar_signature { words: [shape, rest] }: &trtar_signature,
+    ) -> Option<Self> {
+        let (width, counts) = (shape >> SHAPE_BITS & 0x3f, shape % (1 << SHAPE_BITS));
+        let eps = (shape >> EPS_AT[0] << 16 | rest >> EPS_AT[1]) as u32;
+        Some(Self {
+            operation: Operation::kinds().nth((rest >> 40 & 0xf) as usize)?.with_eps(eps),
+            rows: (counts % (1 << width)) as usize + 1,
+            length: (counts >> width) as usize,
+            dtype: DType::from_code(rest >> 32 & 0xf),
+            strategy: Strategy::from_code(rest >> 36 & 0xf)?,
+            tag: rest as u32,
+        })
+    }
+
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        if self.operation.kind() != other.operation.kind() {
+            return vec!["operation"];
+        }
+        let size = if self.rows == 1 && other.rows == 1 { "count" } else { "shape" };
+        let same = [
+            (size, (self.rows, self.length) == (other.rows, other.length)),
+            ("type", self.dtype == other.dtype),
+            ("eps", self.operation.eps() == other.operation.eps()),
+            ("strategy", self.strategy == other.strategy),
+            (
+                if self.operation.kind() == Operation::Plan(None) {
+                    "plan or the tag"
+                } else {
+                    "tag"
+                },
+                self.tag == other.tag,
+            ),
+        ];
+        same.into_iter().filter(|(_, same)| !same).map(|(name, _)| name).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_shape_within_the_limit_survives_a_header() {
+        let near = |bits: u32| [(1usize << bits) - 1, 1 << bits, (1 << bits) + 1];
+        let counts: Vec<_> = (0..=COUNT_BITS).flat_map(near).filter(|&count| count > 0).collect();
+        let shapes =
+            counts.iter().flat_map(|&rows| counts.iter().map(move |&length| (rows, length)));
+        let fitting =
+            shapes.filter(|&(rows, length)| rows.saturating_mul(length) >> COUNT_BITS == 0);
+        for ((rows, length), operation) in fitting.zip(Operation::kinds().cycle()) {
+            let dtype = DType::from_code(rows as u64 % 4);
+            let operation = operation.with_eps(f32::MAX.to_bits() >> (length % 31));
+            let sent =
+                Description { operation, rows, length, dtype, strategy: Strategy::Nccl, tag: !0 };
+            let packed = sent.signature();
+            assert!(
+                packed.words.iter().all(|word| word >> TRTAR_HEADER_PAYLOAD_BITS == 0),
+                "{sent}"
+            );
+            assert_eq!(Description::from_signature(&packed), Some(sent));
+        }
+    }
+}

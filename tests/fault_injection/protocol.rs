@@ -1,0 +1,126 @@
+//! Counters that wrap, peers that speak another protocol, and what a failed call leaves alone.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use super::argument;
+use crate::abi::{TRTAR_CALL_WEIGHT, TRTAR_MAX_RANKS, TRTAR_MAX_WORKERS, trtar_control};
+use crate::bootstrap::{Member, Mesh};
+use crate::common::call_sequence::CallSequence;
+use crate::common::group::*;
+use crate::common::plans;
+use crate::device::FaultInjector;
+use crate::kernels;
+use crate::workspace::Workspace;
+use crate::{Communicator, DeviceKind, ErrorKind, Plan, Strategy, UniqueId, f16};
+
+on_both_devices!(
+    counters_pass_2_to_the_31_and_32,
+    another_operation_is_a_mismatch,
+    another_version_is_a_mismatch,
+    a_plan_that_has_not_heard_from_its_peers_leaves_staging_alone,
+);
+
+/// The tiny calls are enough to bring the headers' stamp round to the first large call's.
+fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
+    for start in [(1u64 << 31) - 3, (1 << 32) - 3] {
+        let controls = [(); 2].map(|()| Arc::new(AtomicPtr::<trtar_control>::default()));
+        let devices = [0, 1].map(|rank| {
+            let control = controls[rank].clone();
+            let spy = FaultInjector::new(device(kind, rank), move |step| {
+                if let Some(group) = argument(step, &kernels::PROBE) {
+                    control.store(group.own, Ordering::Relaxed);
+                }
+                Ok(())
+            });
+            spy.device()
+        });
+        let ranks = group_on(&devices, &options_for(kind));
+        for (device, control) in devices.iter().zip(&controls) {
+            let (control, counter) =
+                (control.load(Ordering::Relaxed), [start * u64::from(TRTAR_CALL_WEIGHT)]);
+            let barriers = vec![[start; TRTAR_MAX_RANKS as usize]; TRTAR_MAX_WORKERS as usize];
+            // SAFETY: these are fields of the idle workspace.
+            unsafe {
+                device.poke(&raw mut (*control).started, &counter).unwrap();
+                device.poke(&raw mut (*control).finished, &counter).unwrap();
+                device.poke((&raw mut (*control).barriers).cast(), &barriers).unwrap();
+            }
+        }
+        let large = [(2_200_000, Strategy::TwoShot), (300_000, Strategy::OneShot)];
+        let tiny = std::iter::repeat_n((8, Strategy::OneShot), (1 << 16) - large.len());
+        CallSequence::<f16>::new(large.into_iter().chain(tiny).chain(large), 2, 1)
+            .run(&ranks, |_, _| {});
+        assert_eq!(
+            ranks[0].comm.call_counts(&ranks[0].stream).unwrap().total,
+            start + (1 << 16) + 2
+        );
+    }
+}
+
+fn another_operation_is_a_mismatch(kind: DeviceKind) {
+    let other = FaultInjector::new(device(kind, 1), |step| {
+        if let Some(args) = argument(step, &kernels::ONESHOT) {
+            args.signature.words[1] |= 0xf << 40;
+        }
+        Ok(())
+    });
+    let usual = FaultInjector::new(device(kind, 0), |_| Ok(()));
+    let ranks = group_on(&[usual.device(), other.device()], &options_for(kind));
+    let sequence = CallSequence::<f16>::new([(100, Strategy::Auto)], 2, 1);
+    let loaded: Vec<_> = ranks.iter().map(|rank| sequence.load(rank)).collect();
+    (0..2).for_each(|r| sequence.play(&ranks[r], &loaded[r]).unwrap());
+    for r in 0..2 {
+        let words = format!("disagree on the operation: rank {}", 1 - r);
+        assert_error(
+            sequence.check(&ranks[r], &loaded[r]).unwrap_err(),
+            ErrorKind::Mismatch,
+            &words,
+        );
+    }
+}
+
+fn another_version_is_a_mismatch(kind: DeviceKind) {
+    let (id, options) = (UniqueId::new().unwrap(), options());
+    let errors = in_parallel([0, 1], |rank| {
+        if rank == 0 {
+            return Communicator::new(&device(kind, 0), 2, id, 0, &options).unwrap_err();
+        }
+        let mesh = Mesh::join(Member::new(id, 1, 2).unwrap(), options.limit().unwrap()).unwrap();
+        let terms = vec![("library version".into(), "99.0.0".into())];
+        Workspace::create(&device(kind, 1), mesh, options.workspace_bytes, terms).err().unwrap()
+    });
+    for error in errors {
+        assert_error(
+            error.clone(),
+            ErrorKind::Mismatch,
+            "disagree on the library version: rank 0 has 0.",
+        );
+        assert_error(error, ErrorKind::Mismatch, "rank 1 has 99.0.0");
+    }
+}
+
+/// A slow peer may still be fetching the sums of the call before from there.
+fn a_plan_that_has_not_heard_from_its_peers_leaves_staging_alone(kind: DeviceKind) {
+    for make in [plans::direct_all_reduce, plans::pipelined_all_reduce] {
+        let stage = Arc::new(AtomicPtr::<u8>::default());
+        let noted = stage.clone();
+        let spy = FaultInjector::new(device(kind, 0), move |step| {
+            if let Some(group) = argument(step, &kernels::PROBE) {
+                noted.store(group.stage[0].cast(), Ordering::Relaxed);
+            }
+            Ok(())
+        });
+        let silent = FaultInjector::new(device(kind, 1), |_| Ok(()));
+        let ranks = group_on(&[spy.device(), silent.device()], &within(0.2));
+        // SAFETY: the smallest staging is larger, and the workspace is idle.
+        let staged =
+            || unsafe { spy.device().peek(stage.load(Ordering::Relaxed), 1 << 18) }.unwrap();
+        let (before, Rank { comm, stream }) = (staged(), &ranks[0]);
+        let plan = Plan::parse(make(2).to_string().as_bytes()).unwrap();
+        let [mut input, mut output] = [(); 2].map(|()| ranks[0].buffer(&[1f32; 1024]));
+        comm.run_plan(&plan, &mut input, Some(&mut output), stream).unwrap();
+        assert_error(comm.synchronize(stream).unwrap_err(), ErrorKind::Timeout, "rank 1");
+        assert!(staged() == before);
+    }
+}

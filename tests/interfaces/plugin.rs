@@ -1,0 +1,158 @@
+//! The plugin's life cycle, and loading it into real TensorRT runtimes.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use trt_allreduce::DeviceKind;
+
+use crate::common::native::*;
+use crate::common::process::*;
+use crate::common::{Need, skip};
+
+on_both_devices!(
+    a_plugin_finds_the_communicator_bound_on_its_thread,
+    a_plugin_makes_its_own_communicator_under_a_launcher,
+    a_layer_built_for_one_rank_runs_on_no_other,
+    a_layer_that_cannot_sum_warns_once,
+    a_plugin_survives_saving_and_refuses_damage,
+    clones_outlive_their_original_and_none_leaks,
+    two_contexts_give_the_sum_or_an_error,
+    the_other_plugins_are_built_saved_and_run,
+);
+
+/// `tests/cpp/life_cycle.cpp`, which calls the plugin as TensorRT would. A GPU bundle has it
+/// prebuilt.
+fn life_cycle(kind: DeviceKind, args: &str) -> Command {
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| match artifact("life_cycle") {
+        bundled if bundled.exists() => bundled,
+        _ => {
+            compile_against_library("life_cycle.cpp", "life_cycle", &["-isystem", TENSORRT_INCLUDE])
+        }
+    });
+    command(&*PROGRAM, &format!("{kind} {args}"))
+}
+
+fn a_plugin_finds_the_communicator_bound_on_its_thread(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "bound"))
+        .exits(0)
+        .says("no communicator for group \"tp\"")
+        .says("embedded in the engine (setPluginsToSerialize)")
+        .says("none is bound on this thread")
+        .says("built with world_size=8, but group \"tp\" has 1");
+}
+
+fn a_plugin_makes_its_own_communicator_under_a_launcher(kind: DeviceKind) {
+    if installed("mpirun", if kind == DeviceKind::Host { Need::Tools } else { Need::Gpu }) {
+        let ended =
+            run(mpirun(3, &life_cycle(kind, "launched")).env("TRTAR_DEVICE", kind.to_string()))
+                .exits(0);
+        assert_eq!(ended.stdout.matches("sum 3").count(), 3, "{ended:?}");
+    }
+}
+
+fn a_layer_built_for_one_rank_runs_on_no_other(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "ranked"))
+        .exits(0)
+        .says("holds the weights of rank 0, but runs on rank 1");
+}
+
+fn a_layer_that_cannot_sum_warns_once(kind: DeviceKind) {
+    for (case, remedy, warnings) in [
+        ("never-serialised", "buildSerializedNetwork", 1),
+        ("alone by-accident", "set the layers' field world_size", 1),
+        ("alone meant", "world_size", 0),
+    ] {
+        let mut program = life_cycle(kind, case);
+        program.envs([("RANK", "0"), ("WORLD_SIZE", "1"), ("MASTER_PORT", &free_port())]);
+        let ended = run(program.env("TRTAR_DEVICE", kind.to_string())).exits(0);
+        assert_eq!(ended.stderr.matches(remedy).count(), warnings, "{case}: {ended:?}");
+    }
+}
+
+fn a_plugin_survives_saving_and_refuses_damage(kind: DeviceKind) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = |number: u32| folder.path().join(number.to_string());
+    run(life_cycle(kind, "save").arg(file(0))).exits(0);
+    for number in 0..2 {
+        run(life_cycle(kind, "reload").args([file(number), file(number + 1)]))
+            .exits(0)
+            .says("the serialised plugin is damaged")
+            .says("must be one integer");
+    }
+    assert_eq!(std::fs::read(file(0)).unwrap(), std::fs::read(file(2)).unwrap());
+}
+
+fn clones_outlive_their_original_and_none_leaks(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "copies")).exits(0);
+}
+
+fn two_contexts_give_the_sum_or_an_error(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "contexts")).exits(0);
+}
+
+fn the_other_plugins_are_built_saved_and_run(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "others"))
+        .exits(0)
+        .says("the weight is float32 [3], but must be one row of the input, float32 [-1, 2]")
+        .says("the input is float32 [1, 2], but the residual float32 [2, 2]")
+        .says("the hidden size is 32769")
+        .says("but got float32, float32, float16")
+        .says("3 or 4 inputs and 2 outputs")
+        .says("eps is -1")
+        .says("has not been told whether it has a bias")
+        .says("set the field \"world_size\"")
+        .says("axis 1 of float32 [-1, 3] does not divide among 2 ranks")
+        .says("float32 [2, 2] has no axis 2")
+        .says("but got int32")
+        .says("axis 0 of float32 [3, 2] does not divide among 2 ranks");
+}
+
+/// `make test` downloads the lean runtimes. The crate that supplies TensorRT's headers has none for
+/// 10.x, so those of TensorRT-RTX 1.4, which have the same vtables, stand in.
+fn loads_in_lean_runtime(major: u32, headers: &str) {
+    let runtime = format!(".tools/tensorrt-{major}/tensorrt_lean_libs/libnvinfer_lean.so.{major}");
+    let runtime = root().join(runtime);
+    let headers = Path::new(TENSORRT_INCLUDE).with_file_name(headers);
+    if !runtime.exists() || !headers.exists() {
+        return skip(
+            Need::Tools,
+            format!("needs TensorRT {major}'s lean runtime and the default headers"),
+        );
+    }
+    let program = compile(
+        "load_plugin.cpp",
+        &format!("load_plugin_{major}"),
+        &["-isystem", headers.to_str().unwrap()],
+    );
+    let mut routes = vec![
+        "load",
+        "dlopen",
+        "dlopen load",
+        "load dlopen",
+        "load register register",
+        "threads",
+        "load threads",
+    ];
+    match trt_allreduce::Device::cuda_count() {
+        Ok(_) => routes.extend(["local", "dlopen local"]),
+        Err(_) => skip(Need::Gpu, "only its routes through a runtime's own registry need a GPU"),
+    }
+    for route in routes {
+        let ended = run(Command::new(&program).arg(&runtime).arg(library()).args(route.split(' ')))
+            .exits(0);
+        ended
+            .says("log 4: trt-allreduce: created AllReduce (strategy=ring group=tp)")
+            .says("log 1: trt-allreduce: AllReduce: unknown strategy");
+    }
+}
+
+#[test]
+fn tensorrt_10_loads_the_plugin_by_every_route() {
+    loads_in_lean_runtime(10, "TRT-RTX-1.4");
+}
+
+#[test]
+fn tensorrt_11_loads_the_plugin_by_every_route() {
+    loads_in_lean_runtime(11, "TRT-Enterprise-11.4");
+}
