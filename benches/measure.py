@@ -1,110 +1,135 @@
-"""Runs every contender, and saves a line of JSON for each measurement."""
+"""Runs every contender, and saves a line of JSON for each measurement or failure."""
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jobs
+from jobs import Job
+
 Row = dict[str, Any]
 
-RANKS = (2, 4, 8)
-SIZES = tuple(8192 * 4**step for step in range(7))
+# These two go through `trt-allreduce bench`, and compare us only with ourselves.
+SUITES = (*jobs.SUITES, "types", "large")
 STALLED = 3
-SHORTER = "-b 8K -e 32M -f 4 -n 40 -G 3"
-NCCL = Path(__file__).parent.parent / ".tools/peers/nvidia/nccl/lib"
-
-# Every algorithm in every launch mode that it has. The likeliest to stall comes last.
-CONTENDERS = (
-    "floor:copy:0",
-    *(f"ours:{name}:1" for name in ("auto", "oneshot", "twoshot", "registered")),
-    *(f"vllm:{name}:0" for name in ("oneshot", "twoshot")),
-    *(f"tensorrt-llm:oneshot:{mode}" for mode in range(3)),
-    *(f"tensorrt-llm:twoshot:{mode}" for mode in range(2)),
-    *(
-        f"sglang:{name}:{mode}"
-        for name in ("registered", "oneshot", "twoshot")
-        for mode in range(2)
-    ),
-)
-NORM_CONTENDERS = (
-    "ours+norm:auto:1",
-    *(f"ours+norm:unfused:{mode}" for mode in range(2)),
-    *(f"tensorrt-llm+norm:oneshot:{mode}" for mode in range(3)),
-    *(f"tensorrt-llm+norm:twoshot:{mode}" for mode in range(2)),
-)
-EXCHANGES = ("all-gather", "reduce-scatter", "all-to-all")
+# A failure costs seconds for a new process, so an algorithm that keeps failing is given up.
+FAILURES_ALLOWED = 3
+TOOLS = Path(__file__).parent.parent / ".tools"
+LIBRARIES = (TOOLS / "peers/nvidia/nccl/lib", TOOLS / "cublas/nvidia/cu13/lib")
 
 
-def rows_of(command: list[str], ranks: int) -> tuple[list[Row], int]:
-    print(" ".join(command), file=sys.stderr)
-    libraries = [Path(command[0]).parent, NCCL, *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
+def lines_of(command: list[str]) -> tuple[list[str], int]:
+    folders = [Path(command[0]).parent, *LIBRARIES, os.environ.get("LD_LIBRARY_PATH")]
     env = os.environ | {
-        "LD_LIBRARY_PATH": ":".join(str(folder) for folder in libraries if folder),
+        "LD_LIBRARY_PATH": ":".join(str(folder) for folder in folders if folder),
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         "TRTAR_TUNING": "/nonexistent",
-        # What NCCL needs to put several ranks on one GPU, all resident.
-        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
-        "NCCL_MAX_CTAS": "16" if ranks > 4 else "32",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
     }
-    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=env, timeout=900)
-    lines = [line for line in ended.stdout.splitlines() if line.startswith("{")]
-    return [json.loads(line) for line in lines], ended.returncode
+    start = time.monotonic()
+    # Both programs have deadlines of their own.
+    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=env)
+    shown = " ".join(command)[:150]
+    print(f"{time.monotonic() - start:5.1f} s, status {ended.returncode}: {shown}", file=sys.stderr)
+    return ended.stdout.splitlines(), ended.returncode
 
 
-def kernels(programs: Path, ranks: int) -> Iterator[Row]:
-    """A peer that stalls loses that one size, and goes on in a fresh process."""
-    work = [([*NORM_CONTENDERS, *CONTENDERS], list(SIZES))]
-    while work:
-        names, sizes = work.pop()
-        harness = [str(programs / "side_by_side"), str(ranks), ",".join(map(str, sizes))]
-        rows, status = rows_of(harness + names, ranks)
-        yield from rows
-        if status == STALLED:
-            name, size = divmod(len(rows), len(sizes))
-            print(f"{names[name]} stalled at {sizes[size]} bytes", file=sys.stderr)
-            rest = [(names[name + 1 :], sizes), ([names[name]], sizes[size + 1 :])]
-            work += [(names, sizes) for names, sizes in rest if names and sizes]
-        elif status != 0:
-            sys.exit("the harness failed")
+def rows_in(lines: list[str]) -> list[Row]:
+    return [json.loads(line) for line in lines if line.startswith("{")]
+
+
+def harness(
+    programs: Path, ranks: int, todo: list[Job], sizes: Sequence[int], smoke: bool
+) -> Iterator[Row]:
+    """A job that fails or stalls loses that one size, and the rest go on in a fresh process."""
+
+    def lost(job: Job, why: str, lost_sizes: Sequence[int]) -> Iterator[Row]:
+        for size in lost_sizes:
+            yield job._asdict() | {"ranks": ranks, "bytes": job.bytes_for(size), "failed": why}
+
+    failures: Counter[tuple[str, str, str]] = Counter()
+    skip = 0
+    while todo:
+        flags = [f"--skip={skip}", *(["--smoke"] if smoke else [])]
+        grid = [str(ranks), ",".join(map(str, sizes))]
+        lines, status = lines_of([str(programs / "side_by_side"), *flags, *grid, *map(str, todo)])
+        yield from rows_in(lines)
+        begun = [line.split()[1:] for line in lines if line.startswith("# ")]
+        if not begun:
+            for job in todo:
+                yield from lost(job, "not run", sizes[skip:])
+                skip = 0
+        if not begun or begun[-1] == ["done"]:
+            return
+
+        name, size = begun[-1]
+        job, *todo = todo[[str(job) for job in todo].index(name) :]
+        yield from lost(job, "stalled" if status == STALLED else "failed", [int(size)])
+        skip = sizes.index(int(size)) + 1
+        algorithm = job[1:4]
+        failures[algorithm] += 1
+        if failures[algorithm] < (1 if smoke else FAILURES_ALLOWED):
+            todo, skip = ([job, *todo], skip) if skip < len(sizes) else (todo, 0)
+            continue
+        yield from lost(job, "not run", sizes[skip:])
+        for other in todo:
+            if other[1:4] == algorithm:
+                yield from lost(other, "not run", sizes)
+        todo, skip = [other for other in todo if other[1:4] != algorithm], 0
 
 
 def bench(programs: Path, ranks: int, suite: str, args: str) -> Iterator[Row]:
-    """Through `trt-allreduce bench`, whose rules serve both sides of these comparisons."""
-    collective = suite if suite in EXCHANGES else "all-reduce"
-    command = (
-        f"bench {collective} --json --device cuda --in-process --timeout 15 --ranks {ranks} {args}"
-    )
-    rows, status = rows_of([str(programs / "trt-allreduce"), *command.split()], ranks)
+    words = f"bench all-reduce --json --device cuda --in-process --timeout 5 --ranks {ranks} {args}"
+    lines, status = lines_of([str(programs / "trt-allreduce"), *words.split()])
+    yield from (row | {"suite": suite} for row in rows_in(lines))
     if status != 0:
-        sys.exit("bench failed")
-    yield from (row | {"suite": suite} for row in rows)
+        yield {"suite": suite, "ranks": ranks, "failed": "failed"}
 
 
-def thrice(types: str) -> str:
-    """A cell varies between passes by as much as the types may differ. The best pass counts."""
-    return ",".join([types] * 3)
+def types(programs: Path, ranks: int, names: str) -> Iterator[Row]:
+    """A cell varies between passes by as much as the types may differ. The best of three counts."""
+    thrice = ",".join([names] * 3)
+    return bench(programs, ranks, "types", f"-b 8K -e 32M -f 4 -n 100 -G 3 -d {thrice}")
 
 
-def everything(programs: Path) -> Iterator[Row]:
-    grid = "-b 8K -e 32M -f 4 -n 100 -G 5"
-    for ranks in RANKS:
-        yield from (row | {"suite": "kernels"} for row in kernels(programs, ranks))
-        yield from bench(programs, ranks, "types", f"{grid} -d {thrice('half,bfloat16,float')}")
-        yield from bench(programs, ranks, "large", "-b 128M -e 1G -f 8 -n 2 -w 1 -G 3 -d half")
-    for ranks in (3, 6):
-        yield from bench(programs, ranks, "types", f"{grid} -d {thrice('half')}")
-    for ranks in RANKS:
-        yield from bench(programs, ranks, "nccl", f"{grid} -d half --strategy ring,nccl")
-        for exchange in EXCHANGES:
-            yield from bench(programs, ranks, exchange, f"{SHORTER} -d half --strategy auto,nccl")
+def everything(
+    programs: Path, suites: Sequence[str], all_ranks: Sequence[int], smoke: bool
+) -> Iterator[Row]:
+    for ranks in all_ranks:
+        todo = jobs.of_suites(suites, ranks)
+        # Behind a product the ranks are in green contexts, which takes a process of its own.
+        for green, sizes in (False, jobs.SIZES), (True, jobs.PRODUCT_SIZES):
+            part = [job for job in todo if (job.setting == "product") == green]
+            shown = [sizes[0], sizes[-1]] if smoke else sizes
+            yield from harness(programs, ranks, part, shown, smoke)
+    for ranks in () if smoke else all_ranks:
+        if "types" in suites:
+            yield from types(programs, ranks, "half,bfloat16,float")
+        if "types" in suites and ranks >= 4:
+            yield from types(programs, ranks * 3 // 4, "half")
+        if "large" in suites:
+            yield from bench(programs, ranks, "large", "-b 128M -e 1G -f 8 -n 2 -w 1 -G 3 -d half")
 
 
-def run(programs: Path, results: Path) -> None:
+def is_good(row: Row) -> bool:
+    return "failed" not in row and row["wrong"] == 0
+
+
+def run(
+    programs: Path, results: Path, suites: Sequence[str], ranks: Sequence[int], smoke: bool
+) -> None:
+    good = bad = 0
     with results.open("w", buffering=1) as file:
-        for row in everything(programs):
-            file.write(json.dumps(row) + "\n")
+        for row in everything(programs, suites, ranks, smoke):
+            file.write(json.dumps(row | ({"smoke": True} if smoke else {})) + "\n")
+            good, bad = good + is_good(row), bad + (not is_good(row))
+            if not is_good(row) and row.get("failed") != "not run":
+                print(f"  {row}"[:230], file=sys.stderr)
+    print(f"{good} measurements are right, and {bad} are wrong or missing", file=sys.stderr)
+    if not good:
+        sys.exit(1)

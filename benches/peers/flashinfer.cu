@@ -1,157 +1,103 @@
-// Launches FlashInfer's ports of TensorRT-LLM's and vLLM's kernels with upstream's geometry, adding
-// in float32. Algorithms: oneshot and twoshot.
+// Launches FlashInfer's own kernels: its all-reduce for PCIe, and its wide norm for two ranks.
 #include <algorithm>
+#include <map>
 
 #include "contender.h"
-#include "flashinfer/comm/vllm_custom_all_reduce.cuh"
-// This one needs what the one above includes.
-#include "flashinfer/comm/trtllm_allreduce_fusion.cuh"
+#include "flashinfer/comm/allreduce_fusion_ws2_specialized.cuh"
+#include "flashinfer/comm/pcie_ipc_all_reduce.cuh"
 #include "norm.h"
 
 namespace {
 
-namespace trt = flashinfer::trtllm_allreduce_fusion;
+namespace pcie = flashinfer::comm::pcie_ipc;
+namespace ws2 = flashinfer::allreduce_fusion_ws2;
 
-__global__ void fill_words(uint32_t* to, size_t count, uint32_t word) {
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-    to[i] = word;
-}
-
-__global__ void copy_vectors(uint4* to, const uint4* from, size_t count) {
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-    to[i] = from[i];
-}
-
-template <int kRanks>
-class TensorRtLlm final : public Contender {
+// Algorithms: upstream's variants unstaged, staged, ring (4 and 8 ranks) and flat (8 ranks).
+class PcieAllReduce final : public Contender {
  public:
-  explicit TensorRtLlm(const Setup& setup)
-      : Contender(setup), two_shot_(setup.algorithm == "twoshot") {
+  explicit PcieAllReduce(const Setup& setup) : Contender(setup), max_count_(setup.max_bytes / 2) {
+    const std::map<std::string, pcie::Variant> variants{{"unstaged", pcie::Variant::kUnstaged},
+                                                        {"staged", pcie::Variant::kStaged},
+                                                        {"ring", pcie::Variant::kStagedRing},
+                                                        {"flat", pcie::Variant::kFlatStaged}};
+    variant_ = variants.at(setup.algorithm);
     allocate_tensors();
-    const size_t lamport_bytes = kRanks * setup.max_bytes;
-    std::vector<void*> table(3 * kRanks + 1);
-    for (int rank = 0; rank < kRanks; ++rank) {
-      auto* lamport = device_zeros<uint32_t>(3 * lamport_bytes);
-      fill_words<<<528, 256>>>(lamport, 3 * lamport_bytes / 4, 0x80000000);
-      table[rank] = device_zeros(2 * setup.max_bytes);
-      table[kRanks + rank] = device_zeros(8 * trt::details::kBarrierFlagCount * sizeof(int));
-      table[2 * kRanks + rank] = lamport;
-    }
-    for (void**& own : tables_) {
-      table.back() = device_copy(std::vector<int>{0, 0, 0, int(lamport_bytes), 0});
-      own = device_copy(table);
-    }
-    using Pattern = trt::AllReduceFusionPattern;
-    kernel_ = norms() ? kernel_of<Pattern::kARResidualRMSNorm>() : kernel_of<Pattern::kAllReduce>();
+    const auto layout = pcie::compute_workspace_layout(ranks(), max_count_, 2, kMaxBlocks);
+    int64_t workspaces[kMaxRanks];
+    for (int rank = 0; rank < ranks(); ++rank)
+      workspaces[rank] = reinterpret_cast<int64_t>(device_zeros(layout.total_bytes));
+    for (int rank = 0; rank < ranks(); ++rank)
+      views_[rank] = pcie::make_peer_views(workspaces, ranks(), rank, layout);
   }
 
-  bool resize(size_t bytes) override {
-    bytes_ = bytes;
-    cudaFuncAttributes limits;
-    CUDA(cudaFuncGetAttributes(&limits, kernel_));
-    int clusters = two_shot_ ? (tokens() + kRanks - 1) / kRanks : tokens();
-    cluster_ = 4, block_ = kHidden / 8 / cluster_;
-    while (clusters * cluster_ > share() && cluster_ > 1 &&
-           block_ <= limits.maxThreadsPerBlock / 2) {
-      block_ *= 2, cluster_ /= 2;
+  void choose(int tactic) override { std::tie(grid_, block_) = tactics_[tactic]; }
+
+ private:
+  static constexpr int kMaxBlocks = 128;
+
+  // Upstream's autotuner tries these grids, with at most a block for each multiprocessor. Left out
+  // are those that give a thread over 16 packets and yet use under a quarter of the rank's threads.
+  int plan() override {
+    const int multiple = ranks() == 8 && variant_ == pcie::Variant::kStaged ? 4 : 1;
+    const size_t fewest_threads = std::min<size_t>(bytes_ / 16 / 16, share() / 8 * 8 * 1024 / 4);
+    tactics_.clear();
+    for (int blocks : {1, 2, 4, 8, 12, 16, 32, 64, 96, 128}) {
+      if (blocks > share() || blocks % multiple != 0) continue;
+      for (int threads : {64, 128, 256, 512, 1024}) {
+        if (size_t(blocks * threads) >= fewest_threads) tactics_.emplace_back(blocks, threads);
+      }
     }
-    clusters = std::min(clusters, share() / cluster_);
-    grid_ = clusters * cluster_;
-    // With an early trigger, a rank holds two grids while it waits for its peers.
-    const int grids = kRanks * (setup_.dependent_launch == 2 ? 2 : 1);
-    grid_ = std::min(clusters, resident_clusters() / grids) * cluster_;
-    return grid_ > 0;
+    return tactics_.size();
   }
 
   void enqueue(int rank, int from, int to, cudaStream_t stream) override {
-    trt::AllReduceFusionParams<half> params{};
-    params.nranks = kRanks, params.rank = rank, params.workspace = tables_[rank];
-    params.size = bytes_ / 2, params.hidden_dim = kHidden;
-    params.allreduce_in = tensor(rank, from),
-    params.allreduce_out = params.norm_out = tensor(rank, to);
-    params.residual_in = residual(rank, from), params.residual_out = residual(rank, to);
-    params.rms_gamma = weight(rank), params.rms_eps = kEps;
-    const int each = tokens() / kRanks, rest = tokens() % kRanks;
-    int first_token[kRanks], token_count[kRanks];
-    for (int r = 0; r < kRanks; ++r)
-      first_token[r] = r * each + std::min(r, rest), token_count[r] = each + (r < rest);
-    void* args[] = {&params, first_token, token_count};
-    launch(kernel_, args, stream);
+    CUDA(pcie::all_reduce(static_cast<const half*>(tensor(rank, from)),
+                          static_cast<half*>(tensor(rank, to)), count(), views_[rank], rank,
+                          ranks(), kMaxBlocks, max_count_, grid_, block_, variant_, setup_.mode > 0,
+                          stream));
   }
 
- private:
-  template <trt::AllReduceFusionPattern kPattern>
-  const void* kernel_of() const {
-    if (two_shot_)
-      return (const void*)trt::allreduce_fusion_kernel_twoshot_sync<kPattern, half, kRanks, true>;
-    return setup_.dependent_launch == 2
-               ? (const void*)trt::allreduce_fusion_kernel_oneshot_lamport<kPattern, half, kRanks,
-                                                                           true, false>
-               : (const void*)trt::allreduce_fusion_kernel_oneshot_lamport<kPattern, half, kRanks,
-                                                                           true, true>;
-  }
-
-  int resident_clusters() const {
-    int fitting;
-    if (cluster_ == 1) {
-      CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&fitting, kernel_, block_, 0));
-      return fitting * setup_.multiprocessors;
-    }
-    cudaLaunchAttribute attributes[2]{};
-    cudaLaunchConfig_t launch = config(attributes, nullptr, false);
-    CUDA(cudaOccupancyMaxActiveClusters(&fitting, kernel_, &launch));
-    return fitting;
-  }
-
-  const bool two_shot_;
-  const void* kernel_;
-  void** tables_[kRanks];
+  const int64_t max_count_;
+  pcie::Variant variant_;
+  pcie::PeerViews views_[kMaxRanks];
+  std::vector<std::pair<int, int>> tactics_;
 };
 
-// Its kernels read registered input, so a call on any buffer first copies into one.
-template <int kRanks>
-class Vllm final : public Contender {
+// Upstream dispatches it only on compute capability 10.3, but it needs nothing that Hopper lacks.
+class WideNorm final : public Contender {
  public:
-  explicit Vllm(const Setup& setup) : Contender(setup) {
+  explicit WideNorm(const Setup& setup)
+      : Contender(setup), capacity_(setup.max_bytes / ws2::kRowBytes) {
+    static_assert(ws2::kHidden == kWideHidden);
+    if (ranks() != 2) die("FlashInfer's wide norm is for 2 ranks");
     allocate_tensors();
-    vllm::RankData registered{};
-    for (int rank = 0; rank < kRanks; ++rank) {
-      registered.ptrs[rank] = staged_[rank] = device_zeros<uint4>(setup.max_bytes);
-      signals_.signals[rank] = device_zeros<vllm::Signal>(sizeof(vllm::Signal) + setup.max_bytes);
+    // Upstream's grid is all the blocks that its GPU holds, at every size.
+    grid_ = ws2::max_grid(0) / ranks();
+    const int64_t words = ws2::epoch_words(grid_);
+    for (int rank = 0; rank < ranks(); ++rank) {
+      regions_[rank] = device_zeros(ws2::region_bytes(capacity_));
+      epochs_[rank] = device_zeros<uint32_t>(words * sizeof(uint32_t));
+      CUDA(ws2::init(regions_[rank], capacity_, epochs_[rank], words, nullptr));
     }
-    registered_ = device_copy(std::vector{registered});
-    kernel_ = setup.algorithm == "twoshot"
-                  ? (const void*)vllm::cross_device_reduce_2stage<half, kRanks>
-                  : (const void*)vllm::cross_device_reduce_1stage<half, kRanks>;
-  }
-
-  bool resize(size_t bytes) override {
-    bytes_ = bytes, block_ = 512;
-    grid_ = std::min({vllm::kMaxBlocks, share(), blocks_to_cover()});
-    return true;
-  }
-
-  void enqueue(int rank, int from, int to, cudaStream_t stream) override {
-    int vectors = bytes_ / 16;
-    copy_vectors<<<std::min(blocks_to_cover(), 4 * share()), block_, 0, stream>>>(
-        staged_[rank], static_cast<uint4*>(tensor(rank, from)), vectors);
-    void* args[] = {&registered_,        &signals_, &signals_.signals[rank],
-                    &tensors_[rank][to], &rank,     &vectors};
-    launch(kernel_, args, stream);
   }
 
  private:
-  int blocks_to_cover() const { return (bytes_ / 16 + block_ - 1) / block_; }
+  int plan() override { return grid_ > 0; }
 
-  const void* kernel_;
-  uint4* staged_[kRanks];
-  vllm::RankData* registered_;
-  vllm::RankSignals signals_{};
+  void enqueue(int rank, int from, int to, cudaStream_t stream) override {
+    CUDA(ws2::launch(tensor(rank, from), residual(rank), weight(rank), new_residual(rank),
+                     tensor(rank, to), regions_[rank], regions_[1 - rank], epochs_[rank], capacity_,
+                     tokens(), grid_, kEps, /*weight_bias=*/0, setup_.mode > 0, stream));
+  }
+
+  const int64_t capacity_;
+  void* regions_[2];
+  uint32_t* epochs_[2];
 };
 
 }  // namespace
 
-std::unique_ptr<Contender> make_tensorrt_llm(const Setup& setup) {
-  return for_ranks<TensorRtLlm>(setup);
+std::unique_ptr<Contender> make_flashinfer(const Setup& setup) {
+  if (setup.operation == Operation::kWideNorm) return std::make_unique<WideNorm>(setup);
+  return std::make_unique<PcieAllReduce>(setup);
 }
-std::unique_ptr<Contender> make_vllm(const Setup& setup) { return for_ranks<Vllm>(setup); }

@@ -1,226 +1,87 @@
-// side_by_side RANKS BYTES,BYTES... LIBRARY:ALGORITHM:DEPENDENT_LAUNCH...
-//
-// Checks and times each contender under the same rules, and prints a line of JSON for each size:
-// float16, a graph of 100 calls each of whose output is the next one's input, the slowest rank, and
-// the median of five samples. The library "floor" copies every rank's tensor once. With
-// "+norm" after a library's name, the residual and RMSNorm follow each sum.
-#include <cuda_fp16.h>
-#include <unistd.h>
-
+// Checks and times collectives under the same rules, and prints a line of JSON for each job and
+// size. Before each it prints `# JOB BYTES`, so that a caller knows where a failure struck.
 #include <algorithm>
 #include <csignal>
 #include <sstream>
 
-#include "contender.h"
-#include "norm.h"
-
-// Their header is in a wheel of its own.
-extern "C" cudaError_t cudaProfilerStart();
-extern "C" cudaError_t cudaProfilerStop();
+#include "data.h"
+#include "harness.h"
 
 namespace {
 
-constexpr int kCalls = 100, kSamples = 5;
-// The peers' kernels have no deadline.
-constexpr unsigned kStallSeconds = 5;
+constexpr char kUsage[] =
+    R"(usage: side_by_side [--smoke] [--profile] [--skip=N] RANKS BYTES,BYTES... JOB...
+  --smoke    a few calls of each, to see that all runs; the times mean little
+  --profile  marks a replay of each as the range for ncu
+  --skip     leaves out the first N sizes of the first job
+  RANKS      2, 4 or 8
+  BYTES      whole tokens of 8192 bytes; the wide norm's tokens are half as long again
+  JOB        SETTING:LIBRARY:OPERATION:ALGORITHM:MODE, such as plain:ours:all-reduce:auto:1
+  SETTING    plain, product or chained; with any product, all jobs run in green contexts
+  LIBRARY    ours, sglang, tensorrt-llm, vllm, flashinfer, nccl, or floor for a copy
+  OPERATION  all-reduce, norm, wide-norm, all-gather, reduce-scatter or all-to-all
+benches/jobs.py has each library's algorithms and modes.)";
 
-#define EACH_INDEX(i, count) \
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += gridDim.x * blockDim.x)
-
-// Multiples of 2^-11 in [-1, 1), so that a float32 sum of eight is exact in any order.
-__device__ float term(uint64_t seed, int rank, size_t i) {
-  uint64_t x = ((seed * kMaxRanks + rank) << 32) + i + 0x9e3779b97f4a7c15;
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return (int(x >> 52) - 2048) / 2048.f;
+template <typename Value>
+Value look_up(const std::map<std::string, Value>& known, const std::string& name) {
+  const auto found = known.find(name);
+  if (found == known.end()) die("what is " + name + "?\n" + kUsage);
+  return found->second;
 }
 
-__global__ void fill(half* to, size_t count, uint64_t seed, int rank) {
-  EACH_INDEX(i, count) to[i] = term(seed, rank, i);
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
 }
 
-// A later call sums equal terms, and rank counts are powers of two: it scales exactly.
-__global__ void count_wrong(const half* got, size_t count, uint64_t seed, int ranks, int calls,
-                            unsigned long long* wrong) {
-  EACH_INDEX(i, count) {
-    float sum = 0;
-    for (int rank = 0; rank < ranks; ++rank) sum += term(seed, rank, i);
-    half wanted = sum;
-    for (int call = 1; call < calls; ++call) wanted = float(wanted) * ranks;
-    if (!(got[i] == wanted)) atomicAdd(wrong, 1);
-  }
-}
-
-// The residual and the weight are drawn as terms of other seeds.
-constexpr uint64_t kResidualSeed = 1 << 20, kWeightSeed = 1 << 21;
-
-// A block follows one row through the chain. The contenders round at different points.
-__global__ void count_misnormed(const Eight* got, const Eight* got_residual, uint64_t seed,
-                                int ranks, int calls, unsigned long long* wrong) {
-  const size_t at = blockIdx.x * kRowThreads + threadIdx.x;
-  Eight sum, residual, weight, normed;
-  for (int i = 0; i < 8; ++i) {
-    float total = 0;
-    for (int rank = 0; rank < ranks; ++rank) total += term(seed, rank, 8 * at + i);
-    sum.values[i] = total;
-    residual.values[i] = term(seed + kResidualSeed, 0, 8 * at + i);
-    weight.values[i] = term(seed + kWeightSeed, 0, 8 * threadIdx.x + i);
-  }
-  for (int call = 0; call < calls; ++call) {
-    normed = add_and_norm(sum, residual, weight);
-    for (int i = 0; i < 8; ++i) sum.values[i] = float(normed.values[i]) * ranks;
-  }
-  auto near = [](float value, float wanted) {
-    return fabsf(value - wanted) <= 0.01f * fabsf(wanted) + 0.04f;
-  };
-  for (int i = 0; i < 8; ++i) {
-    if (!near(got[at].values[i], normed.values[i]) ||
-        !near(got_residual[at].values[i], residual.values[i]))
-      atomicAdd(wrong, 1);
-  }
-}
-
-class Harness : Arena {
- public:
-  explicit Harness(int ranks) : ranks_(ranks), wrong_(device_zeros<unsigned long long>(8)) {
-    for (Rank& rank : ranks_) {
-      CUDA(cudaStreamCreateWithFlags(&rank.stream, cudaStreamNonBlocking));
-      CUDA(cudaEventCreate(&rank.start));
-      CUDA(cudaEventCreate(&rank.stop));
-    }
+struct Job {
+  explicit Job(const std::string& text) : text(text) {
+    const std::vector<std::string> parts = split(text, ':');
+    if (parts.size() != 5) die(kUsage);
+    setting = parts[0], library = parts[1], operation = parts[2], algorithm = parts[3];
+    mode = std::atoi(parts[4].c_str());
   }
 
-  // Short chains stay finite, so it is they that are checked.
-  unsigned long long check(Contender& contender, size_t bytes) {
-    CUDA(cudaMemset(wrong_, 0, sizeof *wrong_));
-    for (int calls : {1, 3}) {
-      capture(contender, calls);
-      for (int repeat = 0; repeat < 2; ++repeat) {
-        new_inputs(contender, bytes);
-        replay();
-        settle();
-        for (int r = 0; r < size(); ++r) {
-          const int last = output_of(contender, calls - 1);
-          void *got = contender.tensor(r, last), *residual = contender.residual(r, last);
-          if (contender.norms()) {
-            count_misnormed<<<bytes / 2 / kHidden, kRowThreads>>>(static_cast<Eight*>(got),
-                                                                  static_cast<Eight*>(residual),
-                                                                  seed_, size(), calls, wrong_);
-          } else {
-            count_wrong<<<528, 256>>>(static_cast<half*>(got), bytes / 2, seed_, size(), calls,
-                                      wrong_);
-          }
-        }
-      }
-    }
-    unsigned long long wrong;
-    CUDA(cudaMemcpy(&wrong, wrong_, sizeof wrong, cudaMemcpyDefault));
-    return wrong;
+  std::string contender() const { return text.substr(setting.size()); }
+  size_t bytes_for(size_t size) const {
+    return operation == "wide-norm" ? size / kHidden * kWideHidden : size;
   }
 
-  double microseconds(Contender& contender, size_t bytes) {
-    capture(contender, kCalls);
-    new_inputs(contender, bytes);
-    const int replays = bytes * size() > (16 << 20) ? 1 : 3;
-    std::vector<double> samples;
-    // Three samples will do for graphs that take a tenth of a second.
-    while (samples.size() < (!samples.empty() && samples[0] > 1000 ? 3 : kSamples)) {
-      // The first replay absorbs the host's skew between the ranks.
-      replay();
-      for (Rank& rank : ranks_) CUDA(cudaEventRecord(rank.start, rank.stream));
-      for (int i = 0; i < replays; ++i) replay();
-      for (Rank& rank : ranks_) CUDA(cudaEventRecord(rank.stop, rank.stream));
-      settle();
-      float slowest = 0, milliseconds;
-      for (Rank& rank : ranks_) {
-        CUDA(cudaEventElapsedTime(&milliseconds, rank.start, rank.stop));
-        slowest = std::max(slowest, milliseconds);
-      }
-      samples.push_back(slowest * 1e3 / (replays * kCalls));
-    }
-    // The range for `ncu --replay-mode app-range`, which leaves the ranks running side by side.
-    CUDA(cudaProfilerStart());
-    replay();
-    settle();
-    CUDA(cudaProfilerStop());
-    contender.check_status();
-    std::sort(samples.begin(), samples.end());
-    return samples[samples.size() / 2];
-  }
-
- private:
-  struct Rank {
-    cudaStream_t stream;
-    cudaEvent_t start, stop;
-    cudaGraphExec_t graph = nullptr;
-  };
-
-  int size() const { return ranks_.size(); }
-  static int output_of(const Contender& contender, int call) {
-    return contender.in_place() ? 1 : 1 + call % 2;
-  }
-
-  static int input_of(const Contender& contender, int call) {
-    return call > 0 || contender.in_place() ? output_of(contender, call - 1) : 0;
-  }
-
-  static void settle() {
-    alarm(kStallSeconds);
-    CUDA(cudaDeviceSynchronize());
-    alarm(0);
-  }
-
-  void new_inputs(Contender& contender, size_t bytes) {
-    ++seed_;
-    for (int r = 0; r < size(); ++r) {
-      for (int output : {1, 2}) CUDA(cudaMemset(contender.tensor(r, output), 0xff, bytes));
-      fill<<<528, 256>>>(static_cast<half*>(contender.tensor(r, input_of(contender, 0))), bytes / 2,
-                         seed_, r);
-      if (!contender.norms()) continue;
-      fill<<<528, 256>>>(static_cast<half*>(contender.residual(r, 0)), bytes / 2,
-                         seed_ + kResidualSeed, 0);
-      fill<<<16, 256>>>(static_cast<half*>(contender.weight(r)), kHidden, seed_ + kWeightSeed, 0);
-    }
-    settle();
-  }
-
-  void capture(Contender& contender, int calls) {
-    for (int r = 0; r < size(); ++r) {
-      Rank& rank = ranks_[r];
-      cudaGraph_t graph;
-      CUDA(cudaStreamBeginCapture(rank.stream, cudaStreamCaptureModeThreadLocal));
-      for (int call = 0; call < calls; ++call) {
-        contender.enqueue(r, input_of(contender, call), output_of(contender, call), rank.stream);
-      }
-      CUDA(cudaStreamEndCapture(rank.stream, &graph));
-      if (rank.graph) CUDA(cudaGraphExecDestroy(rank.graph));
-      CUDA(cudaGraphInstantiate(&rank.graph, graph, 0));
-      CUDA(cudaGraphUpload(rank.graph, rank.stream));
-      CUDA(cudaGraphDestroy(graph));
-    }
-    settle();
-  }
-
-  void replay() {
-    for (Rank& rank : ranks_) CUDA(cudaGraphLaunch(rank.graph, rank.stream));
-  }
-
-  std::vector<Rank> ranks_;
-  unsigned long long* wrong_;
-  uint64_t seed_ = 0;
+  std::string text, setting, library, operation, algorithm;
+  int mode;
 };
+
+std::unique_ptr<Contender> make_contender(const Job& job, const Ranks& ranks, size_t max_bytes) {
+  const auto make = look_up<decltype(&make_ours)>({{"ours", make_ours},
+                                                   {"sglang", make_sglang},
+                                                   {"tensorrt-llm", make_tensorrt_llm},
+                                                   {"vllm", make_vllm},
+                                                   {"flashinfer", make_flashinfer},
+                                                   {"nccl", make_nccl}},
+                                                  job.library);
+  const auto operation = look_up<Operation>({{"all-reduce", Operation::kAllReduce},
+                                             {"norm", Operation::kNorm},
+                                             {"wide-norm", Operation::kWideNorm},
+                                             {"all-gather", Operation::kAllGather},
+                                             {"reduce-scatter", Operation::kReduceScatter},
+                                             {"all-to-all", Operation::kAllToAll}},
+                                            job.operation);
+  return make({ranks.streams(), ranks.share(), max_bytes, operation, job.algorithm, job.mode});
+}
 
 // The best rate of a large copy, counting bytes read and bytes written.
 double copy_bytes_a_microsecond() {
   constexpr size_t kBytes = size_t{2} << 30;
   Arena arena;
-  auto *from = arena.device_zeros<half>(kBytes), *to = arena.device_zeros<half>(kBytes);
-  fill<<<528, 256>>>(from, kBytes / 2, 0, 0);
+  char *from = arena.device_zeros(kBytes), *to = arena.device_zeros(kBytes);
+  draw_signs(from, kBytes / 2, 0, 0, 1);
   cudaEvent_t start, stop;
   CUDA(cudaEventCreate(&start));
   CUDA(cudaEventCreate(&stop));
   double best = 0;
-  for (int sample = 0; sample < kSamples; ++sample) {
+  for (int sample = 0; sample < 5; ++sample) {
     float milliseconds;
     CUDA(cudaEventRecord(start));
     CUDA(cudaMemcpyAsync(to, from, kBytes, cudaMemcpyDeviceToDevice));
@@ -232,62 +93,99 @@ double copy_bytes_a_microsecond() {
   return best;
 }
 
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(text);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
-  return parts;
-}
+class Runner {
+ public:
+  Runner(int ranks, bool partitioned, const Options& options, size_t max_size)
+      : ranks_(ranks, partitioned), harness_(ranks_, options), max_size_(max_size) {
+    CUDA(cudaGetDeviceProperties(&card_, 0));
+  }
 
-std::unique_ptr<Contender> make(const std::string& library, const Setup& setup) {
-  if (library == "ours") return make_ours(setup);
-  if (library == "sglang") return make_sglang(setup);
-  if (library == "tensorrt-llm") return make_tensorrt_llm(setup);
-  if (library == "vllm") return make_vllm(setup);
-  die("unknown library " + library);
-}
+  void run(const Job& job, size_t size) {
+    std::printf("# %s %zu\n", job.text.c_str(), size);
+    const Deadline deadline(Deadline::kSetUp);
+    const size_t bytes = job.bytes_for(size);
+    if (job.library == "floor") {
+      static const double rate = copy_bytes_a_microsecond();
+      return print(job, bytes, {2.0 * ranks_.streams().size() * bytes / rate, 0, 0, {}});
+    }
+    if (job.contender() != contender_name_) {
+      contender_.reset();
+      contender_ = make_contender(job, ranks_, job.bytes_for(max_size_));
+      contender_name_ = job.contender();
+      CUDA(cudaDeviceSynchronize());
+    }
+    std::unique_ptr<Setting>& setting = settings_[job.setting];
+    if (!setting) setting = make_setting(job.setting);
+    if (const int tactics = contender_->resize(bytes))
+      print(job, bytes, harness_.measure(*contender_, *setting, tactics));
+  }
+
+ private:
+  void print(const Job& job, size_t bytes, const Measurement& measured) const {
+    std::printf(R"({"setting": "%s", "library": "%s", "operation": "%s", "algorithm": "%s", )"
+                R"("mode": %d, "ranks": %zu, "bytes": %zu, "time_us": %.3f, "producer_us": %.3f, )"
+                R"("wrong": %lu, "blocks": %u, "threads": %u, "kernel": "%.80s", )"
+                R"("multiprocessors": %d, "card": "%s"})"
+                "\n",
+                job.setting.c_str(), job.library.c_str(), job.operation.c_str(),
+                job.algorithm.c_str(), job.mode, ranks_.streams().size(), bytes,
+                measured.pair - measured.producer, measured.producer, measured.wrong,
+                measured.launch.blocks, measured.launch.threads, measured.launch.kernel.c_str(),
+                ranks_.share(), card_.name);
+  }
+
+  Ranks ranks_;
+  Harness harness_;
+  const size_t max_size_;
+  cudaDeviceProp card_;
+  std::map<std::string, std::unique_ptr<Setting>> settings_;
+  std::unique_ptr<Contender> contender_;
+  std::string contender_name_;
+};
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc < 4)
-    die("usage: side_by_side RANKS BYTES,BYTES... LIBRARY:ALGORITHM:DEPENDENT_LAUNCH...");
-  // Ranks that shared a hardware queue, or a lazy load behind a spinning kernel, would deadlock.
+  Options options;
+  int skipped = 0;
+  std::vector<std::string> words;
+  for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
+    if (word == "--smoke") {
+      options.smoke = true;
+    } else if (word == "--profile") {
+      options.profile = true;
+    } else if (word.rfind("--skip=", 0) == 0) {
+      skipped = std::atoi(word.c_str() + sizeof "--skip");
+    } else {
+      words.push_back(word);
+    }
+  }
+  if (words.size() < 3) die(kUsage);
+  const int ranks = look_up<int>({{"2", 2}, {"4", 4}, {"8", 8}}, words[0]);
+  std::vector<size_t> sizes;
+  for (const std::string& size : split(words[1], ',')) sizes.push_back(std::atoll(size.c_str()));
+  auto is_whole = [](size_t size) { return size > 0 && size % (2 * kHidden) == 0; };
+  if (sizes.empty() || !std::all_of(sizes.begin(), sizes.end(), is_whole)) die(kUsage);
+  const std::vector<Job> jobs(words.begin() + 2, words.end());
+  const bool partitioned = std::any_of(jobs.begin(), jobs.end(),
+                                       [](const Job& job) { return job.setting == "product"; });
+
+  // Ranks that shared a hardware queue would deadlock.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
-  setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+  // All of cuBLAS and NCCL would take seconds to load. No lazy load waits behind a spinning kernel
+  // here, since a kernel is loaded when its graph is made, and the GPU is then idle.
+  setenv("CUDA_MODULE_LOADING", "LAZY", 1);
   std::signal(SIGALRM, [](int) { std::_Exit(3); });
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
 
-  const int ranks = std::stoi(argv[1]);
-  std::vector<size_t> sizes;
-  for (const std::string& size : split(argv[2], ',')) sizes.push_back(std::stoull(size));
-  cudaDeviceProp card;
-  CUDA(cudaGetDeviceProperties(&card, 0));
-  Harness harness(ranks);
-
-  for (int i = 3; i < argc; ++i) {
-    const std::vector<std::string> name = split(argv[i], ':');
-    auto print = [&](size_t bytes, double time, unsigned long long wrong) {
-      std::printf(
-          R"({"card": "%s", "library": "%s", "algorithm": "%s", "dependent_launch": %s, "ranks": %d, )"
-          R"("bytes": %zu, "time_us": %.3f, "wrong": %llu})"
-          "\n",
-          card.name, name.at(0).c_str(), name.at(1).c_str(), name.at(2).c_str(), ranks, bytes, time,
-          wrong);
-    };
-    if (name.at(0) == "floor") {
-      const double rate = copy_bytes_a_microsecond();
-      for (size_t bytes : sizes) print(bytes, 2.0 * ranks * bytes / rate, 0);
-      continue;
-    }
-    const size_t max_bytes = *std::max_element(sizes.begin(), sizes.end());
-    const std::vector<std::string> library = split(name.at(0), '+');
-    auto contender = make(library.at(0), {ranks, max_bytes, card.multiProcessorCount, name.at(1),
-                                          std::stoi(name.at(2)), library.size() > 1});
-    for (size_t bytes : sizes) {
-      if (!contender->resize(bytes)) continue;
-      const unsigned long long wrong = harness.check(*contender, bytes);
-      print(bytes, harness.microseconds(*contender, bytes), wrong);
+  alarm(Deadline::kSetUp);
+  Runner runner(ranks, partitioned, options, *std::max_element(sizes.begin(), sizes.end()));
+  for (const Job& job : jobs) {
+    for (size_t size : sizes) {
+      if (--skipped < 0) runner.run(job, size);
     }
   }
+  std::puts("# done");
+  // The libraries' communicators are never destroyed, and their threads must not hold up the exit.
+  alarm(Deadline::kWait);
 }

@@ -22,17 +22,17 @@ class Sglang final : public Contender {
       inputs.push_back(tensor(rank, 1));
     }
     peer_inputs_ = device_copy(inputs);
-    kernel_ = setup.dependent_launch ? kernel<true>() : kernel<false>();
+    kernel_ = setup.mode ? kernel<true>() : kernel<false>();
   }
 
   bool in_place() const override { return setup_.algorithm == "registered"; }
 
-  bool resize(size_t bytes) override {
-    bytes_ = bytes;
-    const int vectors = in_place() ? (bytes / 16 + kRanks - 1) / kRanks : bytes / 16;
+ private:
+  int plan() override {
+    const int vectors = in_place() ? (bytes_ / 16 + kRanks - 1) / kRanks : bytes_ / 16;
     grid_ = in_place() ? std::min(64, share()) : share();
     for (block_ = 128; block_ < 1024 && (vectors + block_ - 1) / block_ > share();) block_ *= 2;
-    return true;
+    return 1;
   }
 
   void enqueue(int rank, int from, int to, cudaStream_t stream) override {
@@ -51,7 +51,6 @@ class Sglang final : public Contender {
     launch(kernel_, args, stream);
   }
 
- private:
   template <bool kDependent>
   const void* kernel() const {
     using InGraph = LoadStoreImpl<device::AlignedVector<packed_t<fp16_t>, 4>, kRanks, true>;
