@@ -25,9 +25,9 @@ use crate::error::lock;
 #[derive(Parser)]
 #[command(name = "trt-allreduce", version)]
 enum Command {
-    /// Build, run, verify and time an engine of chained AllReduce layers
+    /// Build, run, verify and time an engine of AllReduce layers, chained back to back
     Chain(chain::Args),
-    /// Time a collective over a range of sizes, as nccl-tests does
+    /// Time back-to-back calls of a collective over a range of sizes, as nccl-tests does
     #[command(subcommand)]
     Bench(bench::Collective),
     /// Check or run an MSCCL++ execution plan

@@ -5,6 +5,10 @@ use crate::device::Timer;
 use crate::error::Result;
 use crate::workload::Work;
 
+/// A call can hide its set-up behind the call before it, which it never follows in a model.
+pub(super) const BACK_TO_BACK: &str =
+    "times are of calls back to back; behind another kernel, a call may add more";
+
 /// Ranks exchange their samples in one message of the mesh, whose size is limited.
 const MAX_SAMPLES: usize = 1000;
 

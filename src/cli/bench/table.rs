@@ -5,7 +5,7 @@ use serde_json::json;
 use super::args::{Args, Unit};
 use crate::DType;
 use crate::cli::rank::Rank;
-use crate::cli::timing::Timing;
+use crate::cli::timing::{BACK_TO_BACK, Timing};
 use crate::workload::{Implementation, Operation};
 
 const HEADING: &str = "\
@@ -50,6 +50,9 @@ impl<'a> Table<'a> {
                 "strategy: {contender} warmup iters: {} iters: {} validation: {} graph: {} registered: {}",
                 args.warmup_iters, args.iters, args.check, args.cudagraph, u8::from(args.registered)
             ));
+            if !args.blocking {
+                rank.note(BACK_TO_BACK);
+            }
             rank.row(match args.bw_unit {
                 Unit::Bytes => HEADING.into(),
                 Unit::Bits => HEADING.replace("GB/s", "Gb/s"),

@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::expected::Expected;
 use crate::cli::rank::Rank;
+use crate::cli::timing::BACK_TO_BACK;
 use crate::device::Timer;
 use crate::error::Result;
 use crate::workload::Work;
@@ -18,6 +19,7 @@ pub(super) fn print_heading(rank: &Rank, layers: u32) {
     rank.note(format_args!(
         "{layers} layers; microseconds a layer on the slowest rank, without the steps between"
     ));
+    rank.note(BACK_TO_BACK);
     rank.row("# strategy     type   elements      bytes   eager us   graph us   direct    wrong");
 }
 
