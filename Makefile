@@ -53,7 +53,7 @@ lint:
 	$(QUICK) cargo clippy --locked --no-default-features -- -D warnings
 	clang-format --dry-run --Werror $(NATIVE)
 	scripts/bindings | diff -u src/abi/generated.rs - || { echo 'run `make bindings`'; exit 1; }
-	shellcheck scripts/* tests/spin/check .ci/run
+	shellcheck scripts/* tests/spin/check tests/loopback-only .ci/run
 	ruff check $(PYTHON_FOLDERS) && ruff format --check $(PYTHON_FOLDERS)
 	mypy --strict
 

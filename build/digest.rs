@@ -6,6 +6,7 @@ use std::{fs, io};
 
 /// Whole folders, so that a new file is covered without anyone remembering this list.
 pub const PROTOCOL: &[&str] = &[
+    "build/kernels.rs",
     "cpp/abi/launch.h",
     "cpp/algorithms",
     "cpp/plan_executor",
@@ -13,7 +14,9 @@ pub const PROTOCOL: &[&str] = &[
     "cpp/protocol",
     "src/bootstrap",
     "src/comm",
+    "src/device/backend.rs",
     "src/dtype.rs",
+    "src/error.rs",
     "src/kernels",
     "src/layout.rs",
     "src/nccl",

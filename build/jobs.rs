@@ -11,11 +11,16 @@ use crate::process::{Result, run};
 /// nvcc also leaves some tens of megabytes of intermediate files, which nothing reads.
 const KEPT_EXTENSIONS: [&str; 3] = ["o", "ptx", "log"];
 
+/// These change what a compiler does, and do not show in its command.
+pub const COMPILER_VARIABLES: [&str; 5] =
+    ["NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH"];
+
 /// The compilation of one translation unit, in a folder of its own.
 pub struct Job {
     file: String,
     source: String,
     command: Command,
+    headers: BTreeMap<PathBuf, String>,
     /// A hash of all that decides the output.
     key: String,
 }
@@ -29,10 +34,11 @@ impl Job {
     ) -> Result<Self> {
         let mut headers = BTreeMap::new();
         collect_includes(&source, Path::new("cpp"), &mut headers)?;
-        let inputs = format!("{:?}", (&source, &command, versions, headers));
+        let variables = COMPILER_VARIABLES.map(env::var_os);
+        let inputs = format!("{:?}", (&source, &command, versions, &headers, variables));
         let key = format!("{file}-{:.16}", blake3::hash(inputs.as_bytes()).to_hex());
         command.arg("-I").arg(env::current_dir()?.join("cpp")).arg(&file);
-        Ok(Self { file, source, command, key })
+        Ok(Self { file, source, command, headers, key })
     }
 
     /// Gives the output files. The folder gets its name only when it is complete, so a build that
@@ -44,6 +50,12 @@ impl Job {
             fs::create_dir_all(&folder)?;
             fs::write(folder.join(&self.file), &self.source)?;
             let report = run(self.command.current_dir(&folder))?.stderr;
+            // The compiler has read the headers anew, so an edit since would be filed under the old key.
+            for (path, text) in &self.headers {
+                if fs::read_to_string(path)? != *text {
+                    Err(format!("{} changed during the build: build again", path.display()))?;
+                }
+            }
             for warning in report.lines().filter(|line| line.contains("warning")) {
                 println!("cargo::warning={warning}");
             }

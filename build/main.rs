@@ -29,6 +29,9 @@ fn main() {
     for watched in ["cpp"].iter().chain(digest::PROTOCOL) {
         println!("cargo::rerun-if-changed={watched}");
     }
+    for name in jobs::COMPILER_VARIABLES {
+        println!("cargo::rerun-if-env-changed={name}");
+    }
     if let Err(error) = build() {
         println!("cargo::error={error}");
     }
@@ -80,8 +83,9 @@ fn build() -> Result<()> {
         let name = file.trim_end_matches(".cpp").replace('/', "_");
         jobs.push(host_job(&name, format!("#include \"{}\"\n", file.trim_start_matches("cpp/")))?);
     }
-    // Its value changes no output, so it need not rerun the build.
-    let cache = env::var_os("TRTAR_BUILD_CACHE").map_or_else(|| out.join("cache"), PathBuf::from);
+    // Its value changes no output, so it need not rerun the build. A checkout may be read-only.
+    let shared = env::var_os("TRTAR_BUILD_CACHE").filter(|it| fs::create_dir_all(it).is_ok());
+    let cache = shared.map_or_else(|| out.join("cache"), PathBuf::from);
     let built = jobs::run_all(jobs, &cache)?;
     let (on_gpu, on_host) = built.split_at(for_gpu.len());
 

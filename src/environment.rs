@@ -45,10 +45,12 @@ pub(crate) fn flag(name: &str) -> Result<Option<bool>> {
 }
 
 /// Setting a variable races with any other thread that reads one, so with a second thread this
-/// does nothing.
+/// only warns.
 pub(crate) fn set_unless_threaded(name: &str, value: &str) {
     if std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count) == 1 {
         // SAFETY: this is the only thread.
         unsafe { std::env::set_var(name, value) };
+    } else if std::env::var_os(name).is_none() {
+        eprintln!("warning: a preloaded library has started a thread: set {name}={value} yourself");
     }
 }

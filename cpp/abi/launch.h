@@ -111,7 +111,7 @@ typedef struct trtar_group {
   uint32_t world_size;
   uint32_t lamport_bank_packets;
   uint32_t stage_place_packets;
-  // Indexed by distance round the ring: 0 is this rank, and 1 the next. An unrolled loop over the
+  // Indexed by distance around the ring: 0 is this rank, and 1 the next. An unrolled loop over the
   // peers then indexes with constants, and no two ranks start on the same peer.
   void* lamport[TRTAR_MAX_RANKS];
   void* stage[TRTAR_MAX_RANKS];              // by distance
@@ -232,6 +232,7 @@ typedef struct trtar_step_args {
   uint32_t rank;
 } trtar_step_args;
 
+// The codes of `DType`.
 enum { TRTAR_SOAK_FLOAT16 = 0, TRTAR_SOAK_BFLOAT16 = 1, TRTAR_SOAK_FLOAT32 = 2 };
 
 // A block's share of one call's tensors. With no output it is a guard, which must stay as it is.

@@ -5,7 +5,7 @@
 // kernels have ended. The closing barrier keeps a rank's next kernel from touching a tensor that a
 // peer still uses. Its fence costs 0.9 to 3.5 us at 2 MiB, and grows with the number of blocks, so
 // long calls use wide ones. Weak or streaming accesses, a release fence and an earlier PDL trigger
-// all measured within 2%.
+// all measured within 2% of this code, which is the simplest.
 #pragma once
 
 #include "protocol/addresses.h"

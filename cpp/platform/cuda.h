@@ -65,7 +65,7 @@ TRTAR_FN Pair load_system(const Pair* from) {
   return p;
 }
 
-// Predicated by hand: left to itself, the compiler branches round each load of a batch.
+// Predicated by hand: left to itself, the compiler branches around each load of a batch.
 TRTAR_FN void load_system_if(bool wanted, const Packet* from, Packet& p) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %5, 0;"

@@ -4,8 +4,8 @@
 // rank's control block. Counts only grow, so none needs resetting. They stay equal between ranks
 // because all launch the same grid.
 //
-// A system fence takes microseconds, so only the threads that signal execute one. One fence for the
-// whole grid measured faster on 4 ranks and slower on 8.
+// A system fence takes microseconds, so only the threads that signal execute one. Each block has
+// its own, since a single fence for the whole grid measured slower on 8 ranks, though faster on 4.
 #pragma once
 
 #include "protocol/call.h"

@@ -13,9 +13,10 @@
 namespace trtar {
 
 // A short call spends as much time on instructions as on memory. So each algorithm is specialised
-// for each world size, on tensors that are whole packets, and again without loops for a call of one
-// pass. The general kernel, for kAnyRanks, takes everything else. All use the same layout in
-// memory, so ranks whose pointers are aligned differently may run different ones in one call.
+// for the world sizes in its row of the kernel table, on tensors that are whole packets, and again
+// without loops if it sets `kHasOnePass`. The general kernel, for kAnyRanks, takes everything else.
+// All use the same layout in memory, so ranks whose pointers are aligned differently may run
+// different ones in one call.
 constexpr int kAnyRanks = 0;
 
 template <int kRanks, bool kSinglePass>
@@ -42,7 +43,7 @@ class BasicCall {
   }
 
   // The epoch was read while the previous call still ran, and that call may have failed since. A
-  // failed rank must send nothing, so call this between `begin` and the first send. Placed after
+  // failed rank must send no data, so call this between `begin` and the first send. Placed after
   // the input's loads, its latency hides behind theirs.
   TRTAR_FN void check_health() { healthy &= !peek_local(&control.failed); }
 
@@ -51,7 +52,7 @@ class BasicCall {
   TRTAR_FN Tensor input() const { return {args.input, args.bytes}; }
   TRTAR_FN Tensor output() const { return {args.output, args.bytes}; }
 
-  // The rank `distance` places on round the ring, for a distance of at most the world size.
+  // The rank `distance` places on around the ring, for a distance of at most the world size.
   TRTAR_FN uint32_t rank_at(uint32_t distance) const {
     uint32_t sum = rank() + distance;
     return sum < world_size() ? sum : sum - world_size();

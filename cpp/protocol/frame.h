@@ -1,4 +1,4 @@
-// The frame round every collective: it takes the call's epoch, gives block 0 the header check and
+// The frame around every collective: it takes the call's epoch, gives block 0 the header check and
 // the other blocks the work, and counts the call as finished.
 #pragma once
 

@@ -14,8 +14,8 @@ namespace trtar {
 // needs no clearing and its words may arrive in any order. XOR undoes itself, so the receiver calls
 // this too: a word of the current epoch comes out as the bare payload.
 TRTAR_FN Pair xor_epoch(uint64_t epoch, Pair pair) {
-  const uint64_t tag = (epoch + 1) << TRTAR_HEADER_PAYLOAD_BITS;
-  return {pair.first ^ tag, pair.second ^ tag};
+  const uint64_t stamp = (epoch + 1) << TRTAR_HEADER_PAYLOAD_BITS;
+  return {pair.first ^ stamp, pair.second ^ stamp};
 }
 
 // For a pair that has been through `xor_epoch` on both sides.
@@ -44,6 +44,8 @@ TRTAR_FN void check_headers(Call& call) {
         xor_epoch(call.epoch, {args.addresses[peer].input, args.addresses[peer].output});
     compute_now(header);
     call.begin();
+    // `check_health` would delay the header by a load. Without it, a rank that has just failed may
+    // send this one header, but a peer also needs its data or its arrival at a barrier.
     if (!call.healthy) return;
     store_system(&header->signature, signature);
     store_system(&header->addresses, addresses);

@@ -64,7 +64,7 @@ class LamportBuffer {
   //
   // Round r + 2 reuses the bank of round r, so this block's sentinels must be back in place before
   // a peer writes there again. A peer starts round r + 2 only after it has received what this block
-  // sent in round r + 1, directly or round the ring. The fence makes the sentinels of round r
+  // sent in round r + 1, directly or around the ring. The fence makes the sentinels of round r
   // visible before that is sent. A call of two rounds reuses no bank, and needs no fence.
   template <typename Body>
   TRTAR_FN void each_round(Body body) {
@@ -107,6 +107,8 @@ class LamportBuffer {
     if (call_.healthy) store_system(locate(1, at) + slot * TRTAR_SPAN_GRANULE, sanitised.packet);
   }
 
+  // What rank p has sent with `first_slot` s arrives in slot s + p. `peer` only names whom to blame
+  // if nothing comes.
   TRTAR_FN Packet receive(uint32_t peer, uint32_t slot, uint32_t at) {
     Packet* from = local_slot(slot, at);
     Packet packet;

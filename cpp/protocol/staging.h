@@ -44,7 +44,8 @@ TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
 // Two banks are enough, because a step overwrites only what was read in the step before, and a
 // barrier lies between. The next call needs no opening barrier. It writes terms after this call's
 // last barrier, by which all terms have been read. It writes sums after its own first barrier,
-// which a peer reaches only once it has finished this call.
+// which a peer reaches only once it has finished this call. Barriers join only equal blocks, but a
+// kernel ends only when all its workers have passed their last, so this holds for any next grid.
 template <typename Call, typename Phases>
 TRTAR_FN void run_pipeline(Call& call, Phases phases) {
   const uint32_t rounds = call.args.rounds;

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import textwrap
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -138,27 +137,14 @@ def lean_tensorrt(major):
 
 @functools.cache
 def private_network():
-    """The start of a command line whose rest sees no network but loopback, if the system allows.
-
-    Open MPI's mpirun listens on every interface, whichever ones it is told to use.
-    """
-    raise_loopback = """if True:
-        import fcntl, os, socket, struct, sys
-        SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-        fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-        os.execvp(sys.argv[1], sys.argv[1:])
-    """
-    prefix = ["unshare", "--map-root-user", "--net", sys.executable, "-c", raise_loopback]
-    if shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0:
-        return prefix
-    warnings.warn("no network namespace: mpirun will listen on every interface", stacklevel=2)
-    return []
+    """The start of a command line whose rest sees no network but loopback."""
+    return [str(Path(__file__).parents[2] / "tests/loopback-only")]
 
 
 def mpirun(ranks, *command, **how):
     need_program("mpirun")
     flags = "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca pml ob1"
-    return run("mpirun", *flags.split(), "-n", ranks, *command, **how)
+    return run(*private_network(), "mpirun", *flags.split(), "-n", ranks, *command, **how)
 
 
 def need_program(name):

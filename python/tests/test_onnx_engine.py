@@ -100,7 +100,7 @@ def test_a_rewritten_model_gives_the_right_output_in_tensorrt(engine_program, tm
     for rank in range(RANKS):
         paths = [tmp_path / name for name in (f"plan{rank}", "x", f"y{rank}")]
         launch += [":", "-n", 1, *engine_program, "run", *paths]
-    run(*MPIRUN, *launch[1:])
+    run(Path(__file__).parents[2] / "tests/loopback-only", *MPIRUN, *launch[1:])
 
     expected = np.linalg.multi_dot([x, *weights.sum(axis=0, dtype=np.float64)])
     for rank in range(RANKS):

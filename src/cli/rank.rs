@@ -19,7 +19,7 @@ use crate::{Communicator, DeviceKind, Options, Stream};
 
 /// Added to the side channel's timeout. Ranks drift apart while they load engines and check results,
 /// by more than the timeout of one call.
-const HOST_WORK: Duration = Duration::from_secs(120);
+pub(super) const HOST_WORK: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub(super) struct Setting {

@@ -138,7 +138,7 @@ fn memory_in_use(rank: &Rank) -> Result<[i64; 2]> {
     });
     let resident =
         kibibytes.ok_or_else(|| error!(System, "cannot read RssAnon from /proc/self/status"))?;
-    let used = [resident << 10, rank.comm.device().used_bytes()? as i64];
+    let used = [resident << 10, rank.comm.device().used_and_free()?.0 as i64];
     rank.barrier().map(|()| used)
 }
 

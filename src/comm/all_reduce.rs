@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use super::Communicator;
+use super::{Call, Communicator};
 use crate::device::{Buffer, RawStream, Stream};
 use crate::dtype::{DType, Element};
 use crate::error::Result;
@@ -40,17 +40,19 @@ impl AllReduce {
     pub fn tag(self, tag: u32) -> Self {
         Self { tag, ..self }
     }
+}
 
-    pub(crate) fn description(&self) -> Description {
-        let Self { count, dtype, strategy, tag } = *self;
-        let operation = Operation::AllReduce;
-        Description { operation, rows: 1, length: count, dtype: Some(dtype), strategy, tag }
+impl From<AllReduce> for Call<'_> {
+    fn from(AllReduce { count: length, dtype, strategy, tag }: AllReduce) -> Self {
+        let (operation, dtype) = (Operation::AllReduce, Some(dtype));
+        let description = Description { operation, rows: 1, length, dtype, strategy, tag };
+        Self { description, plan: None }
     }
 }
 
 impl fmt::Display for AllReduce {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.description().fmt(f)
+        Call::from(*self).description.fmt(f)
     }
 }
 

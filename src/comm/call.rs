@@ -1,6 +1,6 @@
 //! The path that every call with one input and one output takes: its checks, and then its launch.
 
-use super::{AllReduce, Communicator, Exchange, RunPlan};
+use super::{Communicator, Exchange};
 use crate::device::{DeviceBuffer, DeviceBufferMut, DeviceStream, RawStream};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, bail};
@@ -8,29 +8,12 @@ use crate::operation::{Description, Operation, Tensors};
 use crate::plan::Plan;
 use crate::select::Thresholds;
 
-/// What [`Communicator::run`] takes: an [`AllReduce`], an [`Exchange`] or a [`RunPlan`].
+/// What [`Communicator::run`] takes: an [`AllReduce`](super::AllReduce), an [`Exchange`] or a
+/// [`RunPlan`](super::RunPlan).
 #[derive(Clone, Copy, Debug)]
 pub struct Call<'a> {
     pub(crate) description: Description,
-    plan: Option<&'a Plan>,
-}
-
-impl From<AllReduce> for Call<'_> {
-    fn from(call: AllReduce) -> Self {
-        Self { description: call.description(), plan: None }
-    }
-}
-
-impl From<Exchange> for Call<'_> {
-    fn from(call: Exchange) -> Self {
-        Self { description: call.description(), plan: None }
-    }
-}
-
-impl<'a> From<RunPlan<'a>> for Call<'a> {
-    fn from(call: RunPlan<'a>) -> Self {
-        Self { description: call.description(), plan: Some(call.plan) }
-    }
+    pub(super) plan: Option<&'a Plan>,
 }
 
 impl Communicator {

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use super::Communicator;
+use super::{Call, Communicator};
 use crate::device::{Buffer, RawStream, Stream};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, bail};
@@ -62,16 +62,19 @@ impl Exchange {
         }
         Ok(())
     }
+}
 
-    pub(super) fn description(&self) -> Description {
-        let Self { pattern, count: length, rows, dtype, strategy, tag } = *self;
-        Description { operation: Operation::Exchange(pattern), rows, length, dtype, strategy, tag }
+impl From<Exchange> for Call<'_> {
+    fn from(Exchange { pattern, count: length, rows, dtype, strategy, tag }: Exchange) -> Self {
+        let operation = Operation::Exchange(pattern);
+        let description = Description { operation, rows, length, dtype, strategy, tag };
+        Self { description, plan: None }
     }
 }
 
 impl fmt::Display for Exchange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.description().fmt(f)
+        Call::from(*self).description.fmt(f)
     }
 }
 

@@ -48,11 +48,12 @@ impl Kernels {
         let report = unsafe { Report::new(workspace.report()) };
         let (limits, shares_gpu) =
             (workspace.limits(), sharing(workspace.peers()) != Sharing::Dedicated);
+        // The kernel before the first call is unknown, and waiting for it is always safe.
         let last_was_short = true.into();
         Ok(Self { group, limits, shares_gpu, last_was_short, link, thresholds, report, workspace })
     }
 
-    pub fn takes_ring(&self, strategy: Strategy, bytes: u64) -> bool {
+    pub fn norm_takes_ring(&self, strategy: Strategy, bytes: u64) -> bool {
         self.thresholds.norm_algorithm(strategy, self.group.world_size, bytes) == &kernels::RING
     }
 
@@ -76,6 +77,7 @@ impl Kernels {
             && let Some(addresses) =
                 self.workspace.addresses(input as usize, output as usize, [bytes as usize; 2])
         {
+            // The path without loops has no code for direct calls.
             (args.addresses, args.one_pass) = (addresses, 0);
         }
         let kernel = algorithm.kernel(call.dtype, self.ranks_if_whole(&args, bytes as usize))?;
@@ -170,10 +172,11 @@ impl Kernels {
         unsafe { self.launch(kernel, schedule, &args, stream) }
     }
 
-    /// Launches with PDL, but for a long call that follows a short one on a shared GPU. Launched
-    /// early, that call would wait beside the short one, and might not find room for all its
-    /// blocks. A GPU starts no later kernel while one is only partly resident, so a late rank's
-    /// short call would never start, and the ranks would wait for each other.
+    /// Launches with PDL, except for a long call that follows a short one on a shared GPU. Launched
+    /// early, that call would wait beside the short one. The GPU has threads enough for both, but a
+    /// wide block needs its room on one multiprocessor, and may not find it. A GPU starts no later
+    /// kernel while one is only partly resident, so a late rank's short call would never start, and
+    /// the ranks would wait for each other.
     unsafe fn launch<Args: Copy>(
         &self,
         kernel: Kernel<Args>,
@@ -229,16 +232,9 @@ impl Kernels {
             return;
         }
         let args = trtar_call_args { signature: NO_CALL, group: self.group, ..Default::default() };
-        let stream = self.workspace.side_stream();
+        let (kernel, stream) = (kernels::SPREAD_ABORT.only(), self.workspace.side_stream());
         // SAFETY: it touches only the workspace, which waits for the device when dropped.
-        let spread = unsafe {
-            stream.device().launch(
-                kernels::SPREAD_ABORT.only(),
-                Grid::SMALLEST,
-                &args,
-                stream.raw(),
-            )
-        };
+        let spread = unsafe { stream.device().launch(kernel, Grid::SMALLEST, &args, stream.raw()) };
         if let Err(error) = spread {
             log!(DEBUG, "the peers will learn of the abort only at their deadline: {error}");
         }

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use super::all_reduce::AllReduce;
 use super::watchdog::{Shared, WatchdogContext};
+use super::{AllReduce, Call};
 use crate::abi::trtar_progress_args;
 use crate::bootstrap::{Limit, Mesh, RunningClock};
 use crate::device::{Device, DeviceKind, Memory, RawStream, Stream};
@@ -78,7 +78,7 @@ impl NcclFallback {
         let reset = || fallback.shared.count.fill(0..size_of::<u64>(), 0, &stream);
         reset()?;
         for count in WARM_UP_COUNTS {
-            let call = AllReduce::new(count, DType::Float32).description();
+            let call = Call::from(AllReduce::new(count, DType::Float32)).description;
             // SAFETY: the scratch holds that many, and waits for the device when dropped.
             unsafe { fallback.enqueue(&call, (scratch.at(0), scratch.at(0)), stream.raw()) }?;
         }

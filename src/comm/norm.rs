@@ -103,8 +103,8 @@ impl AllReduceRmsNorm {
         }
         let whole = |name, start| Extent::new(name, start, count, Some(self.dtype));
         let row = |name, start| Extent::new(name, start, self.hidden.min(count), Some(self.dtype));
-        let (input, residual) =
-            (whole("input", tensors.input)?, whole("residual", tensors.residual)?);
+        let input = whole("input", tensors.input)?;
+        let residual = whole("residual", tensors.residual)?;
         let normed = whole("normed output", tensors.normed)?;
         let new_residual = whole("new residual", tensors.new_residual)?;
         let weight = row("weight", tensors.weight)?;
@@ -190,21 +190,14 @@ impl Communicator {
         let (normed, _normed) = tensors.normed.write_on(stream)?;
         let (new_residual, _new_residual) = tensors.new_residual.write_on(stream)?;
 
-        let (count, others) = (input.len(), [residual.len(), normed.len(), new_residual.len()]);
-        if count != count_of(&[rows, hidden])? || others != [count; 3] {
+        let (count, row) =
+            (count_of(&[rows, hidden])?, [weight.len(), bias.unwrap_or(weight).len()]);
+        let whole = [input.len(), residual.len(), normed.len(), new_residual.len()];
+        if whole != [count; 4] || row != [hidden; 2] {
             bail!(
                 InvalidArgument,
-                "the input has {count} elements, and the residual and the outputs {others:?}: \
-                 all must be {rows} rows of {hidden}"
-            );
-        }
-        let row = [weight.len(), bias.map_or(hidden, <*const [_]>::len)];
-        if row != [hidden; 2] {
-            let of_bias = bias.map_or(String::new(), |_| format!(", and the bias {}", row[1]));
-            bail!(
-                InvalidArgument,
-                "the weight has {} elements{of_bias}, but a row has {hidden}",
-                row[0]
+                "the call has {rows} rows of {hidden} elements, but the input, the residual and \
+                 the outputs have {whole:?}, and the weight and any bias {row:?}"
             );
         }
         let pointers = Pointers {
@@ -237,7 +230,8 @@ impl Communicator {
         let fusing = self.0.kernels_for(call.strategy);
         // SAFETY: the caller's promise.
         self.submit(stream, || unsafe {
-            match fusing.filter(|kernels| !kernels.takes_ring(call.strategy, args.call.bytes)) {
+            match fusing.filter(|kernels| !kernels.norm_takes_ring(call.strategy, args.call.bytes))
+            {
                 Some(kernels) => kernels.launch_norm(&description, args, stream),
                 None => {
                     let summed = (tensors.input, tensors.normed);

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-use super::Communicator;
 use super::kernels::Kernels;
+use super::{Call, Communicator};
 use crate::abi::{trtar_plan_args, trtar_plan_block, trtar_plan_operand, trtar_plan_step};
 use crate::device::{Buffer, Memory, RawStream, Stream};
 use crate::dtype::{DType, Element};
-use crate::error::{Result, bail, error, lock};
+use crate::error::{Result, error, lock};
 use crate::layout::PACKET_BYTES;
 use crate::operation::{Description, Operation, Tensors};
 use crate::plan::Plan;
@@ -39,13 +39,16 @@ impl<'a> RunPlan<'a> {
     pub fn tag(self, tag: u32) -> Self {
         Self { tag, ..self }
     }
+}
 
-    /// A header has no room for both the plan's digest and the tag, so it holds their exclusive or.
-    pub(super) fn description(&self) -> Description {
-        let [a, b, c, d, ..] = *self.plan.digest();
-        let (dtype, tag) = (Some(self.dtype), self.tag ^ u32::from_le_bytes([a, b, c, d]));
-        let (operation, strategy) = (Operation::Plan(self.plan.pattern()), Strategy::Auto);
-        Description { operation, rows: 1, length: self.count, dtype, strategy, tag }
+impl<'a> From<RunPlan<'a>> for Call<'a> {
+    fn from(RunPlan { plan, count: length, dtype, tag }: RunPlan<'a>) -> Self {
+        // A header has no room for both the plan's digest and the tag, so it holds their XOR.
+        let [a, b, c, d, ..] = *plan.digest();
+        let (dtype, tag) = (Some(dtype), tag ^ u32::from_le_bytes([a, b, c, d]));
+        let (operation, strategy) = (Operation::Plan(plan.pattern()), Strategy::Auto);
+        let description = Description { operation, rows: 1, length, dtype, strategy, tag };
+        Self { description, plan: Some(plan) }
     }
 }
 
@@ -95,15 +98,7 @@ impl Communicator {
     }
 
     fn upload(&self, plan: &Plan) -> Result<(&Kernels, *const trtar_plan_block)> {
-        if plan.world_size() != self.world_size() {
-            bail!(
-                InvalidArgument,
-                "plan {:?} is for {} ranks, but the group has {}",
-                plan.name(),
-                plan.world_size(),
-                self.world_size()
-            );
-        }
+        plan.check_world_size(self.world_size())?;
         let kernels = self.0.get()?.kernels.as_deref().ok_or_else(|| {
             error!(Unavailable, "a plan needs peer access, and this group hands its calls to NCCL")
         })?;

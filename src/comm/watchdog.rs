@@ -33,7 +33,7 @@ pub(super) struct Shared {
     pub session: Session,
     pub count: Memory,
     pub progress: Memory,
-    /// Counts like the device's marks, but round each enqueue on the host. NCCL may wait for a peer
+    /// Counts like the device's marks, but around each enqueue on the host. NCCL may wait for a peer
     /// there, before any kernel has run.
     pub host_marks: AtomicU64,
     rank: usize,

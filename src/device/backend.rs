@@ -77,8 +77,8 @@ pub(super) trait Replay: Send {
 
 /// Times the work between its start and its stop, on the device's clock.
 pub(super) trait Stopwatch: Send {
-    fn start(&self, stream: RawStream) -> Result<()>;
-    fn stop(&self, stream: RawStream) -> Result<()>;
+    /// 0 marks the start, and 1 the stop.
+    fn mark(&self, which: usize, stream: RawStream) -> Result<()>;
     /// Valid once the stream has been waited for.
     fn elapsed(&self) -> Result<Duration>;
 }
@@ -87,9 +87,8 @@ pub(super) trait Backend: Any + Send + Sync {
     fn info(&self) -> &DeviceInfo;
     fn link_to(&self, peer: &DeviceInfo) -> Result<Link>;
 
-    /// On a GPU this counts what every process uses.
-    fn used_bytes(&self) -> Result<usize>;
-    fn free_bytes(&self) -> Result<usize>;
+    /// The bytes in use, which on a GPU counts every process, and the bytes that are free.
+    fn used_and_free(&self) -> Result<(usize, usize)>;
     fn allocate(&self, bytes: usize) -> Result<usize>;
     fn allocate_pinned(&self, bytes: usize) -> Result<usize>;
     fn export(&self, address: usize) -> Result<Vec<u8>>;

@@ -61,12 +61,8 @@ impl Backend for FaultInjector {
         self.step("link_to")?.link_to(peer)
     }
 
-    fn used_bytes(&self) -> Result<usize> {
-        self.inner.used_bytes()
-    }
-
-    fn free_bytes(&self) -> Result<usize> {
-        self.inner.free_bytes()
+    fn used_and_free(&self) -> Result<(usize, usize)> {
+        self.inner.used_and_free()
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
@@ -156,15 +152,7 @@ impl Device {
     /// The range is this device's memory.
     pub(crate) unsafe fn poke<T>(&self, to: *mut T, values: &[T]) -> Result<()> {
         // SAFETY: the caller's promise, and `values` outlives the wait.
-        unsafe {
-            self.backend()?.copy(
-                to as usize,
-                values.as_ptr() as usize,
-                size_of_val(values),
-                RawStream::DEFAULT,
-            )
-        }?;
-        self.wait(RawStream::DEFAULT)
+        unsafe { self.copy_and_wait(to as usize, values.as_ptr() as usize, size_of_val(values)) }
     }
 
     /// # Safety
@@ -172,14 +160,13 @@ impl Device {
     pub(crate) unsafe fn peek(&self, from: *const u8, count: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; count];
         // SAFETY: the caller's promise, and `bytes` outlives the wait.
-        unsafe {
-            self.backend()?.copy(
-                bytes.as_mut_ptr() as usize,
-                from as usize,
-                count,
-                RawStream::DEFAULT,
-            )
-        }?;
-        self.wait(RawStream::DEFAULT).map(|()| bytes)
+        unsafe { self.copy_and_wait(bytes.as_mut_ptr() as usize, from as usize, count) }?;
+        Ok(bytes)
+    }
+
+    unsafe fn copy_and_wait(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.backend()?.copy(to, from, bytes, RawStream::DEFAULT) }?;
+        self.wait(RawStream::DEFAULT)
     }
 }

@@ -87,12 +87,8 @@ impl Device {
         Grid { blocks, threads, dependent: false }
     }
 
-    pub(crate) fn used_bytes(&self) -> Result<usize> {
-        self.backend()?.used_bytes()
-    }
-
-    pub(crate) fn free_bytes(&self) -> Result<usize> {
-        self.backend()?.free_bytes()
+    pub(crate) fn used_and_free(&self) -> Result<(usize, usize)> {
+        self.backend()?.used_and_free()
     }
 
     pub(crate) fn link_to(&self, peer: &DeviceInfo) -> Result<Link> {

@@ -136,9 +136,9 @@ impl Timer {
 
     /// Brackets what `enqueue` puts on the stream, without waiting for it.
     pub fn bracket(&self, stream: &Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.0.start(stream.raw())?;
+        self.0.mark(0, stream.raw())?;
         enqueue()?;
-        self.0.stop(stream.raw())
+        self.0.mark(1, stream.raw())
     }
 
     /// Valid once the stream has been waited for.

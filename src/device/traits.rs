@@ -1,5 +1,8 @@
 //! What the safe calls ask of a buffer and a stream, and how ours and cudarc's provide it.
 
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
 
@@ -86,13 +89,21 @@ unsafe impl<T: Element> DeviceBufferMut for Buffer<T> {
 unsafe impl DeviceStream for CudaStream {
     fn raw_on(&self, device: &Device) -> Result<RawStream> {
         require_same_device(device.has_context(self.context().cu_ctx()))?;
+        // cudarc replays a graph in safe code, even after its tensors or communicator have gone.
+        if self.capture_status().is_ok_and(|it| it != CU_STREAM_CAPTURE_STATUS_NONE) {
+            bail!(
+                InvalidArgument,
+                "a safe call cannot be captured on cudarc's stream: use enqueue"
+            );
+        }
         Ok(RawStream::from_ptr(self.cu_stream().cast()))
     }
 }
 
-/// The buffer's length, if it is in the stream's context.
+/// The buffer's length, if it is of the stream's `CudaContext`. cudarc orders uses only within one
+/// such object, even where two wrap the same driver context.
 fn len_on<T>(buffer: &impl DeviceSlice<T>, stream: &CudaStream) -> Result<usize> {
-    require_same_device(buffer.stream().context().cu_ctx() == stream.context().cu_ctx())?;
+    require_same_device(Arc::ptr_eq(buffer.stream().context(), stream.context()))?;
     Ok(buffer.len())
 }
 

@@ -1,7 +1,7 @@
 //! One rank of an NCCL communicator. It has no deadline of its own: another thread aborts it.
 //!
-//! NCCL forbids an abort while any thread is inside a call. So the communicator is a non-blocking
-//! one, whose calls return at once, and every call holds a lock that the abort takes too.
+//! NCCL forbids an abort while any thread is inside a call, so every call holds a lock that the
+//! abort takes too. The fallback's communicator is a non-blocking one, whose calls return at once.
 
 use std::ffi::c_int;
 use std::sync::Mutex;

@@ -44,18 +44,14 @@ impl Extent {
         Ok(Self { name, start, bytes: count * size })
     }
 
-    fn overlaps(&self, other: &Self) -> bool {
-        let (first, second) = if self.start <= other.start { (self, other) } else { (other, self) };
-        second.bytes > 0 && second.start - first.start < first.bytes
-    }
-
     /// Whether it is the part of `whole` with that number.
     pub fn is_part(&self, number: usize, whole: &Self) -> bool {
         self.start == whole.start.wrapping_add(number * self.bytes)
     }
 
     pub fn check_apart(&self, other: &Self, remedy: &str) -> Result<()> {
-        if self.overlaps(other) {
+        let (first, second) = if self.start <= other.start { (self, other) } else { (other, self) };
+        if second.bytes > 0 && second.start - first.start < first.bytes {
             bail!(InvalidArgument, "the {} and the {} overlap: {remedy}", self.name, other.name);
         }
         Ok(())

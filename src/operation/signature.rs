@@ -83,19 +83,14 @@ impl Description {
             return vec!["operation"];
         }
         let size = if self.rows == 1 && other.rows == 1 { "count" } else { "shape" };
+        let is_plan = matches!(self.operation, Operation::Plan(_));
+        let tag = if is_plan { "plan or the tag" } else { "tag" };
         let same = [
             (size, (self.rows, self.length) == (other.rows, other.length)),
             ("type", self.dtype == other.dtype),
             ("eps", self.operation.eps() == other.operation.eps()),
             ("strategy", self.strategy == other.strategy),
-            (
-                if self.operation.kind() == Operation::Plan(None) {
-                    "plan or the tag"
-                } else {
-                    "tag"
-                },
-                self.tag == other.tag,
-            ),
+            (tag, self.tag == other.tag),
         ];
         same.into_iter().filter(|(_, same)| !same).map(|(name, _)| name).collect()
     }

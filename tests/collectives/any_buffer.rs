@@ -1,6 +1,8 @@
 //! The safe calls that take a description and any kind of buffer.
 
 use trt_allreduce::cudarc::driver::CudaContext;
+use trt_allreduce::cudarc::driver::sys::CUgraphInstantiate_flags_enum;
+use trt_allreduce::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use trt_allreduce::{
     AllReduce, AllReduceRmsNorm, Buffer, DType, DeviceKind, ErrorKind, Exchange, NormTensors,
     Pattern,
@@ -44,8 +46,7 @@ fn buffers_that_do_not_match_the_call_are_refused(kind: DeviceKind) {
         assert_error(error, ErrorKind::InvalidArgument, why);
     }
     let input = Buffer::zeroed(8, stream).unwrap();
-    for (rows, hidden, why) in [(3, 4, "must be 3 rows of 4"), (1, 8, "the weight has 4 elements")]
-    {
+    for (rows, hidden, why) in [(3, 4, "3 rows of 4 elements"), (1, 8, "any bias [4, 4]")] {
         let (normed, new_residual) = (&mut buffer, &mut other);
         let tensors = NormTensors {
             input: &input,
@@ -85,6 +86,16 @@ fn cudarc_slices_and_views_are_buffers(kind: DeviceKind) {
     }
 
     let (stream, input, _) = &mut tensors[0];
+    stream.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    let captured = ranks[0].comm.run_in_place(call(4), input, stream);
+    drop(stream.end_capture(CUgraphInstantiate_flags_enum(0)).unwrap());
+    assert_error(captured.unwrap_err(), ErrorKind::InvalidArgument, "cannot be captured");
+
+    let mut foreign =
+        CudaContext::new(gpu_of(0)).unwrap().default_stream().alloc_zeros::<f32>(4).unwrap();
+    let of_another_context = ranks[0].comm.run_in_place(call(4), &mut foreign, stream);
+    assert_error(of_another_context.unwrap_err(), ErrorKind::InvalidArgument, "own Device");
+
     let on_host = &group(DeviceKind::Host, 1)[0].comm;
     let error = on_host.run_in_place(call(4), input, stream).unwrap_err();
     assert_error(error, ErrorKind::InvalidArgument, "own Device");

@@ -188,7 +188,7 @@ fn bad_calls_of_a_plan_are_refused_with_the_rule(kind: DeviceKind) {
     let mut limited = plans::direct_all_reduce(2);
     limited["max_message_size"] = 100.into();
     for (plan, count, text) in [
-        (plans::direct_all_reduce(3), 24, "is for 3 ranks, but the group has 2"),
+        (plans::direct_all_reduce(3), 24, "is for 3 ranks, not 2"),
         (plans::direct_all_reduce(2), 24, "use a multiple of 16 float32, not 24"),
         (plans::relayed_all_reduce(2), 24, "does not run in place"),
         (plans::all_gather(2), 24, "1 equal shards to 2"),

@@ -197,9 +197,9 @@ fn bad_shapes_and_overlaps_are_refused_and_harm_nothing(kind: DeviceKind) {
         |call, output| unsafe { comm.enqueue_exchange(call, at(0), at(output), stream.raw()) };
     let gather = Exchange::new(Pattern::AllGather, 8, None);
     let refusals: [(Result<()>, &str); _] = [
-        (norm([16, 16, 5, 5], 0.0), "16 elements, and the residual and the outputs [16, 16, 16]"),
+        (norm([16, 16, 5, 5], 0.0), "the outputs have [16, 16, 16, 16]"),
         (norm([16, 8, 8, 8], 0.0), "[8, 16, 16]"),
-        (norm([16, 16, 8, 4], 0.0), "the weight has 8 elements, and the bias 4"),
+        (norm([16, 16, 8, 4], 0.0), "the weight and any bias [8, 4]"),
         (norm([32_769; 4], 0.0), "use 1 to 32768"),
         (norm([8; 4], f32::NAN), "eps is NaN"),
         (raw_norm(100, 400), "the residual and the normed output overlap"),

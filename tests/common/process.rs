@@ -49,7 +49,11 @@ pub fn installed(program: &str, need: Need) -> bool {
 /// `inner` under Open MPI's launcher, on this node and over loopback only.
 pub fn mpirun(ranks: usize, inner: &Command) -> Command {
     let flags = "--oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo";
-    let mut mpirun = wrapped("mpirun", &format!("-n {ranks} {flags}"), inner);
+    let launch = wrapped("mpirun", &format!("-n {ranks} {flags}"), inner);
+    // The script is compiled in, since a GPU bundle has no sources.
+    let mut mpirun = command("sh", "-c");
+    mpirun.args([include_str!("../loopback-only"), "sh", "mpirun"]).args(launch.get_args());
+    mpirun.envs(launch.get_envs().filter_map(|(name, value)| Some((name, value?))));
     mpirun.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
     mpirun
 }

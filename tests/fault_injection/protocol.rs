@@ -67,7 +67,7 @@ fn another_operation_is_a_mismatch(kind: DeviceKind) {
     });
     let usual = FaultInjector::new(device(kind, 0), |_| Ok(()));
     let ranks = group_on(&[usual.device(), other.device()], &options_for(kind));
-    let sequence = CallSequence::<f16>::new([(100, Strategy::Auto)], 2, 1);
+    let sequence = CallSequence::<f16>::new([(100, Strategy::OneShot)], 2, 1);
     let loaded: Vec<_> = ranks.iter().map(|rank| sequence.load(rank)).collect();
     (0..2).for_each(|r| sequence.play(&ranks[r], &loaded[r]).unwrap());
     for r in 0..2 {

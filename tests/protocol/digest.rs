@@ -14,7 +14,7 @@ fn changes(file: &str, edit: impl Fn(String) -> String) -> bool {
     let mut cp = Command::new("cp");
     assert!(
         cp.current_dir(root())
-            .args(["-r", "src", "cpp"])
+            .args(["-r", "build", "src", "cpp"])
             .arg(copy.path())
             .status()
             .unwrap()
@@ -38,7 +38,7 @@ fn code_on_either_side_changes_it() {
         "src/plan/program.rs",
         "src/select/schedule.rs",
     ] {
-        assert!(changes(file, |text| text.replacen(";\n", "; 1;\n", 1)), "{file}");
+        assert!(changes(file, |text| text.replace(";\n", "; 1;\n")), "{file}");
     }
 }
 

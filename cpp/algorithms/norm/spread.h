@@ -13,17 +13,17 @@ namespace trtar {
 // current. An entry may lie unused for any number of calls, but the epoch has only 47 bits and
 // never wraps.
 TRTAR_FN Pair squares_with_epoch(uint64_t epoch, float squares) {
-  const uint64_t tag = (epoch + 1) << 16;
-  return {tag | as_bits(squares) >> 16, tag | (as_bits(squares) & 0xffff)};
+  const uint64_t stamp = (epoch + 1) << 16;
+  return {stamp | as_bits(squares) >> 16, stamp | (as_bits(squares) & 0xffff)};
 }
 
 template <typename Call>
 TRTAR_FN float await_squares(Call& call, uint32_t chunk) {
-  const uint64_t tag = (call.epoch + 1) << 16;
+  const uint64_t stamp = (call.epoch + 1) << 16;
   Pair halves;
   const bool arrived = call.wait_for(call.rank(), [&] {
     halves = load_system(&call.control.chunk_squares[chunk]);
-    return ((halves.first ^ tag) | (halves.second ^ tag)) >> 16 == 0;
+    return ((halves.first ^ stamp) | (halves.second ^ stamp)) >> 16 == 0;
   });
   return as_float(arrived ? uint32_t(halves.first << 16 | (halves.second & 0xffff)) : ~0u);
 }

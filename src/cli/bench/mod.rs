@@ -100,7 +100,7 @@ pub(super) fn run(
 fn largest_size(rank: &Rank, operation: Operation, factor: f64) -> Result<usize> {
     rank.barrier()?;
     let device = rank.comm.device();
-    let all = rank.gather((device.info().uuid.clone(), device.free_bytes()?))?;
+    let all = rank.gather((device.info().uuid.clone(), device.used_and_free()?.1))?;
     let share = |(uuid, free): &(String, usize)| {
         free / all.iter().filter(|(other, _)| other == uuid).count()
     };

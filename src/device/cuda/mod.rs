@@ -49,12 +49,6 @@ impl Cuda {
         Ok(Self { modules: Modules::of(&context)?, context, info })
     }
 
-    fn free_and_total_bytes(&self) -> Result<(usize, usize)> {
-        let _entered = self.enter()?;
-        let (mut free, mut total) = (0, 0);
-        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
-    }
-
     pub fn has_context(&self, context: sys::CUcontext) -> bool {
         self.context.raw == context
     }
@@ -80,12 +74,10 @@ impl Backend for Cuda {
         gpu::link(self.context.gpu, peer)
     }
 
-    fn used_bytes(&self) -> Result<usize> {
-        self.free_and_total_bytes().map(|(free, total)| total - free)
-    }
-
-    fn free_bytes(&self) -> Result<usize> {
-        self.free_and_total_bytes().map(|(free, _)| free)
+    fn used_and_free(&self) -> Result<(usize, usize)> {
+        let _entered = self.enter()?;
+        let (mut free, mut total) = (0, 0);
+        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (total - free, free))
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {

@@ -65,21 +65,13 @@ impl Events {
         };
         Ok(Self([event()?, event()?]))
     }
-
-    fn record(&self, which: usize, stream: RawStream) -> Result<()> {
-        let _entered = self.0[which].context.enter()?;
-        // SAFETY: the event lives.
-        unsafe { cu!(cuEventRecord(self.0[which].raw, stream.as_ptr().cast())) }
-    }
 }
 
 impl Stopwatch for Events {
-    fn start(&self, stream: RawStream) -> Result<()> {
-        self.record(0, stream)
-    }
-
-    fn stop(&self, stream: RawStream) -> Result<()> {
-        self.record(1, stream)
+    fn mark(&self, which: usize, stream: RawStream) -> Result<()> {
+        let _entered = self.0[which].context.enter()?;
+        // SAFETY: the event lives.
+        unsafe { cu!(cuEventRecord(self.0[which].raw, stream.as_ptr().cast())) }
     }
 
     fn elapsed(&self) -> Result<Duration> {

@@ -78,15 +78,12 @@ impl Backend for Host {
         Ok(Link::Shared)
     }
 
-    fn used_bytes(&self) -> Result<usize> {
-        Ok(lock(&self.segments).values().map(|segment| segment.bytes).sum())
-    }
-
-    fn free_bytes(&self) -> Result<usize> {
+    fn used_and_free(&self) -> Result<(usize, usize)> {
+        let used = lock(&self.segments).values().map(|segment| segment.bytes).sum();
         // SAFETY: takes no pointer.
         let [pages, page_bytes] =
             [libc::_SC_AVPHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-        Ok(pages.max(0) as usize * page_bytes as usize)
+        Ok((used, pages.max(0) as usize * page_bytes as usize))
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
@@ -159,10 +156,9 @@ impl Backend for Host {
         unsafe { args.cast::<u8>().copy_to_nonoverlapping(copy.as_mut_ptr().cast(), args.len()) };
         self.streams.push(on, move |pool| {
             let (entry, args) = (kernel.on_host, copy.as_ptr().cast());
+            let (pool, Grid { blocks, threads, .. }) = (pool.0.as_ptr(), grid);
             // SAFETY: the caller's promise about the arguments.
-            if !unsafe {
-                trtar_host_pool_run(pool.0.as_ptr(), entry, args, grid.blocks, grid.threads)
-            } {
+            if !unsafe { trtar_host_pool_run(pool, entry, args, blocks, threads) } {
                 bail!(System, "cannot start the host device's threads: raise `ulimit -u`");
             }
             Ok(())
@@ -217,23 +213,13 @@ struct Clock {
     marks: Arc<Mutex<[Instant; 2]>>,
 }
 
-impl Clock {
+impl Stopwatch for Clock {
     fn mark(&self, which: usize, stream: RawStream) -> Result<()> {
         let marks = self.marks.clone();
         self.streams.push(stream, move |_| {
             lock(&marks)[which] = Instant::now();
             Ok(())
         })
-    }
-}
-
-impl Stopwatch for Clock {
-    fn start(&self, stream: RawStream) -> Result<()> {
-        self.mark(0, stream)
-    }
-
-    fn stop(&self, stream: RawStream) -> Result<()> {
-        self.mark(1, stream)
     }
 
     fn elapsed(&self) -> Result<Duration> {

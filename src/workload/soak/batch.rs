@@ -3,7 +3,7 @@
 
 use fastrand::Rng;
 
-use crate::abi::{self, trtar_soak_piece};
+use crate::abi::trtar_soak_piece;
 use crate::layout::PACKET_BYTES;
 use crate::{AllReduce, DType, Strategy};
 
@@ -83,23 +83,18 @@ impl Batch {
 
     fn guard(&mut self, arena: usize, bytes: usize) {
         let (input, count) = (self.ends[arena] as *mut _, bytes as u32 / 2);
-        let dtype = abi::TRTAR_SOAK_FLOAT16 as u16;
+        let dtype = DType::Float16 as u16;
         self.pieces.push(trtar_soak_piece { input, count, dtype, ..Default::default() });
         self.ends[arena] += bytes;
     }
 
     fn add(&mut self, added: PlacedCall, any_order: bool) {
         let AllReduce { count, dtype, .. } = added.call;
-        let code = match dtype {
-            DType::Float16 => abi::TRTAR_SOAK_FLOAT16,
-            DType::BFloat16 => abi::TRTAR_SOAK_BFLOAT16,
-            DType::Float32 => abi::TRTAR_SOAK_FLOAT32,
-        };
         self.pieces.extend((0..count).step_by(PIECE_ELEMENTS).map(|first| trtar_soak_piece {
             input: (added.input + first * dtype.size()) as *mut _,
             output: (added.output + first * dtype.size()) as *const _,
             count: PIECE_ELEMENTS.min(count - first) as u32,
-            dtype: code as u16,
+            dtype: dtype as u16,
             any_order: any_order.into(),
         }));
         self.calls.push(added);

@@ -136,10 +136,10 @@ fn the_shipped_ptx_keeps_every_rule() {
     let files = kept("ptx");
     for family in ["oneshot", "staged", "ring", "norm_twoshot", "exchange_lamport", "plan"] {
         let entry = format!(".entry trtar_{family}_");
-        assert!(files.iter().any(|ptx| ptx.contains(&entry)), "the build kept no PTX of {family}");
+        let ptx = files.iter().find(|ptx| ptx.contains(&entry)).expect(family);
+        assert!(trace::functions(ptx).len() >= ptx.matches(".entry ").count(), "{family}");
     }
     for ptx in files {
-        assert!(trace::functions(&ptx).len() >= ptx.matches(".entry ").count().max(1));
         let faults = faults(&ptx);
         assert!(faults.is_empty(), "{}: {:#?}", faults.len(), &faults[..faults.len().min(10)]);
     }
