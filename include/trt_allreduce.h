@@ -73,6 +73,9 @@ typedef struct trtar_options {
   const int* abort_setup;
   /* Non-zero ignores TRTAR_ALLOW_INEXACT. */
   int exact_only;
+  /* The most blocks that a call launches, to leave room for kernels on other streams. At least 2,
+   * and the same on all ranks. TRTAR_MAX_BLOCKS, else no cap. */
+  size_t max_blocks;
 } trtar_options;
 
 typedef struct trtar_comm trtar_comm;

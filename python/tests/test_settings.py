@@ -25,6 +25,9 @@ import trt_allreduce as ta
         (dict(allow_inexact="false"), "`allow_inexact` is 'false'"),
         (dict(allow_inexact=2), "`allow_inexact` is 2"),
         (dict(allow_inexact=[]), r"`allow_inexact` is \[\]"),
+        (dict(max_blocks=0), "`max_blocks` is 0: a call needs at least 2"),
+        (dict(max_blocks=-1), "`max_blocks` is -1"),
+        (dict(max_blocks=8.0), "`max_blocks` is a float"),
         (dict(tuning_table=False), "`tuning_table` is a bool"),
     ],
 )
@@ -64,6 +67,12 @@ def test_the_workspace_comes_from_its_variable_unless_given(monkeypatch):
     assert not agree({}, dict(workspace_bytes=64 << 20))
 
 
+def test_the_cap_on_blocks_comes_from_its_variable_unless_given(monkeypatch):
+    monkeypatch.setenv("TRTAR_MAX_BLOCKS", "3")
+    assert agree({}, dict(max_blocks=3))
+    assert not agree({}, dict(max_blocks=4))
+
+
 def test_the_timeout_comes_from_its_variable_unless_given(monkeypatch):
     monkeypatch.setenv("TRTAR_TIMEOUT", "0.25")
     with pytest.raises(ta.PeerTimeoutError, match=r"250 ?ms|0\.25 ?s"):
@@ -72,7 +81,9 @@ def test_the_timeout_comes_from_its_variable_unless_given(monkeypatch):
         ta.Communicator(2, ta.unique_id(), 0, "host", 0.5)
 
 
-@pytest.mark.parametrize("name", ["TRTAR_TIMEOUT", "TRTAR_WORKSPACE_MIB", "TRTAR_ALLOW_INEXACT"])
+@pytest.mark.parametrize(
+    "name", ["TRTAR_TIMEOUT", "TRTAR_WORKSPACE_MIB", "TRTAR_ALLOW_INEXACT", "TRTAR_MAX_BLOCKS"]
+)
 def test_from_env_reads_each_variable_and_names_a_bad_one(monkeypatch, name):
     launched = dict(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29517")
     for variable, value in (launched | {name: "maybe"}).items():

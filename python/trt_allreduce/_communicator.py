@@ -82,12 +82,15 @@ class Communicator(ProcessLocal):
         workspace_bytes: int | None = None,
         allow_inexact: bool | None = None,
         tuning_table: str | os.PathLike[str] | None = None,
+        max_blocks: int | None = None,
     ) -> None:
         """A setting that is None comes from its `TRTAR_` variable, or else is the default."""
         if not isinstance(uid, bytes) or len(uid) != UNIQUE_ID_BYTES:
             raise InvalidArgumentError(f"the id must be the {UNIQUE_ID_BYTES} bytes of unique_id()")
         member = unsigned(world_size, "world_size", 31), uid, unsigned(rank, "rank", 31)
-        options = parse_options(timeout, name, workspace_bytes, allow_inexact, tuning_table)
+        options = parse_options(
+            timeout, name, workspace_bytes, allow_inexact, tuning_table, max_blocks
+        )
         self._join(library().trtar_comm_create, Device(device), member, options)
 
     @classmethod
@@ -100,9 +103,12 @@ class Communicator(ProcessLocal):
         workspace_bytes: int | None = None,
         allow_inexact: bool | None = None,
         tuning_table: str | os.PathLike[str] | None = None,
+        max_blocks: int | None = None,
     ) -> Communicator:
         """Joins the ranks that mpirun, srun or torchrun started."""
-        options = parse_options(timeout, name, workspace_bytes, allow_inexact, tuning_table)
+        options = parse_options(
+            timeout, name, workspace_bytes, allow_inexact, tuning_table, max_blocks
+        )
         self = cls.__new__(cls)
         self._join(library().trtar_comm_create_from_env, Device(device), (), options)
         return self

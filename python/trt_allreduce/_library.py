@@ -25,6 +25,7 @@ class Options(ctypes.Structure):
         ("allow_inexact", c_int),
         ("abort_setup", POINTER(c_int)),
         ("exact_only", c_int),
+        ("max_blocks", c_size_t),
     )
 
 

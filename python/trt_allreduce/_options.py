@@ -14,6 +14,7 @@ def parse_options(
     workspace_bytes: int | None,
     allow_inexact: bool | None,
     tuning_table: str | os.PathLike[str] | None,
+    max_blocks: int | None,
 ) -> Options:
     """None leaves a field zero, and the library then reads its variable or takes its default."""
     options = Options(struct_size=ctypes.sizeof(Options), name=c_string(name, "name"))
@@ -28,4 +29,8 @@ def parse_options(
         options.exact_only = not options.allow_inexact
     if tuning_table is not None:
         options.tuning_table = c_string(parse_path(tuning_table, "tuning_table"), "tuning_table")
+    if max_blocks is not None:
+        options.max_blocks = unsigned(max_blocks, "max_blocks", 63)
+        if options.max_blocks < 2:
+            raise InvalidArgumentError(f"`max_blocks` is {max_blocks}: a call needs at least 2")
     return options

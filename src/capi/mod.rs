@@ -38,6 +38,8 @@ struct COptions {
     allow_inexact: c_int,
     abort_setup: *const AtomicI32,
     exact_only: c_int,
+    /// An `int` would lie in the shorter struct's padding, which its `struct_size` covers.
+    max_blocks: usize,
 }
 
 /// What `trtar_comm_alloc` has handed out.
@@ -88,6 +90,9 @@ unsafe fn with_options<T>(
     }
     if given.workspace_bytes != 0 {
         options.workspace_bytes = given.workspace_bytes;
+    }
+    if given.max_blocks != 0 {
+        options.max_blocks = Some(given.max_blocks);
     }
     if let Some(path) = unsafe { c_string(given.tuning_table) } {
         let path = OsStr::from_bytes(path.to_bytes());

@@ -42,6 +42,9 @@ pub(super) struct JobArgs {
     /// The deadline of any one wait for a peer [default: TRTAR_TIMEOUT, else 60]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     timeout: Option<Duration>,
+    /// The most blocks that a call launches, at least 2 [default: TRTAR_MAX_BLOCKS, else no cap]
+    #[arg(long, value_name = "N")]
+    max_blocks: Option<usize>,
     /// Print one JSON object a measurement, and notes on stderr
     #[arg(long, help_heading = None)]
     pub json: bool,
@@ -126,6 +129,8 @@ impl Job {
         }
         let mut options = Options { abort_setup: Some(stop.clone()), ..Options::from_env()? };
         options.timeout = args.timeout.unwrap_or(options.timeout);
+        options.max_blocks = args.max_blocks.or(options.max_blocks);
+        options.check_max_blocks()?;
         let setting = Setting { options, stop, fallback, json: args.json };
         Ok(Self { gpus, world_size, launcher, in_process: args.in_process, mpi: args.mpi, setting })
     }

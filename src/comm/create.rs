@@ -125,6 +125,7 @@ pub(crate) struct Siblings {
 
 impl Siblings {
     pub fn join(&self, device: &Device, member: Member, options: &Options) -> Result<Communicator> {
+        options.check_max_blocks()?;
         let own = options.limit()?;
         let limit =
             Limit { aborts: [&own.aborts[..], std::slice::from_ref(&self.stop)].concat(), ..own };

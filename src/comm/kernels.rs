@@ -46,8 +46,10 @@ impl Kernels {
         thresholds.ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
         // SAFETY: the view and the workspace live and die together.
         let report = unsafe { Report::new(workspace.report()) };
-        let (limits, shares_gpu) =
-            (workspace.limits(), sharing(workspace.peers()) != Sharing::Dedicated);
+        let (limits, shares_gpu) = (
+            workspace.limits(link, options.max_blocks),
+            sharing(workspace.peers()) != Sharing::Dedicated,
+        );
         let last_was_short = true.into();
         Ok(Self { group, limits, shares_gpu, last_was_short, link, thresholds, report, workspace })
     }

@@ -27,6 +27,9 @@ pub struct Options {
     /// Lets `auto` choose the ring, which rounds at every hop, and lets a group that our kernels
     /// cannot serve use NCCL. The same on all ranks. Off by default.
     pub allow_inexact: bool,
+    /// The most blocks that a call launches, to leave room for kernels on other streams. At least 2,
+    /// and the same on all ranks. An execution plan that needs more is refused. No cap by default.
+    pub max_blocks: Option<usize>,
     /// The table that `trt-allreduce tune` saved, which only rank 0 reads. By default
     /// `TRTAR_TUNING`, else `~/.config/trt-allreduce/tuning.json`. A missing file gives the default
     /// thresholds, with a warning unless it is the latter.
@@ -43,6 +46,7 @@ impl Default for Options {
             timeout: Duration::from_secs(60),
             workspace_bytes: 64 << 20,
             allow_inexact: false,
+            max_blocks: None,
             tuning_table: default_table_path(),
             abort_setup: None,
         }
@@ -50,8 +54,8 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds), `TRTAR_WORKSPACE_MIB` and
-    /// `TRTAR_ALLOW_INEXACT` (1, true, yes or on).
+    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds), `TRTAR_WORKSPACE_MIB`,
+    /// `TRTAR_ALLOW_INEXACT` (1, true, yes or on) and `TRTAR_MAX_BLOCKS`.
     pub fn from_env() -> Result<Self> {
         let mut options = Self::default();
         if let Some(seconds) = number("TRTAR_TIMEOUT")? {
@@ -62,7 +66,19 @@ impl Options {
             options.workspace_bytes = mebibytes.saturating_mul(1 << 20);
         }
         options.allow_inexact = flag("TRTAR_ALLOW_INEXACT")?.unwrap_or(false);
+        options.max_blocks = number("TRTAR_MAX_BLOCKS")?;
         Ok(options)
+    }
+
+    pub(crate) fn check_max_blocks(&self) -> Result<()> {
+        if let Some(blocks @ ..2) = self.max_blocks {
+            bail!(
+                InvalidArgument,
+                "max_blocks (TRTAR_MAX_BLOCKS) is {blocks}, but a call needs at least 2 blocks: one \
+                 checks the headers, and the others move the data"
+            );
+        }
+        Ok(())
     }
 
     pub(crate) fn limit(&self) -> Result<Limit> {

@@ -82,8 +82,10 @@ impl Transport {
 }
 
 fn terms(options: &Options) -> Vec<(String, String)> {
+    let max_blocks = options.max_blocks.map_or("none".into(), |blocks| blocks.to_string());
     vec![
         ("library version".into(), VERSION.into()),
         ("option allow_inexact".into(), options.allow_inexact.to_string()),
+        ("option max_blocks".into(), max_blocks),
     ]
 }

@@ -35,7 +35,7 @@ pub(crate) fn read_table(path: &Path) -> Result<Table> {
 
 /// Collective. Rank 0 brings the table.
 pub(super) fn agree(workspace: &Workspace, link: Link, table: Option<&Path>) -> Result<Thresholds> {
-    let world_size = workspace.limits().world_size;
+    let world_size = workspace.peers().len() as u32;
     let find = |path: &Path| {
         let (table, card) = (read_table(path)?, workspace.device().name());
         if !path.exists() && Some(path) != configured_table_path().as_deref() {

@@ -52,6 +52,8 @@ pub(crate) struct DeviceInfo {
     pub name: String,
     /// Every process may call its own GPU 0, so only this tells GPUs apart.
     pub uuid: String,
+    /// The major compute capability, or 0 on the host device.
+    pub compute_major: u32,
     /// How many threads of our kernels the device holds at once.
     pub resident_threads: u32,
     pub max_threads: u32,

@@ -1,12 +1,14 @@
 //! Chooses a call's algorithm, grid and rounds. These functions are pure, and take only values on
 //! which all ranks agree, so every rank makes the same choice without asking the others.
 
+mod budget;
 mod replicas;
 mod schedule;
 mod table;
 mod thresholds;
 mod tiles;
 
+pub(crate) use budget::Budget;
 pub(crate) use replicas::{Replica, replicate};
 pub(crate) use schedule::{Grid, LaunchLimits, Schedule, schedule};
 pub(crate) use table::{Entry, Table};

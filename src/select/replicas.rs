@@ -3,6 +3,7 @@
 //! A plan treats all columns of its chunks alike. So copies of its blocks run side by side, each on
 //! a slice of the columns, and rounds of slices stream through the workspace.
 
+use super::budget::Budget;
 use super::schedule::{LaunchLimits, Schedule};
 use crate::abi::{TRTAR_SPAN_GRANULE, TRTAR_STAGE_BANKS};
 use crate::error::{Result, bail, error};
@@ -22,6 +23,18 @@ pub(crate) fn replicate(
     replica: Replica,
     columns: u32,
 ) -> Result<(Schedule, u32)> {
+    if replica.blocks > limits.budget.max_workers() {
+        bail!(
+            InvalidArgument,
+            "the plan has {} blocks, and one more checks the headers: raise max_blocks \
+             (TRTAR_MAX_BLOCKS) to {}",
+            replica.blocks,
+            replica.blocks + 1
+        );
+    }
+    // A plan's blocks may copy locally or wait for each other, so their threads do not tell how
+    // many bytes are in flight on the link.
+    let limits = LaunchLimits { budget: Budget { link_threads: None, ..limits.budget }, ..*limits };
     let staging =
         u64::from(limits.stage_place_packets) * u64::from(TRTAR_STAGE_BANKS * limits.world_size);
     let room =
@@ -71,16 +84,21 @@ pub(crate) fn replicate(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::select::schedule::tests::{all_limits, check_residency};
+    use crate::select::schedule::tests::{all_limits_and_budgets, check_residency};
 
     #[test]
     fn replicas_cover_every_column_within_the_workspace_and_the_share() {
         let shapes = [(1, 0, 0), (2, 0, 4), (4, 32, 0), (8, 6, 112), (3, 4000, 8000)];
-        for limits in all_limits() {
+        for limits in all_limits_and_budgets() {
             for (blocks, staged_chunks, slots) in shapes {
                 for columns in (0..30).flat_map(|power| [(1u32 << power) - 1, 1 << power]) {
                     let replica = Replica { blocks, staged_chunks, slots };
-                    let (schedule, slice) = replicate(&limits, replica, columns).unwrap();
+                    let replicated = replicate(&limits, replica, columns);
+                    if limits.budget.max_blocks.is_some_and(|cap| cap as u64 <= blocks) {
+                        assert!(replicated.unwrap_err().to_string().contains("max_blocks"));
+                        continue;
+                    }
+                    let (schedule, slice) = replicated.unwrap();
                     let case = format!("{columns} of {replica:?} on {limits:?}: {schedule:?}");
                     let (span, workers) =
                         (u64::from(schedule.span), u64::from(schedule.grid.blocks) - 1);

@@ -1,6 +1,7 @@
 //! The grid of a launch, and the rounds in which a tensor streams through the workspace.
 
-use crate::abi::{TRTAR_MAX_WORKERS, TRTAR_SPAN_GRANULE, TRTAR_TILE_GRANULE};
+use super::budget::Budget;
+use crate::abi::{TRTAR_SPAN_GRANULE, TRTAR_TILE_GRANULE};
 use crate::kernels::Family;
 use crate::layout::PACKET_BYTES;
 
@@ -25,6 +26,7 @@ pub(crate) struct LaunchLimits {
     pub min_threads: u32,
     pub lamport_bank_packets: u32,
     pub stage_place_packets: u32,
+    pub budget: Budget,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,9 +77,10 @@ pub(super) struct Footprint {
 /// A block waits for the peers' blocks, so all blocks of a call must be resident at once, whichever
 /// rank launches first. `long` and `short` give the most workers that allows, and their threads.
 impl LaunchLimits {
-    /// A long call takes the rank's whole share.
+    /// A long call takes the rank's whole share, or as much of it as fills the link.
     pub(super) fn long(&self, threads: u32) -> (u64, u64) {
-        self.within(self.resident_threads, threads)
+        let (workers, threads) = self.within(self.resident_threads, threads);
+        (workers.min(self.budget.link_workers(threads)), threads)
     }
 
     /// A short call triggers the next launch early. So it must still fit when every other rank on
@@ -108,12 +111,12 @@ impl LaunchLimits {
         Footprint { shards: if declared.sharded { world_size } else { 1 }, slots, max_span }
     }
 
-    /// The most workers that fit in `budget` threads beside the block that checks headers, and
+    /// The most workers that fit in `room` threads beside the block that checks headers, and
     /// their width, which is as near to `wanted` as the device allows.
-    fn within(&self, budget: u32, wanted: u32) -> (u64, u64) {
-        let widest = 1 << (budget / 2).max(1).ilog2();
+    fn within(&self, room: u32, wanted: u32) -> (u64, u64) {
+        let widest = 1 << (room / 2).max(1).ilog2();
         let threads = wanted.min(widest).clamp(self.min_threads, self.max_threads);
-        (((budget / threads).max(2) - 1).min(TRTAR_MAX_WORKERS).into(), threads.into())
+        (u64::from((room / threads).max(2) - 1).min(self.budget.max_workers()), threads.into())
     }
 }
 
@@ -164,7 +167,9 @@ fn long_lamport(limits: &LaunchLimits, shard: u64, footprint: Footprint) -> Sche
         _ => whole_bank,
     };
     let rounds = shard.div_ceil(max_span).max(1);
-    Schedule::new(workers, threads, shard.div_ceil(rounds).next_multiple_of(SPAN_GRANULE), rounds)
+    let span = shard.div_ceil(rounds).next_multiple_of(SPAN_GRANULE);
+    let (workers, threads) = limits.trim_lamport(workers, threads, span);
+    Schedule::new(workers, threads, span, rounds)
 }
 
 /// Each worker has a tile of the span to itself. Blocks are half as wide as they may be, so that
@@ -173,7 +178,7 @@ fn staged(limits: &LaunchLimits, shard: u64) -> Schedule {
     let (workers, threads) = limits.long(limits.max_threads / 2);
     let place = u64::from(limits.stage_place_packets) / TILE_GRANULE;
     let granules = shard.div_ceil(TILE_GRANULE).max(1);
-    let workers = workers.min(granules).min(place);
+    let workers = limits.trim_staged(workers.min(granules).min(place), threads, shard);
 
     let streaming =
         PACKETS_A_ROUND.div_ceil(limits.world_size.into()) * threads.div_ceil(TILE_GRANULE);
@@ -188,6 +193,7 @@ fn staged(limits: &LaunchLimits, shard: u64) -> Schedule {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
+    use crate::abi::TRTAR_MAX_WORKERS;
     use crate::kernels::{ONESHOT, RING, STAGED, TWOSHOT};
     use crate::layout::Layout;
     use crate::select::thresholds::Algorithm;
@@ -208,8 +214,16 @@ pub(super) mod tests {
                 min_threads,
                 lamport_bank_packets: layout.lamport_bank_packets(),
                 stage_place_packets: layout.stage_place_packets(),
+                budget: Budget::default(),
             })
         })
+    }
+
+    /// `all_limits` with no budget, with the smallest cap, with a link, and with both a cap and a link.
+    pub fn all_limits_and_budgets() -> impl Iterator<Item = LaunchLimits> {
+        let budgets = [(None, None), (Some(2), None), (None, Some(19709)), (Some(9), Some(4721))]
+            .map(|(max_blocks, link_threads)| Budget { max_blocks, link_threads });
+        all_limits().flat_map(move |limits| budgets.map(|budget| LaunchLimits { budget, ..limits }))
     }
 
     pub fn check_residency(
@@ -218,6 +232,7 @@ pub(super) mod tests {
         case: &str,
     ) {
         assert!((1..=TRTAR_MAX_WORKERS).contains(&(grid.blocks - 1)), "{case}");
+        assert!(limits.budget.max_blocks.is_none_or(|cap| grid.blocks as usize <= cap), "{case}");
         let calls = if *early_trigger { limits.shares } else { 1 };
         assert!(calls * grid.blocks * grid.threads <= limits.resident_threads, "{case}");
     }
@@ -226,7 +241,7 @@ pub(super) mod tests {
     fn every_schedule_covers_its_tensor_within_the_workspace_and_the_share() {
         let sizes = (0..40).flat_map(|power| [(1u64 << power) - 1, 1 << power, 3 << power]);
         let sizes: Vec<_> = sizes.collect();
-        for limits in all_limits() {
+        for limits in all_limits_and_budgets() {
             for algorithm in ALGORITHMS {
                 sizes.iter().for_each(|&bytes| check(&limits, algorithm, bytes));
             }

@@ -100,7 +100,7 @@ fn tiles(limits: &LaunchLimits, form: NormForm, rows: Rows) -> Tiling {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::select::schedule::tests::{ALGORITHMS, all_limits, check_residency};
+    use crate::select::schedule::tests::{ALGORITHMS, all_limits_and_budgets, check_residency};
 
     #[test]
     fn every_tiling_covers_its_rows_within_the_workspace_and_the_share() {
@@ -108,7 +108,7 @@ mod tests {
         let shapes =
             counts.flat_map(|count| [1, 3, 16, 33, 255, 256].map(|chunks| Rows { count, chunks }));
         let shapes: Vec<_> = shapes.collect();
-        for limits in all_limits() {
+        for limits in all_limits_and_budgets() {
             for algorithm in ALGORITHMS {
                 shapes.iter().for_each(|&rows| check(&limits, algorithm, rows));
             }

@@ -173,8 +173,8 @@ impl Workspace {
         group
     }
 
-    pub fn limits(&self) -> LaunchLimits {
-        peers::limits(&self.peers, &self.layout)
+    pub fn limits(&self, link: Link, max_blocks: Option<usize>) -> LaunchLimits {
+        peers::limits(&self.peers, &self.layout, link, max_blocks)
     }
 
     /// Collective: the worst link between any two ranks.

@@ -9,7 +9,7 @@ use crate::device::{Device, DeviceInfo, DeviceKind, Memory};
 use crate::error::{ErrorKind, Result, bail, error};
 use crate::fork::ProcessMutex;
 use crate::layout::Layout;
-use crate::select::LaunchLimits;
+use crate::select::{Budget, LaunchLimits, Link};
 
 /// Tells processes apart. A process id alone can repeat across namespaces, and a random number
 /// alone is inherited by a fork.
@@ -87,7 +87,12 @@ pub(crate) fn sharing(peers: &[PeerInfo]) -> Sharing {
     pairs.map(of_pair).max().unwrap_or(Sharing::Dedicated)
 }
 
-pub(super) fn limits(peers: &[PeerInfo], layout: &Layout) -> LaunchLimits {
+pub(super) fn limits(
+    peers: &[PeerInfo],
+    layout: &Layout,
+    link: Link,
+    max_blocks: Option<usize>,
+) -> LaunchLimits {
     let shares =
         |peer: &PeerInfo| match peers.iter().filter(|other| peer.shares_gpu_with(other)).count() {
             0 => 1,
@@ -95,6 +100,11 @@ pub(super) fn limits(peers: &[PeerInfo], layout: &Layout) -> LaunchLimits {
             sharers => sharers.max(2) as u32,
         };
     let share = |peer: &PeerInfo| peer.device.resident_threads / shares(peer);
+    // The oldest GPU has the slowest link. Ranks that share a GPU are bound by its memory instead.
+    let compute_major =
+        peers.iter().map(|peer| peer.device.compute_major).min().unwrap_or_default();
+    let link_threads = Budget::threads_to_fill(link, compute_major)
+        .filter(|_| sharing(peers) == Sharing::Dedicated);
     LaunchLimits {
         world_size: peers.len() as u32,
         resident_threads: peers.iter().map(share).min().unwrap_or_default(),
@@ -103,6 +113,7 @@ pub(super) fn limits(peers: &[PeerInfo], layout: &Layout) -> LaunchLimits {
         min_threads: peers.iter().map(|peer| peer.device.min_threads).min().unwrap_or_default(),
         lamport_bank_packets: layout.lamport_bank_packets(),
         stage_place_packets: layout.stage_place_packets(),
+        budget: Budget { max_blocks, link_threads },
     }
 }
 

@@ -15,4 +15,5 @@ mod execution_plans;
 mod norm_and_exchanges;
 mod random_sequences;
 mod registered_memory;
+mod small_grids;
 mod streams;

@@ -47,6 +47,19 @@ pub fn within(seconds: f64) -> Options {
     options
 }
 
+/// A tuning table for these ranks on this card, whatever their link. `thresholds` are members of a
+/// JSON object, beside a `one_shot_up_to` of 64 KiB.
+pub fn tuning_table(card: &str, ranks: usize, thresholds: &str) -> tempfile::NamedTempFile {
+    let entries = ["shared", "nvlink", "pcie"].map(|link| {
+        let group = format!(r#""card": {card:?}, "link": "{link}", "ranks": {ranks}"#);
+        format!(r#"{{{group}, "one_shot_up_to": 65536, {thresholds}}}"#)
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!(r#"{{"format": 1, "entries": [{}]}}"#, entries.join(",")))
+        .unwrap();
+    file
+}
+
 pub fn gpu_of(rank: usize) -> usize {
     rank % GPUS.len()
 }

@@ -215,6 +215,15 @@ static void settings_from_the_environment(void) {
   FAILS(join_pair(NULL, &given), TRTAR_MISMATCH, "allow_inexact");
   given.exact_only = 0, given.workspace_bytes = 2 << 20;
   FAILS(join_pair(NULL, &given), TRTAR_MISMATCH, "workspace size");
+  setenv("TRTAR_MAX_BLOCKS", "3", 1);
+  given.workspace_bytes = 0, given.max_blocks = 3;
+  OK(join_pair(NULL, &given));
+  given.max_blocks = 4;
+  FAILS(join_pair(NULL, &given), TRTAR_MISMATCH, "max_blocks");
+  given.max_blocks = 1;
+  FAILS(join_pair(&given, &given), TRTAR_INVALID_ARGUMENT, "at least 2 blocks");
+  given.struct_size = offsetof(trtar_options, max_blocks);
+  OK(join_pair(NULL, &given));
 
   trtar_unique_id id;
   trtar_comm* comm;

@@ -52,7 +52,8 @@ pub(super) fn describe(gpu: CUdevice) -> Result<DeviceInfo> {
     let name = String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default());
     // SAFETY: a `CUdevice` comes from a loaded driver.
     let attribute = |which| unsafe { cu_get!(cuDeviceGetAttribute(which, gpu)) };
-    if attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < 8 {
+    let compute_major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32;
+    if compute_major < 8 {
         bail!(Unavailable, "{name} is too old: the kernels need compute capability 8.0 or later");
     }
     let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
@@ -60,6 +61,7 @@ pub(super) fn describe(gpu: CUdevice) -> Result<DeviceInfo> {
         kind: DeviceKind::Cuda,
         name: name.into_owned(),
         uuid: uuid(gpu)?,
+        compute_major,
         resident_threads: multiprocessors * TRTAR_MAX_THREADS,
         max_threads: TRTAR_MAX_THREADS,
         // Every supported GPU holds at least sixteen blocks on a multiprocessor, so with blocks

@@ -58,6 +58,7 @@ impl Host {
             kind: DeviceKind::Host,
             name: "host".into(),
             uuid: "host".into(),
+            compute_major: 0,
             resident_threads: RESIDENT_BLOCKS * THREADS,
             max_threads: THREADS,
             min_threads: THREADS,
