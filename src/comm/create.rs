@@ -107,9 +107,11 @@ impl Communicator {
             host_failure: OnceLock::new(),
             failure_was_seen: false.into(),
             fallback,
+            auto_has_nccl: false.into(),
             kernels,
             uploads: Default::default(),
         })));
+        communicator.0.start_nccl_if_tuned(&limit)?;
         log!(INFO, "ready: {communicator:?}");
         Ok(communicator)
     }

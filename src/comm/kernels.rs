@@ -131,6 +131,19 @@ impl Kernels {
         unsafe { self.launch(kernel, &schedule, &args, stream) }
     }
 
+    /// Has the ranks compare a call whose data goes another way, by an empty one-shot that bears the
+    /// call's signature.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this device.
+    pub unsafe fn launch_header_check(&self, call: &Description, stream: RawStream) -> Result<()> {
+        let schedule = select::schedule(&self.limits, &kernels::ONESHOT, 0);
+        let args = self.call_args(call, &schedule, Default::default(), 0, stream);
+        let kernel = kernels::ONESHOT.kernel(call.dtype, self.ranks_if_whole(&args, 0))?;
+        // SAFETY: the caller's promise, and an empty call touches only the workspace.
+        unsafe { self.launch(kernel, &schedule, &args, stream) }
+    }
+
     /// Also sets `args.slice`, and clears `args.fast_path` if the call is too long for it. A plan
     /// that touches its peers' tensors gets room to stage them, because only the kernel learns
     /// whether every rank's are registered.

@@ -7,6 +7,7 @@ mod create;
 mod exchange;
 mod kernels;
 mod nccl_fallback;
+mod nccl_for_auto;
 mod norm;
 mod options;
 mod plans;
@@ -26,7 +27,7 @@ pub use self::call::Call;
 pub(crate) use self::create::Siblings;
 pub use self::exchange::Exchange;
 use self::kernels::Kernels;
-use self::nccl_fallback::NcclFallback;
+use self::nccl_fallback::{NcclFallback, WARM_UP_COUNTS};
 pub use self::norm::{AllReduceRmsNorm, NormTensors};
 pub(crate) use self::options::timeout_from_seconds;
 pub use self::options::{DEFAULT_GROUP, Options};
@@ -35,7 +36,6 @@ use self::plans::Uploads;
 pub use self::registered::CallCounts;
 pub(crate) use self::transport::VERSION;
 pub(crate) use self::tuning::read_table;
-use self::watchdog::WatchdogContext;
 use crate::bootstrap::{Limit, Member, Mesh};
 use crate::device::{Device, RawStream, Stream};
 use crate::error::{Error, Result, error};
@@ -66,8 +66,11 @@ struct Inner {
     /// Why a collective step on the CPU, such as allocating registered memory, has failed.
     host_failure: OnceLock<Error>,
     failure_was_seen: AtomicBool,
-    /// Started at set-up if there are no `kernels`, and else by the first call that asks for NCCL.
+    /// Started at set-up if there are no `kernels` or the tuning table has sizes for it, and else by
+    /// the first call that asks for NCCL.
     fallback: OnceLock<Result<NcclFallback>>,
+    /// Whether all ranks have started NCCL for `auto`, which needs `allow_inexact`.
+    auto_has_nccl: AtomicBool,
     kernels: Option<Arc<Kernels>>,
     uploads: Uploads,
 }
@@ -165,21 +168,38 @@ impl Inner {
                 (Some(kernels), Operation::Exchange(_)) => {
                     kernels.launch_exchange(call, tensors, stream)
                 }
-                (Some(kernels), _) => kernels.launch_sum(call, thresholds, tensors, stream),
+                (Some(kernels), _) => {
+                    match self.nccl_for_auto(call, thresholds.unwrap_or(&kernels.thresholds)) {
+                        // NCCL compares nothing, and a rank with a shorter tensor is not in NCCL at
+                        // all. Only the headers can tell that the ranks disagree.
+                        Some(nccl) => kernels
+                            .launch_header_check(call, stream)
+                            .and_then(|()| nccl.enqueue_after_header_check(call, tensors, stream)),
+                        None => kernels.launch_sum(call, thresholds, tensors, stream),
+                    }
+                }
             }
         }
     }
 
     fn fallback(&self) -> Result<&NcclFallback> {
         let start = || {
-            let limit = Limit { timeout: self.options.timeout, aborts: vec![self.aborted.clone()] };
-            let member = Member { id: self.member.id.within_a_node(), ..self.member };
-            let mesh = Mesh::join(member.in_group("the nccl strategy"), limit.clone())?;
-            let context =
-                WatchdogContext { aborted: self.aborted.clone(), kernels: self.kernels.clone() };
-            NcclFallback::start(&self.device, mesh, &limit, context)
+            let started = self.start_nccl("the nccl strategy", &self.limit(), WARM_UP_COUNTS);
+            started.inspect(|nccl| nccl.fail_together_with(&self.kernels))
         };
         self.fallback.get_or_init(start).as_ref().map_err(Clone::clone)
+    }
+
+    /// Collective: starts NCCL beside our kernels, on sockets of its own that `purpose` names.
+    fn start_nccl(&self, purpose: &str, limit: &Limit, warm_up: &[usize]) -> Result<NcclFallback> {
+        let member = Member { id: self.member.id.within_a_node(), ..self.member };
+        let mesh = Mesh::join(member.in_group(purpose), limit.clone())?;
+        NcclFallback::start(&self.device, mesh, limit, self.aborted.clone(), warm_up)
+    }
+
+    /// For a wait on the CPU after set-up.
+    fn limit(&self) -> Limit {
+        Limit { timeout: self.options.timeout, aborts: vec![self.aborted.clone()] }
     }
 
     fn own_abort(&self) -> Error {

@@ -1,12 +1,13 @@
 //! Calls that are handed to NCCL. A kernel before each and one after it mark its progress, so that
 //! the watchdog can give NCCL the deadline that it lacks.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use super::all_reduce::AllReduce;
-use super::watchdog::{Shared, WatchdogContext};
+use super::kernels::Kernels;
+use super::watchdog::Shared;
 use crate::abi::trtar_progress_args;
 use crate::bootstrap::{Limit, Mesh, RunningClock};
 use crate::device::{Device, DeviceKind, Memory, RawStream, Stream};
@@ -23,7 +24,10 @@ const STEP: &str = "starting NCCL";
 const GRACE: Duration = Duration::from_secs(2);
 /// NCCL connects an algorithm at its first use, which allocates and so cannot be captured in a
 /// graph. These sizes make it use its tree and its ring at set-up.
-const WARM_UP_COUNTS: [usize; 2] = [1, 4 << 20];
+pub(super) const WARM_UP_COUNTS: &[usize] = &[1, 4 << 20];
+/// Within a node NCCL also has algorithms that sum in the switch. Where it takes them depends on
+/// the hardware, so these sizes go up to 256 MiB, as `tune` does.
+pub(super) const WARM_UP_COUNTS_FOR_AUTO: &[usize] = &[1, 16 << 10, 256 << 10, 4 << 20, 64 << 20];
 
 pub(super) struct NcclFallback {
     shared: Arc<Shared>,
@@ -32,12 +36,14 @@ pub(super) struct NcclFallback {
 }
 
 impl NcclFallback {
-    /// Collective. If it fails on one rank, it fails on all. `limit` bounds only this.
+    /// Collective. If it fails on one rank, it fails on all. `limit` bounds only this. `warm_up` has
+    /// the counts of float32 to sum.
     pub fn start(
         device: &Device,
         mut mesh: Mesh,
         limit: &Limit,
-        context: WatchdogContext,
+        aborted: Arc<AtomicBool>,
+        warm_up: &[usize],
     ) -> Result<Self> {
         let (rank, world_size) = (mesh.member().rank, mesh.member().world_size);
         let library = match device.kind() {
@@ -60,7 +66,7 @@ impl NcclFallback {
                 _ => error,
             });
         let prepared = started.and_then(|session| {
-            let scratch = Memory::allocate(device, 4 * WARM_UP_COUNTS[1])?;
+            let scratch = Memory::allocate(device, 4 * warm_up.iter().max().unwrap_or(&1))?;
             Ok((Shared::new(device, session, rank)?, Stream::new(device)?, scratch))
         });
         mesh.all_gather(STEP, prepared.as_ref().map(drop).map_err(Clone::clone))?;
@@ -70,14 +76,14 @@ impl NcclFallback {
         let (shared, timeout) = (Arc::new(shared), limit.timeout);
         let watched = shared.clone();
         spawn(move || {
-            watched.watch(mesh, timeout, context, &closed);
+            watched.watch(mesh, timeout, &aborted, &closed);
             drop((watched, running));
         })?;
         let fallback = Self { shared, watchdog: Some((closing, ended)).into() };
 
-        let reset = || fallback.shared.count.fill(0..size_of::<u64>(), 0, &stream);
+        let reset = || fallback.shared.count.fill(0..size_of::<[u64; 2]>(), 0, &stream);
         reset()?;
-        for count in WARM_UP_COUNTS {
+        for &count in warm_up {
             let call = AllReduce::new(count, DType::Float32).description();
             // SAFETY: the scratch holds that many, and waits for the device when dropped.
             unsafe { fallback.enqueue(&call, (scratch.at(0), scratch.at(0)), stream.raw()) }?;
@@ -85,6 +91,14 @@ impl NcclFallback {
         reset().and_then(|()| stream.synchronize())?;
         fallback.shared.marks().store(0, Ordering::Relaxed);
         fallback.failure().map_or(Ok(fallback), Err)
+    }
+
+    /// From now on, a failure of either NCCL or our kernels aborts the other. Our kernels must not
+    /// use the output of a failed call, and NCCL must not wait for a rank whose header disagreed.
+    pub fn fail_together_with(&self, kernels: &Option<Arc<Kernels>>) {
+        if let Some(kernels) = kernels {
+            self.shared.kernels.get_or_init(|| kernels.clone());
+        }
     }
 
     /// # Safety
@@ -95,10 +109,36 @@ impl NcclFallback {
         tensors: Tensors,
         stream: RawStream,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_marked(0, call, tensors, stream) }
+    }
+
+    /// For a call that our kernels have counted already, so that [`Self::calls`] leaves it out.
+    ///
+    /// # Safety
+    /// As for [`Session::run`].
+    pub unsafe fn enqueue_after_header_check(
+        &self,
+        call: &Description,
+        tensors: Tensors,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_marked(1, call, tensors, stream) }
+    }
+
+    /// `counter` is the word of [`Shared::count`] that counts the marks.
+    unsafe fn enqueue_marked(
+        &self,
+        counter: usize,
+        call: &Description,
+        tensors: Tensors,
+        stream: RawStream,
+    ) -> Result<()> {
         let Shared { session, count, progress, host_marks, .. } = &*self.shared;
         let mark = |ends| {
             let args = trtar_progress_args {
-                count: count.at(0),
+                count: count.at(counter * size_of::<u64>()),
                 progress: progress.at(0),
                 ends,
                 signature: call.signature(),
@@ -121,9 +161,11 @@ impl NcclFallback {
         self.shared.failure()
     }
 
-    /// How many calls have started.
-    pub fn calls(&self) -> u64 {
-        self.shared.marks().load(Ordering::Relaxed).div_ceil(2)
+    /// How many calls with no header check have started, after the stream's earlier work.
+    pub fn calls(&self, stream: &Stream) -> Result<u64> {
+        let mut marks = [0u64];
+        // SAFETY: any bytes make a `u64`.
+        unsafe { self.shared.count.read(0, &mut marks, stream) }.map(|()| marks[0].div_ceil(2))
     }
 }
 

@@ -24,8 +24,9 @@ pub struct Options {
     /// Device memory a rank, the same on all ranks. Larger tensors stream through it. 64 MiB by
     /// default.
     pub workspace_bytes: usize,
-    /// Lets `auto` choose the ring, which rounds at every hop, and lets a group that our kernels
-    /// cannot serve use NCCL. The same on all ranks. Off by default.
+    /// Lets `auto` choose the ring, which rounds at every hop, or NCCL where the tuning table says
+    /// so, and lets a group that our kernels cannot serve use NCCL. The same on all ranks. Off by
+    /// default.
     pub allow_inexact: bool,
     /// The most blocks that a call launches, to leave room for kernels on other streams. At least 2,
     /// and the same on all ranks. An execution plan that needs more is refused. No cap by default.

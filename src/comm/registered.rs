@@ -65,8 +65,8 @@ impl Communicator {
             Some(kernels) => kernels.workspace.call_counts(stream)?,
             None => stream.synchronize().map(|()| (0, 0))?,
         };
-        let handed =
-            self.0.fallback.get().into_iter().flatten().map(|nccl| nccl.calls()).sum::<u64>();
+        let nccl = self.0.fallback.get().into_iter().flatten();
+        let handed = nccl.map(|nccl| nccl.calls(stream)).sum::<Result<u64>>()?;
         Ok(CallCounts { total: own + handed, direct })
     }
 }

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::nccl_fallback::NcclFallback;
+use super::nccl_fallback::{NcclFallback, WARM_UP_COUNTS};
 use super::options::Options;
-use super::watchdog::WatchdogContext;
 use crate::bootstrap::{Limit, Member, Mesh, host_name};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, bail};
@@ -70,9 +69,8 @@ impl Transport {
                 "{why}. NCCL can serve such a group, though not exactly: set the option allow_inexact (TRTAR_ALLOW_INEXACT=1)"
             );
         }
-        let (rank, context) =
-            (mesh.member().rank, WatchdogContext { aborted: aborted.clone(), kernels: None });
-        let fallback = NcclFallback::start(device, mesh, limit, context)
+        let rank = mesh.member().rank;
+        let fallback = NcclFallback::start(device, mesh, limit, aborted.clone(), WARM_UP_COUNTS)
             .map_err(|error| error.context(format!("{why}, so the group needs NCCL")))?;
         if rank == 0 {
             log!(WARN, "group {:?} hands every call to NCCL: {why}", options.name);

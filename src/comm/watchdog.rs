@@ -22,29 +22,27 @@ const POLL: Duration = Duration::from_millis(5);
 /// of the failure, and gives them this long to record it before it aborts.
 const NOTICE: Duration = Duration::from_millis(250);
 
-/// What ties the watchdog to the rest of its communicator.
-pub(super) struct WatchdogContext {
-    pub aborted: Arc<AtomicBool>,
-    /// Our own kernels, which are aborted too, so that they do not use the output of a failed call.
-    pub kernels: Option<Arc<Kernels>>,
-}
-
 pub(super) struct Shared {
     pub session: Session,
+    /// The device's counts of marks: of calls that only NCCL sees, and of those that follow a header
+    /// check. A mark copies its count to `progress`.
     pub count: Memory,
     pub progress: Memory,
     /// Counts like the device's marks, but round each enqueue on the host. NCCL may wait for a peer
     /// there, before any kernel has run.
     pub host_marks: AtomicU64,
+    /// Our own kernels, once NCCL has started beside them.
+    pub kernels: OnceLock<Arc<Kernels>>,
     rank: usize,
     failure: OnceLock<Error>,
 }
 
 impl Shared {
     pub fn new(device: &Device, session: Session, rank: usize) -> Result<Self> {
-        let count = Memory::allocate(device, size_of::<u64>())?;
+        let count = Memory::allocate(device, size_of::<[u64; 2]>())?;
         let progress = Memory::pinned(device, size_of::<trtar_progress>())?;
-        Ok(Self { session, count, progress, host_marks: 0.into(), rank, failure: OnceLock::new() })
+        let (kernels, failure) = Default::default();
+        Ok(Self { session, count, progress, host_marks: 0.into(), kernels, rank, failure })
     }
 
     /// The fields of `trtar_progress`.
@@ -76,7 +74,7 @@ impl Shared {
         &self,
         mut mesh: Mesh,
         timeout: Duration,
-        context: WatchdogContext,
+        aborted: &AtomicBool,
         closing: &mpsc::Receiver<()>,
     ) {
         let (mut seen, mut since) = ([0; 2], RunningClock::start());
@@ -95,19 +93,21 @@ impl Shared {
                 since = RunningClock::start();
             }
             seen = marks;
-            let aborted = context
-                .aborted
+            let aborted = aborted
                 .load(Ordering::Relaxed)
                 .then(|| error!(Aborted, "rank {} aborted the group", self.rank));
+            let of_kernels = || self.kernels.get()?.report.failure(self.rank, timeout);
             let stuck = || {
                 busy.then(|| self.why_stuck(since.elapsed() >= timeout, timeout, marks[0] / 2))?
             };
-            if let Some(cause) = aborted.or_else(|| mesh.bad_news()).or_else(stuck) {
+            if let Some(cause) =
+                aborted.or_else(of_kernels).or_else(|| mesh.bad_news()).or_else(stuck)
+            {
                 self.fail(cause);
             }
         };
         mesh.report(&failure);
-        context.kernels.iter().for_each(|kernels| kernels.abort());
+        self.kernels.get().inspect(|kernels| kernels.abort());
         std::thread::sleep(NOTICE);
         self.session.abort();
     }

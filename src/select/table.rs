@@ -64,8 +64,10 @@ impl Table {
     fn check_keys(&self, json: &Value) -> Result<()> {
         for (index, entry) in self.entries.iter().enumerate() {
             let (given, known) = (&json["entries"][index], serde_json::json!(entry));
+            // `nccl_above` is optional, and is not written if it is null.
             let only_in = |one: &Value, other: &Value| {
-                one.as_object()?.keys().find(|key| other.get(key).is_none()).cloned()
+                let is_absent = |key: &&String| *key != "nccl_above" && other.get(key).is_none();
+                one.as_object()?.keys().find(is_absent).cloned()
             };
             match (only_in(given, &known), only_in(&known, given)) {
                 (Some(unknown), Some(absent)) => bail!(
@@ -121,18 +123,28 @@ mod tests {
             staged_above: Some(2),
             direct_above: None,
             ring_above: Some(4),
+            nccl_above: None,
         };
         for text in [
             FORMAT_1.into(),
             format!("\u{feff}{}\r\n", FORMAT_1.replace('\n', "\r\n")),
             FORMAT_1.replace("\"ranks\"", "\"note\": \"rack 7\", \"ranks\""),
             FORMAT_1.replace("\"direct_above\": null,", ""),
+            FORMAT_1.replace("direct_above", "nccl_above"),
         ] {
             let table = Table::parse(text.as_bytes()).unwrap();
             assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 4), Some(expected));
             assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 8), None);
             assert_eq!(Table::parse(table.to_json().as_bytes()), Ok(table));
         }
+    }
+
+    #[test]
+    fn the_threshold_of_nccl_is_saved_only_where_it_is_set() {
+        let saved = |text: &str| Table::parse(text.as_bytes()).unwrap().to_json();
+        assert!(!saved(FORMAT_1).contains("nccl"));
+        let with_nccl = saved(&FORMAT_1.replace("4}", "4, \"nccl_above\": 5}"));
+        assert!(with_nccl.contains("\"format\": 1") && with_nccl.contains("\"nccl_above\": 5"));
     }
 
     #[test]

@@ -33,6 +33,10 @@ pub(crate) struct Thresholds {
     pub direct_above: Option<u64>,
     /// `auto` takes the ring above this, if it may be inexact.
     pub ring_above: Option<u64>,
+    /// `auto` hands an all-reduce to NCCL above this, if it may be inexact. Only `tune` sets it. The
+    /// first tables of format 1 had no such key, so it is written only where it is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nccl_above: Option<u64>,
 }
 
 impl Thresholds {
@@ -50,6 +54,7 @@ impl Thresholds {
                 staged_above: Some(by_ranks(4 * MIB, 2 * MIB, 768 * KIB)),
                 direct_above: Some(by_ranks(1536 * KIB, 768 * KIB, 768 * KIB)),
                 ring_above: None,
+                nccl_above: None,
             },
             Link::Nvlink => Self {
                 // SGLang's published crossovers on H100.
@@ -60,6 +65,7 @@ impl Thresholds {
                 staged_above: Some(8 * MIB),
                 direct_above: Some(8 * MIB),
                 ring_above: None,
+                nccl_above: None,
             },
             Link::Pcie => Self {
                 // One-shot saves a trip of about 2 us, in which 25 GB/s moves 50 KB. It sends
@@ -73,6 +79,7 @@ impl Thresholds {
                 // reports. By 1 MiB the ring's extra trips, 24 us at most, are under a third of the
                 // time on the wire.
                 ring_above: (world_size > 2).then_some(MIB),
+                nccl_above: None,
             },
         }
     }
@@ -107,6 +114,11 @@ impl Thresholds {
             Strategy::Auto if is_above(bytes, self.staged_above) => &kernels::EXCHANGE_STAGED,
             _ => &kernels::EXCHANGE_LAMPORT,
         }
+    }
+
+    /// This comes before every other threshold.
+    pub fn goes_to_nccl(&self, strategy: Strategy, bytes: u64) -> bool {
+        strategy == Strategy::Auto && is_above(bytes, self.nccl_above)
     }
 
     /// Whether to try direct two-shot, by sending the tensors' registered addresses to the peers.

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use super::process::{artifact, command, run};
+use super::{Need, skip};
 
 pub const TENSORRT_INCLUDE: &str = env!("TRTAR_TENSORRT_INCLUDE");
 
@@ -58,6 +59,13 @@ impl Mutant {
         std::fs::write(path, source.replace(self.right, self.wrong)).unwrap();
         folder
     }
+}
+
+/// If not, this reports a skip.
+pub fn has_real_nccl() -> bool {
+    // SAFETY: loading NCCL runs only its own initialisers, and it is never unloaded.
+    let loaded = unsafe { libloading::Library::new("libnccl.so.2") }.map(std::mem::forget);
+    loaded.inspect_err(|_| skip(Need::Gpu, "needs libnccl.so.2")).is_ok()
 }
 
 /// Makes the command load a fake CUDA driver and a fake NCCL. Two of the driver's four GPUs are

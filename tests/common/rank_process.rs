@@ -5,6 +5,7 @@
 //! one.
 
 use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use trt_allreduce::{
     Strategy, Stream, UniqueId, f16,
 };
 
-use super::call_sequence::CallSequence;
+use super::call_sequence::{CallSequence, make_integers};
 use super::group::*;
 use super::test_case::{Call, Placement, TestCase};
 use super::user_kernel::UserKernel;
@@ -32,16 +33,26 @@ pub struct Place {
     rank: usize,
     world_size: usize,
     seconds: f64,
+    tuning_table: Option<PathBuf>,
 }
 
 impl Place {
     pub fn new(id: UniqueId, rank: usize, world_size: usize, seconds: f64) -> Self {
-        Self { id: id.to_string(), rank, world_size, seconds }
+        Self { id: id.to_string(), rank, world_size, seconds, tuning_table: None }
+    }
+
+    /// With this table, and the default workspace that its thresholds assume.
+    pub fn tuned(self, table: &Path) -> Self {
+        Self { tuning_table: Some(table.into()), ..self }
     }
 
     pub fn join(&self, device: &Device) -> Result<Rank> {
         let mut options = within(self.seconds);
         options.allow_inexact = Options::from_env()?.allow_inexact;
+        if let Some(table) = &self.tuning_table {
+            options.tuning_table = Some(table.clone());
+            options.workspace_bytes = Options::default().workspace_bytes;
+        }
         Rank::join(device, self.id.parse()?, self.rank, self.world_size, &options)
     }
 }
@@ -56,6 +67,14 @@ pub enum Order {
     ReduceThroughNccl(u64),
     /// Runs the fused norm and each exchange with the strategy `nccl`.
     OtherCollectives,
+    /// Whether `auto` gives the exact sum of so many float16.
+    IsExact {
+        count: usize,
+        integers: bool,
+        in_graph: bool,
+    },
+    /// How many calls have run.
+    Calls,
     UsesNccl,
     Drop,
     /// Repeats every `Phase` in turn, and announces each, until one fails.
@@ -76,6 +95,7 @@ pub enum Phase {
 pub enum Reply {
     Done,
     Is(bool),
+    Count(u64),
     Entered(Phase),
     /// The error, and the time from the start of the order or phase that failed.
     Failed(Error, Duration),
@@ -185,6 +205,21 @@ fn replay_once(rank: &Rank, seed: u64) -> Result<()> {
     unsafe { graph.launch(&rank.stream) }.and_then(|()| sequence.check(rank, &loaded))
 }
 
+fn is_exact(rank: &Rank, count: usize, integers: bool, in_graph: bool) -> Result<bool> {
+    let Rank { comm, stream } = rank;
+    let mut inputs = random_inputs::<f16>(comm.world_size(), count, 1);
+    if integers {
+        inputs.iter_mut().for_each(|input| make_integers(input));
+    }
+    let mut tensor = rank.buffer(&inputs[comm.rank()]);
+    let mut sum = || comm.all_reduce_in_place(&mut tensor, Strategy::Auto, stream);
+    let graph = in_graph.then(|| stream.capture(&mut sum)).transpose()?;
+    // SAFETY: the buffer and the communicator live.
+    graph.as_ref().map_or_else(sum, |graph| unsafe { graph.launch(stream) })?;
+    comm.synchronize(stream)?;
+    Ok(tensor.to_vec(stream)? == exact_sum(&inputs))
+}
+
 /// The norm needs one of our kernels after NCCL's sum. The fake driver runs no kernel, so there
 /// only the exchanges are checked.
 fn other_collectives(rank: &Rank, runs_kernels: bool) -> Result<()> {
@@ -227,6 +262,16 @@ pub(super) fn serve(kind: DeviceKind) {
                 play_once(joined.as_ref().unwrap(), &sequence)
             }
             Order::OtherCollectives => other_collectives(joined.as_ref().unwrap(), kind == real),
+            Order::IsExact { count, integers, in_graph } => {
+                let exact = is_exact(joined.as_ref().unwrap(), count, integers, in_graph);
+                say(exact.map_or_else(|error| Reply::Failed(error, since.elapsed()), Reply::Is));
+                continue;
+            }
+            Order::Calls => {
+                let Rank { comm, stream } = joined.as_ref().unwrap();
+                say(Reply::Count(comm.call_counts(stream).unwrap().total));
+                continue;
+            }
             Order::UsesNccl => {
                 say(Reply::Is(joined.as_ref().is_some_and(|rank| rank.comm.uses_nccl())));
                 continue;

@@ -1,14 +1,16 @@
 /* A CUDA driver with four GPUs, in two NVLink pairs, and the flaw that FAKE_DRIVER_FLAW names. Of
- * all kernels they run only the probe and the progress mark. */
+ * all kernels they run only the probe and the progress mark. Under FAKE_DRIVER_CALLS they have
+ * an H100's multiprocessors, and an all-reduce logs its grid and compares headers. */
 #define _DEFAULT_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/shm.h>
+#include <unistd.h>
 
 #include "abi/launch.h"
 
-enum { PROBE = 2, MARK_PROGRESS = 3, MPS_ENABLED = 133 };
+enum { PROBE = 2, MARK_PROGRESS = 3, ALL_REDUCE = 4, MULTIPROCESSORS = 16, MPS_ENABLED = 133 };
 
 static int has(const char* flaw) { return strcmp(getenv("FAKE_DRIVER_FLAW"), flaw) == 0; }
 
@@ -56,7 +58,10 @@ int cuInit(void) { return has("empty") ? 100 : 0; }
 int cuGetErrorString(int error, const char** text) { return *text = error ? "no device" : "", 0; }
 int cuDeviceGet(int* gpu, int index) { return *gpu = visible(index), 0; }
 int cuDeviceGetUuid_v2(char* uuid, int gpu) { return *uuid = (char)gpu, 0; }
-int cuDeviceGetAttribute(int* value, int which) { return *value = which == MPS_ENABLED ? 0 : 9, 0; }
+int cuDeviceGetAttribute(int* value, int which) {
+  if (which == MULTIPROCESSORS && getenv("FAKE_DRIVER_CALLS")) return *value = 132, 0;
+  return *value = which == MPS_ENABLED ? 0 : 9, 0;
+}
 int cuDeviceGetP2PAttribute(int* value, int which, int a, int b) {
   return *value = which && a / 2 == b / 2, 0;
 }
@@ -96,11 +101,37 @@ int cuIpcOpenMemHandle_v2(char** memory, Handle handle) {
 int cuModuleGetFunction(intptr_t* function, void* module, const char* name) {
   *function = !strcmp(name, "trtar_probe")           ? PROBE
               : !strcmp(name, "trtar_mark_progress") ? MARK_PROGRESS
+              : strstr(name, "shot_")                ? ALL_REDUCE
                                                      : 1;
   return !module;
 }
 
-int cuLaunchKernelEx(void* config, intptr_t function, trtar_group** args) {
+/* Waits for every rank's signature, and reports one that differs. */
+static void compare_headers(const trtar_call_args* call) {
+  const trtar_group* group = &call->group;
+  const uint64_t epoch = group->own->started / TRTAR_CALL_WEIGHT, *ours = call->signature.words;
+  group->own->started += TRTAR_CALL_WEIGHT;
+  for (uint32_t rank = 0; rank < group->world_size; ++rank) {
+    trtar_header* header = &group->controls[rank]->headers[epoch % 2][group->rank];
+    header->signature = (trtar_pair){ours[0], ours[1]};
+    __atomic_store_n(&header->addresses.first, epoch + 1, __ATOMIC_RELEASE);
+  }
+  for (uint32_t rank = 0; rank < group->world_size && !group->report->fault; ++rank) {
+    const trtar_header* header = &group->own->headers[epoch % 2][rank];
+    while (__atomic_load_n(&header->addresses.first, __ATOMIC_ACQUIRE) != epoch + 1) usleep(100);
+    const trtar_signature theirs = {{header->signature.first, header->signature.second}};
+    if (memcmp(&theirs, ours, sizeof theirs) == 0) continue;
+    *group->report = (trtar_report){0, 0, 1u << rank, epoch, call->signature, theirs};
+    __atomic_store_n(&group->report->fault, TRTAR_FAULT_MISMATCH, __ATOMIC_RELEASE);
+  }
+}
+
+/* `config` starts with the three dimensions of the grid, and then those of a block. */
+int cuLaunchKernelEx(const unsigned* config, intptr_t function, trtar_group** args) {
+  if (function == ALL_REDUCE && getenv("FAKE_DRIVER_CALLS")) {
+    fprintf(stderr, "a call of %u blocks of %u\n", config[0], config[3]);
+    compare_headers((const void*)args[0]);
+  }
   if (function == MARK_PROGRESS) {
     const trtar_progress_args* mark = (const void*)args[0];
     *mark->progress = (trtar_progress){++*mark->count, mark->signature, 0};

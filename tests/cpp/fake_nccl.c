@@ -1,6 +1,7 @@
 /* A non-blocking NCCL for fake_driver.c, whose GPU memory is the host's. A thread carries each call
  * out through a file in FAKE_NCCL_FOLDER, and ends when all ranks have made it or it is aborted.
- * Whatever NCCL forbids ends the process. Under FAKE_NCCL_STALLS, set-up never ends. */
+ * Whatever NCCL forbids ends the process. Under FAKE_NCCL_STALLS, set-up never ends. Under
+ * FAKE_NCCL_CANNOT_CONNECT it does, and the first all-reduce fails. */
 #define _DEFAULT_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -58,6 +59,7 @@ static size_t bytes_of(const Call* call) {
 
 /* Sums `call->count` of all ranks' `total` elements, from `first` on. */
 static int sum(Comm* comm, const Call* call, size_t total, size_t first) {
+  if (total > MAX_COUNT) return meet(comm); /* Only a warm-up, whose sum nobody reads. */
   float (*terms)[MAX_COUNT] = comm->table->terms;
   for (size_t i = 0; i < total; ++i) {
     terms[comm->rank][i] = call->type == FLOAT16 ? (float)((const _Float16*)call->input)[i]
@@ -183,6 +185,7 @@ int ncclCommInitRankConfig(Comm** comm, int ranks, Id id, int rank, const Config
 
 int ncclAllReduce(const void* from, void* to, size_t count, int type, int operation, Comm* comm) {
   CHECK(operation == 0);
+  if (getenv("FAKE_NCCL_CANNOT_CONNECT")) return FAILED;
   return submit(comm, (Call){ALL_REDUCE, from, to, count, type, 0});
 }
 

@@ -11,4 +11,5 @@ mod common;
 mod errors;
 mod launchers;
 mod nccl_fallback;
+mod nccl_for_auto;
 mod overlapping_calls;

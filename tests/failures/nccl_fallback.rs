@@ -8,10 +8,9 @@ use std::process::Command;
 use trt_allreduce::{AllReduce, DType, DeviceKind, ErrorKind, Strategy, UniqueId};
 
 use crate::common::group::*;
-use crate::common::native::with_fakes;
+use crate::common::native::{has_real_nccl, with_fakes};
 use crate::common::process::*;
 use crate::common::rank_process::{Order, Place, RankProcess, Reply};
-use crate::common::{Need, skip};
 
 on_both_devices!(two_nodes_of_two_ranks);
 
@@ -42,9 +41,8 @@ fn all(processes: &[RankProcess], order: impl Fn() -> Order) {
 /// Several scenarios share this test, because NCCL takes seconds to start in each process.
 fn two_nodes_of_two_ranks(kind: DeviceKind) {
     let real = kind == DeviceKind::Cuda;
-    // SAFETY: loading NCCL runs only its own initialisers, and it is never unloaded.
-    if real && unsafe { libloading::Library::new("libnccl.so.2") }.map(std::mem::forget).is_err() {
-        return skip(Need::Gpu, "needs libnccl.so.2");
+    if real && !has_real_nccl() {
+        return;
     }
     let folder = tempfile::tempdir().unwrap();
     let processes = RankProcess::start_with(4, |rank, mut command| {
