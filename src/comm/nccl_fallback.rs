@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use super::all_reduce::AllReduce;
 use super::kernels::Kernels;
 use super::watchdog::Shared;
+use super::{AllReduce, Call};
 use crate::abi::trtar_progress_args;
 use crate::bootstrap::{Limit, Mesh, RunningClock};
 use crate::device::{Device, DeviceKind, Memory, RawStream, Stream};
@@ -84,7 +84,7 @@ impl NcclFallback {
         let reset = || fallback.shared.count.fill(0..size_of::<[u64; 2]>(), 0, &stream);
         reset()?;
         for &count in warm_up {
-            let call = AllReduce::new(count, DType::Float32).description();
+            let call = Call::from(AllReduce::new(count, DType::Float32)).description;
             // SAFETY: the scratch holds that many, and waits for the device when dropped.
             unsafe { fallback.enqueue(&call, (scratch.at(0), scratch.at(0)), stream.raw()) }?;
         }

@@ -75,7 +75,7 @@ impl Inner {
 
 #[cfg(test)]
 mod tests {
-    use crate::{AllReduce, Buffer, Communicator, DType, Device, ErrorKind, Options, Stream};
+    use crate::{AllReduce, Buffer, Call, Communicator, DType, Device, ErrorKind, Options, Stream};
 
     /// The host device has no NCCL, but it runs the kernel that precedes each of NCCL's calls.
     #[test]
@@ -86,7 +86,7 @@ mod tests {
         let comms = Communicator::new_all(&devices, &options).unwrap();
         let streams = devices.each_ref().map(|device| Stream::new(device).unwrap());
         let check_header = |rank: usize| {
-            let call = AllReduce::new(1 << 30, DType::Float32).description();
+            let call = Call::from(AllReduce::new(1 << 30, DType::Float32)).description;
             let kernels = comms[rank].0.kernels.as_ref().unwrap();
             // SAFETY: the stream is this rank's.
             unsafe { kernels.launch_header_check(&call, streams[rank].raw()) }.unwrap();

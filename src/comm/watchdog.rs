@@ -28,7 +28,7 @@ pub(super) struct Shared {
     /// check. A mark copies its count to `progress`.
     pub count: Memory,
     pub progress: Memory,
-    /// Counts like the device's marks, but round each enqueue on the host. NCCL may wait for a peer
+    /// Counts like the device's marks, but around each enqueue on the host. NCCL may wait for a peer
     /// there, before any kernel has run.
     pub host_marks: AtomicU64,
     /// Our own kernels, once NCCL has started beside them.
