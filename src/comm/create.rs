@@ -107,9 +107,11 @@ impl Communicator {
             host_failure: OnceLock::new(),
             failure_was_seen: false.into(),
             fallback,
+            auto_has_nccl: false.into(),
             kernels,
             uploads: Default::default(),
         })));
+        communicator.0.start_nccl_if_tuned(&limit)?;
         log!(INFO, "ready: {communicator:?}");
         Ok(communicator)
     }
@@ -125,6 +127,7 @@ pub(crate) struct Siblings {
 
 impl Siblings {
     pub fn join(&self, device: &Device, member: Member, options: &Options) -> Result<Communicator> {
+        options.check_max_blocks()?;
         let own = options.limit()?;
         let limit =
             Limit { aborts: [&own.aborts[..], std::slice::from_ref(&self.stop)].concat(), ..own };

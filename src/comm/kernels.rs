@@ -46,8 +46,8 @@ impl Kernels {
         thresholds.ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
         // SAFETY: the view and the workspace live and die together.
         let report = unsafe { Report::new(workspace.report()) };
-        let (limits, shares_gpu) =
-            (workspace.limits(), sharing(workspace.peers()) != Sharing::Dedicated);
+        let limits = workspace.limits(link, options.max_blocks);
+        let shares_gpu = sharing(workspace.peers()) != Sharing::Dedicated;
         // The kernel before the first call is unknown, and waiting for it is always safe.
         let last_was_short = true.into();
         Ok(Self { group, limits, shares_gpu, last_was_short, link, thresholds, report, workspace })
@@ -128,6 +128,19 @@ impl Kernels {
         let ranks = self.ranks_if_whole(&args.call, piece_bytes);
         let kernel = algorithm.kernel(call.dtype.filter(|_| flow.sums()), ranks)?;
         // SAFETY: as in `launch_sum`.
+        unsafe { self.launch(kernel, &schedule, &args, stream) }
+    }
+
+    /// Has the ranks compare a call whose data goes another way, by an empty one-shot that bears the
+    /// call's signature.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this device.
+    pub unsafe fn launch_header_check(&self, call: &Description, stream: RawStream) -> Result<()> {
+        let schedule = select::schedule(&self.limits, &kernels::ONESHOT, 0);
+        let args = self.call_args(call, &schedule, Default::default(), 0, stream);
+        let kernel = kernels::ONESHOT.kernel(call.dtype, self.ranks_if_whole(&args, 0))?;
+        // SAFETY: the caller's promise, and an empty call touches only the workspace.
         unsafe { self.launch(kernel, &schedule, &args, stream) }
     }
 
