@@ -198,7 +198,7 @@ fn bad_shapes_and_overlaps_are_refused_and_harm_nothing(kind: DeviceKind) {
     let gather = Exchange::new(Pattern::AllGather, 8, None);
     let refusals: [(Result<()>, &str); _] = [
         (norm([16, 16, 5, 5], 0.0), "the outputs have [16, 16, 16, 16]"),
-        (norm([16, 8, 8, 8], 0.0), "[8, 16, 16]"),
+        (norm([16, 8, 8, 8], 0.0), "the outputs have [16, 8, 16, 16]"),
         (norm([16, 16, 8, 4], 0.0), "the weight and any bias [8, 4]"),
         (norm([32_769; 4], 0.0), "use 1 to 32768"),
         (norm([8; 4], f32::NAN), "eps is NaN"),
