@@ -105,8 +105,10 @@ typedef struct trtar_report {
   trtar_signature theirs;
 } trtar_report;
 
-// The part of a launch that is the same for every call of a communicator.
+// The part of a launch that is the same for every call of a communicator. The constant cache is
+// cold at each launch, so what a short call reads comes first, in as few lines as possible.
 typedef struct trtar_group {
+  trtar_control* own;  // `controls[rank]`, without the registers to index it
   uint32_t rank;
   uint32_t world_size;
   uint32_t lamport_bank_packets;
@@ -114,9 +116,8 @@ typedef struct trtar_group {
   // Indexed by distance around the ring: 0 is this rank, and 1 the next. An unrolled loop over the
   // peers then indexes with constants, and no two ranks start on the same peer.
   void* lamport[TRTAR_MAX_RANKS];
-  void* stage[TRTAR_MAX_RANKS];              // by distance
   trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
-  trtar_control* own;                        // `controls[rank]`, without the registers to index it
+  void* stage[TRTAR_MAX_RANKS];              // by distance
   trtar_report* report;
   uint64_t timeout_ns;
 } trtar_group;
@@ -131,10 +132,11 @@ typedef struct trtar_call_args {
   // Whether to trigger PDL at once. That is safe only if the next kernel's blocks cannot take the
   // room that a peer on the same GPU still needs.
   uint32_t early_trigger;
-  // Whether there is one round with exactly one packet for each worker thread, so no loop is
-  // needed.
+  // Whether the call triggers early and has exactly one packet for each worker thread, so that no
+  // loop is needed.
   uint32_t one_pass;
-  // A hash of the tensors and the stream, by which the overlap check tells launches apart.
+  // What the overlap check tells launches apart by: a hash of the tensors and the stream, above 16
+  // low bits that hold 1.
   uint64_t mark;
   trtar_signature signature;
   trtar_group group;

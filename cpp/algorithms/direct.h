@@ -25,13 +25,13 @@ TRTAR_FN void reduce_whole(const Call& call, const PeerTensors& tensors, uint32_
     TRTAR_UNROLL
     for (uint32_t i = 0, at = first; i < kBatch; ++i, at += stride) {
       call.each(0, [&](uint32_t rank) {
-        load_system_if(at < end, tensors.inputs[rank] + at, terms[i][rank]);
+        load_streaming_if(at < end, tensors.inputs[rank] + at, terms[i][rank]);
       });
     }
     TRTAR_UNROLL
     for (uint32_t i = 0, at = first; i < kBatch && at < end; ++i, at += stride) {
       const Packet total = sum<T>(terms[i]);
-      call.each(0, [&](uint32_t rank) { store_system(tensors.outputs[rank] + at, total); });
+      call.each(0, [&](uint32_t rank) { store_streaming(tensors.outputs[rank] + at, total); });
     }
   }
 }

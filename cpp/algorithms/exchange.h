@@ -115,7 +115,7 @@ struct LamportExchange : Collective {
       lamport.each_offset([&](uint32_t at) {
         shards.load_for_peers(shards.position(round, at), row);
         if (Call::kOnePass) own = shards.load_for(call.rank(), shards.position(round, at));
-        call.check_health();
+        call.clear_to_send();
         call.each(1, [&](uint32_t distance) {
           const Sanitised sanitised(row[distance]);
           lamport.send(distance, 0, at, sanitised);
@@ -129,12 +129,13 @@ struct LamportExchange : Collective {
         if (!Call::kOnePass) own = shards.load_for(call.rank(), position);
         if constexpr (kCopies<T>) {
           shards.store_from(call.rank(), position, own);
-          lamport.receive_from_all(0, at, Sanitised({}), row);
-          if (!Call::kOnePass) pdl_trigger();
           uint32_t unfinished = 0;
-          call.each(0, [&](uint32_t rank) {
-            if (rank != call.rank()) shards.store_from(rank, position, row[rank]);
-            unfinished |= has_escape(row[rank]) << rank;
+          lamport.receive_from_all(0, at, Sanitised({}), row, [&] {
+            if (!Call::kOnePass) pdl_trigger();
+            call.each(0, [&](uint32_t rank) {
+              if (rank != call.rank()) shards.store_from(rank, position, row[rank]);
+              unfinished |= has_escape(row[rank]) << rank;
+            });
           });
           TRTAR_NO_UNROLL
           for (uint32_t rank = 0; unfinished >> rank; ++rank) {
@@ -142,9 +143,10 @@ struct LamportExchange : Collective {
               shards.set_bits(rank, position, lamport.receive(rank, world_size + rank, at));
           }
         } else {
-          lamport.receive_from_all(0, at, Sanitised(own), row);
-          if (!Call::kOnePass) pdl_trigger();
-          shards.store(position, row);
+          lamport.receive_from_all(0, at, Sanitised(own), row, [&] {
+            if (!Call::kOnePass) pdl_trigger();
+            shards.store(position, row);
+          });
         }
       });
     });
@@ -169,7 +171,7 @@ struct StagedExchange : Collective {
     using Row = Packet[Call::kWidth];
     const Shards<T, Call> shards(call, args);
     call.begin();
-    call.check_health();
+    call.clear_to_send();
     Barrier barrier(call);
 
     for (uint32_t round = 0; round < call.args.rounds; ++round) {

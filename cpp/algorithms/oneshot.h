@@ -27,16 +27,18 @@ struct OneShot : Collective {
       const Index start = round * call.args.span;
       Sanitised own({});
       lamport.each_offset([&](uint32_t at) {
-        own = Sanitised(input.load(start + at));
-        call.check_health();
+        const Packet loaded = input.load(start + at);
+        call.clear_to_send();
+        own = Sanitised(loaded);
         lamport.send_to_all(0, at, own);
       });
       lamport.each_offset([&](uint32_t at) {
         Packet terms[Call::kWidth];
         if (!Call::kOnePass) own = Sanitised(input.load(start + at));
-        lamport.receive_from_all(0, at, own, terms);
-        if (!Call::kOnePass) pdl_trigger();
-        output.store(start + at, sum<T>(terms, call.world_size()));
+        lamport.receive_from_all(0, at, own, terms, [&] {
+          if (!Call::kOnePass) pdl_trigger();
+          output.store(start + at, sum<T>(terms, call.world_size()));
+        });
       });
     });
   }

@@ -20,7 +20,7 @@ struct Ring : Collective {
     const uint32_t hops = call.world_size() - 1, previous = call.rank_at(hops);
     LamportBuffer lamport(call, kSlotsPerRank);
     call.begin();
-    call.check_health();
+    call.clear_to_send();
 
     lamport.each_round([&](Index round) {
       // Hop h delivers the shard of the rank h + 1 places back.

@@ -83,7 +83,7 @@ struct Staged : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
     call.begin();
-    call.check_health();
+    call.clear_to_send();
     run_pipeline(call, Stager<T, Call>(call));
   }
 };

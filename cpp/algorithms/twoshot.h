@@ -1,6 +1,6 @@
 // Two-shot: rank r sums shard r of every tensor, and sends the result to all. That is two trips,
 // and 2 (N - 1) / N of a tensor over each rank's links, which is the least possible. Slot r holds
-// rank r's terms, and slot N + r its sums.
+// rank r's terms, and slot N + d the sums of the rank d places on.
 #pragma once
 
 #include "protocol/lamport.h"
@@ -11,6 +11,7 @@ namespace trtar {
 template <typename T>
 struct TwoShot : Collective {
   static constexpr uint32_t kSlotsPerRank = 2;
+  static constexpr bool kHasOnePass = true;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
@@ -24,27 +25,29 @@ struct TwoShot : Collective {
       auto index = [&](uint32_t shard, uint32_t at) {
         return (round * world_size + shard) * call.args.span + at;
       };
-      Packet row[Call::kWidth];
+      Packet row[Call::kWidth], own;
 
       lamport.each_offset([&](uint32_t at) {
         call.each(1, [&](uint32_t distance) {
           row[distance] = input.load(index(call.rank_at(distance), at));
         });
-        call.check_health();
+        if (Call::kOnePass) own = input.load(index(rank, at));
+        call.clear_to_send();
         call.each(
             1, [&](uint32_t distance) { lamport.send(distance, 0, at, Sanitised(row[distance])); });
       });
       lamport.each_offset([&](uint32_t at) {
-        lamport.receive_from_all(0, at, Sanitised(input.load(index(rank, at))), row);
-        pdl_trigger();
-        const Packet total = sum<T>(row, world_size);
-        lamport.send_to_all(world_size, at, Sanitised(total));
-        output.store(index(rank, at), total);
+        if (!Call::kOnePass) own = input.load(index(rank, at));
+        lamport.receive_from_all(0, at, Sanitised(own), row, [&] {
+          if (!Call::kOnePass) pdl_trigger();
+          const Packet total = sum<T>(row, world_size);
+          lamport.share(world_size, at, Sanitised(total));
+          output.store(index(rank, at), total);
+        });
       });
       lamport.each_offset([&](uint32_t at) {
-        lamport.receive_from_all(world_size, at, Sanitised({}), row);
-        call.each(0, [&](uint32_t shard) {
-          if (shard != rank) output.store(index(shard, at), row[shard]);
+        lamport.gather(world_size, at, [&](uint32_t distance, const Packet& total) {
+          output.store(index(call.rank_at(distance), at), total);
         });
       });
     });

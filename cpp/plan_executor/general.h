@@ -80,14 +80,14 @@ class PlanRunner {
     if (!args_.touches_peer_tensors && args_.scratch_chunks == 0) {
       find_bases(call_, shared_.bases, [](uint32_t, Packet*&, Packet*&) {});
       call_.begin();
-      call_.check_health();
+      call_.clear_to_send();
       return false;
     }
     const bool all_registered =
         gather_addresses(call_, shared_.registered) == Registration::kAligned &&
         call_.args.addresses[call_.rank()].input != 0;
     const bool staged = args_.touches_peer_tensors && !all_registered;
-    call_.check_health();
+    call_.clear_to_send();
     call_.healthy = block_all(call_.healthy);
     find_bases(call_, shared_.bases, [&](uint32_t rank, Packet*& input, Packet*& output) {
       if (all_registered)

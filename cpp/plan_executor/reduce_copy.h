@@ -130,7 +130,7 @@ class ReduceCopy {
         packets[i] = load_anywhere(addresses[i]);
       }
     });
-    if (kFast) call_.check_health();
+    if (kFast) call_.clear_to_send();
     auto missing = [&](uint32_t i) {
       return is_lamport[i] & (largest_word(packets[i]) == kSentinel);
     };

@@ -88,6 +88,30 @@ TRTAR_FN void store_system(Packet* to, const Packet& p) {
                : "memory");
 }
 
+TRTAR_FN void store_system_if(bool wanted, Packet* to, const Packet& p) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+      "  @p st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+      TRTAR_WORDS("r", p), "r"(uint32_t{wanted})
+      : "memory");
+}
+
+// These two are for a peer's tensor, which is touched once, so its lines are the first to evict.
+TRTAR_FN void load_streaming_if(bool wanted, const Packet* from, Packet& p) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+      "  @p ld.relaxed.sys.global.L1::evict_first.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : TRTAR_WORDS("+r", p)
+      : "l"(from), "r"(uint32_t{wanted})
+      : "memory");
+}
+
+TRTAR_FN void store_streaming(Packet* to, const Packet& p) {
+  asm volatile("st.relaxed.sys.global.L1::evict_first.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to),
+               TRTAR_WORDS("r", p)
+               : "memory");
+}
+
 TRTAR_FN void store_system(Pair* to, const Pair& p) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(p.first), "l"(p.second)
                : "memory");

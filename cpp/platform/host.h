@@ -31,8 +31,8 @@ float shuffle_xor(float value, uint32_t bits);
 
 template <typename T>
 T& block_shared() {
-  // A kernel shares at most one word and one struct, so their sizes tell them apart.
-  constexpr size_t offset = sizeof(T) <= 8 ? 0 : alignof(Packet);
+  // A kernel shares at most its counters and one larger struct, so their sizes tell them apart.
+  constexpr size_t offset = sizeof(T) <= sizeof(Packet) ? 0 : sizeof(Packet);
   static_assert(offset + sizeof(T) <= sizeof(host::BlockState::shared));
   return *reinterpret_cast<T*>(host::current.state->shared + offset);
 }
@@ -70,6 +70,16 @@ inline void load_system_if(bool wanted, const Packet* from, Packet& p) {
 inline void store_system(Packet* to, const Packet& p) {
   for (int i = 0; i < 4; ++i) store_system(&to->words[i], p.words[i]);
 }
+
+inline void store_system_if(bool wanted, Packet* to, const Packet& p) {
+  if (wanted) store_system(to, p);
+}
+
+inline void load_streaming_if(bool wanted, const Packet* from, Packet& p) {
+  load_system_if(wanted, from, p);
+}
+
+inline void store_streaming(Packet* to, const Packet& p) { store_system(to, p); }
 
 inline Pair load_system(const Pair* from) {
   return {load_system(&from->first), load_system(&from->second)};

@@ -26,9 +26,9 @@ TRTAR_FN Registration gather_addresses(Call& call, PeerTensors& tensors) {
   };
   if (thread() == 0) note(call.rank(), call.args.addresses[call.rank()]);
   call.begin();
-  if (thread() == threads() - 1) call.check_health();
+  if (thread() == threads() - 1) call.clear_to_send();
   bool registered = call.healthy;
-  call.each_peer_of_thread([&](uint32_t peer) {
+  call.each_peer_of_thread([&](uint32_t, uint32_t peer) {
     const trtar_header& header = header_at(call.control, call.epoch, peer);
     Pair signature, addresses;
     registered &= call.wait_for(peer, [&] {

@@ -7,6 +7,7 @@
 #include "abi/launch.h"
 #include "platform/platform.h"
 #include "protocol/collective.h"
+#include "protocol/epoch.h"
 #include "protocol/fault.h"
 #include "protocol/tensor.h"
 
@@ -28,24 +29,55 @@ class BasicCall {
   using Tensor = std::conditional_t<kWhole, WholeTensor<!kOnePass>, AnyTensor>;
   using Index = typename Tensor::Index;
 
-  TRTAR_FN BasicCall(const trtar_call_args& args, uint64_t counter)
-      : args(args),
-        control(*args.group.own),
-        epoch(epoch_of(counter)),
-        started_before(counter % TRTAR_CALL_WEIGHT),
-        healthy(counter < kFailedBit) {}
+  // A block has its epoch before it triggers the next kernel, which so cannot overtake it. A call
+  // with loops takes the epoch here. A call of one pass is so short that this wait would add a
+  // tenth to it, so it asks in `begin`, loads its input, and gets the answer in `clear_to_send`.
+  TRTAR_FN explicit BasicCall(const trtar_call_args& args) : args(args), control(*args.group.own) {
+    if (kOnePass) return;
+    request_.issue(args);
+    await_epoch();
+    report_overlap(args);
+  }
 
-  // Waits for the stream's previous kernel, which under PDL may still be writing the input. Address
-  // arithmetic that comes before this overlaps with that kernel.
-  TRTAR_FN void begin() const {
+  // Waits for the stream's previous kernel, which under PDL may still be writing the input. What
+  // comes before this overlaps with that kernel, if it triggers early.
+  TRTAR_FN void begin() {
+    if (kOnePass) request_.issue(args);
     pdl_wait();
-    if (args.early_trigger) pdl_trigger();
+    if (!kOnePass && args.early_trigger) pdl_trigger();
   }
 
   // The epoch was read while the previous call still ran, and that call may have failed since. A
   // failed rank must send no data, so call this between `begin` and the first send. Placed after
-  // the input's loads, its latency hides behind theirs.
-  TRTAR_FN void check_health() { healthy &= !peek_local(&control.failed); }
+  // the input's loads, its latency hides behind theirs. In a call of one pass it is a block
+  // barrier, which every thread reaches exactly once.
+  TRTAR_FN void clear_to_send() {
+    const bool failed = peek_local(&control.failed);
+    if (kOnePass) {
+      await_epoch();
+      pdl_trigger();
+    }
+    healthy &= !failed;
+  }
+
+  // `begin` for block 0, which has no input to load and needs the epoch for its first store.
+  TRTAR_FN void begin_with_epoch() {
+    if (kOnePass) {
+      request_.issue(args);
+      await_epoch();
+      report_overlap(args);
+    }
+    pdl_wait();
+    if (kOnePass || args.early_trigger) pdl_trigger();
+  }
+
+  // Counts the block as finished. A worker of one pass reports an overlap only now, as a branch
+  // before its sends would make it wait for the input and the epoch in turn.
+  TRTAR_FN void end() {
+    if (kOnePass) report_overlap(args);
+    block_sync();
+    if (thread() == 0) add_local(&control.finished, block_weight());
+  }
 
   TRTAR_FN uint32_t rank() const { return args.group.rank; }
   TRTAR_FN uint32_t world_size() const { return kWhole ? kRanks : args.group.world_size; }
@@ -55,6 +87,7 @@ class BasicCall {
   // The rank `distance` places on around the ring, for a distance of at most the world size.
   TRTAR_FN uint32_t rank_at(uint32_t distance) const {
     uint32_t sum = rank() + distance;
+    if constexpr (kWhole && (kRanks & (kRanks - 1)) == 0) return sum % kRanks;
     return sum < world_size() ? sum : sum - world_size();
   }
 
@@ -72,14 +105,16 @@ class BasicCall {
     }
   }
 
-  // Calls `body(peer)` for each peer, spread over the block's first threads. On a GPU, a thread
-  // gets at most one.
+  static constexpr uint32_t kPeersPerThread = (kWidth + kFewestThreads - 2) / kFewestThreads;
+
+  // Calls `body(i, peer)` for each peer, spread over the block's first threads, where `i` counts
+  // this thread's peers. On a GPU, a thread gets at most one.
   template <typename Body>
   TRTAR_FN void each_peer_of_thread(Body body) const {
     TRTAR_UNROLL
-    for (uint32_t first = 1; first < kWidth; first += kFewestThreads) {
-      const uint32_t distance = first + thread();
-      if (thread() < kFewestThreads && distance < world_size()) body(rank_at(distance));
+    for (uint32_t i = 0; i < kPeersPerThread; ++i) {
+      const uint32_t distance = 1 + i * kFewestThreads + thread();
+      if (thread() < kFewestThreads && distance < world_size()) body(i, rank_at(distance));
     }
   }
 
@@ -114,11 +149,22 @@ class BasicCall {
 
   const trtar_call_args& args;
   trtar_control& control;
-  const uint64_t epoch;
+  uint64_t epoch;
   // What blocks had added to this epoch before this one. See the overlap check in headers.h.
-  const uint32_t started_before;
+  uint32_t started_before;
   // False once the group has failed. Such a thread must write nothing that a peer could consume.
   bool healthy;
+
+ private:
+  TRTAR_FN void await_epoch() {
+    request_.await();
+    const Counters found = block_counters();
+    epoch = epoch_of(found.started);
+    started_before = found.started % TRTAR_CALL_WEIGHT;
+    healthy = (found.started < kFailedBit) & is_alone(args, found);
+  }
+
+  EpochRequest request_;
 };
 
 // Calls `body(i)` up to `kCount`, unrolled, so that arrays indexed by `i` stay in registers.

@@ -10,7 +10,7 @@ namespace trtar {
 //   template <typename Call> static TRTAR_FN void work(Call& call);
 //
 // which every worker thread runs. It calls `call.begin()` before it touches a tensor, and
-// `call.check_health()` before it first sends. An algorithm with an argument struct of its own
+// `call.clear_to_send()` before it first sends. An algorithm with an argument struct of its own
 // gets that as a second parameter.
 //
 // The host sizes a call's grid and rounds from the first two constants.

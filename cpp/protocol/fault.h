@@ -15,9 +15,13 @@ constexpr uint64_t kFailedBit = uint64_t{1} << TRTAR_FAILED_BIT;
 
 TRTAR_FN uint64_t epoch_of(uint64_t counter) { return counter % kFailedBit / TRTAR_CALL_WEIGHT; }
 
-// The value that this block read from `started`. It stays in shared memory, so that no register is
-// held just for reporting a failure.
-TRTAR_FN uint64_t& block_counter() { return block_shared<uint64_t>(); }
+// What this block found in `started` and in `overlap_check` (protocol/epoch.h).
+struct alignas(16) Counters {
+  uint64_t started, marks;
+};
+
+// They stay in shared memory, so that no register is held just for reporting a failure.
+TRTAR_FN Counters& block_counters() { return block_shared<Counters>(); }
 
 // Fails the group on this rank, for good. Only the first fault is kept.
 TRTAR_FN void record_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits,
@@ -26,7 +30,7 @@ TRTAR_FN void record_fault(const trtar_call_args& args, uint32_t fault, uint32_t
   add_local(&args.group.own->started, kFailedBit);
   trtar_report& report = *args.group.report;
   report.culprits = culprits;
-  report.call = epoch_of(block_counter());
+  report.call = epoch_of(block_counters().started);
   report.ours = args.signature;
   report.theirs = theirs;
   fence_system();
@@ -68,7 +72,7 @@ TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
 // so without this an idle rank would not tell its peers, and its graph replays would go on.
 TRTAR_FN void spread_abort(const trtar_call_args& args) {
   if (thread() != 0) return;
-  block_counter() = load_system(&args.group.own->started);
+  block_counters().started = load_system(&args.group.own->started);
   check_in(args, args.group.rank);
 }
 

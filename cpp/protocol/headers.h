@@ -36,27 +36,30 @@ TRTAR_FN trtar_header& header_at(trtar_control& receiver, uint64_t epoch, uint32
 template <typename Call>
 TRTAR_FN void check_headers(Call& call) {
   const trtar_call_args& args = call.args;
-  call.each_peer_of_thread([&](uint32_t peer) {
-    trtar_header* header = &header_at(*args.group.controls[peer], call.epoch, call.rank());
-    const Pair signature =
-        xor_epoch(call.epoch, {args.signature.words[0], args.signature.words[1]});
-    const Pair addresses =
-        xor_epoch(call.epoch, {args.addresses[peer].input, args.addresses[peer].output});
-    compute_now(header);
-    call.begin();
-    // `check_health` would delay the header by a load. Without it, a rank that has just failed may
-    // send this one header, but a peer also needs its data or its arrival at a barrier.
-    if (!call.healthy) return;
-    store_system(&header->signature, signature);
-    store_system(&header->addresses, addresses);
+  trtar_header* targets[Call::kPeersPerThread] = {};
+  Pair addresses[Call::kPeersPerThread] = {};
+  call.each_peer_of_thread([&](uint32_t i, uint32_t peer) {
+    targets[i] = &header_at(*args.group.controls[peer], 0, call.rank());
+    compute_now(targets[i]);
+    // A call of one pass is never direct.
+    if (!Call::kOnePass) addresses[i] = {args.addresses[peer].input, args.addresses[peer].output};
   });
-  call.begin();
+  call.begin_with_epoch();
+  // `clear_to_send` would delay the header by a load. Without it, a rank that has just failed may
+  // send this one header, but a peer also needs its data or its arrival at a barrier.
+  call.each_peer_of_thread([&](uint32_t i, uint32_t) {
+    if (!call.healthy) return;
+    trtar_header* header = targets[i] + call.epoch % 2 * TRTAR_MAX_RANKS;
+    store_system(&header->signature,
+                 xor_epoch(call.epoch, {args.signature.words[0], args.signature.words[1]}));
+    store_system(&header->addresses, xor_epoch(call.epoch, addresses[i]));
+  });
 
   // Two streams use the communicator at once if the previous call has not finished by now, or if
   // more blocks have taken this epoch than the launch has. This load is issued together with the
   // first poll, and so adds no latency.
   const uint64_t finished = load_system(&call.control.finished);
-  call.each_peer_of_thread([&](uint32_t peer) {
+  call.each_peer_of_thread([&](uint32_t, uint32_t peer) {
     Pair theirs;
     auto arrived = [&] {
       const trtar_header& header = header_at(call.control, call.epoch, peer);

@@ -42,6 +42,10 @@ struct Source {
   uint32_t sender, at;
 };
 
+struct Nothing {
+  TRTAR_FN void operator()() const {}
+};
+
 template <typename Call>
 class LamportBuffer {
  public:
@@ -51,14 +55,7 @@ class LamportBuffer {
       : call_(call),
         slots_(slots_per_rank * call.world_size()),
         first_(call.worker() * threads() + thread()),
-        bank_(call.epoch % 2 * 2 * call.args.group.lamport_bank_packets) {
-    if constexpr (Call::kOnePass) {
-      call.each(0, [&](uint32_t distance) {
-        first_slots_[distance] = locate(distance, first_) + (distance ? own_slot() : 0);
-        compute_now(first_slots_[distance]);
-      });
-    }
-  }
+        bank_(Call::kOnePass ? 0 : first_bank()) {}
 
   // Runs `body(round)` for each round, of which there is at least one.
   //
@@ -94,8 +91,8 @@ class LamportBuffer {
   // Sends to slot `first_slot + rank` of the rank `distance` places on, where `rank` is this one.
   TRTAR_FN void send(uint32_t distance, uint32_t first_slot, uint32_t at,
                      const Sanitised& sanitised) const {
-    Packet* own = Call::kOnePass ? first_slots_[distance] : locate(distance, at) + own_slot();
-    if (call_.healthy) store_system(own + first_slot * TRTAR_SPAN_GRANULE, sanitised.packet);
+    Packet* own = locate(distance, at, call_.rank());
+    store_system_if(call_.healthy, own + first_slot * TRTAR_SPAN_GRANULE, sanitised.packet);
   }
 
   TRTAR_FN void send_to_all(uint32_t first_slot, uint32_t at, const Sanitised& sanitised) const {
@@ -104,7 +101,7 @@ class LamportBuffer {
 
   // Sends to that slot of the next rank.
   TRTAR_FN void pass_on(uint32_t slot, uint32_t at, const Sanitised& sanitised) const {
-    if (call_.healthy) store_system(locate(1, at) + slot * TRTAR_SPAN_GRANULE, sanitised.packet);
+    store_system_if(call_.healthy, locate(1, at) + slot * TRTAR_SPAN_GRANULE, sanitised.packet);
   }
 
   // What rank p has sent with `first_slot` s arrives in slot s + p. `peer` only names whom to blame
@@ -120,7 +117,10 @@ class LamportBuffer {
 
   // Fills `row[rank]` from slot `first_slot + rank` for every peer, and with `own` for this rank.
   // All loads are in flight at once. In a failed call the row keeps its sentinels, which are NaN.
-  TRTAR_FN void receive_from_all(uint32_t first_slot, uint32_t at, Sanitised own, Row& row) {
+  // `use()` runs before the sentinels are restored, so that its stores do not queue behind theirs.
+  template <typename Use = Nothing>
+  TRTAR_FN void receive_from_all(uint32_t first_slot, uint32_t at, Sanitised own, Row& row,
+                                 Use use = {}) {
     Packet* slots = local_slot(first_slot, at);
     auto reset = [&] {
       call_.each(0, [&](uint32_t rank) {
@@ -149,9 +149,46 @@ class LamportBuffer {
       return found;
     };
     call_.wait(reset, ready, late);
-    call_.each(0, [&](uint32_t rank) {
-      if (rank != call_.rank()) store_system(slots + rank * TRTAR_SPAN_GRANULE, poison());
+    use();
+    call_.each(1, [&](uint32_t distance) {
+      store_system(slots + call_.rank_at(distance) * TRTAR_SPAN_GRANULE, poison());
     });
+  }
+
+  // Sends `own` to every peer, for `gather`. Packets that are not summed need not be in rank order,
+  // so these go to slot `first_slot + distance`, by the receiver's distance to the sender. No rank
+  // then has to leave out a slot that is known only at run time.
+  TRTAR_FN void share(uint32_t first_slot, uint32_t at, const Sanitised& own) const {
+    call_.each(1, [&](uint32_t distance) {
+      const uint32_t slot = first_slot + call_.world_size() - distance;
+      store_system_if(call_.healthy, locate(distance, at) + slot * TRTAR_SPAN_GRANULE, own.packet);
+    });
+  }
+
+  // Calls `use(distance, packet)` with what each peer has shared.
+  template <typename Use>
+  TRTAR_FN void gather(uint32_t first_slot, uint32_t at, Use use) {
+    Packet* slots = local_slot(first_slot, at);
+    Row row;
+    auto each_peer = [&](auto body) { call_.each(1, body); };
+    auto missing = [&](uint32_t i) { return largest_word(row[i]) == kSentinel; };
+    auto reset = [&] { each_peer([&](uint32_t i) { row[i] = poison(); }); };
+    auto ready = [&] {
+      each_peer([&](uint32_t i) {
+        load_system_if(call_.healthy & missing(i), slots + i * TRTAR_SPAN_GRANULE, row[i]);
+      });
+      uint32_t largest = 0;
+      each_peer([&](uint32_t i) { largest = larger(largest, largest_word(row[i])); });
+      return largest != kSentinel;
+    };
+    auto late = [&] {
+      uint32_t found = 0;
+      each_peer([&](uint32_t i) { found = missing(i) ? i : found; });
+      return call_.rank_at(found);
+    };
+    call_.wait(reset, ready, late);
+    each_peer([&](uint32_t i) { use(i, row[i]); });
+    each_peer([&](uint32_t i) { store_system(slots + i * TRTAR_SPAN_GRANULE, poison()); });
   }
 
   // Fills each wanted packet from slot `first_slot + sender`, and the rest with zeros.
@@ -188,24 +225,24 @@ class LamportBuffer {
   // from registers to the stack.
   TRTAR_FN uint32_t ones_if_own(uint32_t rank) const { return rank == call_.rank() ? ~0u : 0; }
 
-  TRTAR_FN uint32_t own_slot() const { return call_.rank() * TRTAR_SPAN_GRANULE; }
+  TRTAR_FN uint32_t first_bank() const {
+    return call_.epoch % 2 * 2 * call_.args.group.lamport_bank_packets;
+  }
 
-  // The first slot of an offset.
-  TRTAR_FN Packet* locate(uint32_t distance, uint32_t at) const {
-    const uint32_t within = at % TRTAR_SPAN_GRANULE;
+  // A slot of an offset. A call of one pass learns its epoch only after this buffer is made.
+  TRTAR_FN Packet* locate(uint32_t distance, uint32_t at, uint32_t slot = 0) const {
+    const uint32_t within = at % TRTAR_SPAN_GRANULE, bank = Call::kOnePass ? first_bank() : bank_;
     return static_cast<Packet*>(call_.args.group.lamport[distance]) +
-           (bank_ + (at - within) * slots_ + within);
+           ((at - within) * slots_ + within + slot * TRTAR_SPAN_GRANULE + bank);
   }
 
   TRTAR_FN Packet* local_slot(uint32_t slot, uint32_t at) const {
-    return (Call::kOnePass ? first_slots_[0] : locate(0, at)) + slot * TRTAR_SPAN_GRANULE;
+    return locate(0, at) + slot * TRTAR_SPAN_GRANULE;
   }
 
   Call& call_;
   const uint32_t slots_, first_;
   uint32_t bank_;
-  // In a call of one pass, all addresses are computed before the PDL wait, which hides their cost.
-  Packet* first_slots_[Call::kWidth];
 };
 
 }  // namespace trtar

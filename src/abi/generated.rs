@@ -256,14 +256,14 @@ const _: () = {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_group {
+    pub own: *mut trtar_control,
     pub rank: u32,
     pub world_size: u32,
     pub lamport_bank_packets: u32,
     pub stage_place_packets: u32,
     pub lamport: [*mut ::std::os::raw::c_void; 8usize],
-    pub stage: [*mut ::std::os::raw::c_void; 8usize],
     pub controls: [*mut trtar_control; 8usize],
-    pub own: *mut trtar_control,
+    pub stage: [*mut ::std::os::raw::c_void; 8usize],
     pub report: *mut trtar_report,
     pub timeout_ns: u64,
 }
@@ -271,19 +271,19 @@ pub struct trtar_group {
 const _: () = {
     ["Size of trtar_group"][::std::mem::size_of::<trtar_group>() - 232usize];
     ["Alignment of trtar_group"][::std::mem::align_of::<trtar_group>() - 8usize];
-    ["Offset of field: trtar_group::rank"][::std::mem::offset_of!(trtar_group, rank) - 0usize];
+    ["Offset of field: trtar_group::own"][::std::mem::offset_of!(trtar_group, own) - 0usize];
+    ["Offset of field: trtar_group::rank"][::std::mem::offset_of!(trtar_group, rank) - 8usize];
     ["Offset of field: trtar_group::world_size"]
-        [::std::mem::offset_of!(trtar_group, world_size) - 4usize];
+        [::std::mem::offset_of!(trtar_group, world_size) - 12usize];
     ["Offset of field: trtar_group::lamport_bank_packets"]
-        [::std::mem::offset_of!(trtar_group, lamport_bank_packets) - 8usize];
+        [::std::mem::offset_of!(trtar_group, lamport_bank_packets) - 16usize];
     ["Offset of field: trtar_group::stage_place_packets"]
-        [::std::mem::offset_of!(trtar_group, stage_place_packets) - 12usize];
+        [::std::mem::offset_of!(trtar_group, stage_place_packets) - 20usize];
     ["Offset of field: trtar_group::lamport"]
-        [::std::mem::offset_of!(trtar_group, lamport) - 16usize];
-    ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 80usize];
+        [::std::mem::offset_of!(trtar_group, lamport) - 24usize];
     ["Offset of field: trtar_group::controls"]
-        [::std::mem::offset_of!(trtar_group, controls) - 144usize];
-    ["Offset of field: trtar_group::own"][::std::mem::offset_of!(trtar_group, own) - 208usize];
+        [::std::mem::offset_of!(trtar_group, controls) - 88usize];
+    ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 152usize];
     ["Offset of field: trtar_group::report"]
         [::std::mem::offset_of!(trtar_group, report) - 216usize];
     ["Offset of field: trtar_group::timeout_ns"]

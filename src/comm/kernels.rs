@@ -213,6 +213,7 @@ impl Kernels {
         bytes: u64,
         stream: RawStream,
     ) -> trtar_call_args {
+        let launch = BuildHasherDefault::<DefaultHasher>::new().hash_one((input, output, stream));
         trtar_call_args {
             input,
             output,
@@ -221,7 +222,7 @@ impl Kernels {
             rounds: schedule.rounds,
             early_trigger: schedule.early_trigger.into(),
             one_pass: schedule.is_one_pass().into(),
-            mark: BuildHasherDefault::<DefaultHasher>::new().hash_one((input, output, stream)),
+            mark: launch << 16 | 1,
             signature: call.signature(),
             group: self.group,
             addresses: Default::default(),

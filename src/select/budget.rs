@@ -43,6 +43,12 @@ impl Budget {
         Some((gigabytes_a_second * nanoseconds).div_ceil(PACKETS_IN_FLIGHT * PACKET_BYTES as u32))
     }
 
+    /// Whether a tensor of so many packets keeps the link full for longer than its latency. Such a
+    /// call is bound by bandwidth, and gains nothing from the many narrow blocks of a short one.
+    pub(super) fn fills_link(&self, packets: u64) -> bool {
+        self.link_threads.is_some_and(|threads| packets > (threads * PACKETS_IN_FLIGHT).into())
+    }
+
     /// The most workers of any call.
     pub(super) fn max_workers(&self) -> u64 {
         let capped = self.max_blocks.map_or(u64::MAX, |blocks| blocks as u64 - 1);
@@ -130,6 +136,14 @@ mod tests {
         let limits = limits(8, 64 * MIB, link(Link::Nvlink, 9));
         let Schedule { grid, span, rounds, .. } = schedule(&limits, &TWOSHOT, 8 * MIB);
         assert_eq!((grid.blocks, grid.threads, span, rounds), (17, 1024, 2 * 16 * 1024, 2));
+    }
+
+    #[test]
+    fn a_call_that_fills_the_link_is_not_short() {
+        let limits = limits(8, 64 * MIB, link(Link::Nvlink, 9));
+        assert!(schedule(&limits, &TWOSHOT, MIB).early_trigger);
+        let Schedule { grid, early_trigger, .. } = schedule(&limits, &TWOSHOT, 4 * MIB);
+        assert_eq!((early_trigger, grid.blocks), (false, 17));
     }
 
     #[test]

@@ -59,8 +59,11 @@ impl Schedule {
         Self { grid, span: span as u32, rounds: rounds as u32, early_trigger: false }
     }
 
+    /// The path without loops does not stream its tensors past L2, so it is for short calls only.
     pub fn is_one_pass(&self) -> bool {
-        self.rounds == 1 && self.span == (self.grid.blocks - 1) * self.grid.threads
+        self.early_trigger
+            && self.rounds == 1
+            && self.span == (self.grid.blocks - 1) * self.grid.threads
     }
 }
 
@@ -89,10 +92,11 @@ impl LaunchLimits {
         self.within(self.resident_threads / self.shares, threads)
     }
 
-    /// The block width for a short call. A thread with few slots to poll has little work, so the
-    /// cost of launching blocks dominates, and fewer, wider blocks win.
+    /// The block width for a short call. Each block costs a launch and two atomics, which speaks for
+    /// wide ones. But a multiprocessor's stores and polls queue behind each other, so the more slots
+    /// a thread has, the narrower the block. The constants are measured on an H200.
     pub(super) fn narrow_threads(packets: u64, slots: u64) -> u32 {
-        (packets / (16 * slots)).min(256).next_power_of_two() as u32
+        ((packets / 16).max(512) / slots).min(256).next_power_of_two() as u32
     }
 
     /// The threads of a warp. The narrowest block has two warps, on a GPU and on the host device.
@@ -143,7 +147,10 @@ pub(crate) fn schedule<Args>(
 /// A short call is one round in which a thread takes at most two packets. It is bound by latency,
 /// so it uses narrow blocks, which spread over many multiprocessors.
 fn short_lamport(limits: &LaunchLimits, shard: u64, footprint: Footprint) -> Option<Schedule> {
-    let Footprint { slots, max_span, .. } = footprint;
+    let Footprint { shards, slots, max_span } = footprint;
+    if limits.budget.fills_link(shard * shards) {
+        return None;
+    }
     let (workers, threads) = limits.short(LaunchLimits::narrow_threads(shard, slots));
     let (passes, workers) = split_evenly(shard.div_ceil(threads), workers);
     let span = if passes == 1 { workers * threads } else { shard.next_multiple_of(SPAN_GRANULE) };

@@ -66,7 +66,7 @@ void play(std::vector<Rank>& ranks, uint32_t own) {
                                      : 32 + agreed() % 3 * 32;
     args.rounds = std::max((shard + args.span - 1) / args.span, 1u);
     args.one_pass = one_pass && !registered;
-    args.mark = call;
+    args.mark = mark_of(call);
     args.signature = {{count, algorithm}};
     args.group = group_of(ranks, own);
     for (trtar_addresses& addresses : args.addresses) {
@@ -100,23 +100,29 @@ uint32_t count_wrong() {
   return wrong;
 }
 
-// Block 1 of one launch draws its epoch, and then block 1 of another.
-bool sees_launches_draw_in_turns() {
+// Block 1 of one launch takes its epoch, and then block 1 of another.
+template <bool kOnePass>
+bool sees_launches_take_turns() {
   std::vector<Rank> ranks(2);
   host::BlockState state;
-  host::current = {0, kThreads, 1, 3, &state, nullptr};
+  host::current = {0, 1, 1, 3, &state, nullptr};
   trtar_call_args args{};
   args.group = group_of(ranks, 0);
-  take_epoch(args);
-  const bool first_passed = !ranks[0].report.fault;
-  args.mark = 1;
-  take_epoch(args);
-  return first_passed && ranks[0].report.fault == TRTAR_FAULT_OVERLAP;
+  auto may_send = [&](uint64_t launch) {
+    args.mark = mark_of(launch);
+    BasicCall<2, kOnePass> call(args);
+    call.begin();
+    call.clear_to_send();
+    call.end();
+    return call.healthy;
+  };
+  const bool first_passed = may_send(0) && !ranks[0].report.fault;
+  return first_passed && !may_send(1) && ranks[0].report.fault == TRTAR_FAULT_OVERLAP;
 }
 
 // race_check [shared-output | chaos SEED TIMEOUT_MS]
 int main(int argc, char** argv) {
-  uint32_t wrong = !sees_launches_draw_in_turns();
+  uint32_t wrong = !sees_launches_take_turns<false>() + !sees_launches_take_turns<true>();
   if (argc == 2) setting = {5, 0, setting.timeout_ns, true};
   if (argc == 4) setting = {150, std::stoul(argv[2]), std::stoul(argv[3]) * 1'000'000, false};
   wrong += count_wrong<2>();

@@ -48,11 +48,13 @@ inline trtar_group group_of(std::vector<Rank>& ranks, uint32_t own) {
   return group;
 }
 
+inline uint64_t mark_of(uint64_t launch) { return launch << 16 | 1; }
+
 // One rank's part in one call.
 struct Turn {
   // Sets the rest of `call`, which is `args` or lies at its start, and runs the kernel.
   void run(trtar_host_kernel kernel, trtar_call_args& call, uint32_t workers) const {
-    call.mark = number;
+    call.mark = mark_of(number);
     call.group = group;
     rank.wrong += !trtar_host_pool_run(pool, kernel, &call, workers + 1, kThreads);
   }

@@ -31,7 +31,13 @@ fn the_kernels_are_exact_under_chaos() {
     (0..3).for_each(|seed| drop(under_chaos(&program, seed, 120_000).exits(0).says("wrong 0")));
 }
 
-const MUTANTS: [Mutant; 7] = [
+const MUTANTS: [Mutant; 8] = [
+    Mutant {
+        name: "no overlap check before sending",
+        file: "protocol/call.h",
+        right: " & is_alone(args, found)",
+        wrong: "",
+    },
     Mutant {
         name: "no fence in the barrier",
         file: "protocol/barrier.h",
@@ -47,13 +53,13 @@ const MUTANTS: [Mutant; 7] = [
     Mutant {
         name: "a frozen counter",
         file: "protocol/call.h",
-        right: "epoch(epoch_of(counter))",
-        wrong: "epoch(0)",
+        right: "epoch_of(found.started)",
+        wrong: "0",
     },
     Mutant {
         name: "one Lamport bank for all calls",
         file: "protocol/lamport.h",
-        right: "call.epoch % 2",
+        right: "call_.epoch % 2",
         wrong: "0",
     },
     Mutant {

@@ -34,7 +34,7 @@ struct OneShotNorm : Collective {
           TRTAR_NO_UNROLL
           for (uint32_t row = 0; row < tile.rows && norm.has_column(column); ++row) {
             const Sanitised own(norm.input(tile.first_row + row).load(column));
-            call.check_health();
+            call.clear_to_send();
             lamport.send_to_all(0, offset(row, column), own);
           }
         });

@@ -40,18 +40,22 @@ struct SpreadNorm : Collective {
     const uint32_t row_start = row * args.row_chunks, first_column = (chunk - row_start) * kLanes;
     auto each_column = [&](auto body) {
       each_lane([&](uint32_t lane) {
-        if (norm.has_column(first_column + lane)) body(lane, first_column + lane);
+        if (row < args.rows && norm.has_column(first_column + lane))
+          body(lane, first_column + lane);
       });
     };
     LamportBuffer lamport(call, kSlotsPerRank);
     call.begin();
-    if (row >= args.rows) return;
 
     PerLane<Packet> held{}, residual, weight;
     each_column([&](uint32_t lane, uint32_t column) {
       held[lane] = norm.input(row).load(column);
       residual[lane] = norm.residual(row).load(column);
-      call.check_health();
+    });
+    call.clear_to_send();
+    if (row >= args.rows) return;
+
+    each_column([&](uint32_t lane, uint32_t) {
       lamport.send_to_all(0, chunk * kLanes + lane, Sanitised(held[lane]));
     });
     each_column([&](uint32_t lane, uint32_t column) {

@@ -16,13 +16,13 @@ struct ByLamport {
   static constexpr uint32_t kBatch = 2;
 
   TRTAR_FN void send_term(uint32_t, uint32_t owner, uint32_t at, const Packet& term) const {
-    call.check_health();
+    call.clear_to_send();
     lamport.send(call.distance_to(owner), 0, at, Sanitised(term));
   }
 
   TRTAR_FN void take_terms(uint32_t, uint32_t at, const Packet& own,
                            Packet (&terms)[Call::kWidth]) const {
-    call.check_health();
+    call.clear_to_send();
     lamport.receive_from_all(0, at, Sanitised(own), terms);
     pdl_trigger();
   }
@@ -202,7 +202,7 @@ struct StagedNorm : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
     call.begin();
-    call.check_health();
+    call.clear_to_send();
     run_pipeline(call, NormPhases<T, Call, ByStaging<Call>>({call}, args));
   }
 };
