@@ -51,7 +51,7 @@ impl Thresholds {
             // traffic counts.
             Link::Shared => Self {
                 one_shot_up_to: by_ranks(2 * MIB, 128 * KIB, 48 * KIB),
-                staged_above: Some(by_ranks(4 * MIB, 2 * MIB, 768 * KIB)),
+                staged_above: Some(by_ranks(4 * MIB, 1536 * KIB, 768 * KIB)),
                 direct_above: Some(by_ranks(1536 * KIB, 768 * KIB, 768 * KIB)),
                 ring_above: None,
                 nccl_above: None,
