@@ -15,7 +15,9 @@ use crate::kernels::{self, Kernel};
 use crate::layout::PACKET_BYTES;
 use crate::log::log;
 use crate::operation::{Description, Tensors};
-use crate::select::{self, Grid, LaunchLimits, Link, Replica, Rows, Schedule, Thresholds, Tiling};
+use crate::select::{
+    self, Grid, LaunchLimits, Link, Pdl, Replica, Rows, Schedule, Thresholds, Tiling,
+};
 use crate::strategy::Strategy;
 use crate::workspace::{Sharing, Workspace, sharing};
 
@@ -185,7 +187,7 @@ impl Kernels {
         unsafe { self.launch(kernel, schedule, &args, stream) }
     }
 
-    /// Launches with PDL, except for a long call that follows a short one on a shared GPU. Launched
+    /// On a shared GPU, a long call that follows a short one is launched without PDL. Launched
     /// early, that call would wait beside the short one. The GPU has threads enough for both, but a
     /// wide block needs its room on one multiprocessor, and may not find it. A GPU starts no later
     /// kernel while one is only partly resident, so a late rank's short call would never start, and
@@ -198,9 +200,14 @@ impl Kernels {
         stream: RawStream,
     ) -> Result<()> {
         let is_short = schedule.early_trigger;
-        let must_wait =
-            self.shares_gpu && self.last_was_short.swap(is_short, Ordering::Relaxed) && !is_short;
-        let grid = Grid { dependent: !must_wait, ..schedule.grid };
+        let follows_short =
+            self.shares_gpu && self.last_was_short.swap(is_short, Ordering::Relaxed);
+        let pdl = match (is_short, follows_short) {
+            (true, _) => Pdl::IfUseful,
+            (false, true) => Pdl::Never,
+            (false, false) => Pdl::Always,
+        };
+        let grid = Grid { pdl, ..schedule.grid };
         // SAFETY: the caller's promise.
         unsafe { self.workspace.device().launch(kernel, grid, args, stream) }
     }

@@ -10,7 +10,7 @@ use crate::environment;
 use crate::error::Result;
 use crate::fork::ProcessLocal;
 use crate::kernels::Kernel;
-use crate::select::{Grid, Link};
+use crate::select::{Grid, Link, Pdl};
 
 /// A GPU context with our kernels loaded, or the host device. Clones are the same device.
 ///
@@ -84,7 +84,7 @@ impl Device {
         let threads = max_threads.min(128);
         let most = if kind == DeviceKind::Host { 1 } else { resident_threads / threads };
         let blocks = items.div_ceil(threads as usize).clamp(1, most as usize) as u32;
-        Grid { blocks, threads, dependent: false }
+        Grid { blocks, threads, pdl: Pdl::Never }
     }
 
     pub(crate) fn used_and_free(&self) -> Result<(usize, usize)> {

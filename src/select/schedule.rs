@@ -33,12 +33,22 @@ pub(crate) struct LaunchLimits {
 pub(crate) struct Grid {
     pub blocks: u32,
     pub threads: u32,
-    /// Whether the kernel may start while its predecessor in the stream still runs.
-    pub dependent: bool,
+    pub pdl: Pdl,
+}
+
+/// When to use programmatic dependent launch, under which a kernel may start while its predecessor
+/// in the stream still runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pdl {
+    Never,
+    /// Not behind a kernel that is known to do without it. Such a kernel triggers only by ending,
+    /// so nothing overlaps, and the PDL wait takes 0.1 to 0.5 µs longer than a plain launch.
+    IfUseful,
+    Always,
 }
 
 impl Grid {
-    pub const SMALLEST: Self = Self { blocks: 1, threads: 2, dependent: false };
+    pub const SMALLEST: Self = Self { blocks: 1, threads: 2, pdl: Pdl::Never };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +65,7 @@ pub(crate) struct Schedule {
 impl Schedule {
     /// The grid has one block more than the workers, which checks the headers.
     pub(super) fn new(workers: u64, threads: u64, span: u64, rounds: u64) -> Self {
-        let grid = Grid { blocks: workers as u32 + 1, threads: threads as u32, dependent: true };
+        let grid = Grid { blocks: workers as u32 + 1, threads: threads as u32, pdl: Pdl::Always };
         Self { grid, span: span as u32, rounds: rounds as u32, early_trigger: false }
     }
 

@@ -17,7 +17,7 @@ on_both_devices!(
     any_call_may_follow_any_two,
     #[ignore = "takes minutes: make test-long runs it"]
     any_call_may_follow_any_two_of_a_million_elements;
-    gpu: another_process_causes_no_false_timeout, neighbours_may_be_dependent_launches,
+    gpu: another_process_causes_no_false_timeout,
 );
 
 fn many_tiny_calls_outrun_a_rank_that_pauses(kind: DeviceKind) {
@@ -110,28 +110,5 @@ fn another_process_causes_no_false_timeout(kind: DeviceKind) {
     let start = Instant::now();
     for seed in (0..).take_while(|_| start.elapsed() < Duration::from_secs(2)) {
         short_sequence(3, seed).run(&ranks, |_, _| {});
-    }
-}
-
-/// Both neighbours use programmatic dependent launch. The producer triggers the all-reduce's launch
-/// long before it writes the input, and the consumer starts while the all-reduce still runs.
-fn neighbours_may_be_dependent_launches(kind: DeviceKind) {
-    let ranks = group(kind, 2);
-    let kernels = [0, 1].map(|rank| UserKernel::load(gpu_of(rank)));
-    for (count, strategy) in
-        [8, 4104, 1 << 21].into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)))
-    {
-        let (inputs, nans) = (random_inputs::<f32>(2, count, count as u64), vec![f32::NAN; count]);
-        let mut stages =
-            [0, 1].map(|r| [&inputs[r], &nans, &nans, &nans].map(|values| ranks[r].buffer(values)));
-        for (r, [source, input, output, sink]) in stages.iter_mut().enumerate() {
-            let Rank { comm, stream } = &ranks[r];
-            kernels[r].copy(source, input, Duration::from_millis(2 + 2 * r as u64), stream);
-            comm.all_reduce(input, output, strategy, stream).unwrap();
-            kernels[r].copy(output, sink, Duration::ZERO, stream);
-        }
-        (0..2).for_each(|r| {
-            assert_same(&ranks[r].result(&stages[r][3]), &exact_sum(&inputs), (strategy, count))
-        });
     }
 }

@@ -13,6 +13,7 @@ mod buffer_reuse;
 mod contention;
 mod execution_plans;
 mod norm_and_exchanges;
+mod pdl;
 mod random_sequences;
 mod registered_memory;
 mod small_grids;

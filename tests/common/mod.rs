@@ -74,8 +74,7 @@ pub fn run_on(kind: DeviceKind, test: fn(DeviceKind)) {
 macro_rules! on_both_devices {
     ($($(#[$on_host:meta])* $test:ident),* $(,)? $(; gpu: $($gpu:ident),* $(,)?)?) => {
         mod host {
-            use trt_allreduce::DeviceKind::Host;
-            $(#[test] $(#[$on_host])* fn $test() { crate::common::run_on(Host, super::$test) })*
+            $(#[test] $(#[$on_host])* fn $test() { crate::common::run_on(trt_allreduce::DeviceKind::Host, super::$test) })*
         }
         mod gpu {
             use trt_allreduce::DeviceKind::Cuda;

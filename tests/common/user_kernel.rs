@@ -68,7 +68,8 @@ pub struct UserKernel {
     gpu: usize,
     function: usize,
     multiprocessors: u32,
-    dependent: bool,
+    /// Whether the GPU has PDL, with which `copy` is then launched.
+    pub dependent: bool,
 }
 
 impl UserKernel {

@@ -1,5 +1,5 @@
 /* What every kernel does around its algorithm: it takes its epoch (the call's number), waits for
- * its predecessor, and counts itself as finished (protocol/frame.h, protocol/call.h). */
+ * its predecessor, and counts itself as finished (protocol/epoch.h, protocol/call.h). */
 
 mtype = { OneShot, TwoShot, Staged, Ring, Direct };
 

@@ -6,8 +6,9 @@
 
 use std::ffi::c_void;
 
-use cudarc::driver::sys::{self, CUstreamCaptureStatus};
+use cudarc::driver::sys;
 
+use super::capture::Capture;
 use super::driver::{cu, cu_get};
 use super::{Cuda, native};
 use crate::device::backend::RawStream;
@@ -38,13 +39,7 @@ impl Cuda {
             if context == self.context.raw {
                 return Ok(());
             }
-            let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-            let (mut graph, id) = (std::ptr::null_mut(), std::ptr::null_mut());
-            let (nodes, count) = (std::ptr::null_mut(), std::ptr::null_mut());
-            cu!(cuStreamGetCaptureInfo_v2(stream, &mut status, id, &mut graph, nodes, count))?;
-            if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
-                return Ok(());
-            }
+            let Some(Capture { graph, .. }) = Capture::of(stream)? else { return Ok(()) };
             let owner = Box::into_raw(Box::new(owner())).cast();
             let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
             let object = cu_get!(cuUserObjectCreate(owner, Some(release), 1, flags))?;

@@ -4,6 +4,7 @@
 //! same reason throughout: the context lives, and the pointers are locals or the caller's promise.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+mod capture;
 mod driver;
 mod gpu;
 mod green;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult};
 
+use self::capture::Capture;
 pub(crate) use self::driver::version as driver_version;
 use self::driver::{Context, Entered, check, cu, cu_get};
 pub(super) use self::gpu::gpu_count;
@@ -27,7 +29,7 @@ use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
 use crate::abi::trtar_kernel;
 use crate::error::{Result, bail};
 use crate::fork::ProcessMutex;
-use crate::select::{Grid, Link};
+use crate::select::{Grid, Link, Pdl};
 
 pub(super) struct Cuda {
     context: Arc<Context>,
@@ -55,6 +57,25 @@ impl Cuda {
 
     pub fn enter(&self) -> Result<Entered> {
         self.context.enter()
+    }
+
+    /// Only a capture shows what a launch follows, so an eager launch always uses PDL. A foreign
+    /// kernel that was launched without PDL is taken not to trigger early, as cuBLAS's do not.
+    /// A wrong guess costs time only, and so does a failed query.
+    ///
+    /// # Safety
+    /// The context is current, and the stream is valid.
+    unsafe fn uses_pdl(&self, pdl: Pdl, stream: sys::CUstream) -> bool {
+        let follows_plain_kernel = || -> Result<bool> {
+            let Some(capture) = unsafe { Capture::of(stream) }? else { return Ok(false) };
+            Ok(capture.last_kernel_without_pdl()?.is_some_and(|it| !self.modules.contains(it)))
+        };
+        self.modules.supports_dependent_launch
+            && match pdl {
+                Pdl::Never => false,
+                Pdl::IfUseful => !follows_plain_kernel().unwrap_or(false),
+                Pdl::Always => true,
+            }
     }
 }
 
@@ -170,6 +191,7 @@ impl Backend for Cuda {
         args: *const [u8],
         on: RawStream,
     ) -> Result<()> {
+        let _entered = self.enter()?;
         let mut dependent: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         dependent.id =
             sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -184,11 +206,10 @@ impl Backend for Cuda {
             sharedMemBytes: 0,
             hStream: native(on),
             attrs: &mut dependent,
-            numAttrs: u32::from(grid.dependent && self.modules.supports_dependent_launch),
+            numAttrs: unsafe { self.uses_pdl(grid.pdl, native(on)) }.into(),
         };
         let mut parameters = [args.cast::<c_void>().cast_mut()];
         let function = self.modules.function(kernel);
-        let _entered = self.enter()?;
         unsafe {
             cu!(cuLaunchKernelEx(&config, function, parameters.as_mut_ptr(), std::ptr::null_mut()))
         }

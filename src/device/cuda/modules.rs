@@ -75,6 +75,10 @@ impl Modules {
     pub fn function(&self, kernel: *const trtar_kernel) -> sys::CUfunction {
         self.functions[&kernel]
     }
+
+    pub fn contains(&self, function: sys::CUfunction) -> bool {
+        self.functions.values().any(|&ours| ours == function)
+    }
 }
 
 /// A multiprocessor splits its cache into L1 and shared memory only when idle, and takes no kernel
