@@ -102,7 +102,11 @@ void check_sum(int rank, int context, int tokens) {
 struct Pair {
   explicit Pair(double seconds = 20) {
     const int devices[] = {device, device};
-    const trtar_options options{sizeof options, nullptr, seconds, 1 << 20, "", 0, nullptr, 0};
+    trtar_options options{};
+    options.struct_size = sizeof options;
+    options.timeout_seconds = seconds;
+    options.workspace_bytes = 1 << 20;
+    options.tuning_table = "";
     CHECK(trtar_comm_create_all(comms, devices, 2, &options) == TRTAR_OK);
   }
   ~Pair() {
