@@ -22,34 +22,25 @@ class Barrier {
   // Afterwards all the block's threads agree on whether the call is healthy.
   TRTAR_FN void sync() {
     // Computed before the fence, so that nothing but the stores has to follow it.
-    uint64_t* theirs[kRanksPerThread] = {};
-    each_rank_of_thread([&](uint32_t i, uint32_t rank) {
-      theirs[i] = &counts(*call_.args.group.controls[rank])[call_.rank()];
+    uint64_t* theirs[Call::kPeersPerThread] = {};
+    call_.each_peer_of_thread([&](uint32_t i, uint32_t peer) {
+      theirs[i] = &counts(*call_.args.group.controls[peer])[call_.rank()];
       compute_now(theirs[i]);
     });
     call_.healthy = block_all(call_.healthy);
     ++reached_;
     if (thread() < call_.world_size() && call_.healthy) {
       fence_system();
-      each_rank_of_thread([&](uint32_t i, uint32_t) { store_system(theirs[i], reached_); });
-      each_rank_of_thread([&](uint32_t, uint32_t rank) {
-        call_.wait_for(rank, [&] { return has_arrived(rank); });
+      call_.each_peer_of_thread([&](uint32_t i, uint32_t) { store_system(theirs[i], reached_); });
+      if (thread() == 0) store_system(&counts(call_.control)[call_.rank()], reached_);
+      call_.each_peer_of_thread([&](uint32_t, uint32_t peer) {
+        call_.wait_for(peer, [&] { return has_arrived(peer); });
       });
     }
     call_.healthy = block_all(call_.healthy);
   }
 
  private:
-  static constexpr uint32_t kRanksPerThread = (Call::kWidth + kFewestThreads - 1) / kFewestThreads;
-
-  template <typename Body>
-  TRTAR_FN void each_rank_of_thread(Body body) const {
-    TRTAR_UNROLL
-    for (uint32_t i = 0, rank = thread(); i < kRanksPerThread; ++i, rank += threads()) {
-      if (rank < call_.world_size()) body(i, rank);
-    }
-  }
-
   // A peer that has failed no longer waits, and may be overwriting memory that this rank has just
   // read. So its arrival does not count.
   TRTAR_FN bool has_arrived(uint32_t peer) const {

@@ -87,7 +87,8 @@ class BasicCall {
   // The rank `distance` places on around the ring, for a distance of at most the world size.
   TRTAR_FN uint32_t rank_at(uint32_t distance) const {
     uint32_t sum = rank() + distance;
-    if constexpr (kWhole && (kRanks & (kRanks - 1)) == 0) return sum % kRanks;
+    // In a kernel with loops, the compiler would hoist each of these into a register.
+    if constexpr (kOnePass && (kRanks & (kRanks - 1)) == 0) return sum % kRanks;
     return sum < world_size() ? sum : sum - world_size();
   }
 

@@ -170,8 +170,8 @@ const MUTANTS: [Mutant; 12] = [
     ),
     in_platform(
         "an access without system scope: @p ld.volatile",
-        "@p ld.relaxed.sys",
-        "@p ld.volatile",
+        "@p ld.relaxed.sys.global.v4",
+        "@p ld.volatile.global.v4",
     ),
     in_platform(
         "an access without system scope: st.global.v2",
