@@ -28,7 +28,8 @@ test:
 	@mkdir -p target && : >$(SKIPPED)
 	cargo test --release --locked --no-fail-fast
 	@if scripts/setup has-mpi; then \
-	  set -x; $(QUICK) cargo test --release --locked --features mpi --target-dir target/mpi --test interfaces through_mpi; \
+	  set -x; $(QUICK) CARGO_PROFILE_RELEASE_OPT_LEVEL=0 \
+	    cargo test --release --locked --features mpi --target-dir target/mpi --test interfaces through_mpi; \
 	else \
 	  echo 'SKIPPED joins_mpirun_through_mpi: needs mpicc and libclang' >>$(SKIPPED); \
 	fi
