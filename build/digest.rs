@@ -25,6 +25,7 @@ pub const PROTOCOL: &[&str] = &[
     "src/plan",
     "src/select",
     "src/strategy.rs",
+    "src/transport.rs",
     "src/workspace",
 ];
 

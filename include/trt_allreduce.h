@@ -49,6 +49,18 @@ enum {
   TRTAR_DEVICE_HOST = -2     /* CPU threads and host pointers; streams must be null */
 };
 
+/* How data moves between ranks. */
+typedef enum trtar_transport {
+  /* The first of the others that works. */
+  TRTAR_TRANSPORT_AUTO = 1,
+  /* Memory that the GPUs map from each other. It needs peer access. */
+  TRTAR_TRANSPORT_P2P = 2,
+  /* Pinned host memory. It gives the same bits as p2p. */
+  TRTAR_TRANSPORT_SHM = 3,
+  /* NCCL, which needs allow_inexact. Only this one crosses hosts. */
+  TRTAR_TRANSPORT_NCCL = 4
+} trtar_transport;
+
 typedef struct trtar_unique_id {
   uint8_t bytes[128];
 } trtar_unique_id;
@@ -76,6 +88,8 @@ typedef struct trtar_options {
   /* The most blocks that a call launches, to leave room for kernels on other streams. At least 2,
    * and the same on all ranks. TRTAR_MAX_BLOCKS, else no cap. */
   size_t max_blocks;
+  /* A trtar_transport, the same on all ranks. TRTAR_TRANSPORT, else auto. */
+  int transport;
 } trtar_options;
 
 typedef struct trtar_comm trtar_comm;
@@ -102,7 +116,7 @@ trtar_status trtar_comm_create(trtar_comm** comm, int device, int world_size,
 /* From the variables of mpirun, srun or torchrun. */
 trtar_status trtar_comm_create_from_env(trtar_comm** comm, int device,
                                         const trtar_options* options);
-/* Through the caller's own transport, such as an MPI communicator. */
+/* Through the caller's own all-gather, such as an MPI communicator's. */
 trtar_status trtar_comm_create_from_all_gather(trtar_comm** comm, int device, int world_size,
                                                int rank, trtar_all_gather_fn all_gather, void* user,
                                                const trtar_options* options);
@@ -116,7 +130,9 @@ void trtar_comm_destroy(trtar_comm* comm);
 /* -1 for a null communicator. */
 int trtar_comm_rank(const trtar_comm* comm);
 int trtar_comm_world_size(const trtar_comm* comm);
-/* 1 if every call goes to NCCL, as the group spans hosts or its GPUs cannot reach each other. */
+/* The trtar_transport that set-up has chosen. */
+int trtar_comm_transport(const trtar_comm* comm);
+/* 1 if that is NCCL, as for a group that spans hosts. */
 int trtar_comm_uses_nccl(const trtar_comm* comm);
 
 /* Enqueues the sum of every rank's input on `stream`, a cudaStream_t, which may be capturing.
@@ -192,7 +208,8 @@ trtar_status trtar_run_plan(trtar_comm* comm, const trtar_plan* plan, const void
                             void* stream);
 
 /* Device memory that the peers can address, for tensors or for TensorRT's context memory. Two-shot
- * works on it with no staging. Every rank must call this, each with a size of its own. */
+ * works on it with no staging. Every rank must call this, each with a size of its own. Under any
+ * transport but p2p it is plain device memory. */
 trtar_status trtar_comm_alloc(trtar_comm* comm, size_t bytes, void** memory);
 
 /* Does not wait for the peers, which may still have the memory mapped. It is released once every

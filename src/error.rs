@@ -46,6 +46,11 @@ impl Error {
         self.kind
     }
 
+    /// The same message as an `Unavailable`, after which set-up tries the next transport.
+    pub(crate) fn unavailable(self) -> Self {
+        Self::new(ErrorKind::Unavailable, self.message)
+    }
+
     pub(crate) fn context(self, prefix: impl std::fmt::Display) -> Self {
         Self::new(self.kind, format!("{prefix}: {}", self.message))
     }

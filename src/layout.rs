@@ -1,18 +1,23 @@
 //! Where things lie in a rank's workspace. No other module knows an offset.
 //!
 //! ```text
-//! | control | Lamport buffer: 4 banks | staging: 2 places for each rank |
+//! | state | control | Lamport buffer: 4 banks | staging: 2 places for each rank |
 //! ```
+//!
+//! A workspace in host memory leaves its first part unused, since the state stays on the GPU.
 
 use std::mem::offset_of;
 use std::ops::{Range, RangeInclusive};
 
-use crate::abi::{TRTAR_LAMPORT_BANKS, TRTAR_PACKET_BYTES, TRTAR_STAGE_BANKS, trtar_control};
+use crate::abi::{
+    TRTAR_LAMPORT_BANKS, TRTAR_PACKET_BYTES, TRTAR_STAGE_BANKS, trtar_control, trtar_state,
+};
 use crate::error::{Result, bail};
 
 pub(crate) const PACKET_BYTES: usize = TRTAR_PACKET_BYTES as usize;
 const PAGE_BYTES: usize = 4096;
-const CONTROL_BYTES: usize = size_of::<trtar_control>().next_multiple_of(PAGE_BYTES);
+const CONTROL_START: usize = size_of::<trtar_state>();
+const HEAD_BYTES: usize = (CONTROL_START + size_of::<trtar_control>()).next_multiple_of(PAGE_BYTES);
 
 /// The upper limit keeps every packet's index within the 32 bits that the kernels use for it.
 const WORKSPACE_BYTES: RangeInclusive<usize> = 1 << 20..=16 << 30;
@@ -25,9 +30,14 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub const STARTED: usize = offset_of!(trtar_control, started);
-    pub const DIRECT_CALLS: usize = offset_of!(trtar_control, direct_calls);
-    pub const PROBES: usize = offset_of!(trtar_control, probes);
+    pub const STATE: Range<usize> = 0..CONTROL_START;
+    pub const STARTED: usize = offset_of!(trtar_state, started);
+    pub const DIRECT_CALLS: usize = offset_of!(trtar_state, direct_calls);
+    pub const PROBES_READ: usize = offset_of!(trtar_state, probes_read);
+
+    pub const CONTROL: Range<usize> = CONTROL_START..HEAD_BYTES;
+    pub const PROBES: usize = CONTROL_START + offset_of!(trtar_control, probes);
+    pub const OWNER: usize = CONTROL_START + offset_of!(trtar_control, owner);
 
     /// The largest layout that fits in `bytes`. The Lamport buffer gets half, and staging the rest.
     pub fn new(bytes: usize, world_size: usize) -> Result<Self> {
@@ -41,7 +51,7 @@ impl Layout {
         let stage_places = TRTAR_STAGE_BANKS as usize * world_size;
         Ok(Self {
             lamport_bank_bytes: part(bytes / 2, TRTAR_LAMPORT_BANKS as usize),
-            stage_place_bytes: part(bytes / 2 - CONTROL_BYTES, stage_places),
+            stage_place_bytes: part(bytes / 2 - HEAD_BYTES, stage_places),
             stage_places,
         })
     }
@@ -50,12 +60,8 @@ impl Layout {
         self.stage().end
     }
 
-    pub fn control(&self) -> Range<usize> {
-        0..CONTROL_BYTES
-    }
-
     pub fn lamport(&self) -> Range<usize> {
-        CONTROL_BYTES..CONTROL_BYTES + TRTAR_LAMPORT_BANKS as usize * self.lamport_bank_bytes
+        HEAD_BYTES..HEAD_BYTES + TRTAR_LAMPORT_BANKS as usize * self.lamport_bank_bytes
     }
 
     pub fn stage(&self) -> Range<usize> {

@@ -37,6 +37,7 @@ mod fork;
 mod log;
 mod pattern;
 mod strategy;
+mod transport;
 
 mod abi;
 
@@ -96,3 +97,4 @@ pub use pattern::Pattern;
 pub use plan::Plan;
 pub use plugin::register_plugins;
 pub use strategy::Strategy;
+pub use transport::Transport;

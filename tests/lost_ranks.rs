@@ -23,7 +23,11 @@ use wait_timeout::ChildExt;
 on_both_devices!(
     survivors_name_a_rank_that_is_killed_or_stopped,
     a_crashed_job_restarts_beside_another,
-    ranks_with_one_process_id_are_told_apart,
+    ranks_may_have_namespaces_of_their_own,
+);
+through_shm_too!(
+    survivors_name_a_rank_that_is_killed_or_stopped,
+    ranks_may_have_namespaces_of_their_own
 );
 
 const DEADLINE: Duration = Duration::from_millis(1500);
@@ -138,32 +142,24 @@ fn a_crashed_job_restarts_beside_another(_: DeviceKind) {
     });
 }
 
-/// Each rank is process 1 of its own PID namespace, as in separate containers.
-fn ranks_with_one_process_id_are_told_apart(kind: DeviceKind) {
+/// As in separate containers, each rank is process 1, and shares only a folder with the other.
+fn ranks_may_have_namespaces_of_their_own(kind: DeviceKind) {
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let user = if rustix::process::geteuid().is_root() { "" } else { "--map-current-user" };
     // The CUDA driver looks its process up in /proc, which must therefore match the namespace.
     let proc = if kind == DeviceKind::Cuda { "--mount-proc" } else { "" };
-    let flags = format!("{user} {proc} --pid --fork --kill-child");
+    let flags = format!("{user} {proc} --pid --ipc --net --fork --kill-child");
     if !installed("unshare", Need::Namespaces) {
         return;
     }
     if !command("unshare", &format!("{flags} true")).output().unwrap().status.success() {
-        return skip(Need::Namespaces, "needs the right to make a PID namespace");
+        return skip(Need::Namespaces, "needs the right to make namespaces");
     }
-    let (processes, id) = (
-        RankProcess::start_with(2, |_, test| wrapped("unshare", &flags, &test)),
-        UniqueId::new().unwrap(),
-    );
-    if kind == DeviceKind::Host {
-        return join_and_reduce(&processes, id, 1);
-    }
-    // The CUDA driver takes the two for one process and refuses their IPC handles. So on a GPU, all
-    // that the library can do is to name the cause.
-    (0..2).for_each(|rank| _ = processes[rank].order(Order::Join(Place::new(id, rank, 2, 30.0))));
-    for (error, _) in processes.iter().map(RankProcess::failure) {
-        assert_error(error, ErrorKind::Unavailable, "another process with this one's id");
-    }
+    let folder = tempfile::tempdir().unwrap();
+    let processes = RankProcess::start_with(2, |_, mut test| {
+        wrapped("unshare", &flags, test.env("TRTAR_SOCKET_DIR", folder.path()))
+    });
+    join_and_reduce(&processes, UniqueId::new().unwrap(), 1);
 }
 
 /// Starts three ranks, and returns while they are running a chain that has many seconds to go.

@@ -69,29 +69,37 @@ typedef struct trtar_header {
   trtar_pair addresses;
 } trtar_header;
 
-// The head of a rank's workspace. It starts as zeros.
-typedef struct trtar_control {
-  // Written by this rank alone. Every block touches the first four, so each has its own cache line.
+// The words that only this rank's GPU touches. They lie in its own memory whatever the transport,
+// and so may take atomics. They start as zeros.
+typedef struct trtar_state {
+  // Every block touches the first four, so each has its own cache line.
   uint64_t started __attribute__((aligned(128)));
   uint64_t overlap_check __attribute__((aligned(128)));
   uint64_t finished __attribute__((aligned(128)));
   uint32_t failed __attribute__((aligned(128)));
   uint64_t diagnosis_began_ns;
   uint64_t running_clock;
+  uint64_t checked_in_ns[TRTAR_MAX_RANKS];  // by the rank that was waited for
   uint64_t direct_calls;
+  uint32_t probes_read[TRTAR_MAX_RANKS];
 
-  // Written by peers, each at the index of its own rank. That is the last index, except in
-  // `waits_for`, where it is the first.
+  // Written by the workers, for each other or for a later call.
+  trtar_pair chunk_squares[TRTAR_MAX_SPREAD_CHUNKS] __attribute__((aligned(128)));
+  uint64_t barriers_reached[TRTAR_MAX_WORKERS];
+  uint64_t plan_clocks[TRTAR_MAX_WORKERS];
+} trtar_state;
+
+// The words that peers write, each at the index of its own rank. That is the last index, except in
+// `waits_for`, where it is the first. They start as zeros.
+typedef struct trtar_control {
   trtar_header headers[2][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
   uint32_t fault_codes[TRTAR_MAX_RANKS];
   uint32_t waits_for[TRTAR_MAX_RANKS][TRTAR_MAX_RANKS];
   uint32_t probes[TRTAR_MAX_RANKS];
+  // The owner's rank plus one, which it writes at set-up for the peers' probes to read.
+  uint32_t owner;
   uint64_t barriers[TRTAR_MAX_WORKERS][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
   uint64_t plan_signals[TRTAR_MAX_WORKERS][TRTAR_MAX_RANKS];
-
-  // Written by this rank's workers, for each other or for a later call.
-  trtar_pair chunk_squares[TRTAR_MAX_SPREAD_CHUNKS];
-  uint64_t plan_clocks[TRTAR_MAX_WORKERS];
 } trtar_control;
 
 // How a failure reaches the host. It lies in pinned memory, so reading it takes no CUDA call.
@@ -108,7 +116,7 @@ typedef struct trtar_report {
 // The part of a launch that is the same for every call of a communicator. The constant cache is
 // cold at each launch, so what a short call reads comes first, in as few lines as possible.
 typedef struct trtar_group {
-  trtar_control* own;  // `controls[rank]`, without the registers to index it
+  trtar_state* state;
   uint32_t rank;
   uint32_t world_size;
   uint32_t lamport_bank_packets;
@@ -116,6 +124,9 @@ typedef struct trtar_group {
   // Indexed by distance around the ring: 0 is this rank, and 1 the next. An unrolled loop over the
   // peers then indexes with constants, and no two ranks start on the same peer.
   void* lamport[TRTAR_MAX_RANKS];
+  // Whether the controls, the Lamport buffers and staging lie in host memory: the transport shm.
+  uint32_t in_host_memory;
+  trtar_control* own;                        // `controls[rank]`, without the registers to index it
   trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
   void* stage[TRTAR_MAX_RANKS];              // by distance
   trtar_report* report;

@@ -73,7 +73,7 @@ TRTAR_FN bool try_direct(Call& call) {
   } else {
     reduce_any<T>(call.args, tensors, first, call.workers() * threads(), end);
   }
-  if (call.worker() == 0 && thread() == 0) add_local(&call.control.direct_calls, 1);
+  if (call.worker() == 0 && thread() == 0) add_local(&call.state.direct_calls, 1);
   pdl_trigger();
   barrier.sync();
   return true;

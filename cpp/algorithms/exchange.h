@@ -164,12 +164,19 @@ struct LamportExchange : Collective {
 
 // For large tensors. A peer may start its next call, and write to this rank's staging, as soon as
 // it has ended this one. So a closing barrier follows the last read.
+//
+// Host memory is as far from the reader as from the writer. So an all-gather there writes only the
+// copy for the next rank, and all peers read that one.
 template <typename T>
 struct StagedExchange : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_exchange_args& args) {
     using Row = Packet[Call::kWidth];
     const Shards<T, Call> shards(call, args);
+    const bool one_copy = kCopies<T> && args.gathers && call.args.group.in_host_memory;
+    auto holder_of = [&](uint32_t sender) {
+      return one_copy ? (call.distance_to(sender) + 1) % call.world_size() : 0;
+    };
     call.begin();
     call.clear_to_send();
     Barrier barrier(call);
@@ -180,7 +187,7 @@ struct StagedExchange : Collective {
           [&](uint32_t at, Row& row) { shards.load_for_peers(shards.position(round, at), row); },
           [&](uint32_t at, Row& row) {
             call.each(1, [&](uint32_t distance) {
-              if (call.healthy)
+              if (call.healthy && (distance == 1 || !one_copy))
                 store_system(staged(call, distance, round, call.rank(), at), row[distance]);
             });
           });
@@ -191,14 +198,13 @@ struct StagedExchange : Collective {
             call.each(0, [&](uint32_t rank) {
               const bool own = rank == call.rank();
               row[rank] = own ? shards.load_for(rank, shards.position(round, at)) : poison();
-              load_system_if(!own & call.healthy, staged(call, 0, round, rank, at), row[rank]);
+              load_system_if(!own & call.healthy, staged(call, holder_of(rank), round, rank, at),
+                             row[rank]);
             });
           },
           [&](uint32_t at, Row& row) {
             shards.store(shards.position(round, at), row);
-            call.each(1, [&](uint32_t distance) {
-              discard(staged(call, 0, round, call.rank_at(distance), at));
-            });
+            call.each(1, [&](uint32_t distance) { discard_term(call, round, distance, at); });
           });
     }
     pdl_trigger();

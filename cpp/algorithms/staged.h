@@ -43,9 +43,7 @@ class Stager {
           const Packet total = call_.healthy ? sum<T>(row, call_.world_size()) : poison();
           if (call_.healthy) store_system(staged(call_, 0, round, call_.rank(), at), total);
           call_.output().store(index(round, call_.rank(), at), total);
-          call_.each(1, [&](uint32_t distance) {
-            discard(staged(call_, 0, round, call_.rank_at(distance), at));
-          });
+          call_.each(1, [&](uint32_t distance) { discard_term(call_, round, distance, at); });
         });
   }
 

@@ -97,7 +97,7 @@ class PlanRunner {
       output = input + args_.input_chunks * call_.args.span;
     });
     if (all_registered && call_.worker() == 0 && thread() == 0)
-      add_local(&call_.control.direct_calls, 1);
+      add_local(&call_.state.direct_calls, 1);
     return staged;
   }
 

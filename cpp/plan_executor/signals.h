@@ -16,7 +16,7 @@ class Signals {
  public:
   // Construct it after `call.begin()`, since the previous call may still advance the clock.
   TRTAR_FN Signals(Call& call, const trtar_plan_args& args)
-      : call_(call), args_(args), clock_(load_system(&call.control.plan_clocks[call.worker()])) {}
+      : call_(call), args_(args), clock_(load_system(&call.state.plan_clocks[call.worker()])) {}
 
   TRTAR_FN void note_data() { wrote_ = true; }
 
@@ -36,9 +36,9 @@ class Signals {
       call_.wait_for(signal.rank, [&] {
         // A peer that has failed no longer waits, and may be overwriting memory that this rank has
         // just read. So its signal does not count.
-        const bool gave_up = load_system(&call_.control.fault_codes[signal.rank]);
+        const bool gave_up = load_system(&call_.control().fault_codes[signal.rank]);
         const uint64_t signalled =
-            acquire_system(&call_.control.plan_signals[first_block + signal.space][signal.rank]);
+            acquire_system(&call_.control().plan_signals[first_block + signal.space][signal.rank]);
         return (signalled > clock_ + signal.index) & !gave_up;
       });
     }
@@ -64,7 +64,7 @@ class Signals {
     block_sync();
     for (uint32_t i = call_.worker() + thread() * call_.workers(); i < TRTAR_MAX_WORKERS;
          i += threads() * call_.workers()) {
-      store_system(&call_.control.plan_clocks[i], clock_);
+      store_system(&call_.state.plan_clocks[i], clock_);
     }
   }
 

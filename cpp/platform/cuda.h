@@ -14,8 +14,9 @@
 
 namespace trtar {
 
-// A poll takes about 0.3 us, so a waiting thread looks at its deadline every 0.3 ms.
-constexpr uint32_t kPollsPerCheck = 1024;
+// A poll takes about 0.3 us in the GPU's memory, and from 1.5 us in the host's. A waiting thread
+// therefore looks at the clock at least every few milliseconds.
+constexpr uint32_t kPollsPerCheck = 256;
 constexpr uint32_t kWarpThreads = 32, kFewestThreads = 32;
 
 TRTAR_FN uint32_t thread() { return threadIdx.x; }

@@ -29,7 +29,7 @@ TRTAR_FN Registration gather_addresses(Call& call, PeerTensors& tensors) {
   if (thread() == threads() - 1) call.clear_to_send();
   bool registered = call.healthy;
   call.each_peer_of_thread([&](uint32_t, uint32_t peer) {
-    const trtar_header& header = header_at(call.control, call.epoch, peer);
+    const trtar_header& header = header_at(call.control(), call.epoch, peer);
     Pair signature, addresses;
     registered &= call.wait_for(peer, [&] {
       signature = xor_epoch(call.epoch, load_system(&header.signature));

@@ -1,7 +1,7 @@
 // A barrier between the same worker block of every rank, which also orders their memory accesses.
 //
 // Each block counts the barriers that it has reached, across calls, and stores the count in every
-// rank's control block. Counts only grow, so none needs resetting. They stay equal between ranks
+// peer's control block. Counts only grow, so none needs resetting. They stay equal between ranks
 // because all launch the same grid.
 //
 // A system fence takes microseconds, so only the threads that signal execute one. Each block has
@@ -17,7 +17,7 @@ class Barrier {
  public:
   // Construct it after `call.begin()`, since the previous call may still be counting.
   TRTAR_FN explicit Barrier(Call& call)
-      : call_(call), reached_(load_system(&counts(call.control)[call.rank()])) {}
+      : call_(call), reached_(load_system(&call.state.barriers_reached[call.worker()])) {}
 
   // Afterwards all the block's threads agree on whether the call is healthy.
   TRTAR_FN void sync() {
@@ -32,7 +32,7 @@ class Barrier {
     if (thread() < call_.world_size() && call_.healthy) {
       fence_system();
       call_.each_peer_of_thread([&](uint32_t i, uint32_t) { store_system(theirs[i], reached_); });
-      if (thread() == 0) store_system(&counts(call_.control)[call_.rank()], reached_);
+      if (thread() == 0) store_system(&call_.state.barriers_reached[call_.worker()], reached_);
       call_.each_peer_of_thread([&](uint32_t, uint32_t peer) {
         call_.wait_for(peer, [&] { return has_arrived(peer); });
       });
@@ -44,8 +44,8 @@ class Barrier {
   // A peer that has failed no longer waits, and may be overwriting memory that this rank has just
   // read. So its arrival does not count.
   TRTAR_FN bool has_arrived(uint32_t peer) const {
-    const bool gave_up = load_system(&call_.control.fault_codes[peer]);
-    return (acquire_system(&counts(call_.control)[peer]) >= reached_) & !gave_up;
+    const bool gave_up = load_system(&call_.control().fault_codes[peer]);
+    return (acquire_system(&counts(call_.control())[peer]) >= reached_) & !gave_up;
   }
 
   TRTAR_FN uint64_t* counts(trtar_control& control) const {

@@ -29,10 +29,10 @@ class BasicCall {
   using Tensor = std::conditional_t<kWhole, WholeTensor<!kOnePass>, AnyTensor>;
   using Index = typename Tensor::Index;
 
-  // A block has its epoch before it triggers the next kernel, which so cannot overtake it. A call
-  // with loops takes the epoch here. A call of one pass is so short that this wait would add a
+  // A block has its epoch before it triggers the next kernel, which therefore cannot overtake it. A
+  // call with loops takes the epoch here. A call of one pass is so short that this wait would add a
   // tenth to it, so it asks in `begin`, loads its input, and gets the answer in `clear_to_send`.
-  TRTAR_FN explicit BasicCall(const trtar_call_args& args) : args(args), control(*args.group.own) {
+  TRTAR_FN explicit BasicCall(const trtar_call_args& args) : args(args), state(*args.group.state) {
     if (kOnePass) return;
     request_.issue(args);
     await_epoch();
@@ -52,7 +52,7 @@ class BasicCall {
   // the input's loads, its latency hides behind theirs. In a call of one pass it is a block
   // barrier, which every thread reaches exactly once.
   TRTAR_FN void clear_to_send() {
-    const bool failed = peek_local(&control.failed);
+    const bool failed = peek_local(&state.failed);
     if (kOnePass) {
       await_epoch();
       pdl_trigger();
@@ -76,11 +76,12 @@ class BasicCall {
   TRTAR_FN void end() {
     if (kOnePass) report_overlap(args);
     block_sync();
-    if (thread() == 0) add_local(&control.finished, block_weight());
+    if (thread() == 0) add_local(&state.finished, block_weight());
   }
 
   TRTAR_FN uint32_t rank() const { return args.group.rank; }
   TRTAR_FN uint32_t world_size() const { return kWhole ? kRanks : args.group.world_size; }
+  TRTAR_FN trtar_control& control() const { return *args.group.own; }
   TRTAR_FN Tensor input() const { return {args.input, args.bytes}; }
   TRTAR_FN Tensor output() const { return {args.output, args.bytes}; }
 
@@ -149,7 +150,7 @@ class BasicCall {
   }
 
   const trtar_call_args& args;
-  trtar_control& control;
+  trtar_state& state;
   uint64_t epoch;
   // What blocks had added to this epoch before this one. See the overlap check in headers.h.
   uint32_t started_before;

@@ -23,8 +23,8 @@ class EpochRequest {
   TRTAR_FN void issue(const trtar_call_args& args) {
     if (thread() != 0) return;
     const int32_t marks = block() == 0 ? 1 - blocks() : 1;
-    found_.started = fetch_add_local(&args.group.own->started, block_weight());
-    found_.marks = fetch_add_local(&args.group.own->overlap_check, args.mark * marks);
+    found_.started = fetch_add_local(&args.group.state->started, block_weight());
+    found_.marks = fetch_add_local(&args.group.state->overlap_check, args.mark * marks);
   }
 
   // A block barrier, after which every thread may read `block_counters`.

@@ -11,6 +11,10 @@ namespace trtar {
 // them time-slicing one GPU.
 constexpr uint64_t kDiagnosisNs = 250'000'000;
 
+// A check-in writes to every rank and reads host memory, and over PCIe a long wait is normal. So a
+// wait stays quiet for this long, and a rank then checks in at most this often for each late peer.
+constexpr uint64_t kCheckInNs = 2 << 20;
+
 constexpr uint64_t kFailedBit = uint64_t{1} << TRTAR_FAILED_BIT;
 
 TRTAR_FN uint64_t epoch_of(uint64_t counter) { return counter % kFailedBit / TRTAR_CALL_WEIGHT; }
@@ -26,8 +30,8 @@ TRTAR_FN Counters& block_counters() { return block_shared<Counters>(); }
 // Fails the group on this rank, for good. Only the first fault is kept.
 TRTAR_FN void record_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits,
                            trtar_signature theirs = {}) {
-  if (!claim_local(&args.group.own->failed)) return;
-  add_local(&args.group.own->started, kFailedBit);
+  if (!claim_local(&args.group.state->failed)) return;
+  add_local(&args.group.state->started, kFailedBit);
   trtar_report& report = *args.group.report;
   report.culprits = culprits;
   report.call = epoch_of(block_counters().started);
@@ -53,12 +57,10 @@ TRTAR_COLD void announce_fault(const trtar_call_args& args, uint32_t fault, uint
 // or an abort. False if the group has failed.
 TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
   const trtar_group& group = args.group;
-  trtar_control& control = *group.own;
-  if (load_system(&control.failed)) return false;
   TRTAR_NO_UNROLL
   for (uint32_t rank = 0; rank < group.world_size; ++rank) {
     store_system(&group.controls[rank]->waits_for[group.rank][peer], 1u);
-    if (uint32_t fault_code = load_system(&control.fault_codes[rank])) {
+    if (uint32_t fault_code = load_system(&group.own->fault_codes[rank])) {
       record_fault(args, fault_code >> TRTAR_MAX_RANKS, fault_code % (1 << TRTAR_MAX_RANKS));
       return false;
     }
@@ -71,8 +73,8 @@ TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
 // The kernel that an abort launches on a side stream. Only a stalled call looks at the abort flag,
 // so without this an idle rank would not tell its peers, and its graph replays would go on.
 TRTAR_FN void spread_abort(const trtar_call_args& args) {
-  if (thread() != 0) return;
-  block_counters().started = load_system(&args.group.own->started);
+  if (thread() != 0 || load_system(&args.group.state->failed)) return;
+  block_counters().started = load_system(&args.group.state->started);
   check_in(args, args.group.rank);
 }
 
@@ -96,36 +98,45 @@ TRTAR_FN uint32_t silent_ranks(const trtar_group& group, uint32_t peer) {
 // resumed blames nobody. Waiting threads read it many times a millisecond, so a long gap between
 // two readings is time in which none ran. Its word holds the running time above the low bits of the
 // real time at the last reading, both in ticks of 2^20 ns.
-TRTAR_FN uint64_t running_ns(trtar_control& control) {
+TRTAR_FN uint64_t running_ns(trtar_state& state) {
   constexpr uint32_t kBits = 20, kMask = (1 << kBits) - 1, kLongestGap = 256;
-  const uint64_t word = load_system(&control.running_clock);
+  const uint64_t word = load_system(&state.running_clock);
   const uint32_t tick = uint32_t(now_ns() >> kBits) & kMask, gap = (tick - uint32_t(word)) & kMask;
   const uint64_t running = (word | kMask) + 1 + (gap <= kLongestGap ? gap << kBits : 0);
   // A gap of -1 means that another thread has read the next tick, and stored it first.
   if (gap != 0 && gap != kMask)
-    replace_local(&control.running_clock, word, running - (1 << kBits) + tick);
+    replace_local(&state.running_clock, word, running - (1 << kBits) + tick);
   return running;
+}
+
+// True for one of the threads that wait for `peer`, once in each interval.
+TRTAR_FN bool claim_check_in(trtar_state& state, uint32_t peer, uint64_t now) {
+  const uint64_t last = load_system(&state.checked_in_ns[peer]);
+  return now >= last + kCheckInNs && replace_local(&state.checked_in_ns[peer], last, now);
 }
 
 // Checks a wait's deadline. Pass 0 for `since` at first, and then what this last returned. It
 // returns 0 when it is time to give up. It is inlined, since the registers that a real call
 // reserves would make the polling loops spill.
 TRTAR_FN uint64_t check_deadline(const trtar_call_args& args, uint32_t peer, uint64_t since) {
-  if (!check_in(args, peer)) return 0;
-  uint64_t now = running_ns(*args.group.own);
+  trtar_state& state = *args.group.state;
+  if (load_system(&state.failed)) return 0;
+  const uint64_t now = running_ns(state);
   if (since == 0 || now < since) return now;
+  if (now - since >= kCheckInNs && claim_check_in(state, peer, now) && !check_in(args, peer)) {
+    return 0;
+  }
   if (now - since < args.group.timeout_ns) return since;
 
   // The deadline has passed, so diagnose the stall. A rank may have died while waiting, and its
   // entry would make it look alive. So one thread clears the wait-for graph, and the living ranks
   // write it again. All threads poll on meanwhile, so a peer that arrives at last is still served.
-  trtar_control& control = *args.group.own;
-  const uint64_t began = load_system(&control.diagnosis_began_ns);
+  const uint64_t began = load_system(&state.diagnosis_began_ns);
   if (began < since) {
-    if (!replace_local(&control.diagnosis_began_ns, began, now)) return since;
+    if (!replace_local(&state.diagnosis_began_ns, began, now)) return since;
     TRTAR_NO_UNROLL
     for (uint32_t i = 0; i < TRTAR_MAX_RANKS * TRTAR_MAX_RANKS; ++i) {
-      store_system(&control.waits_for[i / TRTAR_MAX_RANKS][i % TRTAR_MAX_RANKS], 0u);
+      store_system(&args.group.own->waits_for[i / TRTAR_MAX_RANKS][i % TRTAR_MAX_RANKS], 0u);
     }
     return since;
   }

@@ -44,7 +44,18 @@ TRTAR_FN void check_headers(Call& call) {
     // A call of one pass is never direct.
     if (!Call::kOnePass) addresses[i] = {args.addresses[peer].input, args.addresses[peer].output};
   });
+  // Constants are cold at a launch, so these are loaded before the waits.
+  trtar_control* own = args.group.own;
+  compute_now(own);
+  const bool must_fence = afresh(args.group.in_host_memory && thread() < kFewestThreads);
   call.begin_with_epoch();
+  // Two streams use the communicator at once if the previous call has not finished by now, or if
+  // more blocks have taken this epoch than the launch has. This load is used only after the first
+  // poll, and so adds no latency.
+  const uint64_t finished = load_system(&call.state.finished);
+  // The header says that the last call's sentinels are back in place. The end of that kernel has
+  // ensured so in this GPU's memory, but stores to host memory may still be on their way.
+  if (must_fence) fence_system();
   // `clear_to_send` would delay the header by a load. Without it, a rank that has just failed may
   // send this one header, but a peer also needs its data or its arrival at a barrier.
   call.each_peer_of_thread([&](uint32_t i, uint32_t) {
@@ -55,14 +66,10 @@ TRTAR_FN void check_headers(Call& call) {
     store_system(&header->addresses, xor_epoch(call.epoch, addresses[i]));
   });
 
-  // Two streams use the communicator at once if the previous call has not finished by now, or if
-  // more blocks have taken this epoch than the launch has. This load is issued together with the
-  // first poll, and so adds no latency.
-  const uint64_t finished = load_system(&call.control.finished);
   call.each_peer_of_thread([&](uint32_t, uint32_t peer) {
     Pair theirs;
     auto arrived = [&] {
-      const trtar_header& header = header_at(call.control, call.epoch, peer);
+      const trtar_header& header = header_at(*own, call.epoch, peer);
       return is_current(theirs = xor_epoch(call.epoch, load_system(&header.signature)));
     };
     const bool early = arrived();

@@ -115,6 +115,12 @@ class LamportBuffer {
     return packet;
   }
 
+  // Waits for a packet, and leaves it in its slot to be received later.
+  TRTAR_FN void await(uint32_t peer, uint32_t slot, uint32_t at) {
+    const Packet* from = local_slot(slot, at);
+    call_.wait_for(peer, [&] { return largest_word(load_system(from)) != kSentinel; });
+  }
+
   // Fills `row[rank]` from slot `first_slot + rank` for every peer, and with `own` for this rank.
   // All loads are in flight at once. In a failed call the row keeps its sentinels, which are NaN.
   // `use()` runs before the sentinels are restored, so that its stores do not queue behind theirs.

@@ -19,6 +19,12 @@ TRTAR_FN Packet* staged(const Call& call, uint32_t distance, uint32_t round, uin
   return static_cast<Packet*>(group.stage[distance]) + (place * group.stage_place_packets + at);
 }
 
+// Once a term has been read, it need never be written back from L2. Host memory is not held there.
+template <typename Call>
+TRTAR_FN void discard_term(const Call& call, uint32_t round, uint32_t distance, uint32_t at) {
+  if (!call.args.group.in_host_memory) discard(staged(call, 0, round, call.rank_at(distance), at));
+}
+
 // Runs `load` and then `store` over this block's share of the span, in batches that keep about
 // eight loads in flight for each thread.
 template <typename Call, typename Load, typename Store>
@@ -39,7 +45,8 @@ TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
 }
 
 // Runs two-shot's scatter, reduce and gather as a pipeline, each one round behind the last, so that
-// one barrier a step serves all three.
+// one barrier a step serves all three. In host memory, letting every other block gather before it
+// scatters measured no faster.
 //
 // Two banks are enough, because a step overwrites only what was read in the step before, and a
 // barrier lies between. The next call needs no opening barrier. It writes terms after this call's

@@ -13,7 +13,13 @@ pytest.register_assert_rewrite("llama_check")
 
 # The user's own settings must not reach the tests.
 os.environ["TRTAR_TUNING"] = ""
-for variable in "TRTAR_TIMEOUT", "TRTAR_WORKSPACE_MIB", "TRTAR_ALLOW_INEXACT", "TRTAR_MAX_BLOCKS":
+for variable in (
+    "TRTAR_TIMEOUT",
+    "TRTAR_WORKSPACE_MIB",
+    "TRTAR_ALLOW_INEXACT",
+    "TRTAR_MAX_BLOCKS",
+    "TRTAR_TRANSPORT",
+):
     os.environ.pop(variable, None)
 
 

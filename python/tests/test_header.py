@@ -117,6 +117,7 @@ def test_every_enum_has_the_headers_values(evaluate):
         "trtar_dtype": {name: _arguments.element_type(it).code for name, it in dtypes.items()},
         "trtar_strategy": {it: _arguments.parse_strategy(it) for it in _arguments._STRATEGIES},
         "trtar_pattern": _library.PATTERNS,
+        "trtar_transport": {f"transport_{it}": code for it, code in _library.TRANSPORTS.items()},
         "": {"device_current": _library.DEVICE_CURRENT, "device_host": _library.DEVICE_HOST},
     }
     assert declared == {enum: values(enum) for enum in ENUMS if enum != "trtar_status"}

@@ -26,6 +26,8 @@ import trt_allreduce as ta
         (dict(allow_inexact=2), "`allow_inexact` is 2"),
         (dict(allow_inexact=[]), r"`allow_inexact` is \[\]"),
         (dict(max_blocks=0), "`max_blocks` is 0: a call needs at least 2"),
+        (dict(transport="tcp"), "unknown transport 'tcp': use auto"),
+        (dict(transport=3), "unknown transport 3"),
         (dict(max_blocks=-1), "`max_blocks` is -1"),
         (dict(max_blocks=8.0), "`max_blocks` is a float"),
         (dict(tuning_table=False), "`tuning_table` is a bool"),
@@ -71,6 +73,16 @@ def test_the_cap_on_blocks_comes_from_its_variable_unless_given(monkeypatch):
     monkeypatch.setenv("TRTAR_MAX_BLOCKS", "3")
     assert agree({}, dict(max_blocks=3))
     assert not agree({}, dict(max_blocks=4))
+
+
+def test_the_transport_comes_from_its_variable_unless_given(monkeypatch):
+    def transport(**options):
+        with ta.Communicator(1, ta.unique_id(), 0, "host", **options) as comm:
+            return comm.transport
+
+    assert transport() == "p2p"
+    monkeypatch.setenv("TRTAR_TRANSPORT", "shm")
+    assert (transport(), transport(transport=" Auto")) == ("shm", "p2p")
 
 
 def test_the_timeout_comes_from_its_variable_unless_given(monkeypatch):

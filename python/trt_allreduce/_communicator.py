@@ -31,7 +31,7 @@ from ._driver import PER_THREAD_STREAM
 from ._errors import InvalidArgumentError
 from ._handle import Handle, ProcessLocal
 from ._interrupt import interruptibly
-from ._library import UNIQUE_ID_BYTES, Options, check, library
+from ._library import TRANSPORTS, UNIQUE_ID_BYTES, Options, check, library
 from ._memory import Memory, array_over
 from ._options import parse_options
 from ._plan import Plan, require_plan
@@ -83,13 +83,14 @@ class Communicator(ProcessLocal):
         allow_inexact: bool | None = None,
         tuning_table: str | os.PathLike[str] | None = None,
         max_blocks: int | None = None,
+        transport: str | None = None,
     ) -> None:
         """A setting that is None comes from its `TRTAR_` variable, or else is the default."""
         if not isinstance(uid, bytes) or len(uid) != UNIQUE_ID_BYTES:
             raise InvalidArgumentError(f"the id must be the {UNIQUE_ID_BYTES} bytes of unique_id()")
         member = unsigned(world_size, "world_size", 31), uid, unsigned(rank, "rank", 31)
         options = parse_options(
-            timeout, name, workspace_bytes, allow_inexact, tuning_table, max_blocks
+            timeout, name, workspace_bytes, allow_inexact, tuning_table, max_blocks, transport
         )
         self._join(library().trtar_comm_create, Device(device), member, options)
 
@@ -104,10 +105,11 @@ class Communicator(ProcessLocal):
         allow_inexact: bool | None = None,
         tuning_table: str | os.PathLike[str] | None = None,
         max_blocks: int | None = None,
+        transport: str | None = None,
     ) -> Communicator:
         """Joins the ranks that mpirun, srun or torchrun started."""
         options = parse_options(
-            timeout, name, workspace_bytes, allow_inexact, tuning_table, max_blocks
+            timeout, name, workspace_bytes, allow_inexact, tuning_table, max_blocks, transport
         )
         self = cls.__new__(cls)
         self._join(library().trtar_comm_create_from_env, Device(device), (), options)
@@ -148,6 +150,12 @@ class Communicator(ProcessLocal):
     def _is_inherited(self) -> bool:
         """Whether this process is a forked child, in which the library refuses every call."""
         return os.getpid() != self._pid
+
+    @property
+    def transport(self) -> str:
+        """How the group's data moves: "p2p", "shm" or "nccl"."""
+        code = library().trtar_comm_transport(self._handle)
+        return next(name for name, known in TRANSPORTS.items() if known == code)
 
     @property
     def uses_nccl(self) -> bool:
@@ -329,7 +337,10 @@ class Communicator(ProcessLocal):
         return handle
 
     def allocate(self, nbytes: int) -> Memory:
-        """Registered memory. Every rank must call this, each with a size of its own."""
+        """Registered memory. Every rank must call this, each with a size of its own.
+
+        Under any transport but p2p it is plain device memory.
+        """
         nbytes = unsigned(nbytes, "nbytes", 63)
 
         def allocate() -> Memory:

@@ -12,6 +12,7 @@ from ._pip_tensorrt import load_pip_tensorrt
 
 DEVICE_CURRENT, DEVICE_HOST = -1, -2
 UNIQUE_ID_BYTES = 128
+TRANSPORTS = {"auto": 1, "p2p": 2, "shm": 3, "nccl": 4}
 PATTERNS = {"all_gather": 0, "reduce_scatter": 1, "all_to_all": 2}
 
 
@@ -26,6 +27,7 @@ class Options(ctypes.Structure):
         ("abort_setup", POINTER(c_int)),
         ("exact_only", c_int),
         ("max_blocks", c_size_t),
+        ("transport", c_int),
     )
 
 
@@ -55,6 +57,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "comm_rank": [c_void_p],
     "comm_status": [c_void_p],
     "comm_synchronize": [c_void_p, c_void_p],
+    "comm_transport": [c_void_p],
     "comm_uses_nccl": [c_void_p],
     "comm_world_size": [c_void_p],
     "exchange": [c_void_p, c_int, c_void_p, c_void_p, c_size_t, c_size_t, *_TRAILING],

@@ -5,7 +5,7 @@ import os
 
 from ._arguments import c_string, parse_flag, parse_path, real, unsigned
 from ._errors import InvalidArgumentError
-from ._library import Options
+from ._library import TRANSPORTS, Options
 
 
 def parse_options(
@@ -15,6 +15,7 @@ def parse_options(
     allow_inexact: bool | None,
     tuning_table: str | os.PathLike[str] | None,
     max_blocks: int | None,
+    transport: str | None,
 ) -> Options:
     """None leaves a field zero, and the library then reads its variable or takes its default."""
     options = Options(struct_size=ctypes.sizeof(Options), name=c_string(name, "name"))
@@ -33,4 +34,11 @@ def parse_options(
         options.max_blocks = unsigned(max_blocks, "max_blocks", 63)
         if options.max_blocks < 2:
             raise InvalidArgumentError(f"`max_blocks` is {max_blocks}: a call needs at least 2")
+    if transport is not None:
+        code = TRANSPORTS.get(transport.strip().lower()) if isinstance(transport, str) else None
+        if code is None:
+            raise InvalidArgumentError(
+                f"unknown transport {transport!r}: use auto, p2p, shm or nccl"
+            )
+        options.transport = code
     return options

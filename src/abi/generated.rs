@@ -163,7 +163,7 @@ const _: () = {
 #[repr(C)]
 #[repr(align(128))]
 #[derive(Debug, Copy, Clone)]
-pub struct trtar_control {
+pub struct trtar_state {
     pub started: u64,
     pub __bindgen_padding_0: [u64; 15usize],
     pub overlap_check: u64,
@@ -173,52 +173,82 @@ pub struct trtar_control {
     pub failed: u32,
     pub diagnosis_began_ns: u64,
     pub running_clock: u64,
+    pub checked_in_ns: [u64; 8usize],
     pub direct_calls: u64,
-    pub __bindgen_padding_3: [u64; 12usize],
-    pub headers: [[trtar_header; 8usize]; 2usize],
-    pub fault_codes: [u32; 8usize],
-    pub waits_for: [[u32; 8usize]; 8usize],
-    pub probes: [u32; 8usize],
-    pub __bindgen_padding_4: [u64; 8usize],
-    pub barriers: [[u64; 8usize]; 1024usize],
-    pub plan_signals: [[u64; 8usize]; 1024usize],
+    pub probes_read: [u32; 8usize],
     pub chunk_squares: [trtar_pair; 1024usize],
+    pub barriers_reached: [u64; 1024usize],
     pub plan_clocks: [u64; 1024usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_control"][::std::mem::size_of::<trtar_control>() - 157056usize];
+    ["Size of trtar_state"][::std::mem::size_of::<trtar_state>() - 33280usize];
+    ["Alignment of trtar_state"][::std::mem::align_of::<trtar_state>() - 128usize];
+    ["Offset of field: trtar_state::started"]
+        [::std::mem::offset_of!(trtar_state, started) - 0usize];
+    ["Offset of field: trtar_state::overlap_check"]
+        [::std::mem::offset_of!(trtar_state, overlap_check) - 128usize];
+    ["Offset of field: trtar_state::finished"]
+        [::std::mem::offset_of!(trtar_state, finished) - 256usize];
+    ["Offset of field: trtar_state::failed"]
+        [::std::mem::offset_of!(trtar_state, failed) - 384usize];
+    ["Offset of field: trtar_state::diagnosis_began_ns"]
+        [::std::mem::offset_of!(trtar_state, diagnosis_began_ns) - 392usize];
+    ["Offset of field: trtar_state::running_clock"]
+        [::std::mem::offset_of!(trtar_state, running_clock) - 400usize];
+    ["Offset of field: trtar_state::checked_in_ns"]
+        [::std::mem::offset_of!(trtar_state, checked_in_ns) - 408usize];
+    ["Offset of field: trtar_state::direct_calls"]
+        [::std::mem::offset_of!(trtar_state, direct_calls) - 472usize];
+    ["Offset of field: trtar_state::probes_read"]
+        [::std::mem::offset_of!(trtar_state, probes_read) - 480usize];
+    ["Offset of field: trtar_state::chunk_squares"]
+        [::std::mem::offset_of!(trtar_state, chunk_squares) - 512usize];
+    ["Offset of field: trtar_state::barriers_reached"]
+        [::std::mem::offset_of!(trtar_state, barriers_reached) - 16896usize];
+    ["Offset of field: trtar_state::plan_clocks"]
+        [::std::mem::offset_of!(trtar_state, plan_clocks) - 25088usize];
+};
+impl Default for trtar_state {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[repr(align(128))]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_control {
+    pub headers: [[trtar_header; 8usize]; 2usize],
+    pub fault_codes: [u32; 8usize],
+    pub waits_for: [[u32; 8usize]; 8usize],
+    pub probes: [u32; 8usize],
+    pub owner: u32,
+    pub __bindgen_padding_0: [u64; 7usize],
+    pub barriers: [[u64; 8usize]; 1024usize],
+    pub plan_signals: [[u64; 8usize]; 1024usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_control"][::std::mem::size_of::<trtar_control>() - 131968usize];
     ["Alignment of trtar_control"][::std::mem::align_of::<trtar_control>() - 128usize];
-    ["Offset of field: trtar_control::started"]
-        [::std::mem::offset_of!(trtar_control, started) - 0usize];
-    ["Offset of field: trtar_control::overlap_check"]
-        [::std::mem::offset_of!(trtar_control, overlap_check) - 128usize];
-    ["Offset of field: trtar_control::finished"]
-        [::std::mem::offset_of!(trtar_control, finished) - 256usize];
-    ["Offset of field: trtar_control::failed"]
-        [::std::mem::offset_of!(trtar_control, failed) - 384usize];
-    ["Offset of field: trtar_control::diagnosis_began_ns"]
-        [::std::mem::offset_of!(trtar_control, diagnosis_began_ns) - 392usize];
-    ["Offset of field: trtar_control::running_clock"]
-        [::std::mem::offset_of!(trtar_control, running_clock) - 400usize];
-    ["Offset of field: trtar_control::direct_calls"]
-        [::std::mem::offset_of!(trtar_control, direct_calls) - 408usize];
     ["Offset of field: trtar_control::headers"]
-        [::std::mem::offset_of!(trtar_control, headers) - 512usize];
+        [::std::mem::offset_of!(trtar_control, headers) - 0usize];
     ["Offset of field: trtar_control::fault_codes"]
-        [::std::mem::offset_of!(trtar_control, fault_codes) - 1024usize];
+        [::std::mem::offset_of!(trtar_control, fault_codes) - 512usize];
     ["Offset of field: trtar_control::waits_for"]
-        [::std::mem::offset_of!(trtar_control, waits_for) - 1056usize];
+        [::std::mem::offset_of!(trtar_control, waits_for) - 544usize];
     ["Offset of field: trtar_control::probes"]
-        [::std::mem::offset_of!(trtar_control, probes) - 1312usize];
+        [::std::mem::offset_of!(trtar_control, probes) - 800usize];
+    ["Offset of field: trtar_control::owner"]
+        [::std::mem::offset_of!(trtar_control, owner) - 832usize];
     ["Offset of field: trtar_control::barriers"]
-        [::std::mem::offset_of!(trtar_control, barriers) - 1408usize];
+        [::std::mem::offset_of!(trtar_control, barriers) - 896usize];
     ["Offset of field: trtar_control::plan_signals"]
-        [::std::mem::offset_of!(trtar_control, plan_signals) - 66944usize];
-    ["Offset of field: trtar_control::chunk_squares"]
-        [::std::mem::offset_of!(trtar_control, chunk_squares) - 132480usize];
-    ["Offset of field: trtar_control::plan_clocks"]
-        [::std::mem::offset_of!(trtar_control, plan_clocks) - 148864usize];
+        [::std::mem::offset_of!(trtar_control, plan_signals) - 66432usize];
 };
 impl Default for trtar_control {
     fn default() -> Self {
@@ -256,12 +286,14 @@ const _: () = {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_group {
-    pub own: *mut trtar_control,
+    pub state: *mut trtar_state,
     pub rank: u32,
     pub world_size: u32,
     pub lamport_bank_packets: u32,
     pub stage_place_packets: u32,
     pub lamport: [*mut ::std::os::raw::c_void; 8usize],
+    pub in_host_memory: u32,
+    pub own: *mut trtar_control,
     pub controls: [*mut trtar_control; 8usize],
     pub stage: [*mut ::std::os::raw::c_void; 8usize],
     pub report: *mut trtar_report,
@@ -269,9 +301,9 @@ pub struct trtar_group {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_group"][::std::mem::size_of::<trtar_group>() - 232usize];
+    ["Size of trtar_group"][::std::mem::size_of::<trtar_group>() - 248usize];
     ["Alignment of trtar_group"][::std::mem::align_of::<trtar_group>() - 8usize];
-    ["Offset of field: trtar_group::own"][::std::mem::offset_of!(trtar_group, own) - 0usize];
+    ["Offset of field: trtar_group::state"][::std::mem::offset_of!(trtar_group, state) - 0usize];
     ["Offset of field: trtar_group::rank"][::std::mem::offset_of!(trtar_group, rank) - 8usize];
     ["Offset of field: trtar_group::world_size"]
         [::std::mem::offset_of!(trtar_group, world_size) - 12usize];
@@ -281,13 +313,16 @@ const _: () = {
         [::std::mem::offset_of!(trtar_group, stage_place_packets) - 20usize];
     ["Offset of field: trtar_group::lamport"]
         [::std::mem::offset_of!(trtar_group, lamport) - 24usize];
+    ["Offset of field: trtar_group::in_host_memory"]
+        [::std::mem::offset_of!(trtar_group, in_host_memory) - 88usize];
+    ["Offset of field: trtar_group::own"][::std::mem::offset_of!(trtar_group, own) - 96usize];
     ["Offset of field: trtar_group::controls"]
-        [::std::mem::offset_of!(trtar_group, controls) - 88usize];
-    ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 152usize];
+        [::std::mem::offset_of!(trtar_group, controls) - 104usize];
+    ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 168usize];
     ["Offset of field: trtar_group::report"]
-        [::std::mem::offset_of!(trtar_group, report) - 216usize];
+        [::std::mem::offset_of!(trtar_group, report) - 232usize];
     ["Offset of field: trtar_group::timeout_ns"]
-        [::std::mem::offset_of!(trtar_group, timeout_ns) - 224usize];
+        [::std::mem::offset_of!(trtar_group, timeout_ns) - 240usize];
 };
 impl Default for trtar_group {
     fn default() -> Self {
@@ -315,7 +350,7 @@ pub struct trtar_call_args {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_call_args"][::std::mem::size_of::<trtar_call_args>() - 424usize];
+    ["Size of trtar_call_args"][::std::mem::size_of::<trtar_call_args>() - 440usize];
     ["Alignment of trtar_call_args"][::std::mem::align_of::<trtar_call_args>() - 8usize];
     ["Offset of field: trtar_call_args::input"]
         [::std::mem::offset_of!(trtar_call_args, input) - 0usize];
@@ -338,7 +373,7 @@ const _: () = {
     ["Offset of field: trtar_call_args::group"]
         [::std::mem::offset_of!(trtar_call_args, group) - 64usize];
     ["Offset of field: trtar_call_args::addresses"]
-        [::std::mem::offset_of!(trtar_call_args, addresses) - 296usize];
+        [::std::mem::offset_of!(trtar_call_args, addresses) - 312usize];
 };
 impl Default for trtar_call_args {
     fn default() -> Self {
@@ -366,30 +401,30 @@ pub struct trtar_norm_args {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_norm_args"][::std::mem::size_of::<trtar_norm_args>() - 488usize];
+    ["Size of trtar_norm_args"][::std::mem::size_of::<trtar_norm_args>() - 504usize];
     ["Alignment of trtar_norm_args"][::std::mem::align_of::<trtar_norm_args>() - 8usize];
     ["Offset of field: trtar_norm_args::call"]
         [::std::mem::offset_of!(trtar_norm_args, call) - 0usize];
     ["Offset of field: trtar_norm_args::residual"]
-        [::std::mem::offset_of!(trtar_norm_args, residual) - 424usize];
+        [::std::mem::offset_of!(trtar_norm_args, residual) - 440usize];
     ["Offset of field: trtar_norm_args::weight"]
-        [::std::mem::offset_of!(trtar_norm_args, weight) - 432usize];
+        [::std::mem::offset_of!(trtar_norm_args, weight) - 448usize];
     ["Offset of field: trtar_norm_args::bias"]
-        [::std::mem::offset_of!(trtar_norm_args, bias) - 440usize];
+        [::std::mem::offset_of!(trtar_norm_args, bias) - 456usize];
     ["Offset of field: trtar_norm_args::new_residual"]
-        [::std::mem::offset_of!(trtar_norm_args, new_residual) - 448usize];
+        [::std::mem::offset_of!(trtar_norm_args, new_residual) - 464usize];
     ["Offset of field: trtar_norm_args::rows"]
-        [::std::mem::offset_of!(trtar_norm_args, rows) - 456usize];
+        [::std::mem::offset_of!(trtar_norm_args, rows) - 472usize];
     ["Offset of field: trtar_norm_args::row_bytes"]
-        [::std::mem::offset_of!(trtar_norm_args, row_bytes) - 464usize];
+        [::std::mem::offset_of!(trtar_norm_args, row_bytes) - 480usize];
     ["Offset of field: trtar_norm_args::row_chunks"]
-        [::std::mem::offset_of!(trtar_norm_args, row_chunks) - 468usize];
+        [::std::mem::offset_of!(trtar_norm_args, row_chunks) - 484usize];
     ["Offset of field: trtar_norm_args::tile_rows"]
-        [::std::mem::offset_of!(trtar_norm_args, tile_rows) - 472usize];
+        [::std::mem::offset_of!(trtar_norm_args, tile_rows) - 488usize];
     ["Offset of field: trtar_norm_args::inverse_hidden"]
-        [::std::mem::offset_of!(trtar_norm_args, inverse_hidden) - 476usize];
+        [::std::mem::offset_of!(trtar_norm_args, inverse_hidden) - 492usize];
     ["Offset of field: trtar_norm_args::eps"]
-        [::std::mem::offset_of!(trtar_norm_args, eps) - 480usize];
+        [::std::mem::offset_of!(trtar_norm_args, eps) - 496usize];
 };
 impl Default for trtar_norm_args {
     fn default() -> Self {
@@ -410,16 +445,16 @@ pub struct trtar_exchange_args {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_exchange_args"][::std::mem::size_of::<trtar_exchange_args>() - 448usize];
+    ["Size of trtar_exchange_args"][::std::mem::size_of::<trtar_exchange_args>() - 464usize];
     ["Alignment of trtar_exchange_args"][::std::mem::align_of::<trtar_exchange_args>() - 8usize];
     ["Offset of field: trtar_exchange_args::call"]
         [::std::mem::offset_of!(trtar_exchange_args, call) - 0usize];
     ["Offset of field: trtar_exchange_args::rows"]
-        [::std::mem::offset_of!(trtar_exchange_args, rows) - 424usize];
+        [::std::mem::offset_of!(trtar_exchange_args, rows) - 440usize];
     ["Offset of field: trtar_exchange_args::piece_bytes"]
-        [::std::mem::offset_of!(trtar_exchange_args, piece_bytes) - 432usize];
+        [::std::mem::offset_of!(trtar_exchange_args, piece_bytes) - 448usize];
     ["Offset of field: trtar_exchange_args::gathers"]
-        [::std::mem::offset_of!(trtar_exchange_args, gathers) - 440usize];
+        [::std::mem::offset_of!(trtar_exchange_args, gathers) - 456usize];
 };
 impl Default for trtar_exchange_args {
     fn default() -> Self {
@@ -545,34 +580,34 @@ pub struct trtar_plan_args {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_plan_args"][::std::mem::size_of::<trtar_plan_args>() - 480usize];
+    ["Size of trtar_plan_args"][::std::mem::size_of::<trtar_plan_args>() - 496usize];
     ["Alignment of trtar_plan_args"][::std::mem::align_of::<trtar_plan_args>() - 8usize];
     ["Offset of field: trtar_plan_args::call"]
         [::std::mem::offset_of!(trtar_plan_args, call) - 0usize];
     ["Offset of field: trtar_plan_args::code"]
-        [::std::mem::offset_of!(trtar_plan_args, code) - 424usize];
+        [::std::mem::offset_of!(trtar_plan_args, code) - 440usize];
     ["Offset of field: trtar_plan_args::columns"]
-        [::std::mem::offset_of!(trtar_plan_args, columns) - 432usize];
+        [::std::mem::offset_of!(trtar_plan_args, columns) - 448usize];
     ["Offset of field: trtar_plan_args::slice"]
-        [::std::mem::offset_of!(trtar_plan_args, slice) - 436usize];
+        [::std::mem::offset_of!(trtar_plan_args, slice) - 452usize];
     ["Offset of field: trtar_plan_args::blocks"]
-        [::std::mem::offset_of!(trtar_plan_args, blocks) - 440usize];
+        [::std::mem::offset_of!(trtar_plan_args, blocks) - 456usize];
     ["Offset of field: trtar_plan_args::input_chunks"]
-        [::std::mem::offset_of!(trtar_plan_args, input_chunks) - 444usize];
+        [::std::mem::offset_of!(trtar_plan_args, input_chunks) - 460usize];
     ["Offset of field: trtar_plan_args::output_chunks"]
-        [::std::mem::offset_of!(trtar_plan_args, output_chunks) - 448usize];
+        [::std::mem::offset_of!(trtar_plan_args, output_chunks) - 464usize];
     ["Offset of field: trtar_plan_args::scratch_chunks"]
-        [::std::mem::offset_of!(trtar_plan_args, scratch_chunks) - 452usize];
+        [::std::mem::offset_of!(trtar_plan_args, scratch_chunks) - 468usize];
     ["Offset of field: trtar_plan_args::slots"]
-        [::std::mem::offset_of!(trtar_plan_args, slots) - 456usize];
+        [::std::mem::offset_of!(trtar_plan_args, slots) - 472usize];
     ["Offset of field: trtar_plan_args::signals"]
-        [::std::mem::offset_of!(trtar_plan_args, signals) - 460usize];
+        [::std::mem::offset_of!(trtar_plan_args, signals) - 476usize];
     ["Offset of field: trtar_plan_args::whole"]
-        [::std::mem::offset_of!(trtar_plan_args, whole) - 464usize];
+        [::std::mem::offset_of!(trtar_plan_args, whole) - 480usize];
     ["Offset of field: trtar_plan_args::touches_peer_tensors"]
-        [::std::mem::offset_of!(trtar_plan_args, touches_peer_tensors) - 468usize];
+        [::std::mem::offset_of!(trtar_plan_args, touches_peer_tensors) - 484usize];
     ["Offset of field: trtar_plan_args::fast_path"]
-        [::std::mem::offset_of!(trtar_plan_args, fast_path) - 472usize];
+        [::std::mem::offset_of!(trtar_plan_args, fast_path) - 488usize];
 };
 impl Default for trtar_plan_args {
     fn default() -> Self {

@@ -137,7 +137,9 @@ fn taken(rank: usize, holder: Option<u32>) -> Error {
 fn absent(member: &Member, ranks: Vec<usize>, limit: &Limit) -> Error {
     let place = match member.id.address() {
         Some(address) => format!("and reach rank 0 at {address} and the others on any port"),
-        None => "as the same user, on this node and in its network namespace".into(),
+        None => "as the same user, on this node, and in its network namespace or with one folder \
+                 for TRTAR_SOCKET_DIR"
+            .into(),
     };
     error!(
         Timeout,

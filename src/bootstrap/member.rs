@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::id::UniqueId;
-use super::socket::{host_name, machine_name};
+use super::socket::{host_name, machine_name, socket_folder};
 use crate::abi::TRTAR_MAX_RANKS;
 use crate::error::{Result, bail};
 
@@ -81,7 +81,12 @@ impl Member {
             return Self::new(id, rank, world_size);
         }
         let mut own = id.at(&address).unwrap_or(id).to_bytes().to_vec();
-        own.extend(if address.is_empty() { machine_name() } else { host_name() }.bytes());
+        // Without an address, containers that share a folder for their sockets count as one node.
+        if !address.is_empty() {
+            own.extend(host_name().bytes());
+        } else if socket_folder().is_none() {
+            own.extend(machine_name().bytes());
+        }
         own.resize(UniqueId::BYTES + HOST_BYTES, 0);
 
         let mut all = vec![0; world_size * own.len()];

@@ -1,10 +1,11 @@
-//! Messages between the ranks of a group, during set-up and at its end.
+//! Messages between the ranks of a group, during set-up and for registered memory.
 //!
 //! Every rank is connected to every other, so each can name a silent or dead peer without a
 //! coordinator.
 
 use std::io::ErrorKind;
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -15,7 +16,7 @@ use super::handshake;
 use super::limit::{Limit, RunningClock};
 use super::link::Link;
 use super::member::{Launch, Member};
-use super::socket::{listen, local_address, own_end, send};
+use super::socket::{listen, local_address, own_end, remove_file_of, send};
 use crate::error::{Error, Result, bail, error, name_ranks};
 
 /// Extra time to wait when several ranks are silent. Some of them may only be stuck on another in
@@ -38,12 +39,14 @@ pub(crate) struct Mesh {
     /// Set once an exchange has been abandoned. A late answer to it could be mistaken for an answer
     /// to the next, so all later exchanges fail with this error.
     out_of_step: Option<Error>,
+    /// How much of its timeout the next exchange has used before it begins.
+    head_start: Duration,
 }
 
 impl Mesh {
     pub fn join(member: Member, limit: Limit) -> Result<Self> {
         let links = (0..member.world_size).map(|_| None).collect();
-        let mut mesh = Self { member, limit, links, out_of_step: None };
+        let mut mesh = Self { member, limit, links, out_of_step: None, head_start: Duration::ZERO };
         let joined = match member.id.address() {
             None => mesh.join_within_a_node(),
             Some(root) => mesh.join_across_hosts(root),
@@ -56,7 +59,11 @@ impl Mesh {
         let addresses: Vec<_> =
             (0..=rank).map(|rank| local_address(&self.member.id, rank)).collect::<Result<_>>()?;
         match listen(&addresses[rank], rank)? {
-            Some(listener) => self.connect(Some(&listener), &addresses[..rank])?,
+            Some(listener) => {
+                let connected = self.connect(Some(&listener), &addresses[..rank]);
+                remove_file_of(&addresses[rank]);
+                connected?
+            }
             None => return Err(handshake::claim_again(&self.member, &addresses[rank])),
         }
         self.member.launch.map_or(Ok(()), |launch| self.refuse_earlier_launches(launch))
@@ -127,6 +134,13 @@ impl Mesh {
         self.out_of_step.is_some()
     }
 
+    /// Counts a wait for the peers that has just ended towards the next exchange's timeout, so that a
+    /// lost rank costs one timeout in all. Half is always left, for the ranks that are alive.
+    pub fn after_waiting(&mut self, waited: Duration) -> &mut Self {
+        self.head_start = waited.min(self.limit.timeout / 2);
+        self
+    }
+
     /// Every rank's value, in rank order. If any rank brings an error, all get one, and stay in
     /// step for the next exchange.
     pub fn all_gather<T>(&mut self, step: &str, own: Result<T>) -> Result<Vec<T>>
@@ -145,6 +159,29 @@ impl Mesh {
         let error = values.err().unwrap_or(unheard);
         self.report(&error);
         Err(error)
+    }
+
+    /// This rank's outcome, unless some rank has failed. An `Unavailable` reaches all ranks as it is,
+    /// so that they can try something else together.
+    pub fn all_succeed<T>(&mut self, step: &str, own: Result<T>) -> Result<T> {
+        let lack = match &own {
+            Err(error) if error.kind() == crate::ErrorKind::Unavailable => Ok(Some(error.clone())),
+            other => other.as_ref().map(|_| None).map_err(Clone::clone),
+        };
+        self.all_gather(step, lack)?.into_iter().flatten().next().map_or(own, Err)
+    }
+
+    /// Every peer's descriptor, by rank. One is missing if either end has too many files open.
+    pub fn exchange_descriptors(
+        &mut self,
+        step: &str,
+        own: BorrowedFd,
+    ) -> Result<Vec<Option<OwnedFd>>> {
+        self.links.iter().flatten().for_each(|link| _ = link.send_descriptor(own));
+        let heard = self.all_gather(step, Ok(()));
+        let descriptors =
+            self.links.iter_mut().map(|link| link.as_mut()?.descriptor.take()).collect();
+        heard.map(|_| descriptors)
     }
 
     /// Tells the peers why this rank stops, so that they neither wait for it nor blame it for
@@ -171,7 +208,8 @@ impl Mesh {
         step: &str,
         answers: &mut [Option<Result<T>>],
     ) -> Result<()> {
-        let mut waited = RunningClock::start();
+        let (mut waited, head_start) =
+            (RunningClock::start(), std::mem::take(&mut self.head_start));
         loop {
             for (peer, answer) in
                 answers.iter_mut().enumerate().filter(|(_, answer)| answer.is_none())
@@ -191,7 +229,7 @@ impl Mesh {
                 bail!(Aborted, "rank {} aborted the group while {step}", self.member.rank);
             }
             let timeout = self.limit.timeout;
-            if waited.elapsed() >= timeout.saturating_add(diagnosis) {
+            if waited.elapsed() + head_start >= timeout.saturating_add(diagnosis) {
                 let ranks = name_ranks(silent);
                 bail!(Timeout, "{ranks} did not answer within {timeout:?} while {step}");
             }
@@ -241,18 +279,6 @@ impl Mesh {
             let line = link.read_line().ok()??;
             Self::decode::<()>(peer, &line, "running").and_then(|answer| answer).err()
         })
-    }
-
-    /// Tells the peers that this rank is done with their memory.
-    pub fn leave(&mut self) {
-        for link in self.links.iter().flatten() {
-            let _ = link.socket.shutdown(Shutdown::Write);
-        }
-    }
-
-    /// Whether `peer` has left, or died. Waits a moment at most.
-    pub fn has_left(&mut self, peer: usize) -> bool {
-        self.links[peer].as_mut().is_none_or(|link| link.read_line().is_err())
     }
 }
 

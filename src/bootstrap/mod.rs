@@ -1,7 +1,7 @@
 //! How ranks find each other.
 //!
 //! Every route (a launcher's variables, MPI, a caller's callback) yields a [`UniqueId`]. Holders of
-//! the id then form a [`Mesh`], whose one operation is an all-gather.
+//! the id then form a [`Mesh`], whose main operation is an all-gather.
 
 mod ancestors;
 mod handshake;

@@ -4,27 +4,56 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::id::UniqueId;
+use crate::environment;
 use crate::error::{Error, Result, bail, error};
 
 /// An address that does not answer holds up the other handshakes for this long.
 const DIAL: Duration = Duration::from_millis(250);
 
-/// An abstract Unix socket, which leaves no file behind. Any user can list such names, so the name
-/// holds a hash of the id and not the id.
+/// Names a folder for the sockets. An abstract socket is seen only within one network namespace, and
+/// a file by all who have its folder.
+const FOLDER: &str = "TRTAR_SOCKET_DIR";
+
+pub(super) fn socket_folder() -> Option<PathBuf> {
+    environment::path(FOLDER)
+}
+
+/// By default an abstract Unix socket, which leaves no file behind. Any user can list such names, so
+/// the name holds a hash of the id and not the id.
 pub(super) fn local_address(id: &UniqueId, rank: usize) -> Result<SockAddr> {
     let user = rustix::process::geteuid().as_raw();
-    let group = id.sign(b"address").to_hex();
-    let name = format!("\0trt-allreduce/{user}/{}/{rank}", &group[..32]);
-    SockAddr::unix(name).map_err(|cause| error!(System, "cannot name a socket: {cause}"))
+    let group = &id.sign(b"address").to_hex()[..32];
+    let Some(folder) = socket_folder() else {
+        return SockAddr::unix(format!("\0trt-allreduce/{user}/{group}/{rank}"))
+            .map_err(|cause| error!(System, "cannot name a socket: {cause}"));
+    };
+    if !folder.is_dir() {
+        bail!(InvalidArgument, "{FOLDER}={folder:?} is not a folder");
+    }
+    SockAddr::unix(folder.join(format!("{group}.{rank}"))).map_err(|_| {
+        error!(
+            InvalidArgument,
+            "{FOLDER}={folder:?} is too long for a socket: use at most 72 bytes"
+        )
+    })
+}
+
+pub(super) fn remove_file_of(address: &SockAddr) {
+    address.as_pathname().into_iter().for_each(|path| _ = std::fs::remove_file(path));
 }
 
 /// `None` if another process holds this rank's address within the node.
 pub(super) fn listen(address: &SockAddr, rank: usize) -> Result<Option<Socket>> {
+    // A rank that was killed while it joined has left a file at which nobody answers.
+    if address.as_pathname().is_some() && dial(address)?.is_none() {
+        remove_file_of(address);
+    }
     let listener = open(address)?;
     let bind = || {
         listener.set_reuse_address(true)?;

@@ -20,7 +20,7 @@ use crate::comm::timeout_from_seconds;
 use crate::device::Memory;
 use crate::error::{Result, bail, error};
 use crate::fork::{self, ProcessMutex};
-use crate::{Communicator, DEFAULT_GROUP, Device, Options, RawStream, Stream, UniqueId};
+use crate::{Communicator, DEFAULT_GROUP, Device, Options, RawStream, Stream, Transport, UniqueId};
 
 const DEVICE_CURRENT: c_int = -1;
 const DEVICE_HOST: c_int = -2;
@@ -38,8 +38,9 @@ struct COptions {
     allow_inexact: c_int,
     abort_setup: *const AtomicI32,
     exact_only: c_int,
-    /// An `int` would lie in the shorter struct's padding, which its `struct_size` covers.
+    /// Not an `int`, which would fall in the padding that an older caller's `struct_size` covers.
     max_blocks: usize,
+    transport: c_int,
 }
 
 /// What `trtar_comm_alloc` has handed out.
@@ -94,6 +95,10 @@ unsafe fn with_options<T>(
     if given.max_blocks != 0 {
         options.max_blocks = Some(given.max_blocks);
     }
+    if given.transport != 0 {
+        options.transport = Transport::from_code(natural(given.transport, "transport")?)
+            .ok_or_else(|| error!(InvalidArgument, "{} is no trtar_transport", given.transport))?;
+    }
     if let Some(path) = unsafe { c_string(given.tuning_table) } {
         let path = OsStr::from_bytes(path.to_bytes());
         options.tuning_table = (!path.is_empty()).then(|| path.into());
@@ -143,6 +148,11 @@ unsafe extern "C" fn trtar_unique_id_create_at(
         *required(id, "id")? = UniqueId::new()?.at(&address.to_string_lossy())?.to_bytes();
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_transport(comm: Option<&Communicator>) -> c_int {
+    comm.map_or(-1, |comm| comm.transport() as c_int)
 }
 
 #[unsafe(no_mangle)]

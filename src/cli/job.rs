@@ -12,7 +12,7 @@ use super::spawn;
 use crate::bootstrap::{Launcher, Member};
 use crate::comm::{Siblings, timeout_from_seconds};
 use crate::error::{Result, bail, catch_panic, error};
-use crate::{Communicator, Device, Options, Plan, Stream, UniqueId};
+use crate::{Communicator, Device, Options, Plan, Stream, Transport, UniqueId};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum DeviceChoice {
@@ -41,10 +41,13 @@ pub(super) struct JobArgs {
     mpi: bool,
     /// The deadline of any one wait for a peer [default: TRTAR_TIMEOUT, else 60]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
     /// The most blocks that a call launches, at least 2 [default: TRTAR_MAX_BLOCKS, else no cap]
     #[arg(long, value_name = "N")]
     max_blocks: Option<usize>,
+    /// How data moves: auto, p2p, shm or nccl [default: TRTAR_TRANSPORT, else auto]
+    #[arg(long, value_name = "NAME")]
+    transport: Option<Transport>,
     /// Print one JSON object a measurement, and notes on stderr
     #[arg(long, help_heading = None)]
     pub json: bool,
@@ -130,6 +133,7 @@ impl Job {
         let mut options = Options { abort_setup: Some(stop.clone()), ..Options::from_env()? };
         options.timeout = args.timeout.unwrap_or(options.timeout);
         options.max_blocks = args.max_blocks.or(options.max_blocks);
+        options.transport = args.transport.unwrap_or(options.transport);
         options.check_max_blocks()?;
         let setting = Setting { options, stop, fallback, json: args.json };
         Ok(Self { gpus, world_size, launcher, in_process: args.in_process, mpi: args.mpi, setting })

@@ -15,7 +15,7 @@ use crate::bootstrap::{Limit, Member, Mesh, watching};
 use crate::error::{Error, Result};
 use crate::workload::Work;
 use crate::workspace::Sharing;
-use crate::{Communicator, DeviceKind, Options, Stream};
+use crate::{Communicator, DeviceKind, Options, Stream, Transport};
 
 /// Added to the side channel's timeout. Ranks drift apart while they load engines and check results,
 /// by more than the timeout of one call.
@@ -53,8 +53,18 @@ impl Rank {
         Ok(Self { comm, stream, setting, progress: ProgressBar::hidden(), mesh: mesh.into() })
     }
 
+    /// Collective: the same rank in a second group, which has that transport. It keeps the stream,
+    /// since one that is made later might share a hardware queue with another rank's.
+    pub fn through(&self, transport: Transport) -> Result<Self> {
+        let member = self.mesh.borrow().member().in_group(&transport.to_string());
+        let mut setting = self.setting.clone();
+        setting.options.transport = transport;
+        let comm = Communicator::join(self.comm.device(), member, &setting.options)?;
+        Self::new(comm, self.stream.share(), member, setting)
+    }
+
     /// Runs `body` with the rank's context current, turning a signal into an abort.
-    pub fn run(self, body: impl Fn(&Self) -> Result<bool>) -> Result<bool> {
+    pub fn run<T>(self, body: impl Fn(&Self) -> Result<T>) -> Result<T> {
         self.introduce();
         let (comm, stop) = (&self.comm, &self.setting.stop);
         let abort_on_signal = || {
@@ -73,6 +83,9 @@ impl Rank {
         let device = self.comm.device();
         let sharing = match self.comm.sharing() {
             Sharing::Dedicated => "a GPU each",
+            Sharing::Concurrent if self.comm.transport() == Transport::Shm => {
+                "sharing a GPU and its link"
+            }
             Sharing::Concurrent => "sharing a GPU: no link is timed",
             Sharing::TimeSliced => "sharing a GPU in time slices: start MPS for meaningful times",
         };
@@ -86,8 +99,10 @@ impl Rank {
         };
         let ranks = self.comm.world_size();
         self.note(format_args!("{ranks} rank{} on {place}", if ranks == 1 { "" } else { "s" }));
-        if self.comm.uses_nccl() {
-            self.note("every call is handed to NCCL");
+        match self.comm.transport() {
+            Transport::Shm => self.note("data goes through host memory (shm)"),
+            Transport::Nccl => self.note("every call is handed to NCCL"),
+            _ => {}
         }
     }
 
@@ -144,6 +159,7 @@ impl Rank {
         if self.comm.rank() == 0 && self.setting.json {
             fields["ranks"] = self.comm.world_size().into();
             fields["device"] = self.comm.device().kind().to_string().into();
+            fields["transport"] = self.comm.transport().to_string().into();
             fields["card"] = self.comm.device().name().into();
             fields["shared_gpu"] = (self.comm.sharing() != Sharing::Dedicated).into();
             self.progress.suspend(|| output::say(fields));

@@ -12,9 +12,9 @@ use super::size::Size;
 use super::timing::{self, Repeats};
 use crate::comm::read_table;
 use crate::error::{Result, bail, error};
-use crate::select::{Entry, Thresholds};
+use crate::select::{Entry, Link, Thresholds};
 use crate::workload::{Implementation, Operation};
-use crate::{Options, Strategy, f16};
+use crate::{ErrorKind, Options, Strategy, Transport, f16};
 
 const SMALLEST: usize = 4 << 10;
 
@@ -26,26 +26,34 @@ pub(super) struct Args {
     /// The largest size to time [default: 64M; 256M if NCCL is timed; 256K on the host device]
     #[arg(short = 'e', long, value_name = "BYTES")]
     maxbytes: Option<Size>,
+    /// Time the transport shm too, and save which is faster [default: where p2p crosses PCIe]
+    #[arg(long)]
+    with_shm: bool,
     #[command(flatten)]
     pub job: JobArgs,
 }
 
-/// A name, a strategy, whether to force staging, and whether the tensors are registered.
-type Algorithm = (&'static str, Strategy, bool, bool);
+/// A name, a strategy, the thresholds that force it, and whether the tensors are registered.
+type Algorithm = (&'static str, Strategy, Thresholds, bool);
+
+const PLAIN: Thresholds = Thresholds::NEVER;
+const STAGED: Thresholds = Thresholds { staged_above: Some(0), ..PLAIN };
 
 /// NCCL comes last, as it is not always timed. It runs as `auto` would hand it a call, so its time
 /// includes the header check and the watchdog's marks.
-const ALGORITHMS: [Algorithm; 6] = [
-    ("oneshot", Strategy::OneShot, false, false),
-    ("twoshot", Strategy::TwoShot, false, false),
-    ("staged", Strategy::TwoShot, true, false),
-    ("direct", Strategy::TwoShot, true, true),
-    ("ring", Strategy::Ring, false, false),
-    ("nccl", Strategy::Auto, false, false),
+const ALGORITHMS: [Algorithm; 7] = [
+    ("oneshot", Strategy::OneShot, PLAIN, false),
+    ("twoshot", Strategy::TwoShot, PLAIN, false),
+    ("staged", Strategy::TwoShot, STAGED, false),
+    ("pairwise", Strategy::TwoShot, Thresholds { pairwise_above: Some(0), ..PLAIN }, false),
+    ("direct", Strategy::TwoShot, STAGED, true),
+    ("ring", Strategy::Ring, PLAIN, false),
+    ("nccl", Strategy::Auto, Thresholds { nccl_above: Some(0), ..PLAIN }, false),
 ];
 
-/// A size, and each algorithm's microseconds, which are infinite if it was not timed.
-type Row = (u64, [f64; ALGORITHMS.len()]);
+/// Each algorithm's microseconds at one size, which are infinite if it was not timed.
+type Times = [f64; ALGORITHMS.len()];
+type Row = (u64, Times);
 
 pub(super) fn run(args: &Args) -> Result<Outcome> {
     let path = args.output.clone().or(Options::default().tuning_table);
@@ -70,11 +78,32 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
         };
         let algorithms = &ALGORITHMS[..ALGORITHMS.len() - usize::from(!with_nccl)];
         let Some(rows) = measure(rank, algorithms, largest)? else { return Ok(false) };
-        let (card, ranks) = (rank.comm.device().name().into(), rank.comm.world_size() as u32);
-        let entry = Entry { card, link, ranks, thresholds: fit(&rows) };
-        rank.note(format_args!("saving {} to {}", json!(entry), path.display()));
-        if rank.comm.rank() == 0 {
-            save(entry, &path)?;
+        let (card, ranks) = (rank.comm.device().name(), rank.comm.world_size() as u32);
+        let entry = |link, rows: &[Row]| Entry {
+            card: card.into(),
+            link,
+            ranks,
+            transport: None,
+            thresholds: fit(rows),
+        };
+        let mut entries = vec![entry(link, &rows)];
+        let may_lose = link == Link::Pcie && rank.setting.options.transport == Transport::Auto;
+        if link != Link::Host && (args.with_shm || may_lose) {
+            let time = |rank: &Rank| measure(rank, &ALGORITHMS[..ALGORITHMS.len() - 1], largest);
+            match rank.through(Transport::Shm) {
+                Err(why) if why.kind() == ErrorKind::Unavailable => rank.note(why),
+                on_shm => {
+                    let Some(shm) = on_shm?.run(time)? else { return Ok(false) };
+                    entries[0].transport = Some(faster_transport(&rows, &shm));
+                    entries.push(entry(Link::Host, &shm));
+                }
+            }
+        }
+        for entry in entries {
+            rank.note(format_args!("saving {} to {}", json!(entry), path.display()));
+            if rank.comm.rank() == 0 {
+                save(entry, &path)?;
+            }
         }
         Ok(true)
     })
@@ -103,15 +132,7 @@ fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Opti
     let mut rows = Vec::new();
     for bytes in (0..).map(|power| SMALLEST << power).take_while(|&bytes| bytes <= largest) {
         let mut times = [f64::INFINITY; ALGORITHMS.len()];
-        for (time, &(name, strategy, staged, registered)) in times.iter_mut().zip(algorithms) {
-            let forced = Thresholds {
-                one_shot_up_to: 0,
-                staged_above: staged.then_some(0),
-                direct_above: None,
-                ring_above: None,
-                // Only `auto` obeys this.
-                nccl_above: Some(0),
-            };
+        for (time, &(name, strategy, forced, registered)) in times.iter_mut().zip(algorithms) {
             let (tensors, count) = (&tensors[usize::from(registered)], bytes / size_of::<f16>());
             let by = Implementation::Strategy(strategy, Some(&forced));
             let call = tensors.collective.call(by, count, false)?;
@@ -137,19 +158,31 @@ fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Opti
     Ok(Some(rows))
 }
 
+/// The time of the fastest exact algorithm that takes any buffer.
+fn best_exact([one, two, staged, pairwise, ..]: Times) -> f64 {
+    one.min(two).min(staged).min(pairwise)
+}
+
+/// A group has one transport for all sizes, so this compares the products of their times.
+fn faster_transport(p2p: &[Row], shm: &[Row]) -> Transport {
+    let cost = |rows: &[Row]| rows.iter().map(|&(_, times)| best_exact(times).ln()).sum::<f64>();
+    if cost(shm) < cost(p2p) { Transport::Shm } else { Transport::P2p }
+}
+
 /// Puts each threshold where the faster algorithm changes.
 fn fit(rows: &[Row]) -> Thresholds {
-    let crossover = |pair: fn([f64; ALGORITHMS.len()]) -> (f64, f64)| {
+    let crossover = |pair: fn(Times) -> (f64, f64)| {
         best_switch(&rows.iter().map(|&(bytes, times)| (bytes, pair(times))).collect::<Vec<_>>())
     };
     Thresholds {
-        one_shot_up_to: crossover(|[one, two, staged, ..]| (one, two.min(staged)))
-            .unwrap_or(u64::MAX),
+        one_shot_up_to: crossover(|[one, two, staged, pairwise, ..]| {
+            (one, two.min(staged).min(pairwise))
+        })
+        .unwrap_or(u64::MAX),
         staged_above: crossover(|[_, two, staged, ..]| (two, staged)),
-        direct_above: crossover(|[one, two, staged, direct, ..]| {
-            (one.min(two).min(staged), direct)
-        }),
-        ring_above: crossover(|[one, two, staged, _, ring, _]| (one.min(two).min(staged), ring)),
+        pairwise_above: crossover(|[_, two, staged, pairwise, ..]| (two.min(staged), pairwise)),
+        direct_above: crossover(|times @ [.., direct, _, _]| (best_exact(times), direct)),
+        ring_above: crossover(|times @ [.., ring, _]| (best_exact(times), ring)),
         nccl_above: nccl_above(rows),
     }
 }
@@ -167,8 +200,7 @@ fn best_switch(rows: &[(u64, (f64, f64))]) -> Option<u64> {
 /// above the threshold. The ranks must choose alike, and one cannot know whether its peers' tensors
 /// are registered, so direct two-shot does not count.
 fn nccl_above(rows: &[Row]) -> Option<u64> {
-    let lost =
-        |&(_, [one, two, staged, _, ring, nccl]): &Row| nccl >= one.min(two).min(staged).min(ring);
+    let lost = |&(_, times @ [.., ring, nccl]): &Row| nccl >= best_exact(times).min(ring);
     threshold_before(rows, rows.iter().rposition(lost).map_or(0, |last| last + 1))
 }
 
@@ -201,9 +233,21 @@ mod tests {
     }
 
     #[test]
+    fn the_faster_transport_is_judged_by_its_best_exact_algorithms() {
+        let rows = |short: f64, long: f64| {
+            [
+                (1, [short, 9.0, 9.0, 9.0, 0.1, 0.1, 0.1]),
+                (2, [900.0, 900.0, 900.0, long, 0.1, 0.1, 0.1]),
+            ]
+        };
+        assert_eq!(faster_transport(&rows(2.0, 100.0), &rows(4.0, 60.0)), Transport::P2p);
+        assert_eq!(faster_transport(&rows(2.0, 100.0), &rows(4.0, 40.0)), Transport::Shm);
+    }
+
+    #[test]
     fn nccl_gets_only_sizes_from_which_it_always_won() {
         let above = |nccl: [f64; 4]| {
-            let row = |i: usize| (1024 << i, [30.0, 20.0, 12.0, 1.0, 10.0, nccl[i]]);
+            let row = |i: usize| (1024 << i, [30.0, 20.0, 12.0, 13.0, 1.0, 10.0, nccl[i]]);
             fit(&[0, 1, 2, 3].map(row)).nccl_above
         };
         assert_eq!(above([1.0, 11.0, 9.0, 9.0]), Some(3072));

@@ -3,9 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::kernels::Kernels;
+use super::connect::{Connection, Connector};
 use super::options::Options;
-use super::transport::Transport;
 use super::{Communicator, Inner};
 use crate::bootstrap::{Launcher, Limit, Member, UniqueId};
 use crate::device::Device;
@@ -42,7 +41,7 @@ impl Communicator {
         Self::join(device, crate::bootstrap::member_of(mpi, &options.limit()?)?, options)
     }
 
-    /// Joins through the caller's own transport. `all_gather` is called once, and must fill its
+    /// Joins through the caller's own all-gather. `all_gather` is called once, and must fill its
     /// second argument with every rank's first, in rank order.
     pub fn from_all_gather(
         device: &Device,
@@ -87,15 +86,12 @@ impl Communicator {
     ) -> Result<Self> {
         let aborted = Arc::default();
         limit.aborts.push(Arc::clone(&aborted));
-        let (peers, kernels, fallback) =
-            match Transport::find(device, member, options, &limit, &aborted)? {
-                Transport::Kernels(workspace) => (
-                    workspace.peers().into(),
-                    Some(Arc::new(Kernels::new(*workspace, options)?)),
-                    OnceLock::new(),
-                ),
-                Transport::Nccl(peers, fallback) => (peers, None, Ok(fallback).into()),
-            };
+        let connector = Connector { device, options, limit: &limit, aborted: &aborted };
+        let (peers, connection) = connector.connect(member)?;
+        let (kernels, mesh, fallback) = match connection {
+            Connection::Kernels(kernels, mesh) => (Some(kernels), Some(mesh), OnceLock::new()),
+            Connection::Nccl(fallback) => (None, None, Ok(fallback).into()),
+        };
         let communicator = Self(Arc::new(ProcessLocal::new(Inner {
             options: options.clone(),
             member: Member { launch: None, ..member },
@@ -109,10 +105,11 @@ impl Communicator {
             fallback,
             auto_has_nccl: false.into(),
             kernels,
+            mesh,
             uploads: Default::default(),
         })));
         communicator.0.start_nccl_if_tuned(&limit)?;
-        log!(INFO, "ready: {communicator:?}");
+        log!(INFO, "ready: {communicator:?}, through {}", communicator.transport());
         Ok(communicator)
     }
 }

@@ -2,15 +2,17 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use super::options::Options;
+use super::self_test;
 use super::status::{NO_CALL, Report};
-use super::tuning;
 use crate::abi::{
     trtar_call_args, trtar_exchange_args, trtar_group, trtar_norm_args, trtar_plan_args,
 };
-use crate::device::RawStream;
-use crate::error::Result;
+use crate::bootstrap::Mesh;
+use crate::device::{Memory, RawStream};
+use crate::error::{Error, Result};
 use crate::kernels::{self, Kernel};
 use crate::layout::PACKET_BYTES;
 use crate::log::log;
@@ -29,7 +31,10 @@ pub(super) struct Kernels {
     last_was_short: AtomicBool,
     pub link: Link,
     pub thresholds: Thresholds,
-    pub report: Report,
+    report: Report,
+    /// Kept, since freeing it would wait for every kernel on the GPU, and one of another group may
+    /// be waiting for a call that this thread has yet to make.
+    test_tensor: Memory,
     pub workspace: Workspace,
 }
 
@@ -39,20 +44,43 @@ unsafe impl Send for Kernels {}
 unsafe impl Sync for Kernels {}
 
 impl Kernels {
-    /// Collective.
-    pub fn new(workspace: Workspace, options: &Options) -> Result<Self> {
-        let timeout_ns = options.timeout.as_nanos().try_into().unwrap_or(u64::MAX);
-        let (group, link) = (trtar_group { timeout_ns, ..workspace.group() }, workspace.link()?);
-        let table = options.tuning_table.as_deref().filter(|_| group.rank == 0);
-        let mut thresholds = tuning::agree(&workspace, link, table)?;
+    /// Collective. It ends with the self-test.
+    pub fn start(
+        workspace: Workspace,
+        link: Link,
+        mut thresholds: Thresholds,
+        options: &Options,
+        mesh: &mut Mesh,
+    ) -> Result<Self> {
         thresholds.ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
-        // SAFETY: the view and the workspace live and die together.
-        let report = unsafe { Report::new(workspace.report()) };
-        let limits = workspace.limits(link, options.max_blocks);
-        let shares_gpu = sharing(workspace.peers()) != Sharing::Dedicated;
-        // The kernel before the first call is unknown, and waiting for it is always safe.
-        let last_was_short = true.into();
-        Ok(Self { group, limits, shares_gpu, last_was_short, link, thresholds, report, workspace })
+        let test_bytes = size_of::<u32>() * self_test::tensor_words(workspace.peers().len());
+        let test_tensor = Memory::allocate(workspace.device(), test_bytes);
+        let mut kernels = Self {
+            group: workspace.group(),
+            limits: workspace.limits(link, options.max_blocks),
+            shares_gpu: sharing(workspace.peers()) != Sharing::Dedicated,
+            // The kernel before the first call is unknown, and waiting for it is always safe.
+            last_was_short: true.into(),
+            // SAFETY: the view and the workspace live and die together.
+            report: unsafe { Report::new(workspace.report()) },
+            test_tensor: mesh.all_succeed("allocating workspaces", test_tensor)?,
+            link,
+            thresholds,
+            workspace,
+        };
+        kernels.set_timeout(self_test::deadline(options.timeout));
+        self_test::run(&kernels, &kernels.test_tensor, mesh)?;
+        kernels.set_timeout(options.timeout);
+        kernels.last_was_short = true.into();
+        Ok(kernels)
+    }
+
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.group.timeout_ns = timeout.as_nanos().try_into().unwrap_or(u64::MAX);
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.report.failure(self.group.rank as usize, Duration::from_nanos(self.group.timeout_ns))
     }
 
     pub fn norm_takes_ring(&self, strategy: Strategy, bytes: u64) -> bool {

@@ -3,6 +3,7 @@
 mod all_reduce;
 mod binding;
 mod call;
+mod connect;
 mod create;
 mod exchange;
 mod kernels;
@@ -12,18 +13,19 @@ mod norm;
 mod options;
 mod plans;
 mod registered;
+mod self_test;
 mod status;
-mod transport;
 mod tuning;
 mod watchdog;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub use self::all_reduce::AllReduce;
 pub(crate) use self::binding::bound_to;
 pub use self::call::Call;
+pub(crate) use self::connect::VERSION;
 pub(crate) use self::create::Siblings;
 pub use self::exchange::Exchange;
 use self::kernels::Kernels;
@@ -34,16 +36,16 @@ pub use self::options::{DEFAULT_GROUP, Options};
 pub use self::plans::RunPlan;
 use self::plans::Uploads;
 pub use self::registered::CallCounts;
-pub(crate) use self::transport::VERSION;
 pub(crate) use self::tuning::read_table;
 use crate::bootstrap::{Limit, Member, Mesh};
-use crate::device::{Device, RawStream, Stream};
+use crate::device::{Device, Place, RawStream, Stream};
 use crate::error::{Error, Result, error};
 use crate::fork::ProcessLocal;
 use crate::log::log;
 use crate::operation::{Description, Operation, Tensors};
 use crate::select::{Link, Thresholds};
 use crate::strategy::Strategy;
+use crate::transport::Transport;
 use crate::workspace::Sharing;
 
 /// One rank of a group. Clones are the same rank, and the last one to drop waits for the device.
@@ -72,6 +74,8 @@ struct Inner {
     /// Whether all ranks have started NCCL for `auto`, which needs `allow_inexact`.
     auto_has_nccl: AtomicBool,
     kernels: Option<Arc<Kernels>>,
+    /// The sockets to the peers, in a group that has `kernels`.
+    mesh: Option<Mutex<Mesh>>,
     uploads: Uploads,
 }
 
@@ -91,8 +95,17 @@ impl Communicator {
         &self.0.device
     }
 
-    /// Whether every call goes to NCCL, since the group spans hosts or its GPUs cannot reach each
-    /// other. Only a group with [`Options::allow_inexact`] does that.
+    /// How its data moves. It is never [`Transport::Auto`].
+    pub fn transport(&self) -> Transport {
+        match self.0.kernels.as_ref().map(|kernels| kernels.workspace.place()) {
+            Some(Place::Device) => Transport::P2p,
+            Some(Place::Host) => Transport::Shm,
+            None => Transport::Nccl,
+        }
+    }
+
+    /// Whether its transport is NCCL, as for a group that spans hosts. Only a group with
+    /// [`Options::allow_inexact`] has that one.
     pub fn uses_nccl(&self) -> bool {
         self.0.kernels.is_none()
     }
@@ -131,7 +144,7 @@ impl Communicator {
         failure_was_seen.store(true, Ordering::Relaxed);
         if let Some(kernels) = kernels {
             kernels.abort();
-            kernels.workspace.report_to_hosts(&self.0.own_abort());
+            self.0.report_to_hosts(&self.0.own_abort());
         }
     }
 
@@ -202,6 +215,15 @@ impl Inner {
         Limit { timeout: self.options.timeout, aborts: vec![self.aborted.clone()] }
     }
 
+    /// Sends the error over the sockets, which ends the wait of any peer that is allocating
+    /// registered memory, now or later. If another thread of this rank is allocating, it holds the
+    /// sockets and sends the error itself.
+    fn report_to_hosts(&self, failure: &Error) {
+        if let Some(Ok(mut mesh)) = self.mesh.as_ref().map(Mutex::try_lock) {
+            mesh.report(failure);
+        }
+    }
+
     fn own_abort(&self) -> Error {
         error!(Aborted, "rank {} aborted the group", self.member.rank)
     }
@@ -214,8 +236,7 @@ impl Inner {
         let of_nccl = self.fallback.get().and_then(|started| {
             started.as_ref().map_or_else(|error| Some(error.clone()), NcclFallback::failure)
         });
-        let of_kernels =
-            || self.kernels.as_ref()?.report.failure(self.member.rank, self.options.timeout);
+        let of_kernels = || self.kernels.as_ref()?.failure();
         let aborted = || self.aborted.load(Ordering::Relaxed).then(|| self.own_abort());
         self.host_failure.get().cloned().or(of_nccl).or_else(of_kernels).or_else(aborted)
     }

@@ -1,13 +1,13 @@
 //! The sizes that `auto` hands to NCCL in a group that has our kernels. NCCL can sum in an NVLink
 //! switch, which sends fewer bytes than any exact sum, so `tune` may find it faster for long calls.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use super::kernels::Kernels;
 use super::nccl_fallback::{NcclFallback, WARM_UP_COUNTS_FOR_AUTO};
 use super::{Communicator, Inner};
-use crate::bootstrap::Limit;
-use crate::error::{Error, Result};
+use crate::bootstrap::{Limit, Mesh};
+use crate::error::{Error, Result, lock};
 use crate::log::log;
 use crate::operation::{Description, Operation};
 use crate::select::Thresholds;
@@ -17,8 +17,8 @@ impl Communicator {
     /// reason if it cannot be started.
     pub(crate) fn start_nccl_for_auto(&self) -> Result<Option<Error>> {
         let inner = self.0.get()?;
-        let start = |kernels| inner.start_nccl_for_auto(kernels, &inner.limit());
-        inner.kernels.as_deref().map_or(Ok(None), start)
+        let start = |mesh| inner.start_nccl_for_auto(mesh, &inner.limit());
+        inner.mesh.as_ref().map_or(Ok(None), start)
     }
 }
 
@@ -26,11 +26,11 @@ impl Inner {
     /// Collective. Starting NCCL allocates and waits for every rank, which `enqueue` must not, so a
     /// group whose table has sizes for NCCL starts it at set-up.
     pub(super) fn start_nccl_if_tuned(&self, limit: &Limit) -> Result<()> {
-        let Some(kernels) = &self.kernels else { return Ok(()) };
+        let (Some(kernels), Some(mesh)) = (&self.kernels, &self.mesh) else { return Ok(()) };
         if let Some(bytes) = kernels.thresholds.nccl_above
             && self.options.allow_inexact
             && self.member.world_size > 1
-            && let Some(why) = self.start_nccl_for_auto(kernels, limit)?
+            && let Some(why) = self.start_nccl_for_auto(mesh, limit)?
             && self.member.rank == 0
         {
             log!(
@@ -44,11 +44,11 @@ impl Inner {
     }
 
     /// Collective. If NCCL does not start on some rank, all get the reason, and go on without it.
-    fn start_nccl_for_auto(&self, kernels: &Kernels, limit: &Limit) -> Result<Option<Error>> {
+    fn start_nccl_for_auto(&self, mesh: &Mutex<Mesh>, limit: &Limit) -> Result<Option<Error>> {
         let started = self.start_nccl("NCCL for auto", limit, WARM_UP_COUNTS_FOR_AUTO);
         limit.check_aborts()?;
         let own = started.as_ref().err().cloned();
-        let failures = kernels.workspace.all_gather("starting NCCL", Ok(own))?;
+        let failures = lock(mesh).all_gather("starting NCCL", Ok(own))?;
         if let Some(why) = failures.into_iter().flatten().next() {
             return Ok(Some(why));
         }

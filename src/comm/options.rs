@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use super::tuning::default_table_path;
 use crate::bootstrap::Limit;
-use crate::environment::{flag, number};
-use crate::error::{Result, bail, error};
+use crate::environment::{flag, number, text};
+use crate::error::{Error, Result, bail, error};
+use crate::transport::Transport;
 
 /// The group that a plugin looks for unless told otherwise.
 pub const DEFAULT_GROUP: &str = "tp";
@@ -21,8 +22,10 @@ pub struct Options {
     pub name: String,
     /// How long any one wait for a peer may last, in set-up or in a call. 60 seconds by default.
     pub timeout: Duration,
-    /// Device memory a rank, the same on all ranks. Larger tensors stream through it. 64 MiB by
-    /// default.
+    /// How data moves between ranks, the same on all of them. [`Transport::Auto`] by default.
+    pub transport: Transport,
+    /// The memory that each rank shares, on its GPU or under shm on the host. The same on all ranks.
+    /// Larger tensors stream through it. 64 MiB by default.
     pub workspace_bytes: usize,
     /// Lets `auto` choose the ring, which rounds at every hop, or NCCL where the tuning table says
     /// so, and lets a group that our kernels cannot serve use NCCL. The same on all ranks. Off by
@@ -45,6 +48,7 @@ impl Default for Options {
         Self {
             name: DEFAULT_GROUP.into(),
             timeout: Duration::from_secs(60),
+            transport: Transport::Auto,
             workspace_bytes: 64 << 20,
             allow_inexact: false,
             max_blocks: None,
@@ -55,7 +59,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds), `TRTAR_WORKSPACE_MIB`,
+    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds), `TRTAR_TRANSPORT`, `TRTAR_WORKSPACE_MIB`,
     /// `TRTAR_ALLOW_INEXACT` (1, true, yes or on) and `TRTAR_MAX_BLOCKS`.
     pub fn from_env() -> Result<Self> {
         let mut options = Self::default();
@@ -65,6 +69,9 @@ impl Options {
         }
         if let Some(mebibytes) = number::<usize>("TRTAR_WORKSPACE_MIB")? {
             options.workspace_bytes = mebibytes.saturating_mul(1 << 20);
+        }
+        if let Some(name) = text("TRTAR_TRANSPORT")? {
+            options.transport = name.parse().map_err(|e: Error| e.context("TRTAR_TRANSPORT"))?;
         }
         options.allow_inexact = flag("TRTAR_ALLOW_INEXACT")?.unwrap_or(false);
         options.max_blocks = number("TRTAR_MAX_BLOCKS")?;

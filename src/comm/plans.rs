@@ -14,6 +14,7 @@ use crate::layout::PACKET_BYTES;
 use crate::operation::{Description, Operation, Tensors};
 use crate::plan::Plan;
 use crate::strategy::Strategy;
+use crate::transport::Transport;
 
 /// What the ranks of a call of a plan must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,8 +100,13 @@ impl Communicator {
 
     fn upload(&self, plan: &Plan) -> Result<(&Kernels, *const trtar_plan_block)> {
         plan.check_world_size(self.world_size())?;
-        let kernels = self.0.get()?.kernels.as_deref().ok_or_else(|| {
-            error!(Unavailable, "a plan needs peer access, and this group hands its calls to NCCL")
+        let transport = self.transport();
+        let kernels = self.0.get()?.kernels.as_deref().filter(|_| transport == Transport::P2p);
+        let kernels = kernels.ok_or_else(|| {
+            error!(
+                Unavailable,
+                "a plan needs peer access, and this group's transport is {transport}"
+            )
         })?;
         Ok((kernels, self.0.uploads.get(plan, self.rank(), kernels.workspace.side_stream())?))
     }

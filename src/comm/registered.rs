@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Communicator;
+use super::{Communicator, Inner};
 use crate::device::{Buffer, Memory, Stream};
 use crate::dtype::Element;
-use crate::error::Result;
+use crate::error::{Result, lock};
+use crate::transport::Transport;
 
 /// Which path a communicator's calls took. Replays of a graph count too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,8 +27,8 @@ impl Communicator {
     /// TensorRT as context memory, it does that for an engine's inner layers.
     ///
     /// The memory goes back once every rank has dropped its buffer, at the group's next allocation
-    /// or its end. After a failure, a slow peer may still write to it. Where the group
-    /// [uses NCCL](Self::uses_nccl), it is plain memory.
+    /// or its end. After a failure, a slow peer may still write to it. Under any
+    /// [transport](Self::transport) but p2p, it is plain memory.
     ///
     /// A peer that aborts or stays silent fails the group, as in any call. Too little memory on one
     /// rank fails this allocation on all, and leaves the group as it was.
@@ -39,17 +40,20 @@ impl Communicator {
     }
 
     pub(crate) fn allocate_bytes(&self, bytes: usize) -> Result<Arc<Memory>> {
-        let Some(kernels) = &self.0.get()?.kernels else {
+        let (Transport::P2p, Inner { kernels: Some(kernels), mesh: Some(mesh), .. }) =
+            (self.transport(), self.0.get()?)
+        else {
             return self
                 .status()
                 .and_then(|()| Memory::allocate(self.device(), bytes).map(Arc::new));
         };
-        let workspace = &kernels.workspace;
-        let allocated = self.status().and_then(|()| workspace.allocate_registered(bytes));
+        let allocate = |()| kernels.workspace.allocate_registered(bytes, &mut lock(mesh));
+        let allocated = self.status().and_then(allocate);
+        let is_out_of_step = lock(mesh).is_out_of_step();
         if let Some(failure) = self.0.cause_of_failure() {
-            workspace.report_to_hosts(&failure);
+            self.0.report_to_hosts(&failure);
         } else if let Err(error) = &allocated
-            && workspace.is_out_of_step()
+            && is_out_of_step
         {
             // Running out of memory leaves the ranks in step, but a rank that is silent or gone
             // fails the group, as it would in a call.

@@ -1,13 +1,15 @@
-//! Finds the thresholds that a group's `auto` uses: rank 0's tuning table, else the defaults.
+//! Finds the transport and the thresholds that a group's `auto` uses: rank 0's tuning table, else the defaults.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::bootstrap::Mesh;
+use crate::device::Device;
 use crate::environment;
 use crate::error::{Result, error};
 use crate::log::log;
-use crate::select::{Link, Table, Thresholds};
-use crate::workspace::Workspace;
+use crate::select::{Entry, Link, Table, Thresholds};
+use crate::transport::Transport;
 
 fn configured_table_path() -> Option<PathBuf> {
     Some(environment::xdg_folder("XDG_CONFIG_HOME", ".config")?.join("tuning.json"))
@@ -33,28 +35,57 @@ pub(crate) fn read_table(path: &Path) -> Result<Table> {
     })
 }
 
-/// Collective. Rank 0 brings the table.
-pub(super) fn agree(workspace: &Workspace, link: Link, table: Option<&Path>) -> Result<Thresholds> {
-    let world_size = workspace.peers().len() as u32;
-    let find = |path: &Path| {
-        let (table, card) = (read_table(path)?, workspace.device().name());
-        if !path.exists() && Some(path) != configured_table_path().as_deref() {
-            log!(WARN, "the tuning table {} does not exist, so the defaults hold", path.display());
-        }
-        let found = table.find(card, link, world_size);
-        if found.is_none() && table != Table::default() {
-            log!(
-                WARN,
-                "{} has no entry for {world_size} ranks on {card:?} ({link:?}), so the defaults hold: \
-                 `trt-allreduce tune` adds one",
-                path.display()
-            );
-        }
-        Ok(found)
-    };
-    let own = table.map_or(Ok(None), find);
-    let tuned = workspace.all_gather("reading the tuning table", own)?[0];
-    let thresholds = tuned.unwrap_or(Thresholds::default_for(link, world_size));
-    log!(DEBUG, "{link:?} link, tuned: {}, {thresholds:?}", tuned.is_some());
-    Ok(thresholds)
+/// The entries of rank 0's table for this group: for its GPUs' link, and for host memory.
+pub(super) struct Tuning {
+    world_size: u32,
+    entries: Vec<Entry>,
+}
+
+impl Tuning {
+    /// Collective.
+    pub fn agree(
+        device: &Device,
+        link: Link,
+        table: Option<&Path>,
+        mesh: &mut Mesh,
+    ) -> Result<Self> {
+        let (card, world_size) = (device.name(), mesh.member().world_size as u32);
+        let find = |path: &Path| {
+            let table = read_table(path)?;
+            if !path.exists() && Some(path) != configured_table_path().as_deref() {
+                log!(
+                    WARN,
+                    "the tuning table {} does not exist, so the defaults hold",
+                    path.display()
+                );
+            }
+            let found = [link, Link::Host].map(|link| table.find(card, link, world_size).cloned());
+            if found == [None, None] && table != Table::default() {
+                log!(
+                    WARN,
+                    "{} has no entry for {world_size} ranks on {card:?} ({link:?}), so the defaults \
+                     hold: `trt-allreduce tune` adds one",
+                    path.display()
+                );
+            }
+            Ok(found.into_iter().flatten().collect())
+        };
+        let path = table.filter(|_| mesh.member().rank == 0);
+        let own = path.map_or(Ok(Vec::new()), find);
+        Ok(Self {
+            world_size,
+            entries: mesh.all_gather("reading the tuning table", own)?.swap_remove(0),
+        })
+    }
+
+    pub fn prefers_shm(&self) -> bool {
+        self.entries.iter().any(|entry| entry.transport == Some(Transport::Shm))
+    }
+
+    pub fn thresholds(&self, link: Link) -> Thresholds {
+        let tuned = self.entries.iter().find(|entry| entry.link == link).map(|it| it.thresholds);
+        let thresholds = tuned.unwrap_or(Thresholds::default_for(link, self.world_size));
+        log!(DEBUG, "{link:?} link, tuned: {}, {thresholds:?}", tuned.is_some());
+        thresholds
+    }
 }

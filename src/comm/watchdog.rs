@@ -96,7 +96,7 @@ impl Shared {
             let aborted = aborted
                 .load(Ordering::Relaxed)
                 .then(|| error!(Aborted, "rank {} aborted the group", self.rank));
-            let of_kernels = || self.kernels.get()?.report.failure(self.rank, timeout);
+            let of_kernels = || self.kernels.get()?.failure();
             let stuck = || {
                 busy.then(|| self.why_stuck(since.elapsed() >= timeout, timeout, marks[0] / 2))?
             };

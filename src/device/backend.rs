@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ffi::c_void;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -62,14 +63,20 @@ pub(crate) struct DeviceInfo {
     pub concurrent_processes: bool,
 }
 
+/// Where memory that ranks share lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Device,
+    Host,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Origin {
-    /// The device's own memory, which can be exported.
     Device,
     /// Host memory that kernels reach at the same address.
     Pinned,
-    /// Another process's device memory.
-    Imported,
+    /// A mapping of memory that ranks share, whether this one's or another's.
+    Shared(Place),
 }
 
 /// Captured work.
@@ -93,13 +100,20 @@ pub(super) trait Backend: Any + Send + Sync {
     fn used_and_free(&self) -> Result<(usize, usize)>;
     fn allocate(&self, bytes: usize) -> Result<usize>;
     fn allocate_pinned(&self, bytes: usize) -> Result<usize>;
-    fn export(&self, address: usize) -> Result<Vec<u8>>;
-    fn import(&self, owner: &DeviceInfo, handle: &[u8]) -> Result<usize>;
-    /// Lets this device's kernels address the memory of another device of this process.
-    fn reach(&self, other: &dyn Backend) -> Result<()>;
+    /// Gives the address, and a descriptor that other processes can import.
+    fn allocate_shared(&self, place: Place, bytes: usize) -> Result<(usize, OwnedFd)>;
+    fn import(
+        &self,
+        place: Place,
+        owner: &DeviceInfo,
+        descriptor: BorrowedFd,
+        bytes: usize,
+    ) -> Result<usize>;
+    /// Lets this device's kernels address shared memory that lies on another device of this process.
+    fn reach(&self, owner: &DeviceInfo, address: usize, bytes: usize) -> Result<()>;
     /// # Safety
     /// `address` came from this device as `origin` says, and nothing uses it any more.
-    unsafe fn release(&self, address: usize, origin: Origin);
+    unsafe fn release(&self, address: usize, bytes: usize, origin: Origin);
 
     fn create_stream(&self) -> Result<RawStream>;
     fn destroy_stream(&self, stream: RawStream);

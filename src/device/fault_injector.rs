@@ -1,11 +1,11 @@
 //! A device for tests, which shows each call to a hook before it passes it on.
 
-use std::any::Any;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering};
 
 use super::Device;
-use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
+use super::backend::{Backend, DeviceInfo, Origin, Place, RawStream, Replay, Stopwatch};
 use crate::abi::trtar_kernel;
 use crate::error::Result;
 use crate::select::{Grid, Link};
@@ -73,23 +73,27 @@ impl Backend for FaultInjector {
         self.hold(self.step("allocate_pinned")?.allocate_pinned(bytes))
     }
 
-    fn export(&self, address: usize) -> Result<Vec<u8>> {
-        self.step("export")?.export(address)
+    fn allocate_shared(&self, place: Place, bytes: usize) -> Result<(usize, OwnedFd)> {
+        self.hold(self.step("allocate_shared")?.allocate_shared(place, bytes))
     }
 
-    fn import(&self, owner: &DeviceInfo, handle: &[u8]) -> Result<usize> {
-        self.hold(self.step("import")?.import(owner, handle))
+    fn import(
+        &self,
+        place: Place,
+        owner: &DeviceInfo,
+        descriptor: BorrowedFd,
+        bytes: usize,
+    ) -> Result<usize> {
+        self.hold(self.step("import")?.import(place, owner, descriptor, bytes))
     }
 
-    fn reach(&self, other: &dyn Backend) -> Result<()> {
-        let injector = (other as &dyn Any).downcast_ref::<Self>();
-        self.step("reach")?
-            .reach(injector.map_or(other, |injector| injector.inner.backend().unwrap()))
+    fn reach(&self, owner: &DeviceInfo, address: usize, bytes: usize) -> Result<()> {
+        self.step("reach")?.reach(owner, address, bytes)
     }
 
-    unsafe fn release(&self, address: usize, origin: Origin) {
+    unsafe fn release(&self, address: usize, bytes: usize, origin: Origin) {
         self.held.fetch_sub(1, Ordering::Relaxed);
-        unsafe { self.inner.backend().unwrap().release(address, origin) }
+        unsafe { self.inner.backend().unwrap().release(address, bytes, origin) }
     }
 
     fn create_stream(&self) -> Result<RawStream> {

@@ -99,11 +99,6 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Lets this device's kernels address the memory of another device of this process.
-    pub(crate) fn reach(&self, other: &Self) -> Result<()> {
-        self.backend()?.reach(other.backend()?)
-    }
-
     pub(crate) fn wait(&self, stream: RawStream) -> Result<()> {
         self.backend()?.wait(stream)
     }

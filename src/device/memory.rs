@@ -1,9 +1,10 @@
 //! Owned, untyped device memory.
 
 use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use super::backend::{DeviceInfo, Origin};
+use super::backend::{DeviceInfo, Origin, Place};
 use super::handle::Device;
 use super::stream::Stream;
 use crate::error::{Result, bail};
@@ -36,14 +37,32 @@ impl Memory {
         Ok(Self { device: device.clone(), address, bytes, owner: Owner::Itself(Origin::Pinned) })
     }
 
+    /// Memory for other ranks to map, and the descriptor by which other processes do so.
+    pub fn shared(device: &Device, place: Place, bytes: usize) -> Result<(Self, OwnedFd)> {
+        let (address, descriptor) = device.backend()?.allocate_shared(place, bytes.max(1))?;
+        let owner = Owner::Itself(Origin::Shared(place));
+        Ok((Self { device: device.clone(), address, bytes, owner }, descriptor))
+    }
+
     pub fn import(
         device: &Device,
+        place: Place,
         owner: &DeviceInfo,
-        handle: &[u8],
+        descriptor: BorrowedFd,
         bytes: usize,
     ) -> Result<Self> {
-        let address = device.backend()?.import(owner, handle)?;
-        Ok(Self { device: device.clone(), address, bytes, owner: Owner::Itself(Origin::Imported) })
+        let address = device.backend()?.import(place, owner, descriptor, bytes.max(1))?;
+        let owner = Owner::Itself(Origin::Shared(place));
+        Ok(Self { device: device.clone(), address, bytes, owner })
+    }
+
+    /// Lets the kernels of another device of this process address this shared memory. They all reach
+    /// the host's already.
+    pub fn open_to(&self, other: &Device) -> Result<()> {
+        match self.owner {
+            Owner::Itself(Origin::Shared(Place::Host)) => Ok(()),
+            _ => other.backend()?.reach(self.device.info(), self.address, self.bytes.max(1)),
+        }
     }
 
     /// The same memory under a handle of its own, so that its holders can be counted.
@@ -58,10 +77,6 @@ impl Memory {
 
     pub fn bytes(&self) -> usize {
         self.bytes
-    }
-
-    pub fn export(&self) -> Result<Vec<u8>> {
-        self.device.backend()?.export(self.address)
     }
 
     pub fn device(&self) -> &Device {
@@ -136,6 +151,6 @@ impl Drop for Memory {
             log!(DEBUG, "freeing memory of a device that has failed: {error}");
         }
         // SAFETY: it is ours, and the device is idle or dead.
-        unsafe { backend.release(self.address, origin) };
+        unsafe { backend.release(self.address, self.bytes.max(1), origin) };
     }
 }

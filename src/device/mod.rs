@@ -7,11 +7,12 @@ mod cuda;
 mod fault_injector;
 mod handle;
 mod host;
+mod memfd;
 mod memory;
 mod stream;
 mod traits;
 
-pub(crate) use backend::DeviceInfo;
+pub(crate) use backend::{DeviceInfo, Place};
 pub use backend::{DeviceKind, RawStream};
 pub use buffer::Buffer;
 pub(crate) use cuda::{

@@ -34,6 +34,11 @@ impl Stream {
         })))
     }
 
+    /// A second handle to the same stream.
+    pub(crate) fn share(&self) -> Self {
+        Self(self.0.clone())
+    }
+
     /// Its device.
     pub fn device(&self) -> &Device {
         &self.0.device

@@ -13,6 +13,9 @@ kernels! {
         "DirectTwoShot<T, TwoShot<T>>" in "algorithms/twoshot.h" "algorithms/direct.h";
     STAGED: trtar_call_args, FLOATS, Some(ALL_SIZES),
         "DirectTwoShot<T, Staged<T>>" in "algorithms/staged.h" "algorithms/direct.h";
+    // PCIe bounds it, so kernels that are specialised for a world size would gain nothing.
+    PAIRWISE: trtar_call_args, FLOATS, Some(&[]),
+        "DirectTwoShot<T, Pairwise<T>>" in "algorithms/pairwise.h" "algorithms/direct.h";
     RING: trtar_call_args, FLOATS, Some(ALL_SIZES), "Ring<T>" in "algorithms/ring.h";
 
     NORM_SPREAD: trtar_norm_args, FLOATS, Some(COMMON_SIZES),

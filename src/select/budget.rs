@@ -16,7 +16,8 @@ const PACKETS_IN_FLIGHT: u32 = 4;
 pub(crate) struct Budget {
     /// The user's cap on every grid, which counts the block that checks headers. At least 2.
     pub max_blocks: Option<usize>,
-    /// The threads that keep the link full, if each rank has a GPU of its own.
+    /// The threads that keep the link full, if each rank has a GPU of its own or the transport is
+    /// shm.
     pub link_threads: Option<u32>,
 }
 
@@ -38,7 +39,7 @@ impl Budget {
             Link::Nvlink => (722, 3400),
             // An H200 wrote this much to host memory over PCIe 5.0 x16. It took 4096 threads, and
             // the figure here comes to 4721.
-            Link::Pcie => (53, 5700),
+            Link::Pcie | Link::Host => (53, 5700),
         };
         Some((gigabytes_a_second * nanoseconds).div_ceil(PACKETS_IN_FLIGHT * PACKET_BYTES as u32))
     }

@@ -211,11 +211,11 @@ fn staged(limits: &LaunchLimits, shard: u64) -> Schedule {
 pub(super) mod tests {
     use super::*;
     use crate::abi::TRTAR_MAX_WORKERS;
-    use crate::kernels::{ONESHOT, RING, STAGED, TWOSHOT};
+    use crate::kernels::{ONESHOT, PAIRWISE, RING, STAGED, TWOSHOT};
     use crate::layout::Layout;
     use crate::select::thresholds::Algorithm;
 
-    pub static ALGORITHMS: [Algorithm; 4] = [&ONESHOT, &TWOSHOT, &STAGED, &RING];
+    pub static ALGORITHMS: [Algorithm; 5] = [&ONESHOT, &TWOSHOT, &STAGED, &PAIRWISE, &RING];
 
     pub fn all_limits() -> impl Iterator<Item = LaunchLimits> {
         let devices =

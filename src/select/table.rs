@@ -6,15 +6,22 @@ use serde_json::Value;
 use super::thresholds::{Link, Thresholds};
 use crate::error::{Result, bail, error};
 use crate::log::log;
+use crate::transport::Transport;
 
 /// Tables outlive releases: a new format gets a new number, and every old one keeps its reader.
 const FORMAT: u32 = 1;
+
+/// Keys that format 1 has gained since its first tables. They are not written where they are null.
+const OPTIONAL_KEYS: [&str; 3] = ["nccl_above", "pairwise_above", "transport"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub card: String,
     pub link: Link,
     pub ranks: u32,
+    /// What `auto` tries first on these GPUs: p2p or shm.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<Transport>,
     #[serde(flatten)]
     pub thresholds: Thresholds,
 }
@@ -64,9 +71,17 @@ impl Table {
     fn check_keys(&self, json: &Value) -> Result<()> {
         for (index, entry) in self.entries.iter().enumerate() {
             let (given, known) = (&json["entries"][index], serde_json::json!(entry));
-            // `nccl_above` is optional, and is not written if it is null.
+            if let Some(other @ (Transport::Auto | Transport::Nccl)) = entry.transport {
+                bail!(
+                    InvalidArgument,
+                    "entry {} has the transport {other}: use p2p or shm",
+                    index + 1
+                );
+            }
             let only_in = |one: &Value, other: &Value| {
-                let is_absent = |key: &&String| *key != "nccl_above" && other.get(key).is_none();
+                let is_absent = |key: &&String| {
+                    !OPTIONAL_KEYS.contains(&key.as_str()) && other.get(key).is_none()
+                };
                 one.as_object()?.keys().find(is_absent).cloned()
             };
             match (only_in(given, &known), only_in(&known, given)) {
@@ -88,11 +103,8 @@ impl Table {
         serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
     }
 
-    pub fn find(&self, card: &str, link: Link, ranks: u32) -> Option<Thresholds> {
-        self.entries
-            .iter()
-            .find(|entry| entry.is_for(card, link, ranks))
-            .map(|entry| entry.thresholds)
+    pub fn find(&self, card: &str, link: Link, ranks: u32) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.is_for(card, link, ranks))
     }
 
     /// Replaces the entry for the same group, and keeps the rest.
@@ -121,9 +133,8 @@ mod tests {
         let expected = Thresholds {
             one_shot_up_to: 1,
             staged_above: Some(2),
-            direct_above: None,
             ring_above: Some(4),
-            nccl_above: None,
+            ..Thresholds::NEVER
         };
         for text in [
             FORMAT_1.into(),
@@ -133,7 +144,7 @@ mod tests {
             FORMAT_1.replace("direct_above", "nccl_above"),
         ] {
             let table = Table::parse(text.as_bytes()).unwrap();
-            assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 4), Some(expected));
+            assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 4).unwrap().thresholds, expected);
             assert_eq!(table.find("NVIDIA H200", Link::Nvlink, 8), None);
             assert_eq!(Table::parse(table.to_json().as_bytes()), Ok(table));
         }
@@ -155,6 +166,7 @@ mod tests {
             (FORMAT_1.replace("one_shot_up_to", "one_shot"), "missing field `one_shot_up_to`"),
             (FORMAT_1.replace("staged_above", "staged_abov"), "unknown key \"staged_abov\""),
             (FORMAT_1.replace("ring_above", "Ring_Above"), "lacks \"ring_above\""),
+            (FORMAT_1.replace("4,", "4, \"transport\": \"nccl\","), "use p2p or shm"),
             (FORMAT_1[..40].into(), "EOF"),
             (FORMAT_1.to_owned() + &" ".repeat(Table::MAX_BYTES), "over 1048576 bytes"),
             (FORMAT_1.replace("4,", &format!("4, \"x\": {}", "[".repeat(100_000))), "line 2"),

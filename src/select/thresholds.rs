@@ -20,6 +20,8 @@ pub(crate) enum Link {
     Shared,
     Nvlink,
     Pcie,
+    /// Host memory, which the transport shm reaches over each GPU's own link.
+    Host,
 }
 
 /// Sizes in bytes at which the choice changes. `None` is never.
@@ -29,6 +31,10 @@ pub(crate) struct Thresholds {
     pub one_shot_up_to: u64,
     /// Two-shot is staged above this.
     pub staged_above: Option<u64>,
+    /// Two-shot writes to one peer at a time above this, and is then not staged. Older tables of
+    /// format 1 have no such key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pairwise_above: Option<u64>,
     /// `auto` works on registered tensors directly above this.
     pub direct_above: Option<u64>,
     /// `auto` takes the ring above this, if it may be inexact.
@@ -40,6 +46,16 @@ pub(crate) struct Thresholds {
 }
 
 impl Thresholds {
+    /// Plain two-shot at every size.
+    pub const NEVER: Self = Self {
+        one_shot_up_to: 0,
+        staged_above: None,
+        pairwise_above: None,
+        direct_above: None,
+        ring_above: None,
+        nccl_above: None,
+    };
+
     pub fn default_for(link: Link, world_size: u32) -> Self {
         let by_ranks = |two, four, eight| match world_size {
             ..=2 => two,
@@ -53,8 +69,7 @@ impl Thresholds {
                 one_shot_up_to: by_ranks(2 * MIB, 128 * KIB, 48 * KIB),
                 staged_above: Some(by_ranks(4 * MIB, 1536 * KIB, 768 * KIB)),
                 direct_above: Some(by_ranks(1536 * KIB, 768 * KIB, 768 * KIB)),
-                ring_above: None,
-                nccl_above: None,
+                ..Self::NEVER
             },
             Link::Nvlink => Self {
                 // SGLang's published crossovers on H100.
@@ -64,8 +79,7 @@ impl Thresholds {
                 // default hold 4 MiB of tensor each.
                 staged_above: Some(8 * MIB),
                 direct_above: Some(8 * MIB),
-                ring_above: None,
-                nccl_above: None,
+                ..Self::NEVER
             },
             Link::Pcie => Self {
                 // One-shot saves a trip of about 2 us, in which 25 GB/s moves 50 KB. It sends
@@ -75,11 +89,21 @@ impl Thresholds {
                 // its writes.
                 staged_above: None,
                 direct_above: None,
-                // Writing to all peers at once collapses across a root complex, as FlashInfer
-                // reports. By 1 MiB the ring's extra trips, 24 us at most, are under a third of the
-                // time on the wire.
+                // Writing to all peers at once is reported to collapse across a root complex, to
+                // 2.7 GB/s. At 128 KiB that would cost 80 us, and pairwise's extra trips 24 at most.
+                pairwise_above: (world_size > 2).then_some(128 * KIB),
+                // The ring writes only to a neighbour, and so crosses a root complex least often. It
+                // takes over once the time on the wire is three times that of its trips.
                 ring_above: (world_size > 2).then_some(MIB),
                 nccl_above: None,
+            },
+            // A Lamport slot crosses the link to be written, polled and cleared, whereas staging
+            // writes each byte once. Only short calls gain more by saving its two barriers.
+            // Measured on an H100, whose link all ranks shared.
+            Link::Host => Self {
+                one_shot_up_to: by_ranks(48 * KIB, 6 * KIB, 2 * KIB),
+                staged_above: Some(by_ranks(768 * KIB, 96 * KIB, 48 * KIB)),
+                ..Self::NEVER
             },
         }
     }
@@ -91,27 +115,32 @@ impl Thresholds {
             Strategy::Ring => &kernels::RING,
             Strategy::Auto if bytes <= self.one_shot_up_to => &kernels::ONESHOT,
             Strategy::Auto if is_above(bytes, self.ring_above) => &kernels::RING,
+            _ if is_above(bytes, self.pairwise_above) => &kernels::PAIRWISE,
             _ if is_above(bytes, self.staged_above) => &kernels::STAGED,
             _ => &kernels::TWOSHOT,
         }
     }
 
     /// In the fused norm one block polls the slots of whole rows, and one-shot has a slot for every
-    /// rank. On more than four ranks it therefore loses to two-shot at half the usual size.
+    /// rank. On more than four ranks it therefore loses to two-shot at half the usual size. It has
+    /// no pairwise form.
     pub fn norm_algorithm(&self, strategy: Strategy, world_size: u32, bytes: u64) -> Algorithm {
         let one_shot_up_to = self.one_shot_up_to / if world_size > 4 { 2 } else { 1 };
-        Self { one_shot_up_to, ..*self }.algorithm(strategy, world_size, bytes)
+        Self { one_shot_up_to, pairwise_above: None, ..*self }
+            .algorithm(strategy, world_size, bytes)
     }
 
-    /// An exchange moves the same bytes as one half of a two-shot all-reduce of its larger tensor,
-    /// so it takes the same threshold.
+    /// An exchange moves the bytes of one half of a two-shot all-reduce of its larger tensor, but
+    /// staged it has as many barriers. So it leaves the Lamport buffer at a larger size.
     pub fn exchange_algorithm(
         &self,
         strategy: Strategy,
         bytes: u64,
     ) -> &'static Family<trtar_exchange_args> {
         match strategy {
-            Strategy::Auto if is_above(bytes, self.staged_above) => &kernels::EXCHANGE_STAGED,
+            Strategy::Auto if is_above(bytes - bytes / 3, self.staged_above) => {
+                &kernels::EXCHANGE_STAGED
+            }
             _ => &kernels::EXCHANGE_LAMPORT,
         }
     }
@@ -135,4 +164,18 @@ impl Thresholds {
 
 fn is_above(bytes: u64, threshold: Option<u64>) -> bool {
     threshold.is_some_and(|threshold| bytes > threshold)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_pcie_no_long_call_writes_to_all_peers_at_once() {
+        for (world_size, power) in (3..=8).flat_map(|ranks| (18..34).map(move |it| (ranks, it))) {
+            let exact =
+                Thresholds { ring_above: None, ..Thresholds::default_for(Link::Pcie, world_size) };
+            assert_eq!(exact.algorithm(Strategy::Auto, world_size, 1 << power), &kernels::PAIRWISE);
+        }
+    }
 }

@@ -1,13 +1,12 @@
 //! What ranks tell each other at set-up, and what follows from it.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::{Mesh, random};
-use crate::device::{Device, DeviceInfo, DeviceKind, Memory};
-use crate::error::{ErrorKind, Result, bail, error};
-use crate::fork::ProcessMutex;
+use crate::device::{Device, DeviceInfo, DeviceKind};
+use crate::error::{Result, bail};
 use crate::layout::Layout;
 use crate::select::{Budget, LaunchLimits, Link};
 
@@ -29,16 +28,6 @@ pub(crate) struct PeerInfo {
 }
 
 impl PeerInfo {
-    pub fn new(
-        device: &Device,
-        workspace_bytes: usize,
-        mut terms: Vec<(String, String)>,
-    ) -> Result<Self> {
-        terms.push(("kind of device".into(), device.kind().to_string()));
-        terms.push(("workspace size".into(), format!("{workspace_bytes} bytes")));
-        Ok(Self { terms, device: device.info().clone(), process: this_process()? })
-    }
-
     pub fn device(&self) -> &DeviceInfo {
         &self.device
     }
@@ -52,7 +41,16 @@ impl PeerInfo {
     }
 }
 
-pub(crate) fn check_agreement(peers: &[PeerInfo]) -> Result<()> {
+/// Collective: every rank's description. `terms` are settings by name that must be the same on all.
+pub(crate) fn meet(
+    device: &Device,
+    terms: &[(&str, String)],
+    mesh: &mut Mesh,
+) -> Result<Vec<PeerInfo>> {
+    let terms = terms.iter().map(|(what, value)| (what.to_string(), value.clone())).collect();
+    let own =
+        this_process().map(|process| PeerInfo { terms, device: device.info().clone(), process });
+    let peers = mesh.all_gather("comparing settings", own)?;
     for (rank, peer) in peers.iter().enumerate() {
         for ((what, first), (_, theirs)) in peers[0].terms.iter().zip(&peer.terms) {
             if first != theirs {
@@ -63,7 +61,14 @@ pub(crate) fn check_agreement(peers: &[PeerInfo]) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(peers)
+}
+
+/// Collective: the slowest link between any two of the ranks' GPUs.
+pub(crate) fn slowest_link(device: &Device, peers: &[PeerInfo], mesh: &mut Mesh) -> Result<Link> {
+    let own: Result<Vec<_>> = peers.iter().map(|peer| device.link_to(&peer.device)).collect();
+    let links = mesh.all_gather("comparing links", own)?;
+    Ok(links.into_iter().flatten().max().unwrap_or(Link::Shared))
 }
 
 /// How the ranks of a group get at their GPUs.
@@ -100,11 +105,12 @@ pub(super) fn limits(
             sharers => sharers.max(2) as u32,
         };
     let share = |peer: &PeerInfo| peer.device.resident_threads / shares(peer);
-    // The oldest GPU has the slowest link. Ranks that share a GPU are bound by its memory instead.
+    // The oldest GPU has the slowest link. Ranks that map each other on one GPU are bound by its
+    // memory instead.
     let compute_major =
         peers.iter().map(|peer| peer.device.compute_major).min().unwrap_or_default();
     let link_threads = Budget::threads_to_fill(link, compute_major)
-        .filter(|_| sharing(peers) == Sharing::Dedicated);
+        .filter(|_| link == Link::Host || sharing(peers) == Sharing::Dedicated);
     LaunchLimits {
         world_size: peers.len() as u32,
         resident_threads: peers.iter().map(share).min().unwrap_or_default(),
@@ -114,74 +120,5 @@ pub(super) fn limits(
         lamport_bank_packets: layout.lamport_bank_packets(),
         stage_place_packets: layout.stage_place_packets(),
         budget: Budget { max_blocks, link_threads },
-    }
-}
-
-/// Collective: every rank's `own` as this rank addresses it, by rank.
-pub(super) fn map_all(
-    own: Result<Arc<Memory>>,
-    peers: &[PeerInfo],
-    mesh: &mut Mesh,
-) -> Result<Vec<Arc<Memory>>> {
-    let export = !peers.iter().all(PeerInfo::is_in_this_process);
-    let locator = own.clone().and_then(|own| Locator::publish(&own, export));
-    let locators = mesh.all_gather("exchanging handles", locator)?;
-    let own = own?;
-    let open = |(rank, (locator, peer)): (usize, (&Locator, _))| {
-        let memory = locator.open(own.device(), peer);
-        memory.map_err(|error| error.context(format!("mapping the memory of rank {rank}")))
-    };
-    let mapped: Result<Vec<_>> = locators.iter().zip(peers).enumerate().map(open).collect();
-    // If one rank cannot reach a peer's memory, all must report that, so that they fall back to
-    // NCCL together.
-    let out_of_reach = match &mapped {
-        Err(error) if error.kind() == ErrorKind::Unavailable => Ok(Some(error.clone())),
-        other => other.as_ref().map(|_| None).map_err(Clone::clone),
-    };
-    mesh.all_gather("mapping memory", out_of_reach)?
-        .into_iter()
-        .flatten()
-        .next()
-        .map_or(mapped, Err)
-}
-
-/// Memory of this process. It cannot open its own IPC handles, so its ranks share pointers.
-static PUBLISHED: ProcessMutex<Vec<Weak<Memory>>> = ProcessMutex::new();
-
-/// How a peer finds a rank's memory.
-#[derive(Serialize, Deserialize)]
-struct Locator {
-    bytes: usize,
-    /// The address in its owner's process. It is only a key to look the memory up by.
-    key: usize,
-    handle: Vec<u8>,
-}
-
-impl Locator {
-    fn publish(memory: &Arc<Memory>, export: bool) -> Result<Self> {
-        let handle = if export { memory.export()? } else { Vec::new() };
-        let mut published = PUBLISHED.lock();
-        published.retain(|memory| memory.strong_count() > 0);
-        published.push(Arc::downgrade(memory));
-        Ok(Self { bytes: memory.bytes(), key: Arc::as_ptr(memory) as usize, handle })
-    }
-
-    fn open(&self, device: &Device, owner: &PeerInfo) -> Result<Arc<Memory>> {
-        if !owner.is_in_this_process() {
-            let imported = Memory::import(device, &owner.device, &self.handle, self.bytes);
-            return imported.map(Arc::new).map_err(|cause| match owner.process.0 == std::process::id() {
-                true => error!(
-                    Unavailable,
-                    "{cause}. It is another process with this one's id, which the driver takes for the \
-                     same: put the ranks in one PID namespace (docker run --pid=host)"
-                ),
-                false => cause,
-            });
-        }
-        let is_it = |memory: &&Weak<Memory>| memory.as_ptr() as usize == self.key;
-        let memory = PUBLISHED.lock().iter().find(is_it).and_then(Weak::upgrade);
-        let memory = memory.ok_or_else(|| error!(PeerFailed, "it has left the group"))?;
-        device.reach(memory.device())?;
-        Ok(memory)
     }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 
-use super::peers::{self, PeerInfo};
+use super::mapping::allocate_and_map;
+use super::peers::PeerInfo;
 use crate::abi::{TRTAR_HEADER_PAYLOAD_BITS, TRTAR_MAX_RANKS, trtar_addresses};
 use crate::bootstrap::Mesh;
-use crate::device::{Device, Memory};
+use crate::device::{Device, Memory, Place};
 use crate::error::{Result, bail};
 
 /// Each allocation sends the list of live regions to the peers, and this keeps that list within one
@@ -23,7 +24,7 @@ struct Region {
     lease: Weak<Memory>,
     /// Where each rank has mapped `own`.
     address_on: Vec<usize>,
-    peers: Vec<Arc<Memory>>,
+    _peers: Vec<Arc<Memory>>,
 }
 
 #[derive(Default)]
@@ -46,10 +47,10 @@ impl Regions {
             (0..).map(|index| dropped.iter().all(|of_rank| of_rank.get(index) == Some(&true)));
         let dead: Vec<_> = self.write().extract_if(.., |_| is_dead.next() == Some(true)).collect();
         if !dead.is_empty() {
-            // Calls in flight may still use the peers' parts.
+            // Calls in flight may still use the parts of this process's other ranks.
             let _ = device.wait_for_all();
-            free_once_unmapped(dead.into_iter().map(|region| region.own).collect(), mesh)?;
         }
+        drop(dead);
         if self.read().len() == MAX_REGIONS {
             bail!(
                 InvalidArgument,
@@ -57,17 +58,17 @@ impl Regions {
             );
         }
 
-        let own = Memory::allocate(device, bytes).map(Arc::new);
-        let mapped = peers::map_all(own.clone(), peers, mesh).and_then(|mapped| {
-            let addresses: Vec<_> = mapped.iter().map(|memory| memory.address()).collect();
-            let address_on =
-                mesh.all_gather(STEP, Ok(addresses))?.iter().map(|on| on[rank]).collect();
-            Ok((own.clone()?, mapped, address_on))
-        });
-        let (own, mapped, address_on) =
-            mapped.inspect_err(|_| drop(free_once_unmapped(own.into_iter().collect(), mesh)))?;
+        let mapped = allocate_and_map(device, (Place::Device, bytes), |_| Ok(()), peers, mesh)?;
+        let addresses: Vec<_> = mapped.iter().map(|memory| memory.address()).collect();
+        let address_on = mesh.all_gather(STEP, Ok(addresses))?.iter().map(|on| on[rank]).collect();
+        let own = mapped[rank].clone();
         let lease = Arc::new(Memory::view(&own));
-        self.write().push(Region { own, lease: Arc::downgrade(&lease), address_on, peers: mapped });
+        self.write().push(Region {
+            own,
+            lease: Arc::downgrade(&lease),
+            address_on,
+            _peers: mapped,
+        });
         Ok(lease)
     }
 
@@ -102,15 +103,6 @@ impl Regions {
         Some(addresses)
     }
 
-    /// Unmaps the peers' memory, and gives this rank's, which they may still have mapped.
-    pub fn unmap(&self) -> Vec<Arc<Memory>> {
-        let own = |Region { own, peers, .. }| {
-            drop(peers);
-            own
-        };
-        std::mem::take(&mut *self.write()).into_iter().map(own).collect()
-    }
-
     fn read(&self) -> std::sync::RwLockReadGuard<'_, Vec<Region>> {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
@@ -118,10 +110,4 @@ impl Regions {
     fn write(&self) -> std::sync::RwLockWriteGuard<'_, Vec<Region>> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// Collective, once this rank has unmapped the peers' parts. If a peer does not answer, it may still
-/// have the memory mapped, which is then leaked.
-fn free_once_unmapped(memory: Vec<Arc<Memory>>, mesh: &mut Mesh) -> Result<()> {
-    mesh.all_gather(STEP, Ok(())).map(drop).inspect_err(|_| std::mem::forget(memory))
 }

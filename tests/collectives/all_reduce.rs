@@ -25,6 +25,15 @@ on_both_devices!(
     graphs_replay_among_eager_calls_of_other_sizes,
     groups_in_one_process_are_independent,
 );
+through_shm_too!(
+    small_tensors_are_exact_on_every_rank_count,
+    large_tensors_stream_through_the_workspace,
+    sizes_around_each_capacity_are_exact,
+    every_bit_pattern_survives,
+    terms_are_added_in_rank_order,
+    pointers_may_be_misaligned_and_differ_between_ranks,
+    graphs_replay_among_eager_calls_of_other_sizes
+);
 
 fn small_tensors_are_exact_on_every_rank_count(kind: DeviceKind) {
     fn check<T: Element>(ranks: &[Rank]) {

@@ -19,6 +19,7 @@ on_both_devices!(
     any_call_may_follow_any_two_of_a_million_elements;
     gpu: another_process_causes_no_false_timeout,
 );
+through_shm_too!(any_call_may_follow_any_two);
 
 fn many_tiny_calls_outrun_a_rank_that_pauses(kind: DeviceKind) {
     let calls = (0..100_000).map(|index| (1 + index % 11, CHOSEN[index % 7 % 3]));

@@ -18,6 +18,7 @@ on_both_devices!(
     the_safe_exchanges_take_their_counts_from_the_buffers,
     bad_shapes_and_overlaps_are_refused_and_harm_nothing,
 );
+through_shm_too!(every_form_of_the_norm_is_exact, every_form_of_each_exchange_is_exact);
 
 /// Runs and checks one call. Odd ranks work in place, and every third case misaligns rank 1.
 fn run(ranks: &[Rank], call: Call, case: usize) {

@@ -11,6 +11,7 @@ use crate::common::group::*;
 use crate::common::test_case::{Call, Placement, TestCase};
 
 on_both_devices!(any_sequence_of_calls_is_exact);
+through_shm_too!(any_sequence_of_calls_is_exact);
 
 #[derive(Clone, Debug)]
 struct RandomCall {

@@ -1,12 +1,13 @@
 //! Groups whose ranks all live in the test's process, and the sums that they should give.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use trt_allreduce::{
     AllReduce, Buffer, Communicator, Device, DeviceKind, Element, Error, ErrorKind, Options,
-    Result, Strategy, Stream, UniqueId,
+    Result, Strategy, Stream, Transport, UniqueId,
 };
 
 /// The strategies that promise the float32 sum in rank order.
@@ -18,6 +19,11 @@ pub const CHOSEN: [Strategy; 3] = [Strategy::OneShot, Strategy::TwoShot, Strateg
 static GPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
     (0..Device::cuda_count().unwrap()).map(|i| Device::cuda(i).unwrap()).collect()
 });
+
+thread_local! {
+    /// The transport of this test's groups.
+    pub static TRANSPORT: Cell<Transport> = const { Cell::new(Transport::Auto) };
+}
 
 pub struct Rank {
     pub comm: Communicator,
@@ -31,6 +37,7 @@ pub fn options() -> Options {
     options.timeout = Duration::from_secs(30);
     options.workspace_bytes = 1 << 20;
     options.tuning_table = None;
+    options.transport = TRANSPORT.get();
     options
 }
 
@@ -50,7 +57,7 @@ pub fn within(seconds: f64) -> Options {
 /// A tuning table for these ranks on this card, whatever their link. `thresholds` are members of a
 /// JSON object, beside a `one_shot_up_to` of 64 KiB.
 pub fn tuning_table(card: &str, ranks: usize, thresholds: &str) -> tempfile::NamedTempFile {
-    let entries = ["shared", "nvlink", "pcie"].map(|link| {
+    let entries = ["shared", "nvlink", "pcie", "host"].map(|link| {
         let group = format!(r#""card": {card:?}, "link": "{link}", "ranks": {ranks}"#);
         format!(r#"{{{group}, "one_shot_up_to": 65536, {thresholds}}}"#)
     });
@@ -94,9 +101,19 @@ pub fn chaotic_group(
     group_on(&(0..world_size).map(device).collect::<Vec<_>>(), options)
 }
 
+/// Ranks on one device can always map each other. A flaw that made `auto` give up on p2p there would
+/// otherwise pass unseen.
+pub fn assert_no_fallback(comm: &Communicator, options: &Options) {
+    let is_one_device = comm.device().kind() == DeviceKind::Host || GPUS.len() == 1;
+    if options.transport == Transport::Auto && is_one_device {
+        assert_ne!(comm.transport(), Transport::Shm);
+    }
+}
+
 pub fn group_on(devices: &[Device], options: &Options) -> Vec<Rank> {
     let streams: Vec<_> = devices.iter().map(|device| Stream::new(device).unwrap()).collect();
     let comms = Communicator::new_all(devices, options).unwrap();
+    assert_no_fallback(&comms[0], options);
     comms.into_iter().zip(streams).map(|(comm, stream)| Rank { comm, stream }).collect()
 }
 
@@ -106,9 +123,13 @@ pub fn in_parallel<I: Send, T: Send>(
     body: impl Fn(I) -> T + Sync,
 ) -> Vec<T> {
     std::thread::scope(|scope| {
-        let body = &body;
+        let (body, transport) = (&body, TRANSPORT.get());
+        let run = move |item| {
+            TRANSPORT.set(transport);
+            body(item)
+        };
         let threads: Vec<_> =
-            items.into_iter().map(|item| scope.spawn(move || body(item))).collect();
+            items.into_iter().map(|item| scope.spawn(move || run(item))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }

@@ -83,3 +83,23 @@ macro_rules! on_both_devices {
         }
     };
 }
+
+/// Defines `shm::host::$test` and `shm::gpu::$test`, in which groups have the transport shm.
+#[allow(unused_macros)]
+macro_rules! through_shm_too {
+    ($($test:ident),* $(,)?) => {
+        mod shm {
+            use trt_allreduce::{DeviceKind, Transport};
+            fn run(kind: DeviceKind, test: fn(DeviceKind)) {
+                crate::common::group::TRANSPORT.set(Transport::Shm);
+                crate::common::run_on(kind, test);
+            }
+            mod host {
+                $(#[test] fn $test() { super::run(super::DeviceKind::Host, super::super::$test) })*
+            }
+            mod gpu {
+                $(#[test] fn $test() { super::run(super::DeviceKind::Cuda, super::super::$test) })*
+            }
+        }
+    };
+}

@@ -69,10 +69,11 @@ pub fn has_real_nccl() -> bool {
 }
 
 /// Makes the command load a fake CUDA driver and a fake NCCL. Two of the driver's four GPUs are
-/// visible, and `flaw` picks one of the defects in `fake_driver.c`, or none if it is empty.
+/// visible, and `flaw` picks some of the defects in `fake_driver.c`, or none if it is empty.
 pub fn with_fakes<'a>(command: &'a mut Command, flaw: &str) -> &'a mut Command {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         compile("fake_nccl.c", "fakes/libnccl.so.2", &["-shared", "-fPIC", "-O1"]);
+        compile("fake_driver.c", "fakes/libnvidia-ml.so.1", &["-shared", "-fPIC"]);
         compile("fake_driver.c", "fakes/libcuda.so", &["-shared", "-fPIC"]).with_file_name("")
     });
     command

@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 use trt_allreduce::{
     AllReduceRmsNorm, DType, Device, DeviceKind, Error, Exchange, Options, Pattern, Result,
-    Strategy, Stream, UniqueId, f16,
+    Strategy, Stream, Transport, UniqueId, f16,
 };
 
 use super::call_sequence::{CallSequence, make_integers};
@@ -33,12 +33,14 @@ pub struct Place {
     rank: usize,
     world_size: usize,
     seconds: f64,
+    transport: Transport,
     tuning_table: Option<PathBuf>,
 }
 
 impl Place {
     pub fn new(id: UniqueId, rank: usize, world_size: usize, seconds: f64) -> Self {
-        Self { id: id.to_string(), rank, world_size, seconds, tuning_table: None }
+        let transport = TRANSPORT.get();
+        Self { id: id.to_string(), rank, world_size, seconds, transport, tuning_table: None }
     }
 
     /// With this table, and the default workspace that its thresholds assume.
@@ -48,12 +50,14 @@ impl Place {
 
     pub fn join(&self, device: &Device) -> Result<Rank> {
         let mut options = within(self.seconds);
+        options.transport = self.transport;
         options.allow_inexact = Options::from_env()?.allow_inexact;
         if let Some(table) = &self.tuning_table {
             options.tuning_table = Some(table.clone());
             options.workspace_bytes = Options::default().workspace_bytes;
         }
         Rank::join(device, self.id.parse()?, self.rank, self.world_size, &options)
+            .inspect(|rank| assert_no_fallback(&rank.comm, &options))
     }
 }
 

@@ -53,7 +53,7 @@ static void ids_with_addresses(void) {
   OK(trtar_unique_id_create_at(&id, "127.0.0.1:29400"));
   FAILS(trtar_unique_id_create_at(&id, "127.0.0.1"), TRTAR_INVALID_ARGUMENT, "a port");
   FAILS(trtar_unique_id_create_at(&id, NULL), TRTAR_INVALID_ARGUMENT, "null");
-  CHECK(trtar_comm_uses_nccl(NULL) == -1);
+  CHECK(trtar_comm_uses_nccl(NULL) == -1 && trtar_comm_transport(NULL) == -1);
   CHECK(trtar_main(2, (const char*[]){"trt-allreduce", "--version"}) == 0 &&
         trtar_main(0, NULL) == 2);
 }
@@ -224,6 +224,11 @@ static void settings_from_the_environment(void) {
   FAILS(join_pair(&given, &given), TRTAR_INVALID_ARGUMENT, "at least 2 blocks");
   given.struct_size = offsetof(trtar_options, max_blocks);
   OK(join_pair(NULL, &given));
+  given.struct_size = sizeof given, given.max_blocks = 0, given.transport = TRTAR_TRANSPORT_SHM;
+  FAILS(join_pair(NULL, &given), TRTAR_MISMATCH, "option transport");
+  OK(join_pair(&given, &given));
+  given.transport = 9;
+  FAILS(join_pair(&given, &given), TRTAR_INVALID_ARGUMENT, "9 is no trtar_transport");
 
   trtar_unique_id id;
   trtar_comm* comm;

@@ -32,7 +32,7 @@ void bound() {
   }
   std::ifstream maps("/proc/self/maps");
   for (std::string line; device != 0 && std::getline(maps, line);)
-    CHECK(line.find("/SYSV") == line.npos);
+    CHECK(line.find("/memfd:trt-allreduce") == line.npos);
 
   trtar_comm* comm;
   CHECK(trtar_comm_create_all(&comm, &device, 1, nullptr) == TRTAR_OK);

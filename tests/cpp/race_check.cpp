@@ -9,13 +9,14 @@
 
 #include "algorithms/direct.h"
 #include "algorithms/oneshot.h"
+#include "algorithms/pairwise.h"
 #include "algorithms/ring.h"
 #include "algorithms/staged.h"
 #include "algorithms/twoshot.h"
 #include "race_group.h"
 #include "race_others.h"
 
-enum Algorithm { kOneShot, kTwoShot, kStaged, kRing };
+enum Algorithm { kOneShot, kTwoShot, kStaged, kRing, kPairwise };
 
 template <int kRanks>
 trtar_host_kernel kernel_for(Algorithm algorithm) {
@@ -31,6 +32,9 @@ trtar_host_kernel kernel_for(Algorithm algorithm) {
         run_call<DirectTwoShot<Float32, Staged<Float32>>, kRanks>(*Args(args));
       },
       [](const void* args) { run_call<Ring<Float32>, kRanks>(*Args(args)); },
+      [](const void* args) {
+        run_call<DirectTwoShot<Float32, Pairwise<Float32>>, kAnyRanks>(*Args(args));
+      },
   };
   return kernels[algorithm];
 }
@@ -45,7 +49,7 @@ void play(std::vector<Rank>& ranks, uint32_t own) {
     if (!setting.shared_output && agreed() % 2) norm<kRanks>(turn);
     if (!setting.shared_output && agreed() % 2) exchange<kRanks>(turn);
 #endif
-    const auto algorithm = Algorithm(agreed() % 4);
+    const auto algorithm = Algorithm(agreed() % 5);
     const uint32_t limit = agreed() % 2 ? 40 : kMaxCount;
     const uint32_t count = agreed() % limit & (agreed() % 4 ? ~3 : ~0), workers = 1 + agreed() % 3;
     const uint32_t shards = algorithm == kOneShot ? 1 : kRanks,
@@ -95,7 +99,7 @@ uint32_t count_wrong() {
   uint32_t wrong = 0;
   for (const Rank& rank : ranks) {
     wrong +=
-        rank.wrong + rank.report.fault + (!setting.shared_output && rank.control.direct_calls == 0);
+        rank.wrong + rank.report.fault + (!setting.shared_output && rank.state.direct_calls == 0);
   }
   return wrong;
 }
@@ -128,6 +132,8 @@ int main(int argc, char** argv) {
   wrong += count_wrong<2>();
 #ifndef TWO_RANKS_ONLY
   if (!setting.shared_output) wrong += count_wrong<3>() + count_wrong<8>();
+  setting.in_host_memory = true;
+  if (!setting.shared_output) wrong += count_wrong<3>();
 #endif
   std::printf("wrong %u\n", wrong);
   return wrong != 0;

@@ -17,10 +17,12 @@ struct Setting {
   uint64_t timeout_ns = 120'000'000'000;
   // A race, which the sanitizer must report.
   bool shared_output = false;
+  bool in_host_memory = false;
 };
 inline Setting setting;
 
 struct Rank {
+  trtar_state state{};
   trtar_control control{};
   trtar_report report{};
   std::vector<Packet> lamport =
@@ -37,6 +39,8 @@ inline trtar_group group_of(std::vector<Rank>& ranks, uint32_t own) {
   group.world_size = ranks.size();
   group.lamport_bank_packets = 2 * TRTAR_MAX_RANKS * kMaxSpan;
   group.stage_place_packets = kMaxSpan;
+  group.in_host_memory = setting.in_host_memory;
+  group.state = &ranks[own].state;
   group.own = &ranks[own].control;
   group.report = &ranks[own].report;
   group.timeout_ns = setting.timeout_ns;

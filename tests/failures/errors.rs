@@ -27,6 +27,13 @@ on_both_devices!(
     a_call_that_overlaps_another_is_refused,
     bad_calls_are_refused_and_harm_nothing,
 );
+through_shm_too!(
+    ranks_that_disagree_are_all_told_how,
+    every_operation_names_a_silent_rank_and_poisons_its_output,
+    a_silent_rank_is_named_by_everyone,
+    abort_ends_a_wait_on_every_rank,
+    abort_on_an_idle_rank_reaches_its_peers_and_stops_its_replays
+);
 
 fn ones(ranks: &[Rank], count: usize) -> Vec<Buffer<f32>> {
     ranks.iter().map(|rank| rank.buffer(&vec![1.0; count])).collect()

@@ -1,4 +1,4 @@
-//! Groups that fall back to NCCL, because they span nodes or their GPUs lack peer access.
+//! Groups that fall back to NCCL, because they span nodes or can share no memory.
 //!
 //! The `gpu::` test uses the real NCCL, which is told that each process is a host. The others use a
 //! fake driver and a fake NCCL, or the host device, so they cover everything but NCCL itself.
@@ -94,9 +94,9 @@ fn soak_on_fakes(flaw: &str, folder: &tempfile::TempDir) -> Command {
 
 /// The fake GPUs run no kernels, so every soak fails its check. What counts is what it says first.
 #[test]
-fn gpus_without_working_peer_access_use_nccl_only_if_allowed_and_say_so_once() {
+fn gpus_that_can_share_no_memory_use_nccl_only_if_allowed_and_say_so_once() {
     let folder = tempfile::tempdir().unwrap();
-    for flaw in ["isolated", "lossy"] {
+    for flaw in ["isolated no-pin", "lossy no-pin"] {
         run(&mut soak_on_fakes(flaw, &folder)).exits(1).says("set the option allow_inexact");
         let ended = run(soak_on_fakes(flaw, &folder).env("TRTAR_ALLOW_INEXACT", "1"))
             .says("FAILED in batch 0");
@@ -107,7 +107,7 @@ fn gpus_without_working_peer_access_use_nccl_only_if_allowed_and_say_so_once() {
 #[test]
 fn nccl_that_never_starts_is_aborted_at_the_deadline() {
     let folder = tempfile::tempdir().unwrap();
-    let mut soak = soak_on_fakes("isolated", &folder);
+    let mut soak = soak_on_fakes("isolated no-pin", &folder);
     soak.envs([("TRTAR_ALLOW_INEXACT", "1"), ("FAKE_NCCL_STALLS", "1"), ("TRTAR_TIMEOUT", "2")]);
     let ended = run(&mut soak).exits(1).says("NCCL did not start within 2s");
     assert!(!ended.stderr.contains("fake_nccl.c"), "{ended:?}");

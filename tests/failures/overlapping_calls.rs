@@ -7,6 +7,7 @@ use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
 
 on_both_devices!(two_streams_in_order_give_the_sum, two_streams_give_the_sum_or_an_error);
+through_shm_too!(two_streams_give_the_sum_or_an_error);
 
 /// Alternates each rank's calls between two streams, with a wait between calls only if `ordered`.
 /// Returns the errors of the ranks that failed, and checks the sums of the others.

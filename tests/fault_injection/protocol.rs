@@ -1,35 +1,40 @@
 //! Counters that wrap, peers that speak another protocol, and what a failed call leaves alone.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use super::argument;
-use crate::abi::{TRTAR_CALL_WEIGHT, TRTAR_MAX_RANKS, TRTAR_MAX_WORKERS, trtar_control};
+use crate::abi::{
+    TRTAR_CALL_WEIGHT, TRTAR_MAX_RANKS, TRTAR_MAX_WORKERS, trtar_control, trtar_state,
+};
 use crate::bootstrap::{Member, Mesh};
 use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
 use crate::common::plans;
 use crate::device::FaultInjector;
 use crate::kernels;
-use crate::workspace::Workspace;
+use crate::workspace::meet;
 use crate::{Communicator, DeviceKind, ErrorKind, Plan, Strategy, UniqueId, f16};
 
 on_both_devices!(
     counters_pass_2_to_the_31_and_32,
     another_operation_is_a_mismatch,
     another_version_is_a_mismatch,
+    pairwise_two_shot_is_exact_among_other_calls,
     a_plan_that_has_not_heard_from_its_peers_leaves_staging_alone,
 );
 
 /// The tiny calls are enough to bring the headers' stamp round to the first large call's.
 fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
     for start in [(1u64 << 31) - 3, (1 << 32) - 3] {
-        let controls = [(); 2].map(|()| Arc::new(AtomicPtr::<trtar_control>::default()));
+        let controls =
+            [(); 2].map(|()| Arc::<(AtomicPtr<trtar_state>, AtomicPtr<trtar_control>)>::default());
         let devices = [0, 1].map(|rank| {
             let control = controls[rank].clone();
             let spy = FaultInjector::new(device(kind, rank), move |step| {
                 if let Some(group) = argument(step, &kernels::PROBE) {
-                    control.store(group.own, Ordering::Relaxed);
+                    control.0.store(group.state, Ordering::Relaxed);
+                    control.1.store(group.own, Ordering::Relaxed);
                 }
                 Ok(())
             });
@@ -37,13 +42,16 @@ fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
         });
         let ranks = group_on(&devices, &options_for(kind));
         for (device, control) in devices.iter().zip(&controls) {
-            let (control, counter) =
-                (control.load(Ordering::Relaxed), [start * u64::from(TRTAR_CALL_WEIGHT)]);
+            let (state, control) =
+                (control.0.load(Ordering::Relaxed), control.1.load(Ordering::Relaxed));
+            let counter = [start * u64::from(TRTAR_CALL_WEIGHT)];
+            let reached = [start; TRTAR_MAX_WORKERS as usize];
             let barriers = vec![[start; TRTAR_MAX_RANKS as usize]; TRTAR_MAX_WORKERS as usize];
             // SAFETY: these are fields of the idle workspace.
             unsafe {
-                device.poke(&raw mut (*control).started, &counter).unwrap();
-                device.poke(&raw mut (*control).finished, &counter).unwrap();
+                device.poke(&raw mut (*state).started, &counter).unwrap();
+                device.poke(&raw mut (*state).finished, &counter).unwrap();
+                device.poke((&raw mut (*state).barriers_reached).cast(), &reached).unwrap();
                 device.poke((&raw mut (*control).barriers).cast(), &barriers).unwrap();
             }
         }
@@ -60,7 +68,7 @@ fn counters_pass_2_to_the_31_and_32(kind: DeviceKind) {
 
 fn another_operation_is_a_mismatch(kind: DeviceKind) {
     let other = FaultInjector::new(device(kind, 1), |step| {
-        if let Some(args) = argument(step, &kernels::ONESHOT) {
+        if let Some(args) = argument(step, &kernels::ONESHOT).filter(|args| args.bytes == 200) {
             args.signature.words[1] |= 0xf << 40;
         }
         Ok(())
@@ -86,9 +94,9 @@ fn another_version_is_a_mismatch(kind: DeviceKind) {
         if rank == 0 {
             return Communicator::new(&device(kind, 0), 2, id, 0, &options).unwrap_err();
         }
-        let mesh = Mesh::join(Member::new(id, 1, 2).unwrap(), options.limit().unwrap()).unwrap();
-        let terms = vec![("library version".into(), "99.0.0".into())];
-        Workspace::create(&device(kind, 1), mesh, options.workspace_bytes, terms).err().unwrap()
+        let mut mesh =
+            Mesh::join(Member::new(id, 1, 2).unwrap(), options.limit().unwrap()).unwrap();
+        meet(&device(kind, 1), &[("library version", "99.0.0".into())], &mut mesh).err().unwrap()
     });
     for error in errors {
         assert_error(
@@ -97,6 +105,30 @@ fn another_version_is_a_mismatch(kind: DeviceKind) {
             "disagree on the library version: rank 0 has 0.",
         );
         assert_error(error, ErrorKind::Mismatch, "rank 1 has 99.0.0");
+    }
+}
+
+fn pairwise_two_shot_is_exact_among_other_calls(kind: DeviceKind) {
+    for world_size in [2, 3, 8] {
+        let launches = Arc::new(AtomicUsize::new(0));
+        let counted = launches.clone();
+        let spy = FaultInjector::new(device(kind, 0), move |step| {
+            counted
+                .fetch_add(argument(step, &kernels::PAIRWISE).is_some().into(), Ordering::Relaxed);
+            Ok(())
+        });
+        let others = (1..world_size).map(|rank| device(kind, rank));
+        let devices: Vec<_> = [spy.device()].into_iter().chain(others).collect();
+        let table = tuning_table(devices[0].name(), world_size, r#""pairwise_above": 0"#);
+        let mut options = options_for(kind);
+        options.tuning_table = Some(table.path().into());
+        let ranks = group_on(&devices, &options);
+        for count in [1, 4096, 300_001] {
+            let inputs = random_inputs::<f16>(world_size, count, 1);
+            assert_exact(&ranks, &inputs, Strategy::TwoShot);
+            assert_exact(&ranks, &inputs, Strategy::OneShot);
+        }
+        assert_eq!(launches.load(Ordering::Relaxed), 3);
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::{argument, held_after_a_sweep};
+use super::argument;
 use crate::abi::trtar_control;
 use crate::common::Need;
 use crate::common::group::*;
@@ -13,12 +13,13 @@ use crate::common::rank_process::{Order, Place, RankProcess, reduce_once, this_t
 use crate::device::{FaultInjector, Memory, Step};
 use crate::error::{Result, bail};
 use crate::kernels;
-use crate::{Communicator, DeviceKind, ErrorKind, UniqueId};
+use crate::{Communicator, DeviceKind, ErrorKind, Strategy, Transport, UniqueId};
 
 on_both_devices!(
     a_rank_may_be_late_at_any_step,
     any_failed_step_reaches_every_rank_and_leaks_nothing,
     lost_writes_are_named_by_the_pair,
+    a_self_test_that_stalls_leads_to_shm,
     a_failed_exchange_ends_an_mpirun_job,
 );
 
@@ -74,7 +75,7 @@ impl Trio {
             "allocate",
             "allocate_pinned",
             "fill",
-            "export",
+            "allocate_shared",
             "import",
             "reach",
             "launch",
@@ -100,9 +101,9 @@ fn a_rank_may_be_late_at_any_step(kind: DeviceKind) {
         }
         let taken = next.clone();
         let late = FaultInjector::new(device(kind, 0), move |_| {
-            std::thread::sleep(Duration::from_secs(u64::from(
-                next.fetch_add(1, Ordering::Relaxed) == at,
-            )));
+            if next.fetch_add(1, Ordering::Relaxed) == at {
+                std::thread::sleep(Duration::from_secs(1));
+            }
             Ok(())
         });
         // Step 0 is the rank's own stream, before it has met anyone.
@@ -126,7 +127,7 @@ fn any_failed_step_reaches_every_rank_and_leaks_nothing(kind: DeviceKind) {
         for (error, kind) in errors.into_iter().chain([trio.process.failure().0]).zip(kinds) {
             assert_error(error, kind, "out of memory");
         }
-        assert_eq!(held_after_a_sweep(&injector, 0), 0, "after step {at}, {name}");
+        assert_eq!(injector.held(), 0, "after step {at}, {name}");
     }
 }
 
@@ -148,6 +149,25 @@ fn lost_writes_are_named_by_the_pair(kind: DeviceKind) {
     }) {
         assert_error(error, ErrorKind::Unavailable, "writes from rank 2 to rank 1 are lost");
     }
+}
+
+/// Rank 1 passes the probe, but the data of its calls over p2p goes nowhere.
+fn a_self_test_that_stalls_leads_to_shm(kind: DeviceKind) {
+    let nowhere = Memory::allocate(&device(kind, 1), options().workspace_bytes).unwrap();
+    let address = nowhere.address();
+    let lossy = FaultInjector::new(device(kind, 1), move |step| {
+        if let Some(call) =
+            argument(step, &kernels::ONESHOT).filter(|it| it.group.in_host_memory == 0)
+        {
+            call.group.lamport[1] = address as _;
+        }
+        Ok(())
+    });
+    let (devices, id) = ([device(kind, 0), lossy.device()], UniqueId::new().unwrap());
+    let ranks =
+        in_parallel(0..2, |rank| Rank::join(&devices[rank], id, rank, 2, &within(4.0)).unwrap());
+    assert!(ranks.iter().all(|rank| rank.comm.transport() == Transport::Shm));
+    assert_exact(&ranks, &random_inputs::<f32>(2, 1000, 1), Strategy::OneShot);
 }
 
 /// The job's ranks are this test again. Their deadline is far beyond the 10 seconds allowed.

@@ -2,15 +2,14 @@
 
 use std::any::Any;
 
-use super::held_after_a_sweep;
 use crate::common::group::*;
 use crate::common::rank_process::{Order, Place, RankProcess};
 use crate::device::FaultInjector;
-use crate::{Buffer, DeviceKind, Strategy, UniqueId};
+use crate::{Buffer, DeviceKind, ErrorKind, Strategy, UniqueId};
 
 on_both_devices!(
     any_drop_order_is_safe_with_a_call_in_flight,
-    memory_outlives_a_peers_mapping_and_no_more
+    a_rank_frees_all_at_once_though_a_peer_still_writes_to_it
 );
 
 /// The 24 orders of a rank's four objects come round in turn, while the ranks' turns are shuffled.
@@ -53,21 +52,22 @@ fn any_drop_order_is_safe_with_a_call_in_flight(kind: DeviceKind) {
         });
         drop(outputs);
         assert_eq!(
-            injectors.each_ref().map(|injector| held_after_a_sweep(injector, 1)),
+            injectors.each_ref().map(|injector| injector.held()),
             [1, 1],
             "only the readers, in cycle {cycle}"
         );
     }
 }
 
-fn memory_outlives_a_peers_mapping_and_no_more(kind: DeviceKind) {
+fn a_rank_frees_all_at_once_though_a_peer_still_writes_to_it(kind: DeviceKind) {
     let (injector, id) =
         (FaultInjector::new(device(kind, 0), |_| Ok(())), UniqueId::new().unwrap());
     let peer = RankProcess::start(1).remove(0);
-    peer.order(Order::Join(Place::new(id, 1, 2, 30.0)));
+    peer.order(Order::Join(Place::new(id, 1, 2, 3.0)));
     drop(Place::new(id, 0, 2, 30.0).join(&injector.device()).unwrap());
     peer.done();
-    assert_eq!(held_after_a_sweep(&injector, 1), 1, "the workspace");
-    peer.order(Order::Drop).done();
-    assert_eq!(held_after_a_sweep(&injector, 0), 0);
+    assert_eq!(injector.held(), 0);
+    // The peer's mapping has kept the memory alive, so its call merely finds nobody there.
+    let (error, _) = peer.order(Order::Reduce(1)).failure();
+    assert_error(error, ErrorKind::Timeout, "rank 0 stayed silent");
 }

@@ -211,7 +211,7 @@ fn tune_adds_to_a_table_that_auto_then_obeys() {
     for ranks in [2, 3, 2] {
         run(cli(&format!("tune --device host --json -e 8K --ranks {ranks}"))
             .env("TRTAR_TUNING", &path))
-        .all_right(2 * 5);
+        .all_right(2 * 6);
     }
     let mut table: serde_json::Value =
         serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();

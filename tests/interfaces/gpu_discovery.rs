@@ -21,8 +21,8 @@ fn each_defect_of_the_driver_is_named() {
     for (flaw, cause) in [
         ("old", "too old: it supports CUDA 11.8"),
         ("empty", "no usable GPU"),
-        ("isolated", "no peer access from GPU-"),
-        ("lossy", "writes from rank 0 to rank 0 are lost"),
+        ("isolated no-pin", "no peer access from GPU-"),
+        ("lossy no-pin", "writes from rank 0 to rank 0 are lost"),
     ] {
         run(&mut on_fake_driver(flaw, "chain --device cuda --in-process --driver v2"))
             .exits(1)
@@ -92,7 +92,17 @@ fn the_doctor_lists_gpus_and_links_and_sees_wrong_sums() {
     ] {
         assert!(lines.iter().any(|line| line.starts_with(start)), "{start}: {lines:#?}");
     }
-    run(&mut on_fake_driver("no-ipc", "doctor")).exits(1).says("cuIpcOpenMemHandle failed");
+    run(&mut on_fake_driver("isolated", "doctor"))
+        .says("no peer access, so their data goes through");
+}
+
+#[test]
+fn the_doctor_gives_up_on_a_driver_that_does_not_answer() {
+    let findings = run(&mut on_fake_driver("stuck", "doctor --json --timeout 0.2")).exits(1).json();
+    for check in ["driver", "all-reduce"] {
+        let found = findings.iter().find(|found| found["check"] == check).unwrap();
+        assert!(found["detail"].as_str().unwrap().starts_with("no answer within 1.2s"), "{found}");
+    }
 }
 
 #[test]
@@ -109,7 +119,9 @@ fn the_doctor_is_of_use_without_a_gpu() {
     }
     let findings =
         doctor(&runtime).exits(0).says("11.4.0 in libnvinfer_lean.so.11 takes the plugin").json();
-    for (check, verdict) in [("driver", "warning"), ("IPC", "ok"), ("all-reduce", "ok")] {
+    for (check, verdict) in
+        [("driver", "warning"), ("IPC", "ok"), ("transport", "ok"), ("all-reduce", "ok")]
+    {
         assert!(
             findings.iter().any(|found| found["check"] == check && found["verdict"] == verdict),
             "{findings:?}"

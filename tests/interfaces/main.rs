@@ -15,3 +15,4 @@ mod plugin;
 #[path = "../release/mod.rs"]
 mod release;
 mod soak;
+mod transports;

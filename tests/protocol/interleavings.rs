@@ -31,7 +31,7 @@ fn the_kernels_are_exact_under_chaos() {
     (0..3).for_each(|seed| drop(under_chaos(&program, seed, 120_000).exits(0).says("wrong 0")));
 }
 
-const MUTANTS: [Mutant; 8] = [
+const MUTANTS: [Mutant; 9] = [
     Mutant {
         name: "no overlap check before sending",
         file: "protocol/call.h",
@@ -73,6 +73,12 @@ const MUTANTS: [Mutant; 8] = [
         file: "protocol/staging.h",
         right: "round % TRTAR_STAGE_BANKS",
         wrong: "round * 0",
+    },
+    Mutant {
+        name: "pairwise sums in the slots of the terms",
+        file: "algorithms/pairwise.h",
+        right: "constexpr uint32_t kSlotsPerRank = 2",
+        wrong: "constexpr uint32_t kSlotsPerRank = 1",
     },
     Mutant {
         name: "a packet taken whole",

@@ -3,7 +3,9 @@
  *
  * A block is one thread, a packet is one word, and no rank fails. These flags select a case:
  *
- *   ONESHOT, TWOSHOT, STAGED, RING  the algorithms that a call may use
+ *   ONESHOT, TWOSHOT, STAGED, RING, PAIRWISE
+ *                                   the algorithms that a call may use
+ *   HOST_MEMORY                     the transport shm: stores may outlast their kernel
  *   DIRECT                          a rank's tensors may be registered, for direct two-shot
  *   DEPENDENT                       programmatic dependent launch (PDL): a kernel may start while
  *                                   its predecessor still runs
@@ -35,6 +37,7 @@
 
 #include "direct.pml"
 #include "oneshot.pml"
+#include "pairwise.pml"
 #include "ring.pml"
 #include "staged.pml"
 #include "twoshot.pml"
@@ -58,6 +61,9 @@ inline work() {
 #endif
 #ifdef STAGED
   :: algorithm == Staged -> staged()
+#endif
+#ifdef PAIRWISE
+  :: algorithm == Pairwise -> pairwise()
 #endif
 #ifdef RING
   :: algorithm == Ring -> ring()

@@ -1,7 +1,7 @@
 /* What every kernel does around its algorithm: it takes its epoch (the call's number), waits for
  * its predecessor, and counts itself as finished (protocol/epoch.h, protocol/call.h). */
 
-mtype = { OneShot, TwoShot, Staged, Ring, Direct };
+mtype = { OneShot, TwoShot, Staged, Ring, Pairwise, Direct };
 
 /* A call's launch parameters, which are the same on every rank. The first block that needs a field
  * picks any value for it, so the search covers every sequence of grids, sizes and algorithms. */
@@ -53,6 +53,9 @@ inline choose_algorithm_and_size() {
 #endif
 #ifdef STAGED
   :: launch.kernel = Staged
+#endif
+#ifdef PAIRWISE
+  :: launch.kernel = Pairwise
 #endif
 #ifdef RING
   :: launch.kernel = Ring
@@ -118,6 +121,9 @@ inline retire_call() {
 }
 
 inline end_kernel() {
+#ifdef HOST_MEMORY
+  leave_stores_in_flight();
+#endif
   flush(this_kernel);
 #ifdef DIRECT
   consume_tensor();

@@ -34,6 +34,9 @@ inline receive_headers() {
 
 inline send_headers() {
   d_step {
+#if defined(HOST_MEMORY) && !defined(NO_HEADER_FENCE)
+    flush_ended_kernels();
+#endif
     for (distance : 1 .. RANKS - 1) {
       header(rank_at(distance), rank).stamp = own_stamp;
       header(rank_at(distance), rank).signature = call;

@@ -37,7 +37,7 @@ hidden short word, distance;
  * sizes, which is the case that breaks a per-block call counter. */
 #define SPAN WORKERS
 
-#if defined(TWOSHOT) || defined(RING)
+#if defined(TWOSHOT) || defined(RING) || defined(PAIRWISE)
 #define BANK_WORDS (2 * RANKS * SPAN)
 #elif defined(ONESHOT)
 #define BANK_WORDS (RANKS * SPAN)
@@ -69,13 +69,35 @@ byte storing[RANKS * RANK_WORDS], loading[RANKS * RANK_WORDS];
 #define this_block ((1 << block) / 2 << rank * WORKERS)
 #define this_kernel ((1 << WORKERS) - 1 << rank * WORKERS)
 
+#ifdef HOST_MEMORY
+/* The end of a kernel orders its stores only for its own GPU. For each word: a bit for the rank
+ * that has a store of an ended kernel in flight. */
+byte outlasting[RANKS * RANK_WORDS];
+#define peer_store_outlasts(address) ((outlasting[address] & ~(1 << rank)) != 0)
+
+inline leave_stores_in_flight() {
+  each_word { if :: storing[word] & this_kernel -> outlasting[word] = 1 << rank :: else fi };
+  skip
+}
+
+/* A fence also completes what happened before it, and so the stores of the rank's ended kernels. */
+inline flush_ended_kernels() {
+  each_word { outlasting[word] = outlasting[word] & ~(1 << rank) };
+  skip
+}
+#else
+#define peer_store_outlasts(address) false
+#endif
+
 inline store(address, content) {
+  forbid(unordered_access, peer_store_outlasts(address));
   forbid(unordered_access, ((storing[address] | loading[address]) & ~this_block) != 0);
   value[address] = content;
   storing[address] = this_block
 }
 
 inline load(address, expected) {
+  forbid(unordered_access, peer_store_outlasts(address));
   forbid(wrong_value, value[address] != expected);
   forbid(unordered_access, (storing[address] & ~this_block) != 0);
   loading[address] = loading[address] | this_block
@@ -85,6 +107,9 @@ inline load(address, expected) {
  * neighbours may still be in flight. */
 inline poll(address, expected) {
   forbid(wrong_value, value[address] != expected);
+#ifdef HOST_MEMORY
+  outlasting[address] = 0;
+#endif
   storing[address] = 0
 }
 

@@ -1,7 +1,6 @@
 // One-shot with the residual and the norm, for one or two rows. A single multiprocessor would spend
 // longer on a row's packets than the trip takes. So each warp of many blocks takes one chunk, and
-// they share their sums of squares through this rank's control block. Slot r holds rank r's
-// packets.
+// they share their sums of squares through this rank's state. Slot r holds rank r's packets.
 #pragma once
 
 #include "algorithms/norm/arithmetic.h"
@@ -22,7 +21,7 @@ TRTAR_FN float await_squares(Call& call, uint32_t chunk) {
   const uint64_t stamp = (call.epoch + 1) << 16;
   Pair halves;
   const bool arrived = call.wait_for(call.rank(), [&] {
-    halves = load_system(&call.control.chunk_squares[chunk]);
+    halves = load_system(&call.state.chunk_squares[chunk]);
     return ((halves.first ^ stamp) | (halves.second ^ stamp)) >> 16 == 0;
   });
   return as_float(arrived ? uint32_t(halves.first << 16 | (halves.second & 0xffff)) : ~0u);
@@ -67,7 +66,7 @@ struct SpreadNorm : Collective {
 
     const float squares = sum_over_lanes([&](uint32_t lane) { return norm.squares(held[lane]); });
     if (leads_warp()) {
-      store_system(&call.control.chunk_squares[chunk], squares_with_epoch(call.epoch, squares));
+      store_system(&call.state.chunk_squares[chunk], squares_with_epoch(call.epoch, squares));
     }
     each_column([&](uint32_t lane, uint32_t column) {
       weight[lane] = norm.weight(column);

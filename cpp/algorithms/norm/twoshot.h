@@ -65,7 +65,7 @@ struct ByStaging {
   TRTAR_FN void release_terms(uint32_t round, uint32_t at) const {
     TRTAR_NO_UNROLL
     for (uint32_t distance = 1; distance < call.world_size(); ++distance) {
-      discard(staged(call, 0, round, call.rank_at(distance), at));
+      discard_term(call, round, distance, at);
     }
   }
 

@@ -114,12 +114,13 @@ fn a_rank_absent_from_another_host_is_named() {
 fn hear(bytes: &[u8]) -> Result<Vec<(String, usize)>> {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     theirs.write_all(bytes).unwrap();
-    theirs.shutdown(Shutdown::Write).unwrap();
+    theirs.shutdown(std::net::Shutdown::Write).unwrap();
     let mut mesh = Mesh {
         member: Member::new(UniqueId::new()?, 0, 2)?,
         limit: Limit { timeout: Duration::from_secs(30), aborts: Vec::new() },
         links: vec![None, Some(Link::new(ours.into()).unwrap())],
         out_of_step: None,
+        head_start: Duration::ZERO,
     };
     mesh.all_gather("testing", Ok((String::new(), 0)))
 }

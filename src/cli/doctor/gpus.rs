@@ -27,6 +27,7 @@ pub(super) fn check(needs_gpu: bool) -> Vec<Finding> {
             Link::Shared => "are one GPU",
             Link::Nvlink => "peer access over NVLink",
             Link::Pcie => "peer access over PCIe",
+            Link::Host => "no peer access, so their data goes through host memory (shm)",
         });
         findings.push(judge(format!("GPUs {a}, {b}"), words));
     }

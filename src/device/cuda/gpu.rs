@@ -5,9 +5,10 @@ use cudarc::driver::sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_A
 use cudarc::driver::sys::CUdevice_attribute::*;
 
 use super::driver::{self, cu, cu_get};
+use super::nvml;
 use crate::abi::TRTAR_MAX_THREADS;
 use crate::device::backend::{DeviceInfo, DeviceKind};
-use crate::error::{Error, Result, bail, error};
+use crate::error::{ErrorKind, Result, bail};
 use crate::select::Link;
 
 pub(in crate::device) fn gpu_count() -> Result<usize> {
@@ -77,11 +78,13 @@ pub(crate) fn describe_gpu(index: usize) -> Result<DeviceInfo> {
     describe(by_index(index)?)
 }
 
-/// An error if one cannot write to the other.
+/// [`Link::Host`] if one has no peer access to the other.
 pub(crate) fn link_between(from: usize, to: usize) -> Result<Link> {
     let (gpu, peer) = (by_index(from)?, describe_gpu(to)?);
-    check_peer_access(gpu, &describe(gpu)?, &peer)?;
-    link(gpu, &peer)
+    match check_peer_access(gpu, &describe(gpu)?, &peer) {
+        Err(why) if why.kind() == ErrorKind::Unavailable => Ok(Link::Host),
+        checked => checked.and_then(|()| link(gpu, &peer)),
+    }
 }
 
 /// `None` if this process cannot see it.
@@ -102,31 +105,22 @@ pub(super) fn check_peer_access(gpu: CUdevice, own: &DeviceInfo, peer: &DeviceIn
         Some(other)
             if other != gpu && unsafe { cu_get!(cuDeviceCanAccessPeer(gpu, other)) }? == 0 =>
         {
-            Err(no_peer_access(own, peer))
+            bail!(Unavailable, "there is no peer access from {} to {}", own.uuid, peer.uuid)
         }
         _ => Ok(()),
     }
 }
 
 /// The driver does not name the link, but it reports native atomics between GPUs only over NVLink.
-/// A peer whose GPU is hidden from this process is taken to be on NVLink.
+/// An unknown link counts as PCIe, whose defaults are merely slower on NVLink. NVLink's defaults
+/// can collapse PCIe's bandwidth.
 pub(super) fn link(gpu: CUdevice, peer: &DeviceInfo) -> Result<Link> {
     let atomics = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-    Ok(match find(peer)? {
-        Some(other) if other == gpu => Link::Shared,
+    let is_nvlink = match find(peer)? {
+        Some(other) if other == gpu => return Ok(Link::Shared),
         // SAFETY: both come from a loaded driver.
-        Some(other) if unsafe { cu_get!(cuDeviceGetP2PAttribute(atomics, gpu, other)) }? == 0 => {
-            Link::Pcie
-        }
-        _ => Link::Nvlink,
-    })
-}
-
-pub(super) fn no_peer_access(own: &DeviceInfo, peer: &DeviceInfo) -> Error {
-    error!(
-        Unavailable,
-        "no peer access from {} to {}: choose GPUs that `nvidia-smi topo -p2p w` shows as OK",
-        own.uuid,
-        peer.uuid
-    )
+        Some(other) => unsafe { cu_get!(cuDeviceGetP2PAttribute(atomics, gpu, other)) == Ok(1) },
+        None => nvml::has_nvlink([&uuid(gpu)?, &peer.uuid]) == Some(true),
+    };
+    Ok(if is_nvlink { Link::Nvlink } else { Link::Pcie })
 }

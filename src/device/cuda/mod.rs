@@ -8,27 +8,29 @@ mod capture;
 mod driver;
 mod gpu;
 mod green;
+mod host_memory;
 mod modules;
+mod nvml;
 mod objects;
+mod peer_memory;
 
-use std::any::Any;
 use std::ffi::c_void;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 
 use self::capture::Capture;
 pub(crate) use self::driver::version as driver_version;
-use self::driver::{Context, Entered, check, cu, cu_get};
+use self::driver::{Context, Entered, cu, cu_get};
 pub(super) use self::gpu::gpu_count;
 pub(crate) use self::gpu::{describe_gpu, link_between};
 pub(crate) use self::green::drop_what_graphs_released;
 use self::modules::Modules;
 use self::objects::{Events, Graph};
-use super::backend::{Backend, DeviceInfo, Origin, RawStream, Replay, Stopwatch};
+use super::backend::{Backend, DeviceInfo, Origin, Place, RawStream, Replay, Stopwatch};
 use crate::abi::trtar_kernel;
-use crate::error::{Result, bail};
-use crate::fork::ProcessMutex;
+use crate::error::Result;
 use crate::select::{Grid, Link, Pdl};
 
 pub(super) struct Cuda {
@@ -79,9 +81,6 @@ impl Cuda {
     }
 }
 
-/// Two threads that open one handle at once can get "resource already mapped".
-static MAPPING: ProcessMutex<()> = ProcessMutex::new();
-
 fn native(stream: RawStream) -> sys::CUstream {
     stream.as_ptr().cast()
 }
@@ -113,53 +112,47 @@ impl Backend for Cuda {
         Ok(unsafe { cu_get!(cuMemHostAlloc(bytes, flags)) }? as usize)
     }
 
-    fn export(&self, address: usize) -> Result<Vec<u8>> {
+    fn allocate_shared(&self, place: Place, bytes: usize) -> Result<(usize, OwnedFd)> {
         let _entered = self.enter()?;
-        let handle = unsafe { cu_get!(cuIpcGetMemHandle(address as u64)) }?;
-        Ok(handle.reserved.map(|byte| byte as u8).into())
-    }
-
-    fn import(&self, owner: &DeviceInfo, handle: &[u8]) -> Result<usize> {
-        gpu::check_peer_access(self.context.gpu, &self.info, owner)?;
-        let Ok(handle) = <[u8; 64]>::try_from(handle) else {
-            bail!(Mismatch, "{} bytes are no CUDA IPC handle", handle.len());
-        };
-        let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
-        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        let _entered = self.enter()?;
-        let (mut address, _alone) = (0, MAPPING.lock());
-        match unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) } {
-            CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => {
-                Err(gpu::no_peer_access(&self.info, owner))
-            }
-            status => check(status, "cuIpcOpenMemHandle").map(|()| address as usize),
+        match place {
+            Place::Device => peer_memory::allocate(self.context.gpu, bytes),
+            Place::Host => host_memory::allocate(self.context.gpu, bytes),
         }
     }
 
-    fn reach(&self, other: &dyn Backend) -> Result<()> {
-        let Some(other) = (other as &dyn Any).downcast_ref::<Self>() else {
-            bail!(Mismatch, "a GPU cannot address the host device's memory");
-        };
-        if other.context.gpu == self.context.gpu {
+    fn import(
+        &self,
+        place: Place,
+        owner: &DeviceInfo,
+        descriptor: BorrowedFd,
+        bytes: usize,
+    ) -> Result<usize> {
+        let _entered = self.enter()?;
+        if place == Place::Host {
+            return host_memory::import(descriptor, bytes);
+        }
+        gpu::check_peer_access(self.context.gpu, &self.info, owner)?;
+        peer_memory::import(self.context.gpu, descriptor, bytes)
+    }
+
+    fn reach(&self, owner: &DeviceInfo, address: usize, bytes: usize) -> Result<()> {
+        if owner.uuid == self.info.uuid {
             return Ok(());
         }
-        gpu::check_peer_access(self.context.gpu, &self.info, &other.info)?;
+        gpu::check_peer_access(self.context.gpu, &self.info, owner)?;
         let _entered = self.enter()?;
-        match unsafe { sys::cuCtxEnablePeerAccess(other.context.raw, 0) } {
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            status => check(status, "cuCtxEnablePeerAccess"),
-        }
+        peer_memory::grant_access(self.context.gpu, address, bytes)
     }
 
-    unsafe fn release(&self, address: usize, origin: Origin) {
+    unsafe fn release(&self, address: usize, bytes: usize, origin: Origin) {
         self.context.clean_up(|| unsafe {
             match origin {
                 Origin::Device => cu!(cuMemFree_v2(address as u64)),
                 Origin::Pinned => cu!(cuMemFreeHost(address as *mut c_void)),
-                Origin::Imported => {
-                    let _alone = MAPPING.lock();
-                    cu!(cuIpcCloseMemHandle(address as u64))
+                Origin::Shared(Place::Device) => {
+                    peer_memory::unmap(self.context.gpu, address, bytes)
                 }
+                Origin::Shared(Place::Host) => host_memory::unmap(address, bytes),
             }
         });
     }

@@ -1,16 +1,19 @@
 //! The host backend: the GPU's kernel source on CPU threads, over shared memory.
 
 mod queue;
-mod segment;
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use self::queue::{Pool, Queue, Task};
-use super::backend::{Backend, DeviceInfo, DeviceKind, Origin, RawStream, Replay, Stopwatch};
+use super::backend::{
+    Backend, DeviceInfo, DeviceKind, Origin, Place, RawStream, Replay, Stopwatch,
+};
+use super::memfd;
 use crate::abi::{trtar_host_pool_run, trtar_kernel};
 use crate::error::{Result, bail, error, lock};
 use crate::select::{Grid, Link};
@@ -39,15 +42,11 @@ impl Streams {
     }
 }
 
-struct Segment {
-    id: i32,
-    bytes: usize,
-}
-
 pub(super) struct Host {
     info: DeviceInfo,
     streams: Arc<Streams>,
-    segments: Mutex<HashMap<usize, Segment>>,
+    /// The bytes of each allocation, by its address.
+    allocated: Mutex<HashMap<usize, usize>>,
     /// 0 for none.
     chaos_seed: u64,
 }
@@ -66,7 +65,7 @@ impl Host {
         };
         let streams = Arc::<Streams>::default();
         lock(&streams.0).insert(RawStream::DEFAULT, Arc::new(Queue::new(chaos_seed)?));
-        Ok(Self { info, streams, segments: Mutex::default(), chaos_seed })
+        Ok(Self { info, streams, allocated: Mutex::default(), chaos_seed })
     }
 }
 
@@ -80,7 +79,7 @@ impl Backend for Host {
     }
 
     fn used_and_free(&self) -> Result<(usize, usize)> {
-        let used = lock(&self.segments).values().map(|segment| segment.bytes).sum();
+        let used = lock(&self.allocated).values().sum();
         // SAFETY: takes no pointer.
         let [pages, page_bytes] =
             [libc::_SC_AVPHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
@@ -88,34 +87,36 @@ impl Backend for Host {
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
-        let (id, address) = segment::create(bytes)?;
-        lock(&self.segments).insert(address, Segment { id, bytes });
-        Ok(address)
+        Ok(self.allocate_shared(Place::Device, bytes)?.0)
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<usize> {
         self.allocate(bytes)
     }
 
-    fn export(&self, address: usize) -> Result<Vec<u8>> {
-        let id = lock(&self.segments).get(&address).map(|segment| segment.id);
-        let id = id.ok_or_else(|| error!(Internal, "exporting memory that is not ours"))?;
-        Ok(id.to_le_bytes().into())
+    fn allocate_shared(&self, _: Place, bytes: usize) -> Result<(usize, OwnedFd)> {
+        memfd::create(bytes)
+            .inspect(|&(address, _)| _ = lock(&self.allocated).insert(address, bytes))
     }
 
-    fn import(&self, _: &DeviceInfo, handle: &[u8]) -> Result<usize> {
-        let id = handle.try_into().map_err(|_| error!(Mismatch, "not a host device's handle"))?;
-        segment::attach(i32::from_le_bytes(id))
+    fn import(
+        &self,
+        _: Place,
+        _: &DeviceInfo,
+        descriptor: BorrowedFd,
+        bytes: usize,
+    ) -> Result<usize> {
+        memfd::map(descriptor, bytes)
     }
 
-    fn reach(&self, _: &dyn Backend) -> Result<()> {
+    fn reach(&self, _: &DeviceInfo, _: usize, _: usize) -> Result<()> {
         Ok(())
     }
 
-    unsafe fn release(&self, address: usize, _: Origin) {
-        lock(&self.segments).remove(&address);
+    unsafe fn release(&self, address: usize, bytes: usize, _: Origin) {
+        lock(&self.allocated).remove(&address);
         // SAFETY: the caller's promise.
-        unsafe { segment::detach(address) };
+        unsafe { memfd::unmap(address, bytes) };
     }
 
     fn create_stream(&self) -> Result<RawStream> {

@@ -31,6 +31,16 @@ fn a_short_soak_is_right() {
 }
 
 #[test]
+fn a_short_soak_is_right_through_shm() {
+    let Some(mps) = Mps::start() else { return };
+    for ranks in [2, 3, 8] {
+        let args =
+            format!("soak --device cuda --json --transport shm --ranks {ranks} --calls 20000");
+        assert_eq!(mps.run(&mut cli(&args)).all_right(1)[0]["transport"], "shm");
+    }
+}
+
+#[test]
 #[ignore = "takes minutes: make test-long runs it"]
 fn ten_million_mixed_calls_are_right_in_flat_memory() {
     soak_under_mps(10_000_000);

@@ -41,6 +41,10 @@ fn a_real_engine_of_a_thousand_layers_is_right() {
     }
     assert_real_engine(mps.run(&mut chain("--ranks 2")), 6, 2);
     assert_real_engine(mps.run(&mut chain("--ranks 4 --in-process -r 256,256000,10")), 4, 2);
+    for ranks in [2, 3] {
+        let through_shm = format!("--ranks {ranks} --transport shm -r 256,256000,10");
+        assert_real_engine(mps.run(&mut chain(&through_shm)).says("(shm)"), 4, 2);
+    }
     if installed("mpirun", Need::Gpu) {
         assert_real_engine(mps.run(&mut mpirun(4, &chain("-r 256,256000,10"))), 4, 2);
     }

@@ -37,6 +37,7 @@ impl Mps {
         command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
         let ended = run(command.env("TRTAR_TIMEOUT", "10"));
         print!("{}", ended.stdout);
+        assert!(!ended.stderr.contains("p2p does not work"), "{}", ended.stderr);
         ended
     }
 }

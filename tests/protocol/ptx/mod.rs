@@ -24,11 +24,9 @@ fn lies_in(access: &Instruction, base: Base, part: std::ops::Range<usize>) -> bo
 }
 
 fn broken_rule(access: &Instruction) -> Option<&'static str> {
-    let own_words = 0..offset_of!(trtar_control, headers);
     let shared =
         touches(access, &[Base::Lamport, Base::Stage, Base::PeerControl, Base::OwnControl]);
-    let private = lies_in(access, Base::OwnControl, own_words)
-        && !touches(access, &[Base::Lamport, Base::Stage, Base::PeerControl]);
+    let private = touches(access, &[Base::State]) && !shared;
     let flags = lies_in(access, Base::Report, 0..offset_of!(trtar_report, culprits));
     let narrow_scope =
         ["cta", "cluster", "gpu", "gl", "volatile"].iter().any(|scope| access.is(scope));
@@ -59,16 +57,17 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     let mut fenced = false;
     for instruction in instructions {
         fenced = instruction.is("fence") || (fenced && !instruction.is("bar"));
-        if instruction.is("st")
-            && lies_in(instruction, Base::PeerControl, barriers.clone())
-            && !fenced
-        {
-            faults.push("a barrier's flag with no fence before it".into());
+        // A header's fence runs only where the workspace is in host memory.
+        for (part, name) in [(&barriers, "a barrier's flag"), (&headers, "a header")] {
+            let is_it = lies_in(instruction, Base::PeerControl, part.clone());
+            if instruction.is("st") && is_it && !fenced {
+                faults.push(format!("{name} with no fence before it"));
+            }
         }
     }
     let is_any =
         |families: &[&str]| families.iter().any(|it| name.starts_with(&format!("trtar_{it}")));
-    let goes_direct = is_any(&["oneshot", "twoshot", "staged"]);
+    let goes_direct = is_any(&["oneshot", "twoshot", "staged", "pairwise"]);
     let runs_plans = is_any(&["plan"]) && !is_any(&["plan_fast"]);
     let has_barriers = goes_direct || name.contains("staged");
     let data = if name.contains("staged") { Base::Stage } else { Base::Lamport };
@@ -91,7 +90,7 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
             "the wrong wait for its predecessor",
         ),
     ];
-    let signals = offset_of!(trtar_control, plan_signals)..offset_of!(trtar_control, chunk_squares);
+    let signals = offset_of!(trtar_control, plan_signals)..size_of::<trtar_control>();
     if runs_plans && !(acquires(&headers) && acquires(&signals) && has(&|it| it.is("fence"))) {
         faults.push("no acquire of a header or a signal, or no fence".into());
     }
@@ -134,7 +133,9 @@ fn kept(extension: &str) -> Vec<String> {
 #[test]
 fn the_shipped_ptx_keeps_every_rule() {
     let files = kept("ptx");
-    for family in ["oneshot", "staged", "ring", "norm_twoshot", "exchange_lamport", "plan"] {
+    for family in
+        ["oneshot", "staged", "pairwise", "ring", "norm_twoshot", "exchange_lamport", "plan"]
+    {
         let entry = format!(".entry trtar_{family}_");
         let ptx = files.iter().find(|ptx| ptx.contains(&entry)).expect(family);
         assert!(trace::functions(ptx).len() >= ptx.matches(".entry ").count(), "{family}");
@@ -162,7 +163,7 @@ const fn in_platform(name: &'static str, right: &'static str, wrong: &'static st
 }
 
 /// Each is named by the fault that must be found.
-const MUTANTS: [Mutant; 12] = [
+const MUTANTS: [Mutant; 13] = [
     in_platform(
         "an access without system scope: st.relaxed.gpu",
         "st.relaxed.sys.global.v4",
@@ -197,6 +198,12 @@ const MUTANTS: [Mutant; 12] = [
         file: "protocol/barrier.h",
         right: "fence_system();",
         wrong: "",
+    },
+    Mutant {
+        name: "a header with no fence",
+        file: "protocol/headers.h",
+        right: "fence_system();",
+        wrong: "{}",
     },
     Mutant {
         name: "an atomic on memory that a peer touches",

@@ -19,6 +19,7 @@ pub enum Base {
     Stage,
     PeerControl,
     OwnControl,
+    State,
     Report,
 }
 
@@ -155,9 +156,11 @@ fn pointer_at(offset: i64, group_at: i64) -> Option<Base> {
         (offset_of!(trtar_group, report), Some(Base::Report)),
         (offset_of!(trtar_group, stage), Some(Base::Stage)),
         (offset_of!(trtar_group, controls), Some(Base::PeerControl)),
+        (offset_of!(trtar_group, own), Some(Base::OwnControl)),
+        (offset_of!(trtar_group, in_host_memory), None),
         (offset_of!(trtar_group, lamport), Some(Base::Lamport)),
         (offset_of!(trtar_group, rank), None),
-        (offset_of!(trtar_group, own), Some(Base::OwnControl)),
+        (offset_of!(trtar_group, state), Some(Base::State)),
     ];
     fields.into_iter().find(|(start, _)| within >= *start)?.1
 }
