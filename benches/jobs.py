@@ -8,7 +8,7 @@ SIZES = tuple(8192 * 4**step for step in range(7))
 # Our longer calls are sized for an even share of the GPU, which is more than a green context has.
 PRODUCT_SIZES = SIZES[:4]
 EXCHANGES = ("all-gather", "reduce-scatter", "all-to-all")
-SUITES = ("plain", "product", "chained", "registered", "norm", "exchanges")
+SUITES = ("plain", "product", "chained", "registered", "norm", "exchanges", "shm")
 
 # A library, its algorithm, and the launch modes of that.
 Entry = tuple[str, str, Iterable[int]]
@@ -70,6 +70,8 @@ def of_suite(suite: str, ranks: int) -> Iterator[Job]:
         yield from each(both, "norm", ("ours", "auto", [1]), ("ours", "unfused", [0, 1]), *peer)
     if suite == "norm" and ranks == 2:
         yield from each(both, "wide-norm", ("ours", "auto", [1]), ("flashinfer", "ws2", [0, 1]))
+    if suite == "shm":
+        yield from each(["chained"], "all-reduce", ("ours", "shm", [1]), ("floor", "link", [0]))
     if suite == "exchanges":
         entries = ("ours", "auto", [1]), ("nccl", "default", [0]), symmetric(ranks)
         for exchange in EXCHANGES:

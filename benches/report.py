@@ -14,12 +14,15 @@ from results import (
     Results,
     further_comparisons,
     is_ours,
+    link_floor,
     main_comparisons,
+    nccl_through_shm,
     over_best_peer,
     over_nccl,
     over_registered_peer,
     over_tensorrt_llm,
     ratios,
+    shm_over_nccl,
 )
 
 US = "**trt-allreduce**"
@@ -123,6 +126,11 @@ def tables(results: Results) -> dict[str, str]:
         "chained norm": norm_series(results, "chained"),
         "wide norm": wide_norm_series(results),
         "exchanges": exchange_series(results),
+        "shm": {
+            US: results.ours("chained", "shm"),
+            "NCCL, from an earlier run": nccl_through_shm(results),
+            "*The link's floor*": link_floor(results),
+        },
     }
     return {
         **{name: times_table(results, series) for name, series in times.items()},
@@ -188,7 +196,10 @@ def headline(results: Results) -> str:
         "against TensorRT-LLM's. Back to back, the other collectives take "
         f"{span(mean(over_nccl(results, name)) for name in EXCHANGES)} times as long as NCCL's "
         "best, its symmetric kernels included. "
-        f"**All ranks shared one {results.card}**, so no link was timed."
+        f"**All ranks shared one {results.card}**, so those figures time no link. Through "
+        "host memory, the bytes crossed a real PCIe link, which all ranks shared. There, calls "
+        f"back to back take {mean(shm_over_nccl(results))} times as long as a modified "
+        "NCCL took on an H200."
     )
     return textwrap.fill(text, width=100, break_on_hyphens=False)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from statistics import median
 
-from jobs import EXCHANGES, RANKS
+from jobs import EXCHANGES, RANKS, SIZES
 from measure import Row, is_good
 
 # A time, or a ratio of times, for each rank count and size in bytes.
@@ -22,6 +22,14 @@ PEERS = {
 # Every other algorithm takes any tensor.
 REGISTERED = ("registered", "symmetric")
 SETTINGS = {"plain": "behind a plain kernel", "product": "behind cuBLAS", "chained": "chained"}
+# The microseconds of NCCL 2.30.7's SHM transport by rank count, and the bytes a microsecond of the
+# link that they were taken on. Its wheel cannot be made to use that transport on one GPU.
+NCCL_SHM = {
+    2: (9.7, 12.7, 23.5, 60.0, 150, 526, 2099),
+    4: (23.7, 31.2, 53.8, 146, 371, 1344, 5439),
+    8: (45.4, 59.7, 135, 308, 772, 2922, 11634),
+}
+NCCL_SHM_RATE = 49_200
 
 
 def is_ours(row: Row) -> bool:
@@ -120,6 +128,24 @@ def over_nccl(results: Results, exchange: str) -> Cells:
     return ratios(results.ours("chained", operation=exchange), peer)
 
 
+def link_floor(results: Results) -> Cells:
+    return results.times("chained", ["floor"], ["link"])
+
+
+def nccl_through_shm(results: Results) -> Cells:
+    """The stored times. On a faster link, the floor's share of each is scaled down."""
+
+    def scaled(ranks: int, size: int, floor: float) -> float:
+        gain = max(0, 2 * (ranks - 1) * size / NCCL_SHM_RATE - floor)
+        return NCCL_SHM[ranks][SIZES.index(size)] - gain
+
+    return {cell: scaled(*cell, floor) for cell, floor in link_floor(results).items()}
+
+
+def shm_over_nccl(results: Results) -> Cells:
+    return ratios(results.ours("chained", "shm"), nccl_through_shm(results))
+
+
 def main_comparisons(results: Results) -> dict[str, Cells]:
     return {
         **{
@@ -136,6 +162,10 @@ def main_comparisons(results: Results) -> dict[str, Cells]:
             f"{name.capitalize()} over NCCL's best, chained": over_nccl(results, name)
             for name in EXCHANGES
         },
+        "`shm` over NCCL's SHM transport, chained": shm_over_nccl(results),
+        "`shm` over the link's floor, from 8M, chained": ratios(
+            results.ours("chained", "shm"), link_floor(results), 8 << 20
+        ),
     }
 
 
@@ -170,7 +200,9 @@ def further_comparisons(results: Results) -> dict[str, Cells]:
             over_registered_peer(results, "chained")
         ),
         "Registered over the copy floor, at 32M, chained": ratios(
-            results.ours("chained", "registered"), results.times("chained", ["floor"]), 32 << 20
+            results.ours("chained", "registered"),
+            results.times("chained", ["floor"], ["copy"]),
+            32 << 20,
         ),
         "`ring` over NCCL's default, chained": ratios(
             results.ours("chained", "ring"), results.times("chained", ["nccl"])

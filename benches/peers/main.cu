@@ -6,6 +6,7 @@
 
 #include "data.h"
 #include "harness.h"
+#include "link.h"
 
 namespace {
 
@@ -18,7 +19,7 @@ constexpr char kUsage[] =
   BYTES      whole tokens of 8192 bytes; the wide norm's tokens are half as long again
   JOB        SETTING:LIBRARY:OPERATION:ALGORITHM:MODE, such as plain:ours:all-reduce:auto:1
   SETTING    plain, product or chained; with any product, all jobs run in green contexts
-  LIBRARY    ours, sglang, tensorrt-llm, vllm, flashinfer, nccl, or floor for a copy
+  LIBRARY    ours, sglang, tensorrt-llm, vllm, flashinfer, nccl, or floor for a copy or the link
   OPERATION  all-reduce, norm, wide-norm, all-gather, reduce-scatter or all-to-all
 benches/jobs.py has each library's algorithms and modes.)";
 
@@ -104,6 +105,13 @@ class Runner {
     std::printf("# %s %zu\n", job.text.c_str(), size);
     const Deadline deadline(Deadline::kSetUp);
     const size_t bytes = job.bytes_for(size);
+    if (job.library == "floor" && job.algorithm == "link") {
+      // Together the ranks read 2 (N - 1) tensors from host memory, and write N.
+      static const LinkRates rates = measure_link();
+      const double writes = ranks_.streams().size(), reads = 2 * (writes - 1);
+      const double floor = std::max(reads / rates.read, (reads + writes) / 2 / rates.duplex);
+      return print(job, bytes, {floor * bytes, 0, 0, {}});
+    }
     if (job.library == "floor") {
       static const double rate = copy_bytes_a_microsecond();
       return print(job, bytes, {2.0 * ranks_.streams().size() * bytes / rate, 0, 0, {}});

@@ -1,6 +1,6 @@
 // trt-allreduce through its C API, with its default options. Algorithms: auto, oneshot, twoshot,
-// ring, registered, which is auto in place on registered memory, and unfused, which is auto and
-// then a norm kernel.
+// ring, registered, which is auto in place on registered memory, unfused, which is auto and then a
+// norm kernel, and shm, which is auto on that transport.
 #include <cuda_fp16.h>
 
 #include <map>
@@ -36,21 +36,25 @@ __global__ __launch_bounds__(kRowThreads, 4) void norm_rows(Packet* tensor, cons
 }
 
 // Creating them loads every kernel, so one group serves all of a process's contenders.
-trtar_comm* const* communicators(int ranks) {
-  static trtar_comm* comms[kMaxRanks];
+trtar_comm* const* communicators(int ranks, bool through_shm) {
+  static trtar_comm* groups[2][kMaxRanks];
+  trtar_comm** comms = groups[through_shm];
   if (comms[0]) return comms;
   const int devices[kMaxRanks]{};
-  const trtar_options options{sizeof options, nullptr, 3.0, 0, "", 0};
+  trtar_options options{sizeof options, nullptr, 3.0, 0, ""};
+  options.transport = through_shm ? TRTAR_TRANSPORT_SHM : TRTAR_TRANSPORT_P2P;
   check(trtar_comm_create_all(comms, devices, ranks, &options));
   return comms;
 }
 
 class Ours final : public Contender {
  public:
-  explicit Ours(const Setup& setup) : Contender(setup), comms_(communicators(ranks())) {
+  explicit Ours(const Setup& setup)
+      : Contender(setup), comms_(communicators(ranks(), setup.algorithm == "shm")) {
     const std::map<std::string, trtar_strategy> strategies{
         {"auto", TRTAR_AUTO},       {"registered", TRTAR_AUTO}, {"unfused", TRTAR_AUTO},
-        {"oneshot", TRTAR_ONESHOT}, {"twoshot", TRTAR_TWOSHOT}, {"ring", TRTAR_RING}};
+        {"oneshot", TRTAR_ONESHOT}, {"twoshot", TRTAR_TWOSHOT}, {"ring", TRTAR_RING},
+        {"shm", TRTAR_AUTO}};
     strategy_ = strategies.at(setup.algorithm);
     in_place() ? allocate_registered() : allocate_tensors();
     // As our kernels have it, so that they can share a multiprocessor.
