@@ -54,7 +54,7 @@ def follow_tutorial(folder, with_gpu):
 
 
 def test_the_tutorial_without_its_gpu_steps(tmp_path):
-    assert follow_tutorial(tmp_path, with_gpu=False) == 11
+    assert follow_tutorial(tmp_path, with_gpu=False) == 12
 
 
 @pytest.mark.gpu
@@ -62,4 +62,4 @@ def test_the_whole_tutorial(tmp_path):
     need_program("nvcc")
     if not os.environ.get("TENSORRT"):
         pytest.skip("needs TensorRT: set TENSORRT to the folder of its include and lib")
-    assert follow_tutorial(tmp_path, with_gpu=True) == 14
+    assert follow_tutorial(tmp_path, with_gpu=True) == 15
