@@ -9,6 +9,7 @@ pub const PROTOCOL: &[&str] = &[
     "build/kernels.rs",
     "cpp/abi/launch.h",
     "cpp/algorithms",
+    "cpp/epilogues",
     "cpp/plan_executor",
     "cpp/platform",
     "cpp/protocol",

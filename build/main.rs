@@ -125,6 +125,7 @@ fn host_compiler(toolkit: &Toolkit, tensorrt: &Path) -> cc::Build {
         .flag(format!("-isystem{}", toolkit.include.display()))
         .flag(format!("-isystem{}", tensorrt.display()))
         .flag("-fvisibility=hidden")
+        .flag("-ffp-contract=off")
         // The IPluginV2DynamicExt adapter is built, and tested, against newer headers too.
         .flag("-Wno-deprecated-declarations");
     build

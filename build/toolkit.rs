@@ -51,7 +51,8 @@ impl Toolkit {
         if wanted == ["none"] {
             return Ok(Vec::new());
         }
-        let flags = "-std=c++17 -O3 -fatbin -Xfatbin=-compress-all -Xptxas=-v --keep --threads=4";
+        // With no implicit FMA, here or on the host device, both round alike.
+        let flags = "-std=c++17 -O3 -fmad=false -fatbin -Xfatbin=-compress-all -Xptxas=-v --keep --threads=4";
         let machine_code = wanted.iter().map(|arch| match arch.parse() {
             Ok(PTX_ARCHITECTURE..) => {
                 format!("-gencode=arch=compute_{PTX_ARCHITECTURE},code=sm_{arch}")

@@ -151,6 +151,36 @@ trtar_status trtar_all_reduce_rms_norm(trtar_comm* comm, const void* input, cons
                                        trtar_dtype dtype, trtar_strategy strategy, uint32_t tag,
                                        void* stream);
 
+typedef enum trtar_norm_kind { TRTAR_RMS_NORM = 0, TRTAR_LAYER_NORM = 1 } trtar_norm_kind;
+
+/* A fused call with any norm. All but `input` and the outputs must be the same on every rank. The
+ * ranks compare the settings, but not the values of `weight_offset` and `out_scale`. */
+typedef struct trtar_norm {
+  size_t struct_size; /* sizeof(trtar_norm), so that later versions can add fields */
+  trtar_norm_kind kind;
+  trtar_dtype dtype;
+  trtar_dtype weight_dtype; /* of the weight and the shift: `dtype`, or TRTAR_FLOAT32 */
+  float eps;
+  float weight_offset; /* added to the weight in float32; Gemma's is 1 */
+  /* Non-zero stores `normed` as FP8 (E4M3), divided by `out_scale` and saturated at 448. It then
+   * cannot be `input`. */
+  int fp8_output;
+  float out_scale;
+  size_t rows;
+  size_t hidden;
+  const void* input;
+  const void* residual;
+  const void* bias; /* or null */
+  const void* weight;
+  const void* shift; /* LayerNorm adds it after the weight; null for RMSNorm */
+  void* normed;
+  void* new_residual;
+} trtar_norm;
+
+/* As trtar_all_reduce_rms_norm. `norm` is read before it returns. */
+trtar_status trtar_all_reduce_norm(trtar_comm* comm, const trtar_norm* norm,
+                                   trtar_strategy strategy, uint32_t tag, void* stream);
+
 /* In these three, `count` is of one shard, and the strategy is auto, one-shot or NCCL. */
 
 /* One shard in, and every rank's out. `input` may be this rank's shard of `output`. */

@@ -59,8 +59,13 @@ impl FromStr for DType {
     }
 }
 
+/// What a buffer can hold: an [`Element`], or `u8` for FP8 values and for bytes that are only copied.
+pub trait Scalar: Copy + Default + PartialEq + Send + Sync + sealed::AnyBits + 'static {}
+
+impl Scalar for u8 {}
+
 /// A Rust type that can be reduced: [`f16`](struct@f16), [`bf16`] or `f32`.
-pub trait Element: Copy + Default + PartialEq + Send + Sync + sealed::AnyBits + 'static {
+pub trait Element: Scalar {
     /// The same type as a run-time value.
     const DTYPE: DType;
     /// Rounds to nearest, ties to even.
@@ -71,12 +76,22 @@ pub trait Element: Copy + Default + PartialEq + Send + Sync + sealed::AnyBits + 
 
 mod sealed {
     /// Has no padding, and every bit pattern is a value.
-    pub trait AnyBits {}
+    pub trait AnyBits {
+        /// `None` for bytes.
+        const HELD: Option<super::DType>;
+    }
+
+    impl AnyBits for u8 {
+        const HELD: Option<super::DType> = None;
+    }
 }
 
 macro_rules! element {
     ($type:ty, $dtype:ident, $narrow:expr) => {
-        impl sealed::AnyBits for $type {}
+        impl sealed::AnyBits for $type {
+            const HELD: Option<DType> = Some(DType::$dtype);
+        }
+        impl Scalar for $type {}
         impl Element for $type {
             const DTYPE: DType = DType::$dtype;
             fn from_f32(value: f32) -> Self {
@@ -92,6 +107,16 @@ macro_rules! element {
 element!(f16, Float16, f16::from_f32);
 element!(bf16, BFloat16, bf16::from_f32);
 element!(f32, Float32, std::convert::identity);
+
+/// Checks what a buffer holds against a call's type, in which `None` is bytes.
+pub(crate) fn check_holds<T: Scalar>(buffers: &str, wanted: Option<DType>) -> Result<(), Error> {
+    if T::HELD != wanted {
+        let [wanted, held] =
+            [wanted, T::HELD].map(|it| it.map_or("bytes".into(), |it| it.to_string()));
+        bail!(InvalidArgument, "the call needs {wanted} in {buffers}, but got {held}");
+    }
+    Ok(())
+}
 
 /// Calls `function::<T>(arguments)` with the [`Element`] that a [`DType`] names.
 macro_rules! with_element {

@@ -35,6 +35,7 @@ mod dtype;
 mod environment;
 mod fork;
 mod log;
+mod norm;
 mod pattern;
 mod strategy;
 mod transport;
@@ -82,17 +83,18 @@ mod fault_injection;
 
 pub use bootstrap::UniqueId;
 pub use comm::{
-    AllReduce, AllReduceRmsNorm, Call, CallCounts, Communicator, DEFAULT_GROUP, Exchange,
-    NormTensors, Options, RunPlan,
+    AllReduce, AllReduceNorm, AllReduceRmsNorm, Call, CallCounts, Communicator, DEFAULT_GROUP,
+    Exchange, NormOperands, NormTensors, Options, RunPlan,
 };
 pub use cudarc;
 pub use device::{
     Buffer, Device, DeviceBuffer, DeviceBufferMut, DeviceKind, DeviceStream, Graph, RawStream,
     Stream,
 };
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use norm::Norm;
 pub use pattern::Pattern;
 pub use plan::Plan;
 pub use plugin::register_plugins;

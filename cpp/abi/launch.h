@@ -2,6 +2,7 @@
 // src/abi/generated.rs. docs/protocol.md explains the terms.
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -16,9 +17,11 @@ enum {
   // of it is a multiple of the second, which is the most that a warp loads in one batch.
   TRTAR_SPAN_GRANULE = 32,
   TRTAR_TILE_GRANULE = 128,
-  // A row is normed in chunks of this many packets, which fixes the order of its sum of squares.
+  // An epilogue reduces a row in chunks of this many packets, which fixes the order of its sums.
   TRTAR_CHUNK_PACKETS = 32,
   TRTAR_MAX_ROW_CHUNKS = 256,
+  // The most floats to which an epilogue may reduce a chunk.
+  TRTAR_MAX_PARTIALS = 3,
   // The most chunks in a tensor whose rows are spread over blocks.
   TRTAR_MAX_SPREAD_CHUNKS = 1024,
   // Two calls can be in flight, and within a call two rounds. Each of the four has its own bank.
@@ -84,7 +87,7 @@ typedef struct trtar_state {
   uint32_t probes_read[TRTAR_MAX_RANKS];
 
   // Written by the workers, for each other or for a later call.
-  trtar_pair chunk_squares[TRTAR_MAX_SPREAD_CHUNKS] __attribute__((aligned(128)));
+  trtar_pair partials[TRTAR_MAX_PARTIALS][TRTAR_MAX_SPREAD_CHUNKS] __attribute__((aligned(128)));
   uint64_t barriers_reached[TRTAR_MAX_WORKERS];
   uint64_t plan_clocks[TRTAR_MAX_WORKERS];
 } trtar_state;
@@ -154,19 +157,43 @@ typedef struct trtar_call_args {
   trtar_addresses addresses[TRTAR_MAX_RANKS];  // as each rank maps them
 } trtar_call_args;
 
-typedef struct trtar_norm_args {
-  trtar_call_args call;  // whose output is the normed tensor
+enum { TRTAR_EPILOGUE_RMS_NORM, TRTAR_EPILOGUE_LAYER_NORM };
+
+// The scale of an FP8 output, prepared so that dividing by it takes no division. Both it and the
+// dividend are multiplied by a power of two, which keeps every step of that from underflowing.
+typedef struct trtar_divisor {
+  float value;
+  float inverse;
+  float power_of_two;
+} trtar_divisor;
+
+// Only the code in cpp/epilogues reads these. What every call reads comes first.
+typedef struct trtar_epilogue_args {
+  uint32_t kind;
+  // Whether the weight and the shift are float32 beside 16-bit tensors.
+  uint32_t wide_parameters;
+  uint32_t hidden;
+  float inverse_hidden;
+  float eps;
+  float weight_offset;       // -0.0 for none, which changes no weight
+  float inverse_last_chunk;  // of its count of elements
+  trtar_divisor out_scale;   // zeros unless the output is FP8
   const void* residual;
   const void* weight;
-  const void* bias;  // or null
+  const void* bias;   // or null
+  const void* shift;  // or null
+} trtar_epilogue_args;
+
+// For an all-reduce of rows, which an epilogue finishes.
+typedef struct trtar_fused_args {
+  trtar_call_args call;  // whose output is the epilogue's
   void* new_residual;
-  uint64_t rows;
+  uint32_t rows;
   uint32_t row_bytes;
   uint32_t row_chunks;
   uint32_t tile_rows;  // of a block, in a round
-  float inverse_hidden;
-  float eps;
-} trtar_norm_args;
+  trtar_epilogue_args epilogue;
+} trtar_fused_args;
 
 // For an exchange. Each row of a tensor has either one piece, or one piece for each rank.
 typedef struct trtar_exchange_args {
@@ -248,21 +275,46 @@ typedef struct trtar_step_args {
 // The codes of `DType`.
 enum { TRTAR_SOAK_FLOAT16 = 0, TRTAR_SOAK_BFLOAT16 = 1, TRTAR_SOAK_FLOAT32 = 2 };
 
-// A block's share of one call's tensors. With no output it is a guard, which must stay as it is.
+// What a piece holds, if it is not the terms of the rank with that number: values that all ranks
+// share, the sum of the ranks' terms, or that sum plus the shared values of the next series.
+enum { TRTAR_SOAK_SHARED = 253, TRTAR_SOAK_SUM = 254, TRTAR_SOAK_NEW_RESIDUAL = 255 };
+
+// A block's share of a tensor, or a guard between two. Its values are a stretch of a series, which
+// follows from the seed. It is filled with them before the calls, or checked after them, or both.
 typedef struct trtar_soak_piece {
-  void* input;
-  const void* output;
+  void* at;
   uint32_t count;
-  uint16_t dtype;
-  uint16_t any_order;
+  uint32_t series;
+  uint32_t first;
+  uint8_t dtype;
+  uint8_t any_order;
+  uint8_t source;
+  bool filled;
+  bool checked;
 } trtar_soak_piece;
+
+// A fused call's normed output, which is checked against its other tensors.
+typedef struct trtar_soak_norm {
+  const void* normed;
+  const void* new_residual;
+  const void* weight;
+  const void* shift;  // null for RMSNorm
+  uint32_t rows;
+  uint32_t hidden;
+  float eps;
+  float weight_offset;
+  float out_scale;  // zero unless the output is FP8
+  uint8_t dtype;
+  uint8_t weight_dtype;
+} trtar_soak_norm;
 
 typedef struct trtar_soak_args {
   const trtar_soak_piece* pieces;
+  const trtar_soak_norm* norms;
   uint64_t* right;
   uint32_t piece_count;
+  uint32_t norm_count;
   uint32_t seed;
-  uint32_t rank;
   uint32_t world_size;
 } trtar_soak_args;
 

@@ -14,6 +14,7 @@ extern "C" {
 enum {
   TRTAR_TRT_FLOAT32 = 0,
   TRTAR_TRT_FLOAT16 = 1,
+  TRTAR_TRT_FP8 = 6,
   TRTAR_TRT_BFLOAT16 = 7,
 };
 enum {
@@ -53,7 +54,7 @@ typedef struct trtar_tensor {
   int64_t shape[8];
 } trtar_tensor;
 
-enum { TRTAR_MAX_INPUTS = 4, TRTAR_MAX_OUTPUTS = 2 };
+enum { TRTAR_MAX_INPUTS = 5, TRTAR_MAX_OUTPUTS = 2 };
 
 typedef struct trtar_operands {
   trtar_tensor tensors[TRTAR_MAX_INPUTS];
@@ -72,8 +73,8 @@ typedef struct trtar_scaling {
 
 typedef struct trtar_plugin trtar_plugin;
 
-// A plugin whose tensors have one type, and whose outputs have the first input's shape, scaled.
-// Functions that fail log why, and return null or false.
+// A plugin whose outputs have the first input's shape, scaled. Functions that fail log why, and
+// return null or false.
 typedef struct trtar_plugin_class {
   const char* name;
   const char* version;
@@ -91,9 +92,13 @@ typedef struct trtar_plugin_class {
   trtar_bytes (*state)(const trtar_plugin*);
   const char* (*description)(const trtar_plugin*);
 
-  bool (*supports)(const trtar_tensor* first, const trtar_tensor* other);
   bool (*accepts)(int32_t inputs, int32_t outputs);
-  bool (*accepts_types)(const int32_t* types, int32_t inputs);
+  // Checks the inputs' types as the network declares them, and notes them for `supports`.
+  bool (*declare_types)(trtar_plugin*, const int32_t* types, int32_t inputs);
+  int32_t (*output_type)(const trtar_plugin*, int32_t output, int32_t first_input_type);
+  // Whether the tensor at `position` suits those before it. The outputs follow the inputs.
+  bool (*supports)(const trtar_plugin*, const trtar_tensor* tensors, int32_t position,
+                   int32_t inputs);
   // Checks the inputs, as far as their shapes are known, and notes how many there are.
   bool (*configure)(trtar_plugin*, const trtar_tensor* tensors, int32_t inputs);
   int32_t (*input_count)(const trtar_plugin*);

@@ -31,8 +31,9 @@ float shuffle_xor(float value, uint32_t bits);
 
 template <typename T>
 T& block_shared() {
-  // A kernel shares at most its counters and one larger struct, so their sizes tell them apart.
-  constexpr size_t offset = sizeof(T) <= sizeof(Packet) ? 0 : sizeof(Packet);
+  // A kernel shares at most its counters, its peers' addresses and one larger struct, so their
+  // sizes tell them apart.
+  constexpr size_t offset = sizeof(T) <= 16 ? 0 : sizeof(T) <= 128 ? 16 : 16 + 128;
   static_assert(offset + sizeof(T) <= sizeof(host::BlockState::shared));
   return *reinterpret_cast<T*>(host::current.state->shared + offset);
 }

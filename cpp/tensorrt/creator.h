@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <iterator>
 #include <memory>
 #include <new>
 
@@ -19,6 +20,7 @@ namespace nv = nvinfer1;
 static_assert(sizeof(trtar_field) == sizeof(nv::PluginField) &&
               offsetof(trtar_field, type) == offsetof(nv::PluginField, type));
 static_assert(TRTAR_TRT_FLOAT16 == int(nv::DataType::kHALF) &&
+              TRTAR_TRT_FP8 == int(nv::DataType::kFP8) &&
               TRTAR_FIELD_FLOAT32 == int(nv::PluginFieldType::kFLOAT32) &&
               TRTAR_FIELD_CHAR == int(nv::PluginFieldType::kCHAR) &&
               TRTAR_FIELD_BYTES == int(nv::PluginFieldType::kUNKNOWN) &&
@@ -79,13 +81,22 @@ class Logic {
 
   bool accepts(int32_t inputs, int32_t outputs) const { return class_.accepts(inputs, outputs); }
 
-  bool accepts(const nv::DataType* types, int32_t inputs) const {
-    return class_.accepts_types(reinterpret_cast<const int32_t*>(types), inputs);
+  // TensorRT tells a plugin the declared types only in a const method.
+  bool declare_types(const nv::DataType* types, int32_t inputs) const {
+    return class_.declare_types(plugin_.get(), reinterpret_cast<const int32_t*>(types), inputs);
   }
 
-  bool supports(const nv::PluginTensorDesc& first, const nv::PluginTensorDesc& other) const {
-    const trtar_tensor described[] = {describe(first), describe(other)};
-    return class_.supports(&described[0], &described[1]);
+  nv::DataType output_type(int32_t output, nv::DataType first_input) const {
+    return nv::DataType(class_.output_type(plugin_.get(), output, int32_t(first_input)));
+  }
+
+  // TensorRT has filled in `descs` only up to `position`.
+  template <typename Desc>
+  bool supports(int32_t position, const Desc* descs, int32_t inputs) const {
+    trtar_tensor tensors[TRTAR_MAX_INPUTS + TRTAR_MAX_OUTPUTS];
+    if (size_t(position) >= std::size(tensors)) return false;
+    for (int32_t i = 0; i <= position; ++i) tensors[i] = describe(descs[i]);
+    return class_.supports(plugin_.get(), tensors, position, inputs);
   }
 
   template <typename Desc>

@@ -28,10 +28,10 @@ class Plugin final : public nv::IPluginV2DynamicExt {
 
   int32_t getNbOutputs() const noexcept override { return logic_.plugin_class().output_count; }
 
-  nv::DataType getOutputDataType(int32_t, const nv::DataType* input_types,
+  nv::DataType getOutputDataType(int32_t output, const nv::DataType* input_types,
                                  int32_t inputs) const noexcept override {
-    types_accepted_ = logic_.accepts(input_types, inputs);
-    return inputs > 0 ? input_types[0] : nv::DataType::kFLOAT;
+    types_accepted_ = logic_.declare_types(input_types, inputs);
+    return inputs > 0 ? logic_.output_type(output, input_types[0]) : nv::DataType::kFLOAT;
   }
 
   nv::DimsExprs getOutputDimensions(int32_t, const nv::DimsExprs* input_shapes, int32_t inputs,
@@ -43,7 +43,7 @@ class Plugin final : public nv::IPluginV2DynamicExt {
   // only up to `position`, so the inputs are checked together once it reaches the outputs.
   bool supportsFormatCombination(int32_t position, const nv::PluginTensorDesc* tensors,
                                  int32_t inputs, int32_t outputs) noexcept override {
-    return types_accepted_ && logic_.supports(tensors[0], tensors[position]) &&
+    return types_accepted_ && logic_.supports(position, tensors, inputs) &&
            (position < inputs || logic_.configure(tensors, inputs, outputs));
   }
 

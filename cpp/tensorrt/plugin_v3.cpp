@@ -43,8 +43,8 @@ class Plugin final : public nv::IPluginV3,
   int32_t getOutputDataTypes(nv::DataType* output_types, int32_t outputs,
                              const nv::DataType* input_types,
                              int32_t inputs) const noexcept override {
-    if (!logic_.accepts(inputs, outputs) || !logic_.accepts(input_types, inputs)) return 1;
-    std::fill_n(output_types, outputs, input_types[0]);
+    if (!logic_.accepts(inputs, outputs) || !logic_.declare_types(input_types, inputs)) return 1;
+    for (int32_t i = 0; i < outputs; ++i) output_types[i] = logic_.output_type(i, input_types[0]);
     return 0;
   }
 
@@ -57,8 +57,8 @@ class Plugin final : public nv::IPluginV3,
   }
 
   bool supportsFormatCombination(int32_t position, const nv::DynamicPluginTensorDesc* tensors,
-                                 int32_t, int32_t) noexcept override {
-    return logic_.supports(tensors[0].desc, tensors[position].desc);
+                                 int32_t inputs, int32_t) noexcept override {
+    return logic_.supports(position, tensors, inputs);
   }
 
   int32_t configurePlugin(const nv::DynamicPluginTensorDesc* tensors, int32_t inputs,

@@ -13,10 +13,16 @@ from trt_allreduce import _arguments, _errors, _library
 
 HEADER = ROOT / "include/trt_allreduce.h"
 CODE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
-STRUCTS = {"trtar_options": _library.Options, "trtar_plan_info": _library.PlanInfo}
-# The package has no use for these. `trtar_exchange` stands in for the three collectives.
+STRUCTS = {
+    "trtar_options": _library.Options,
+    "trtar_norm": _library.Norm,
+    "trtar_plan_info": _library.PlanInfo,
+}
+# The package has no use for these. `trtar_exchange` and `trtar_all_reduce_norm` stand in for
+# their short forms.
 UNUSED = {
     "trtar_all_gather",
+    "trtar_all_reduce_rms_norm",
     "trtar_all_to_all",
     "trtar_comm_create_all",
     "trtar_comm_create_from_all_gather",
@@ -116,6 +122,7 @@ def test_every_enum_has_the_headers_values(evaluate):
     declared = {
         "trtar_dtype": {name: _arguments.element_type(it).code for name, it in dtypes.items()},
         "trtar_strategy": {it: _arguments.parse_strategy(it) for it in _arguments._STRATEGIES},
+        "trtar_norm_kind": _library.NORMS,
         "trtar_pattern": _library.PATTERNS,
         "trtar_transport": {f"transport_{it}": code for it, code in _library.TRANSPORTS.items()},
         "": {"device_current": _library.DEVICE_CURRENT, "device_host": _library.DEVICE_HOST},

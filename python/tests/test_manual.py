@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def prose(page):
-    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+    return re.sub(r"(?ms)^ *```.*?^ *```$", "", page.read_text())
 
 
 def anchors(page):

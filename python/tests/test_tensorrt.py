@@ -92,12 +92,14 @@ for inputs, _, plugin in [
     ta.tensorrt.add_all_gather(Network(), "x", world_size=2, axis=-1),
     ta.tensorrt.add_reduce_scatter(Network(), "x", world_size=2),
     ta.tensorrt.add_all_to_all(Network(), "x", plan=ta.Plan({swap_plan()!r})),
+    ta.tensorrt.add_all_reduce_layer_norm(Network(), *"xrws", weight_offset=1, out_scale=0.25),
 ]:
     build = plugin.get_capability_interface(trt.PluginCapabilityType.BUILD)
     print(*inputs, build.num_outputs, build.metadata_string.removeprefix("strategy=auto group=tp "))
 """)
     assert printed[:3] == ["x r w b 2 eps=5e-1", "x 1 axis=-1", "x 1 axis=0"]
     assert printed[3].startswith("x 1 plan=")
+    assert printed[4] == "x r w s 2 eps=1e-5 weight_offset=1e0 out_scale=2.5e-1"
 
 
 @pytest.mark.parametrize(

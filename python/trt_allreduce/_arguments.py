@@ -22,16 +22,19 @@ class DType(NamedTuple):
 
 FLOAT16, BFLOAT16, FLOAT32 = DType("float16", 0, 2), DType("bfloat16", 1, 2), DType("float32", 2, 4)
 
+_BYTES = 15
+FP8 = DType("float8_e4m3fn", _BYTES, 1)
+
 _DTYPES = {
     **dict.fromkeys(("float16", "half", "fp16"), FLOAT16),
     **dict.fromkeys(("bfloat16", "bf16"), BFLOAT16),
     **dict.fromkeys(("float32", "float", "fp32"), FLOAT32),
+    FP8.name: FP8,
 }
-_BYTES = 15
 _STRATEGIES = ("auto", "oneshot", "twoshot", "ring", "nccl")
 NCCL = _STRATEGIES.index("nccl")
-DEFAULT_EPS = 1e-6
-_FLOAT32_MAX = float.fromhex("0x1.fffffep127")
+RMS_NORM_EPS, LAYER_NORM_EPS = 1e-6, 1e-5
+_FLOAT32_LEAST, _FLOAT32_MAX = 2.0**-149, float.fromhex("0x1.fffffep127")
 
 
 @functools.cache
@@ -101,6 +104,18 @@ def parse_eps(eps: Any) -> float:
     if not isinstance(eps, float | numbers.Real) or not 0 <= float(eps) <= _FLOAT32_MAX:
         raise InvalidArgumentError(f"`eps` is {eps!r}: use a finite float32 that is not negative")
     return float(eps)
+
+
+def parse_weight_offset(offset: Any) -> float:
+    if not abs(number := real(offset, "weight_offset")) <= _FLOAT32_MAX:
+        raise InvalidArgumentError(f"`weight_offset` is {offset!r}: use a finite float32")
+    return number
+
+
+def parse_out_scale(scale: Any) -> float:
+    if not _FLOAT32_LEAST <= (number := real(scale, "out_scale")) <= _FLOAT32_MAX:
+        raise InvalidArgumentError(f"`out_scale` is {scale!r}: use a finite float32 above zero")
+    return number
 
 
 def parse_flag(value: Any, name: str) -> bool:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from ._arguments import element_type, parse_eps, require_summable, signed, unsigned
+from ._arguments import element_type, require_summable, signed, unsigned
 from ._arrays import view_of
 from ._errors import InvalidArgumentError
 from ._library import PATTERNS
-from ._shapes import Shape, Shards, alike, lie_end_to_end, shards_along
+from ._shapes import Shards, lie_end_to_end, shards_along
 from ._tracing import refuse_if_tracing
 from ._view import View
 
@@ -69,32 +69,6 @@ def exchange(
     return Call("trtar_exchange", (*arguments, element.code), stream, (source, target))
 
 
-def rms_norm(arrays: dict[str, Any], eps: float, device: str, stream: int | None) -> Call:
-    """`arrays` are by name, in the order of the C function. Only the bias may be None."""
-    refuse_if_tracing()
-    x = view_of(arrays["x"], stream)
-    stream = x.stream if stream is None else stream
-    require_summable(x.dtype)
-    views = {
-        name: view_of(it, stream) for name, it in arrays.items() if it is not None or name != "bias"
-    }
-    hidden = shape[-1] if (shape := _shape(arrays["x"])) else views["weight"].count
-    for name, view in views.items():
-        view.require(name, device, written=name.endswith("out"))
-        is_row = name in ("weight", "bias")
-        count, like = (hidden, (hidden,)) if is_row else (x.count, shape)
-        fits = view.count == count and count % max(hidden, 1) == 0 and view.dtype == x.dtype
-        if not fits or not alike(_shape(arrays[name]), like):
-            wanted = "one row of" if is_row else "like"
-            raise InvalidArgumentError(
-                f"`{name}` holds {_contents(view)}, "
-                f"but must be {wanted} `x`, which holds {_contents(x)}"
-            )
-    addresses = (views[name].address if name in views else None for name in arrays)
-    arguments = *addresses, x.count // max(hidden, 1), hidden, parse_eps(eps), x.dtype.code
-    return Call("trtar_all_reduce_rms_norm", arguments, stream, tuple(views.values()))
-
-
 def _views(
     operands: Operands, shards: Shards, device: str, stream: int | None, summed: bool
 ) -> tuple[View, View, int | None]:
@@ -148,18 +122,9 @@ def _rows_before(axis: int, pattern: str, source: View, target: View, ranks: int
     return math.prod(whole.shape[:axis])
 
 
-def _shape(array: Any) -> Shape:
-    return tuple(getattr(array, "shape", ()))
-
-
-def _contents(view: View) -> str:
-    shape = f" of shape {tuple(view.shape)}" if len(view.shape) > 1 else ""
-    return f"{view.count} {view.dtype.name}{shape}"
-
-
 def _both_contents(source: View, target: View) -> str:
-    of_out = "" if target is source else f", but `out` holds {_contents(target)}"
-    return f"`x` holds {_contents(source)}{of_out}"
+    of_out = "" if target is source else f", but `out` holds {target}"
+    return f"`x` holds {source}{of_out}"
 
 
 def _view_of_address(address: Any, name: str, count: int | None, shards: int, dtype: Any) -> View:

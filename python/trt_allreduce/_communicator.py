@@ -16,8 +16,9 @@ import numpy
 
 from . import _calls
 from ._arguments import (
-    DEFAULT_EPS,
+    LAYER_NORM_EPS,
     NCCL,
+    RMS_NORM_EPS,
     c_string,
     element_type,
     parse_strategy,
@@ -29,6 +30,7 @@ from ._calls import Operands
 from ._device import HOST, Device
 from ._driver import PER_THREAD_STREAM
 from ._errors import InvalidArgumentError
+from ._fused import Epilogue, fused
 from ._handle import Handle, ProcessLocal
 from ._interrupt import interruptibly
 from ._library import TRANSPORTS, UNIQUE_ID_BYTES, Options, check, library
@@ -192,7 +194,9 @@ class Communicator(ProcessLocal):
         weight: Array,
         bias: Array | None = None,
         *,
-        eps: float = DEFAULT_EPS,
+        eps: float = RMS_NORM_EPS,
+        weight_offset: float = 0.0,
+        out_scale: float | None = None,
         out: Array | None = None,
         residual_out: Array | None = None,
         strategy: str = "auto",
@@ -203,15 +207,52 @@ class Communicator(ProcessLocal):
 
         Returns the normed array and the new residual, which overwrite `x` and `residual` unless
         `out` and `residual_out` are given. All inputs but `x` must be the same on every rank.
+
+        `weight_offset` is added to the weight, which may be float32 whatever the type of `x`. With
+        `out_scale`, the normed values are divided by it and stored in `out` as FP8 (E4M3).
         """
-        out = x if out is None else out
-        residual_out = residual if residual_out is None else residual_out
-        arrays = dict(
-            x=x, residual=residual, weight=weight, bias=bias, out=out, residual_out=residual_out
-        )
-        call = _calls.rms_norm(arrays, eps, self.device, self._parse_stream(stream))
+        epilogue = Epilogue("rms_norm", eps, weight_offset, out_scale)
+        inputs = dict(x=x, residual=residual, weight=weight, bias=bias)
+        return self._fuse(epilogue, inputs, out, residual_out, strategy, stream, tag)
+
+    def all_reduce_layer_norm(
+        self,
+        x: Array,
+        residual: Array,
+        weight: Array,
+        shift: Array,
+        bias: Array | None = None,
+        *,
+        eps: float = LAYER_NORM_EPS,
+        weight_offset: float = 0.0,
+        out_scale: float | None = None,
+        out: Array | None = None,
+        residual_out: Array | None = None,
+        strategy: str = "auto",
+        stream: Any = None,
+        tag: int = 0,
+    ) -> tuple[Array, Array]:
+        """As `all_reduce_rms_norm`, with LayerNorm. `shift` is added after the weight."""
+        epilogue = Epilogue("layer_norm", eps, weight_offset, out_scale)
+        inputs = dict(x=x, residual=residual, weight=weight, shift=shift, bias=bias)
+        return self._fuse(epilogue, inputs, out, residual_out, strategy, stream, tag)
+
+    def _fuse(
+        self,
+        epilogue: Epilogue,
+        inputs: dict[str, Any],
+        out: Array | None,
+        residual_out: Array | None,
+        strategy: str,
+        stream: Any,
+        tag: int,
+    ) -> tuple[Array, Array]:
+        normed = inputs["x"] if out is None else out
+        renewed = inputs["residual"] if residual_out is None else residual_out
+        arrays = inputs | {"out": normed, "residual_out": renewed}
+        call = fused(epilogue, arrays, self.device, self._parse_stream(stream))
         self._submit(call, parse_strategy(strategy), tag)
-        return out, residual_out
+        return normed, renewed
 
     def all_gather(
         self,

@@ -5,7 +5,7 @@ import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 from typing import Any
 
-from ._arguments import element_type
+from ._arguments import FP8, element_type
 from ._device import HOST
 from ._driver import LEGACY_STREAM
 from ._errors import InvalidArgumentError
@@ -14,6 +14,7 @@ from ._view import View, is_row_major
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_FLOAT8_E4M3FN = 10
 _READ_ONLY, _IS_COPIED = 1, 2
 
 
@@ -62,6 +63,7 @@ def view_of_dlpack(array: Any, stream: int | None) -> View:
     capsule = _export(array, consumer)
     tensor, writable = _open(capsule)
     kind = _KINDS.get(tensor.kind, f"DLPack kind {tensor.kind} of ")
+    name = FP8.name if tensor.kind == _FLOAT8_E4M3FN else f"{kind}{tensor.bits}"
     lanes = "" if tensor.lanes == 1 else f"x{tensor.lanes}"
     shape = tensor.shape[: tensor.ndim]
     strides = tensor.strides[: tensor.ndim] if tensor.strides else None
@@ -69,7 +71,7 @@ def view_of_dlpack(array: Any, stream: int | None) -> View:
         tensor.data + tensor.byte_offset,
         math.prod(shape),
         tuple(shape),
-        element_type(f"{kind}{tensor.bits}{lanes}"),
+        element_type(name + lanes),
         device,
         contiguous=is_row_major(shape, strides, 1),
         writable=writable,

@@ -3,7 +3,17 @@
 import ctypes
 import functools
 import os
-from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +24,7 @@ DEVICE_CURRENT, DEVICE_HOST = -1, -2
 UNIQUE_ID_BYTES = 128
 TRANSPORTS = {"auto": 1, "p2p": 2, "shm": 3, "nccl": 4}
 PATTERNS = {"all_gather": 0, "reduce_scatter": 1, "all_to_all": 2}
+NORMS = {"rms_norm": 0, "layer_norm": 1}
 
 
 class Options(ctypes.Structure):
@@ -31,6 +42,28 @@ class Options(ctypes.Structure):
     )
 
 
+class Norm(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("kind", c_int),
+        ("dtype", c_int),
+        ("weight_dtype", c_int),
+        ("eps", c_float),
+        ("weight_offset", c_float),
+        ("fp8_output", c_int),
+        ("out_scale", c_float),
+        ("rows", c_size_t),
+        ("hidden", c_size_t),
+        ("input", c_void_p),
+        ("residual", c_void_p),
+        ("bias", c_void_p),
+        ("weight", c_void_p),
+        ("shift", c_void_p),
+        ("normed", c_void_p),
+        ("new_residual", c_void_p),
+    )
+
+
 class PlanInfo(ctypes.Structure):
     _fields_ = (
         ("world_size", c_int),
@@ -45,7 +78,7 @@ class PlanInfo(ctypes.Structure):
 _TRAILING = c_int, c_int, c_uint32, c_void_p
 _ARGUMENTS: dict[str, list[Any]] = {
     "all_reduce": [*[c_void_p] * 3, c_size_t, *_TRAILING],
-    "all_reduce_rms_norm": [*[c_void_p] * 7, c_size_t, c_size_t, ctypes.c_float, *_TRAILING],
+    "all_reduce_norm": [c_void_p, POINTER(Norm), *_TRAILING[1:]],
     "comm_abort": [c_void_p],
     "comm_alloc": [c_void_p, c_size_t, POINTER(c_void_p)],
     "comm_bind": [c_void_p, c_char_p],

@@ -19,6 +19,10 @@ class View:
     writable: bool = True
     owner: object = None  # keeps a DLPack export alive
 
+    def __str__(self) -> str:
+        shape = f" of shape {tuple(self.shape)}" if len(self.shape) > 1 else ""
+        return f"{self.count} {self.dtype.name}{shape}"
+
     def require(self, name: str, device: str, *, written: bool) -> None:
         if self.device != device and self.device is not None:
             raise InvalidArgumentError(

@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy
 
-from ._arguments import DEFAULT_EPS, c_string, parse_eps, parse_strategy, signed, unsigned
+from ._arguments import (
+    LAYER_NORM_EPS,
+    RMS_NORM_EPS,
+    c_string,
+    parse_eps,
+    parse_out_scale,
+    parse_strategy,
+    parse_weight_offset,
+    signed,
+    unsigned,
+)
 from ._communicator import Communicator
 from ._errors import Error, InvalidArgumentError, UnavailableError
 from ._library import check, library
@@ -18,6 +28,7 @@ from ._plan import Plan, require_plan
 __all__ = [
     "add_all_gather",
     "add_all_reduce",
+    "add_all_reduce_layer_norm",
     "add_all_reduce_rms_norm",
     "add_all_to_all",
     "add_reduce_scatter",
@@ -83,7 +94,9 @@ def add_all_reduce_rms_norm(
     weight: Any,
     bias: Any = None,
     *,
-    eps: float = DEFAULT_EPS,
+    eps: float = RMS_NORM_EPS,
+    weight_offset: float = 0.0,
+    out_scale: float | None = None,
     strategy: str = "auto",
     group: str = "tp",
     world_size: int | None = None,
@@ -93,12 +106,35 @@ def add_all_reduce_rms_norm(
     """Adds a layer that sums `tensor` over the ranks, adds `bias` and `residual`, and norms that.
 
     Its outputs are the normed tensor and the new residual. The norm is over the last axis. All
-    inputs but `tensor` must be the same on every rank.
+    inputs but `tensor` must be the same on every rank. `weight_offset` is added to the weight.
+    With `out_scale`, the normed tensor is divided by it and is FP8.
     """
     inputs = [tensor, residual, weight] + ([] if bias is None else [bias])
-    fields = _fields(strategy, group, world_size, rank)
-    fields["eps"] = numpy.array([parse_eps(eps)], numpy.float32)
+    fields = _fields(strategy, group, world_size, rank) | _epilogue(eps, weight_offset, out_scale)
     return _add(network, "AllReduceRmsNorm", inputs, fields, tag)
+
+
+def add_all_reduce_layer_norm(
+    network: Any,
+    tensor: Any,
+    residual: Any,
+    weight: Any,
+    shift: Any,
+    bias: Any = None,
+    *,
+    eps: float = LAYER_NORM_EPS,
+    weight_offset: float = 0.0,
+    out_scale: float | None = None,
+    strategy: str = "auto",
+    group: str = "tp",
+    world_size: int | None = None,
+    tag: int | None = None,
+    rank: int | None = None,
+) -> Any:
+    """As `add_all_reduce_rms_norm`, with LayerNorm. `shift` is added after the weight."""
+    inputs = [tensor, residual, weight, shift] + ([] if bias is None else [bias])
+    fields = _fields(strategy, group, world_size, rank) | _epilogue(eps, weight_offset, out_scale)
+    return _add(network, "AllReduceLayerNorm", inputs, fields, tag)
 
 
 def add_all_gather(
@@ -223,6 +259,15 @@ def _fields(
     if plan is not None:
         fields["plan"] = _text(require_plan(plan).json, "plan")
     return fields
+
+
+def _epilogue(eps: float, weight_offset: float, out_scale: float | None) -> _Fields:
+    values = {
+        "eps": parse_eps(eps),
+        "weight_offset": parse_weight_offset(weight_offset) or None,
+        "out_scale": None if out_scale is None else parse_out_scale(out_scale),
+    }
+    return {name: numpy.array([it], numpy.float32) for name, it in values.items() if it is not None}
 
 
 def _tag(tag: int) -> _Fields:

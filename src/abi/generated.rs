@@ -90,6 +90,7 @@ pub const TRTAR_SPAN_GRANULE: _bindgen_ty_1 = 32;
 pub const TRTAR_TILE_GRANULE: _bindgen_ty_1 = 128;
 pub const TRTAR_CHUNK_PACKETS: _bindgen_ty_1 = 32;
 pub const TRTAR_MAX_ROW_CHUNKS: _bindgen_ty_1 = 256;
+pub const TRTAR_MAX_PARTIALS: _bindgen_ty_1 = 3;
 pub const TRTAR_MAX_SPREAD_CHUNKS: _bindgen_ty_1 = 1024;
 pub const TRTAR_LAMPORT_BANKS: _bindgen_ty_1 = 4;
 pub const TRTAR_STAGE_BANKS: _bindgen_ty_1 = 2;
@@ -176,13 +177,13 @@ pub struct trtar_state {
     pub checked_in_ns: [u64; 8usize],
     pub direct_calls: u64,
     pub probes_read: [u32; 8usize],
-    pub chunk_squares: [trtar_pair; 1024usize],
+    pub partials: [[trtar_pair; 1024usize]; 3usize],
     pub barriers_reached: [u64; 1024usize],
     pub plan_clocks: [u64; 1024usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_state"][::std::mem::size_of::<trtar_state>() - 33280usize];
+    ["Size of trtar_state"][::std::mem::size_of::<trtar_state>() - 66048usize];
     ["Alignment of trtar_state"][::std::mem::align_of::<trtar_state>() - 128usize];
     ["Offset of field: trtar_state::started"]
         [::std::mem::offset_of!(trtar_state, started) - 0usize];
@@ -202,12 +203,12 @@ const _: () = {
         [::std::mem::offset_of!(trtar_state, direct_calls) - 472usize];
     ["Offset of field: trtar_state::probes_read"]
         [::std::mem::offset_of!(trtar_state, probes_read) - 480usize];
-    ["Offset of field: trtar_state::chunk_squares"]
-        [::std::mem::offset_of!(trtar_state, chunk_squares) - 512usize];
+    ["Offset of field: trtar_state::partials"]
+        [::std::mem::offset_of!(trtar_state, partials) - 512usize];
     ["Offset of field: trtar_state::barriers_reached"]
-        [::std::mem::offset_of!(trtar_state, barriers_reached) - 16896usize];
+        [::std::mem::offset_of!(trtar_state, barriers_reached) - 49664usize];
     ["Offset of field: trtar_state::plan_clocks"]
-        [::std::mem::offset_of!(trtar_state, plan_clocks) - 25088usize];
+        [::std::mem::offset_of!(trtar_state, plan_clocks) - 57856usize];
 };
 impl Default for trtar_state {
     fn default() -> Self {
@@ -384,49 +385,112 @@ impl Default for trtar_call_args {
         }
     }
 }
+pub const TRTAR_EPILOGUE_RMS_NORM: _bindgen_ty_3 = 0;
+pub const TRTAR_EPILOGUE_LAYER_NORM: _bindgen_ty_3 = 1;
+pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
 #[repr(C)]
-#[derive(Debug, Copy, Clone)]
-pub struct trtar_norm_args {
-    pub call: trtar_call_args,
-    pub residual: *const ::std::os::raw::c_void,
-    pub weight: *const ::std::os::raw::c_void,
-    pub bias: *const ::std::os::raw::c_void,
-    pub new_residual: *mut ::std::os::raw::c_void,
-    pub rows: u64,
-    pub row_bytes: u32,
-    pub row_chunks: u32,
-    pub tile_rows: u32,
-    pub inverse_hidden: f32,
-    pub eps: f32,
+#[derive(Debug, Default, Copy, Clone)]
+pub struct trtar_divisor {
+    pub value: f32,
+    pub inverse: f32,
+    pub power_of_two: f32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_norm_args"][::std::mem::size_of::<trtar_norm_args>() - 504usize];
-    ["Alignment of trtar_norm_args"][::std::mem::align_of::<trtar_norm_args>() - 8usize];
-    ["Offset of field: trtar_norm_args::call"]
-        [::std::mem::offset_of!(trtar_norm_args, call) - 0usize];
-    ["Offset of field: trtar_norm_args::residual"]
-        [::std::mem::offset_of!(trtar_norm_args, residual) - 440usize];
-    ["Offset of field: trtar_norm_args::weight"]
-        [::std::mem::offset_of!(trtar_norm_args, weight) - 448usize];
-    ["Offset of field: trtar_norm_args::bias"]
-        [::std::mem::offset_of!(trtar_norm_args, bias) - 456usize];
-    ["Offset of field: trtar_norm_args::new_residual"]
-        [::std::mem::offset_of!(trtar_norm_args, new_residual) - 464usize];
-    ["Offset of field: trtar_norm_args::rows"]
-        [::std::mem::offset_of!(trtar_norm_args, rows) - 472usize];
-    ["Offset of field: trtar_norm_args::row_bytes"]
-        [::std::mem::offset_of!(trtar_norm_args, row_bytes) - 480usize];
-    ["Offset of field: trtar_norm_args::row_chunks"]
-        [::std::mem::offset_of!(trtar_norm_args, row_chunks) - 484usize];
-    ["Offset of field: trtar_norm_args::tile_rows"]
-        [::std::mem::offset_of!(trtar_norm_args, tile_rows) - 488usize];
-    ["Offset of field: trtar_norm_args::inverse_hidden"]
-        [::std::mem::offset_of!(trtar_norm_args, inverse_hidden) - 492usize];
-    ["Offset of field: trtar_norm_args::eps"]
-        [::std::mem::offset_of!(trtar_norm_args, eps) - 496usize];
+    ["Size of trtar_divisor"][::std::mem::size_of::<trtar_divisor>() - 12usize];
+    ["Alignment of trtar_divisor"][::std::mem::align_of::<trtar_divisor>() - 4usize];
+    ["Offset of field: trtar_divisor::value"]
+        [::std::mem::offset_of!(trtar_divisor, value) - 0usize];
+    ["Offset of field: trtar_divisor::inverse"]
+        [::std::mem::offset_of!(trtar_divisor, inverse) - 4usize];
+    ["Offset of field: trtar_divisor::power_of_two"]
+        [::std::mem::offset_of!(trtar_divisor, power_of_two) - 8usize];
 };
-impl Default for trtar_norm_args {
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_epilogue_args {
+    pub kind: u32,
+    pub wide_parameters: u32,
+    pub hidden: u32,
+    pub inverse_hidden: f32,
+    pub eps: f32,
+    pub weight_offset: f32,
+    pub inverse_last_chunk: f32,
+    pub out_scale: trtar_divisor,
+    pub residual: *const ::std::os::raw::c_void,
+    pub weight: *const ::std::os::raw::c_void,
+    pub bias: *const ::std::os::raw::c_void,
+    pub shift: *const ::std::os::raw::c_void,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_epilogue_args"][::std::mem::size_of::<trtar_epilogue_args>() - 72usize];
+    ["Alignment of trtar_epilogue_args"][::std::mem::align_of::<trtar_epilogue_args>() - 8usize];
+    ["Offset of field: trtar_epilogue_args::kind"]
+        [::std::mem::offset_of!(trtar_epilogue_args, kind) - 0usize];
+    ["Offset of field: trtar_epilogue_args::wide_parameters"]
+        [::std::mem::offset_of!(trtar_epilogue_args, wide_parameters) - 4usize];
+    ["Offset of field: trtar_epilogue_args::hidden"]
+        [::std::mem::offset_of!(trtar_epilogue_args, hidden) - 8usize];
+    ["Offset of field: trtar_epilogue_args::inverse_hidden"]
+        [::std::mem::offset_of!(trtar_epilogue_args, inverse_hidden) - 12usize];
+    ["Offset of field: trtar_epilogue_args::eps"]
+        [::std::mem::offset_of!(trtar_epilogue_args, eps) - 16usize];
+    ["Offset of field: trtar_epilogue_args::weight_offset"]
+        [::std::mem::offset_of!(trtar_epilogue_args, weight_offset) - 20usize];
+    ["Offset of field: trtar_epilogue_args::inverse_last_chunk"]
+        [::std::mem::offset_of!(trtar_epilogue_args, inverse_last_chunk) - 24usize];
+    ["Offset of field: trtar_epilogue_args::out_scale"]
+        [::std::mem::offset_of!(trtar_epilogue_args, out_scale) - 28usize];
+    ["Offset of field: trtar_epilogue_args::residual"]
+        [::std::mem::offset_of!(trtar_epilogue_args, residual) - 40usize];
+    ["Offset of field: trtar_epilogue_args::weight"]
+        [::std::mem::offset_of!(trtar_epilogue_args, weight) - 48usize];
+    ["Offset of field: trtar_epilogue_args::bias"]
+        [::std::mem::offset_of!(trtar_epilogue_args, bias) - 56usize];
+    ["Offset of field: trtar_epilogue_args::shift"]
+        [::std::mem::offset_of!(trtar_epilogue_args, shift) - 64usize];
+};
+impl Default for trtar_epilogue_args {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_fused_args {
+    pub call: trtar_call_args,
+    pub new_residual: *mut ::std::os::raw::c_void,
+    pub rows: u32,
+    pub row_bytes: u32,
+    pub row_chunks: u32,
+    pub tile_rows: u32,
+    pub epilogue: trtar_epilogue_args,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_fused_args"][::std::mem::size_of::<trtar_fused_args>() - 536usize];
+    ["Alignment of trtar_fused_args"][::std::mem::align_of::<trtar_fused_args>() - 8usize];
+    ["Offset of field: trtar_fused_args::call"]
+        [::std::mem::offset_of!(trtar_fused_args, call) - 0usize];
+    ["Offset of field: trtar_fused_args::new_residual"]
+        [::std::mem::offset_of!(trtar_fused_args, new_residual) - 440usize];
+    ["Offset of field: trtar_fused_args::rows"]
+        [::std::mem::offset_of!(trtar_fused_args, rows) - 448usize];
+    ["Offset of field: trtar_fused_args::row_bytes"]
+        [::std::mem::offset_of!(trtar_fused_args, row_bytes) - 452usize];
+    ["Offset of field: trtar_fused_args::row_chunks"]
+        [::std::mem::offset_of!(trtar_fused_args, row_chunks) - 456usize];
+    ["Offset of field: trtar_fused_args::tile_rows"]
+        [::std::mem::offset_of!(trtar_fused_args, tile_rows) - 460usize];
+    ["Offset of field: trtar_fused_args::epilogue"]
+        [::std::mem::offset_of!(trtar_fused_args, epilogue) - 464usize];
+};
+impl Default for trtar_fused_args {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -465,20 +529,20 @@ impl Default for trtar_exchange_args {
         }
     }
 }
-pub const TRTAR_PLAN_INPUT: _bindgen_ty_3 = 0;
-pub const TRTAR_PLAN_OUTPUT: _bindgen_ty_3 = 1;
-pub const TRTAR_PLAN_SCRATCH: _bindgen_ty_3 = 2;
-pub const TRTAR_PLAN_SEND_SLOTS: _bindgen_ty_3 = 3;
-pub const TRTAR_PLAN_RECEIVE_SLOTS: _bindgen_ty_3 = 4;
-pub const TRTAR_PLAN_SPACES: _bindgen_ty_3 = 5;
-pub type _bindgen_ty_3 = ::std::os::raw::c_uint;
-pub const TRTAR_PLAN_REDUCE_COPY: _bindgen_ty_4 = 0;
-pub const TRTAR_PLAN_SIGNAL: _bindgen_ty_4 = 1;
-pub const TRTAR_PLAN_WAIT: _bindgen_ty_4 = 2;
+pub const TRTAR_PLAN_INPUT: _bindgen_ty_4 = 0;
+pub const TRTAR_PLAN_OUTPUT: _bindgen_ty_4 = 1;
+pub const TRTAR_PLAN_SCRATCH: _bindgen_ty_4 = 2;
+pub const TRTAR_PLAN_SEND_SLOTS: _bindgen_ty_4 = 3;
+pub const TRTAR_PLAN_RECEIVE_SLOTS: _bindgen_ty_4 = 4;
+pub const TRTAR_PLAN_SPACES: _bindgen_ty_4 = 5;
 pub type _bindgen_ty_4 = ::std::os::raw::c_uint;
-pub const TRTAR_FAST_PLAN_STEPS: _bindgen_ty_5 = 32;
-pub const TRTAR_FAST_PLAN_OPERANDS: _bindgen_ty_5 = 72;
+pub const TRTAR_PLAN_REDUCE_COPY: _bindgen_ty_5 = 0;
+pub const TRTAR_PLAN_SIGNAL: _bindgen_ty_5 = 1;
+pub const TRTAR_PLAN_WAIT: _bindgen_ty_5 = 2;
 pub type _bindgen_ty_5 = ::std::os::raw::c_uint;
+pub const TRTAR_FAST_PLAN_STEPS: _bindgen_ty_6 = 32;
+pub const TRTAR_FAST_PLAN_OPERANDS: _bindgen_ty_6 = 72;
+pub type _bindgen_ty_6 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[repr(align(4))]
 #[derive(Debug, Default, Copy, Clone)]
@@ -651,33 +715,49 @@ impl Default for trtar_step_args {
         }
     }
 }
-pub const TRTAR_SOAK_FLOAT16: _bindgen_ty_6 = 0;
-pub const TRTAR_SOAK_BFLOAT16: _bindgen_ty_6 = 1;
-pub const TRTAR_SOAK_FLOAT32: _bindgen_ty_6 = 2;
-pub type _bindgen_ty_6 = ::std::os::raw::c_uint;
+pub const TRTAR_SOAK_FLOAT16: _bindgen_ty_7 = 0;
+pub const TRTAR_SOAK_BFLOAT16: _bindgen_ty_7 = 1;
+pub const TRTAR_SOAK_FLOAT32: _bindgen_ty_7 = 2;
+pub type _bindgen_ty_7 = ::std::os::raw::c_uint;
+pub const TRTAR_SOAK_SHARED: _bindgen_ty_8 = 253;
+pub const TRTAR_SOAK_SUM: _bindgen_ty_8 = 254;
+pub const TRTAR_SOAK_NEW_RESIDUAL: _bindgen_ty_8 = 255;
+pub type _bindgen_ty_8 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_soak_piece {
-    pub input: *mut ::std::os::raw::c_void,
-    pub output: *const ::std::os::raw::c_void,
+    pub at: *mut ::std::os::raw::c_void,
     pub count: u32,
-    pub dtype: u16,
-    pub any_order: u16,
+    pub series: u32,
+    pub first: u32,
+    pub dtype: u8,
+    pub any_order: u8,
+    pub source: u8,
+    pub filled: bool,
+    pub checked: bool,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_soak_piece"][::std::mem::size_of::<trtar_soak_piece>() - 24usize];
+    ["Size of trtar_soak_piece"][::std::mem::size_of::<trtar_soak_piece>() - 32usize];
     ["Alignment of trtar_soak_piece"][::std::mem::align_of::<trtar_soak_piece>() - 8usize];
-    ["Offset of field: trtar_soak_piece::input"]
-        [::std::mem::offset_of!(trtar_soak_piece, input) - 0usize];
-    ["Offset of field: trtar_soak_piece::output"]
-        [::std::mem::offset_of!(trtar_soak_piece, output) - 8usize];
+    ["Offset of field: trtar_soak_piece::at"]
+        [::std::mem::offset_of!(trtar_soak_piece, at) - 0usize];
     ["Offset of field: trtar_soak_piece::count"]
-        [::std::mem::offset_of!(trtar_soak_piece, count) - 16usize];
+        [::std::mem::offset_of!(trtar_soak_piece, count) - 8usize];
+    ["Offset of field: trtar_soak_piece::series"]
+        [::std::mem::offset_of!(trtar_soak_piece, series) - 12usize];
+    ["Offset of field: trtar_soak_piece::first"]
+        [::std::mem::offset_of!(trtar_soak_piece, first) - 16usize];
     ["Offset of field: trtar_soak_piece::dtype"]
         [::std::mem::offset_of!(trtar_soak_piece, dtype) - 20usize];
     ["Offset of field: trtar_soak_piece::any_order"]
-        [::std::mem::offset_of!(trtar_soak_piece, any_order) - 22usize];
+        [::std::mem::offset_of!(trtar_soak_piece, any_order) - 21usize];
+    ["Offset of field: trtar_soak_piece::source"]
+        [::std::mem::offset_of!(trtar_soak_piece, source) - 22usize];
+    ["Offset of field: trtar_soak_piece::filled"]
+        [::std::mem::offset_of!(trtar_soak_piece, filled) - 23usize];
+    ["Offset of field: trtar_soak_piece::checked"]
+        [::std::mem::offset_of!(trtar_soak_piece, checked) - 24usize];
 };
 impl Default for trtar_soak_piece {
     fn default() -> Self {
@@ -690,30 +770,84 @@ impl Default for trtar_soak_piece {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct trtar_soak_norm {
+    pub normed: *const ::std::os::raw::c_void,
+    pub new_residual: *const ::std::os::raw::c_void,
+    pub weight: *const ::std::os::raw::c_void,
+    pub shift: *const ::std::os::raw::c_void,
+    pub rows: u32,
+    pub hidden: u32,
+    pub eps: f32,
+    pub weight_offset: f32,
+    pub out_scale: f32,
+    pub dtype: u8,
+    pub weight_dtype: u8,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_soak_norm"][::std::mem::size_of::<trtar_soak_norm>() - 56usize];
+    ["Alignment of trtar_soak_norm"][::std::mem::align_of::<trtar_soak_norm>() - 8usize];
+    ["Offset of field: trtar_soak_norm::normed"]
+        [::std::mem::offset_of!(trtar_soak_norm, normed) - 0usize];
+    ["Offset of field: trtar_soak_norm::new_residual"]
+        [::std::mem::offset_of!(trtar_soak_norm, new_residual) - 8usize];
+    ["Offset of field: trtar_soak_norm::weight"]
+        [::std::mem::offset_of!(trtar_soak_norm, weight) - 16usize];
+    ["Offset of field: trtar_soak_norm::shift"]
+        [::std::mem::offset_of!(trtar_soak_norm, shift) - 24usize];
+    ["Offset of field: trtar_soak_norm::rows"]
+        [::std::mem::offset_of!(trtar_soak_norm, rows) - 32usize];
+    ["Offset of field: trtar_soak_norm::hidden"]
+        [::std::mem::offset_of!(trtar_soak_norm, hidden) - 36usize];
+    ["Offset of field: trtar_soak_norm::eps"]
+        [::std::mem::offset_of!(trtar_soak_norm, eps) - 40usize];
+    ["Offset of field: trtar_soak_norm::weight_offset"]
+        [::std::mem::offset_of!(trtar_soak_norm, weight_offset) - 44usize];
+    ["Offset of field: trtar_soak_norm::out_scale"]
+        [::std::mem::offset_of!(trtar_soak_norm, out_scale) - 48usize];
+    ["Offset of field: trtar_soak_norm::dtype"]
+        [::std::mem::offset_of!(trtar_soak_norm, dtype) - 52usize];
+    ["Offset of field: trtar_soak_norm::weight_dtype"]
+        [::std::mem::offset_of!(trtar_soak_norm, weight_dtype) - 53usize];
+};
+impl Default for trtar_soak_norm {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct trtar_soak_args {
     pub pieces: *const trtar_soak_piece,
+    pub norms: *const trtar_soak_norm,
     pub right: *mut u64,
     pub piece_count: u32,
+    pub norm_count: u32,
     pub seed: u32,
-    pub rank: u32,
     pub world_size: u32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_soak_args"][::std::mem::size_of::<trtar_soak_args>() - 32usize];
+    ["Size of trtar_soak_args"][::std::mem::size_of::<trtar_soak_args>() - 40usize];
     ["Alignment of trtar_soak_args"][::std::mem::align_of::<trtar_soak_args>() - 8usize];
     ["Offset of field: trtar_soak_args::pieces"]
         [::std::mem::offset_of!(trtar_soak_args, pieces) - 0usize];
+    ["Offset of field: trtar_soak_args::norms"]
+        [::std::mem::offset_of!(trtar_soak_args, norms) - 8usize];
     ["Offset of field: trtar_soak_args::right"]
-        [::std::mem::offset_of!(trtar_soak_args, right) - 8usize];
+        [::std::mem::offset_of!(trtar_soak_args, right) - 16usize];
     ["Offset of field: trtar_soak_args::piece_count"]
-        [::std::mem::offset_of!(trtar_soak_args, piece_count) - 16usize];
+        [::std::mem::offset_of!(trtar_soak_args, piece_count) - 24usize];
+    ["Offset of field: trtar_soak_args::norm_count"]
+        [::std::mem::offset_of!(trtar_soak_args, norm_count) - 28usize];
     ["Offset of field: trtar_soak_args::seed"]
-        [::std::mem::offset_of!(trtar_soak_args, seed) - 20usize];
-    ["Offset of field: trtar_soak_args::rank"]
-        [::std::mem::offset_of!(trtar_soak_args, rank) - 24usize];
+        [::std::mem::offset_of!(trtar_soak_args, seed) - 32usize];
     ["Offset of field: trtar_soak_args::world_size"]
-        [::std::mem::offset_of!(trtar_soak_args, world_size) - 28usize];
+        [::std::mem::offset_of!(trtar_soak_args, world_size) - 36usize];
 };
 impl Default for trtar_soak_args {
     fn default() -> Self {
@@ -772,24 +906,25 @@ impl Default for trtar_progress_args {
         }
     }
 }
-pub const TRTAR_TRT_FLOAT32: _bindgen_ty_7 = 0;
-pub const TRTAR_TRT_FLOAT16: _bindgen_ty_7 = 1;
-pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_7 = 7;
-pub type _bindgen_ty_7 = ::std::os::raw::c_uint;
-pub const TRTAR_FIELD_FLOAT32: _bindgen_ty_8 = 1;
-pub const TRTAR_FIELD_FLOAT64: _bindgen_ty_8 = 2;
-pub const TRTAR_FIELD_INT8: _bindgen_ty_8 = 3;
-pub const TRTAR_FIELD_INT16: _bindgen_ty_8 = 4;
-pub const TRTAR_FIELD_INT32: _bindgen_ty_8 = 5;
-pub const TRTAR_FIELD_CHAR: _bindgen_ty_8 = 6;
-pub const TRTAR_FIELD_BYTES: _bindgen_ty_8 = 8;
-pub const TRTAR_FIELD_INT64: _bindgen_ty_8 = 10;
-pub type _bindgen_ty_8 = ::std::os::raw::c_uint;
-pub const TRTAR_LOG_ERROR: _bindgen_ty_9 = 1;
-pub const TRTAR_LOG_WARNING: _bindgen_ty_9 = 2;
-pub const TRTAR_LOG_INFO: _bindgen_ty_9 = 3;
-pub const TRTAR_LOG_VERBOSE: _bindgen_ty_9 = 4;
+pub const TRTAR_TRT_FLOAT32: _bindgen_ty_9 = 0;
+pub const TRTAR_TRT_FLOAT16: _bindgen_ty_9 = 1;
+pub const TRTAR_TRT_FP8: _bindgen_ty_9 = 6;
+pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_9 = 7;
 pub type _bindgen_ty_9 = ::std::os::raw::c_uint;
+pub const TRTAR_FIELD_FLOAT32: _bindgen_ty_10 = 1;
+pub const TRTAR_FIELD_FLOAT64: _bindgen_ty_10 = 2;
+pub const TRTAR_FIELD_INT8: _bindgen_ty_10 = 3;
+pub const TRTAR_FIELD_INT16: _bindgen_ty_10 = 4;
+pub const TRTAR_FIELD_INT32: _bindgen_ty_10 = 5;
+pub const TRTAR_FIELD_CHAR: _bindgen_ty_10 = 6;
+pub const TRTAR_FIELD_BYTES: _bindgen_ty_10 = 8;
+pub const TRTAR_FIELD_INT64: _bindgen_ty_10 = 10;
+pub type _bindgen_ty_10 = ::std::os::raw::c_uint;
+pub const TRTAR_LOG_ERROR: _bindgen_ty_11 = 1;
+pub const TRTAR_LOG_WARNING: _bindgen_ty_11 = 2;
+pub const TRTAR_LOG_INFO: _bindgen_ty_11 = 3;
+pub const TRTAR_LOG_VERBOSE: _bindgen_ty_11 = 4;
+pub type _bindgen_ty_11 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_field {
@@ -856,29 +991,29 @@ const _: () = {
     ["Offset of field: trtar_tensor::axes"][::std::mem::offset_of!(trtar_tensor, axes) - 8usize];
     ["Offset of field: trtar_tensor::shape"][::std::mem::offset_of!(trtar_tensor, shape) - 16usize];
 };
-pub const TRTAR_MAX_INPUTS: _bindgen_ty_10 = 4;
-pub const TRTAR_MAX_OUTPUTS: _bindgen_ty_10 = 2;
-pub type _bindgen_ty_10 = ::std::os::raw::c_uint;
+pub const TRTAR_MAX_INPUTS: _bindgen_ty_12 = 5;
+pub const TRTAR_MAX_OUTPUTS: _bindgen_ty_12 = 2;
+pub type _bindgen_ty_12 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_operands {
-    pub tensors: [trtar_tensor; 4usize],
-    pub inputs: [*const ::std::os::raw::c_void; 4usize],
+    pub tensors: [trtar_tensor; 5usize],
+    pub inputs: [*const ::std::os::raw::c_void; 5usize],
     pub outputs: [*mut ::std::os::raw::c_void; 2usize],
     pub stream: *mut ::std::os::raw::c_void,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_operands"][::std::mem::size_of::<trtar_operands>() - 376usize];
+    ["Size of trtar_operands"][::std::mem::size_of::<trtar_operands>() - 464usize];
     ["Alignment of trtar_operands"][::std::mem::align_of::<trtar_operands>() - 8usize];
     ["Offset of field: trtar_operands::tensors"]
         [::std::mem::offset_of!(trtar_operands, tensors) - 0usize];
     ["Offset of field: trtar_operands::inputs"]
-        [::std::mem::offset_of!(trtar_operands, inputs) - 320usize];
+        [::std::mem::offset_of!(trtar_operands, inputs) - 400usize];
     ["Offset of field: trtar_operands::outputs"]
-        [::std::mem::offset_of!(trtar_operands, outputs) - 352usize];
+        [::std::mem::offset_of!(trtar_operands, outputs) - 440usize];
     ["Offset of field: trtar_operands::stream"]
-        [::std::mem::offset_of!(trtar_operands, stream) - 368usize];
+        [::std::mem::offset_of!(trtar_operands, stream) - 456usize];
 };
 impl Default for trtar_operands {
     fn default() -> Self {
@@ -937,12 +1072,21 @@ pub struct trtar_plugin_class {
     pub description: ::std::option::Option<
         unsafe extern "C" fn(arg1: *const trtar_plugin) -> *const ::std::os::raw::c_char,
     >,
-    pub supports: ::std::option::Option<
-        unsafe extern "C" fn(first: *const trtar_tensor, other: *const trtar_tensor) -> bool,
-    >,
     pub accepts: ::std::option::Option<unsafe extern "C" fn(inputs: i32, outputs: i32) -> bool>,
-    pub accepts_types:
-        ::std::option::Option<unsafe extern "C" fn(types: *const i32, inputs: i32) -> bool>,
+    pub declare_types: ::std::option::Option<
+        unsafe extern "C" fn(arg1: *mut trtar_plugin, types: *const i32, inputs: i32) -> bool,
+    >,
+    pub output_type: ::std::option::Option<
+        unsafe extern "C" fn(arg1: *const trtar_plugin, output: i32, first_input_type: i32) -> i32,
+    >,
+    pub supports: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: *const trtar_plugin,
+            tensors: *const trtar_tensor,
+            position: i32,
+            inputs: i32,
+        ) -> bool,
+    >,
     pub configure: ::std::option::Option<
         unsafe extern "C" fn(
             arg1: *mut trtar_plugin,
@@ -962,7 +1106,7 @@ pub struct trtar_plugin_class {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_plugin_class"][::std::mem::size_of::<trtar_plugin_class>() - 160usize];
+    ["Size of trtar_plugin_class"][::std::mem::size_of::<trtar_plugin_class>() - 168usize];
     ["Alignment of trtar_plugin_class"][::std::mem::align_of::<trtar_plugin_class>() - 8usize];
     ["Offset of field: trtar_plugin_class::name"]
         [::std::mem::offset_of!(trtar_plugin_class, name) - 0usize];
@@ -988,24 +1132,26 @@ const _: () = {
         [::std::mem::offset_of!(trtar_plugin_class, state) - 72usize];
     ["Offset of field: trtar_plugin_class::description"]
         [::std::mem::offset_of!(trtar_plugin_class, description) - 80usize];
-    ["Offset of field: trtar_plugin_class::supports"]
-        [::std::mem::offset_of!(trtar_plugin_class, supports) - 88usize];
     ["Offset of field: trtar_plugin_class::accepts"]
-        [::std::mem::offset_of!(trtar_plugin_class, accepts) - 96usize];
-    ["Offset of field: trtar_plugin_class::accepts_types"]
-        [::std::mem::offset_of!(trtar_plugin_class, accepts_types) - 104usize];
+        [::std::mem::offset_of!(trtar_plugin_class, accepts) - 88usize];
+    ["Offset of field: trtar_plugin_class::declare_types"]
+        [::std::mem::offset_of!(trtar_plugin_class, declare_types) - 96usize];
+    ["Offset of field: trtar_plugin_class::output_type"]
+        [::std::mem::offset_of!(trtar_plugin_class, output_type) - 104usize];
+    ["Offset of field: trtar_plugin_class::supports"]
+        [::std::mem::offset_of!(trtar_plugin_class, supports) - 112usize];
     ["Offset of field: trtar_plugin_class::configure"]
-        [::std::mem::offset_of!(trtar_plugin_class, configure) - 112usize];
+        [::std::mem::offset_of!(trtar_plugin_class, configure) - 120usize];
     ["Offset of field: trtar_plugin_class::input_count"]
-        [::std::mem::offset_of!(trtar_plugin_class, input_count) - 120usize];
+        [::std::mem::offset_of!(trtar_plugin_class, input_count) - 128usize];
     ["Offset of field: trtar_plugin_class::scaling"]
-        [::std::mem::offset_of!(trtar_plugin_class, scaling) - 128usize];
+        [::std::mem::offset_of!(trtar_plugin_class, scaling) - 136usize];
     ["Offset of field: trtar_plugin_class::attach"]
-        [::std::mem::offset_of!(trtar_plugin_class, attach) - 136usize];
+        [::std::mem::offset_of!(trtar_plugin_class, attach) - 144usize];
     ["Offset of field: trtar_plugin_class::detach"]
-        [::std::mem::offset_of!(trtar_plugin_class, detach) - 144usize];
+        [::std::mem::offset_of!(trtar_plugin_class, detach) - 152usize];
     ["Offset of field: trtar_plugin_class::enqueue"]
-        [::std::mem::offset_of!(trtar_plugin_class, enqueue) - 152usize];
+        [::std::mem::offset_of!(trtar_plugin_class, enqueue) - 160usize];
 };
 impl Default for trtar_plugin_class {
     fn default() -> Self {

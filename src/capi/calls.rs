@@ -3,13 +3,34 @@
 use std::ffi::{c_int, c_void};
 
 use super::status::{required, status};
-use crate::error::{Result, error};
+use crate::error::{Result, bail, error};
 use crate::{
-    AllReduce, AllReduceRmsNorm, Communicator, DType, Exchange, NormTensors, Pattern, RawStream,
-    Strategy,
+    AllReduce, AllReduceNorm, AllReduceRmsNorm, Communicator, DType, Exchange, Norm, NormOperands,
+    NormTensors, Pattern, RawStream, Strategy,
 };
 
 const BYTES: c_int = 15;
+
+#[repr(C)]
+struct CNorm {
+    struct_size: usize,
+    kind: c_int,
+    dtype: c_int,
+    weight_dtype: c_int,
+    eps: f32,
+    weight_offset: f32,
+    fp8_output: c_int,
+    out_scale: f32,
+    rows: usize,
+    hidden: usize,
+    input: *const c_void,
+    residual: *const c_void,
+    bias: *const c_void,
+    weight: *const c_void,
+    shift: *const c_void,
+    normed: *mut c_void,
+    new_residual: *mut c_void,
+}
 
 pub(super) fn dtype_of(code: c_int) -> Result<DType> {
     DType::from_code(code as u64).ok_or_else(|| match code {
@@ -66,6 +87,53 @@ unsafe extern "C" fn trtar_all_reduce_rms_norm(
         unsafe {
             required(comm, "comm")?.enqueue_rms_norm(call, tensors, RawStream::from_ptr(stream))
         }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn trtar_all_reduce_norm(
+    comm: Option<&Communicator>,
+    norm: Option<&CNorm>,
+    strategy: c_int,
+    tag: u32,
+    stream: *mut c_void,
+) -> c_int {
+    status(|| {
+        let given = required(norm, "norm")?;
+        let &CNorm {
+            struct_size,
+            kind,
+            out_scale,
+            input,
+            residual,
+            weight,
+            normed,
+            new_residual,
+            ..
+        } = given;
+        if struct_size != size_of::<CNorm>() {
+            bail!(
+                InvalidArgument,
+                "`norm.struct_size` is {struct_size}: set it to sizeof(trtar_norm), which is {} in this library",
+                size_of::<CNorm>()
+            );
+        }
+        if given.fp8_output == 0 && out_scale != 0.0 {
+            bail!(InvalidArgument, "out_scale is {out_scale}, but `fp8_output` is not set");
+        }
+        let kind = *Norm::ALL
+            .get(kind as usize)
+            .ok_or_else(|| error!(InvalidArgument, "unknown norm {kind}: use a trtar_norm_kind"))?;
+        let call = AllReduceNorm::new(kind, given.rows, given.hidden, dtype_of(given.dtype)?)
+            .weight_dtype(dtype_of(given.weight_dtype)?)
+            .eps(given.eps)
+            .weight_offset(given.weight_offset)
+            .out_scale((given.fp8_output != 0).then_some(out_scale))
+            .strategy(strategy_of(strategy)?)
+            .tag(tag);
+        let [bias, shift] = [given.bias, given.shift].map(|it| (!it.is_null()).then_some(it));
+        let tensors = NormOperands { input, residual, bias, weight, shift, normed, new_residual };
+        unsafe { required(comm, "comm")?.enqueue_norm(call, tensors, RawStream::from_ptr(stream)) }
     })
 }
 

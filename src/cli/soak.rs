@@ -105,7 +105,7 @@ fn run_batch(
     inject: bool,
     agreed: &mut Rng,
 ) -> Result<u64> {
-    let work = arenas.work(arenas.calls().position(|call| inject && call.count > 64))?;
+    let work = arenas.work(arenas.calls().position(|(count, _)| inject && count > 64))?;
     if replays == 0 {
         return arenas.count_wrong(&work, agreed.u32(..));
     }
@@ -119,11 +119,11 @@ fn run_batch(
 impl Totals {
     fn add(&mut self, arenas: &Arenas, replays: u64) {
         let runs = replays.max(1);
-        for call in arenas.calls() {
+        for (count, dtype) in arenas.calls() {
             self.calls += runs;
             self.replayed += replays;
-            self.elements += runs * call.count as u64;
-            self.bytes += runs * (call.count * call.dtype.size()) as u64;
+            self.elements += runs * count as u64;
+            self.bytes += runs * (count * dtype.size()) as u64;
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Communicator, Exchange};
 use crate::device::{DeviceBuffer, DeviceBufferMut, DeviceStream, RawStream};
-use crate::dtype::{DType, Element};
+use crate::dtype::{Scalar, check_holds};
 use crate::error::{Result, bail};
 use crate::operation::{Description, Operation, Tensors};
 use crate::plan::Plan;
@@ -47,7 +47,7 @@ impl Communicator {
 
     /// # Safety
     /// The slices are memory of this device that outlives the call, and the stream is this device's.
-    unsafe fn run_on_slices<T: Element>(
+    unsafe fn run_on_slices<T: Scalar>(
         &self,
         call: Call,
         input: *const [T],
@@ -55,8 +55,10 @@ impl Communicator {
         stream: RawStream,
     ) -> Result<()> {
         let description = call.description;
-        check_type::<T>(description.dtype)?;
-        // A call with no type counts bytes.
+        // A call with no type takes buffers of any, and counts their bytes.
+        if description.dtype.is_some() {
+            check_holds::<T>("its buffers", description.dtype)?;
+        }
         let unit = if description.dtype.is_none() { size_of::<T>() } else { 1 };
         let world_size = call.plan.map_or(self.world_size(), Plan::world_size);
         if (input.len() * unit, output.len() * unit) != description.counts(world_size)? {
@@ -99,11 +101,4 @@ impl Communicator {
         // SAFETY: the caller's promise.
         self.submit(stream, || unsafe { self.0.launch(&call, thresholds, tensors, stream) })
     }
-}
-
-pub(super) fn check_type<T: Element>(of_call: Option<DType>) -> Result<()> {
-    if let Some(dtype) = of_call.filter(|&dtype| dtype != T::DTYPE) {
-        bail!(InvalidArgument, "the call is on {dtype}, but the buffers hold {}", T::DTYPE);
-    }
-    Ok(())
 }

@@ -4,11 +4,13 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use super::norm::AllReduceNorm;
 use super::options::Options;
 use super::self_test;
 use super::status::{NO_CALL, Report};
 use crate::abi::{
-    trtar_call_args, trtar_exchange_args, trtar_group, trtar_norm_args, trtar_plan_args,
+    trtar_call_args, trtar_epilogue_args, trtar_exchange_args, trtar_fused_args, trtar_group,
+    trtar_plan_args,
 };
 use crate::bootstrap::Mesh;
 use crate::device::{Memory, RawStream};
@@ -18,9 +20,8 @@ use crate::layout::PACKET_BYTES;
 use crate::log::log;
 use crate::operation::{Description, Tensors};
 use crate::select::{
-    self, Grid, LaunchLimits, Link, Pdl, Replica, Rows, Schedule, Thresholds, Tiling,
+    self, Algorithm, Grid, LaunchLimits, Link, Pdl, Replica, Rows, Schedule, Thresholds, Tiling,
 };
-use crate::strategy::Strategy;
 use crate::workspace::{Sharing, Workspace, sharing};
 
 pub(super) struct Kernels {
@@ -83,8 +84,14 @@ impl Kernels {
         self.report.failure(self.group.rank as usize, Duration::from_nanos(self.group.timeout_ns))
     }
 
-    pub fn norm_takes_ring(&self, strategy: Strategy, bytes: u64) -> bool {
-        self.thresholds.norm_algorithm(strategy, self.group.world_size, bytes) == &kernels::RING
+    /// `None` for the ring, which has no fused form. With an FP8 output it cannot renew the residual in
+    /// place, so `auto` does not take it then.
+    pub fn fused_algorithm(&self, call: &AllReduceNorm) -> Option<Algorithm> {
+        let ring_above = self.thresholds.ring_above.filter(|_| call.out_scale.is_none());
+        let bytes = (call.rows * call.hidden * call.dtype.size()) as u64;
+        let thresholds = Thresholds { ring_above, ..self.thresholds };
+        Some(thresholds.fused_algorithm(call.strategy, self.group.world_size, bytes))
+            .filter(|&algorithm| algorithm != &kernels::RING)
     }
 
     /// # Safety
@@ -116,22 +123,34 @@ impl Kernels {
     }
 
     /// # Safety
-    /// As for [`enqueue_rms_norm`](super::Communicator::enqueue_rms_norm), and the call is valid.
-    pub unsafe fn launch_norm(
+    /// As for [`enqueue_norm`](super::Communicator::enqueue_norm), and the call is valid.
+    pub unsafe fn launch_fused(
         &self,
         call: &Description,
-        args: trtar_norm_args,
+        algorithm: Algorithm,
+        args: trtar_fused_args,
         stream: RawStream,
     ) -> Result<()> {
         let trtar_call_args { input, output, bytes, .. } = args.call;
-        let algorithm = self.thresholds.norm_algorithm(call.strategy, self.group.world_size, bytes);
-        let rows = Rows { count: args.rows, chunks: args.row_chunks.into() };
+        let rows = Rows { count: args.rows.into(), chunks: args.row_chunks.into() };
         let Tiling { form, schedule, tile_rows } = select::tiling(&self.limits, algorithm, rows);
-        let common = self.call_args(call, &schedule, (input, output), bytes, stream);
-        let others = [args.residual, args.weight, args.bias, args.new_residual];
+        let mut common = self.call_args(call, &schedule, (input, output), bytes, stream);
+        let trtar_epilogue_args { residual, weight, bias, shift, .. } = args.epilogue;
+        let others = [residual, weight, bias, shift, args.new_residual];
         let offsets = others.iter().fold(args.row_bytes as usize, |all, &it| all | it as usize);
-        let kernel = form.kernel(call.dtype, self.ranks_if_whole(&common, offsets))?;
-        let args = trtar_norm_args { call: common, tile_rows, ..args };
+        let mut ranks = self.ranks_if_whole(&common, offsets);
+        // The peers read the input and write the new residual.
+        let (from, to) = (input as usize, args.new_residual as usize);
+        if ranks.is_some()
+            && algorithm != &kernels::ONESHOT
+            && self.thresholds.goes_direct(call.strategy, self.group.world_size, bytes)
+            && let Some(addresses) = self.workspace.addresses(from, to, [bytes as usize; 2])
+        {
+            // Only the general kernel has code for direct calls.
+            (common.addresses, ranks) = (addresses, None);
+        }
+        let kernel = form.kernel(call.dtype, ranks)?;
+        let args = trtar_fused_args { call: common, tile_rows, ..args };
         // SAFETY: as in `launch_sum`.
         unsafe { self.launch(kernel, &schedule, &args, stream) }
     }

@@ -1,34 +1,38 @@
-//! The all-reduce that is fused with a bias, the residual and RMSNorm.
+//! The description of an all-reduce that is fused with a bias, the residual and a norm, and its checks.
 
 use std::ffi::c_void;
 use std::fmt;
 
-use super::Communicator;
-use super::call::check_type;
-use crate::abi::{TRTAR_CHUNK_PACKETS, trtar_call_args, trtar_norm_args};
-use crate::device::{
-    Buffer, Device, DeviceBuffer, DeviceBufferMut, DeviceStream, RawStream, Stream,
-};
-use crate::dtype::{DType, Element};
+use crate::abi::{self, trtar_call_args, trtar_divisor, trtar_epilogue_args, trtar_fused_args};
+use crate::dtype::DType;
 use crate::error::{Result, bail};
-use crate::kernels::NORM_LOCAL;
 use crate::layout::PACKET_BYTES;
-use crate::operation::{Description, Extent, Operation, count_of};
-use crate::select::Grid;
+use crate::norm::Norm;
+use crate::operation::{Description, Epilogue, Extent, Operation, count_of};
 use crate::strategy::Strategy;
 
-/// The description of a fused call. The ranks compare all of it.
+/// The description of a fused call. The ranks compare all of it but the values of
+/// [`weight_offset`](Self::weight_offset) and [`out_scale`](Self::out_scale), of which they compare
+/// only whether they are set.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct AllReduceRmsNorm {
+pub struct AllReduceNorm {
+    /// What is done to each row.
+    pub norm: Norm,
     /// Tokens, each of which is normed by itself.
     pub rows: usize,
     /// Elements a row, from 1 to [`MAX_HIDDEN`](Self::MAX_HIDDEN).
     pub hidden: usize,
-    /// The type of every tensor.
+    /// The type of the input, the residual, the bias and the outputs.
     pub dtype: DType,
-    /// Added to the mean square.
+    /// The type of the weight and the shift: `dtype`, or float32.
+    pub weight_dtype: DType,
+    /// Added under the square root.
     pub eps: f32,
+    /// Added to the weight in float32. Gemma's is 1.
+    pub weight_offset: f32,
+    /// If set, the normed output is divided by it, saturated at 448 and stored as FP8 (E4M3).
+    pub out_scale: Option<f32>,
     /// [`Strategy::Auto`] by default. The ring and NCCL are followed by a second kernel.
     pub strategy: Strategy,
     /// As [`AllReduce::tag`](crate::AllReduce::tag).
@@ -37,37 +41,63 @@ pub struct AllReduceRmsNorm {
 
 /// The tensors of a fused call. All inputs but the first must be the same on every rank.
 #[derive(Clone, Copy, Debug)]
-pub struct NormTensors<In, Out> {
+pub struct NormOperands<In, Weight, Normed, Out> {
     /// This rank's term of the sum.
     pub input: In,
     /// Added to the sum.
     pub residual: In,
-    /// One row, which multiplies each normed row.
-    pub weight: In,
     /// One row, which is added to each row of the sum.
     pub bias: Option<In>,
+    /// One row, which multiplies each normed row.
+    pub weight: Weight,
+    /// One row, which is added after that. LayerNorm needs it, and RMSNorm takes none.
+    pub shift: Option<Weight>,
     /// The norm of the new residual.
-    pub normed: Out,
+    pub normed: Normed,
     /// The sum in rank order, the bias and the residual, added in float32 and rounded once.
     pub new_residual: Out,
 }
 
-type Pointers = NormTensors<*const c_void, *mut c_void>;
+pub(crate) type NormPointers = NormOperands<*const c_void, *const c_void, *mut c_void, *mut c_void>;
 
-impl AllReduceRmsNorm {
+impl AllReduceNorm {
     /// The longest row.
     pub const MAX_HIDDEN: usize = 32_768;
-    /// What [`new`](Self::new) sets.
-    pub const DEFAULT_EPS: f32 = 1e-6;
 
-    /// A call on `rows` rows of `hidden` elements.
-    pub fn new(rows: usize, hidden: usize, dtype: DType) -> Self {
-        Self { rows, hidden, dtype, eps: Self::DEFAULT_EPS, strategy: Strategy::Auto, tag: 0 }
+    /// A call on `rows` rows of `hidden` elements, with the norm's [default](Norm::default_eps) epsilon.
+    pub fn new(norm: Norm, rows: usize, hidden: usize, dtype: DType) -> Self {
+        Self {
+            norm,
+            rows,
+            hidden,
+            dtype,
+            weight_dtype: dtype,
+            eps: norm.default_eps(),
+            weight_offset: 0.0,
+            out_scale: None,
+            strategy: Strategy::Auto,
+            tag: 0,
+        }
     }
 
     /// With another epsilon.
     pub fn eps(self, eps: f32) -> Self {
         Self { eps, ..self }
+    }
+
+    /// With a weight and a shift of that type.
+    pub fn weight_dtype(self, weight_dtype: DType) -> Self {
+        Self { weight_dtype, ..self }
+    }
+
+    /// With an offset to the weight.
+    pub fn weight_offset(self, weight_offset: f32) -> Self {
+        Self { weight_offset, ..self }
+    }
+
+    /// With the normed output in FP8, unless the scale is `None`.
+    pub fn out_scale(self, out_scale: impl Into<Option<f32>>) -> Self {
+        Self { out_scale: out_scale.into(), ..self }
     }
 
     /// With another strategy.
@@ -80,6 +110,11 @@ impl AllReduceRmsNorm {
         Self { tag, ..self }
     }
 
+    /// `None` for FP8, whose elements are bytes.
+    pub(crate) fn normed_dtype(&self) -> Option<DType> {
+        self.out_scale.is_none().then_some(self.dtype)
+    }
+
     pub(crate) fn check_hidden(hidden: usize) -> Result<()> {
         if !(1..=Self::MAX_HIDDEN).contains(&hidden) {
             bail!(InvalidArgument, "the hidden size is {hidden}: use 1 to {}", Self::MAX_HIDDEN);
@@ -87,174 +122,121 @@ impl AllReduceRmsNorm {
         Ok(())
     }
 
-    pub(crate) fn check_eps(eps: f32) -> Result<()> {
+    pub(crate) fn check_settings(&self) -> Result<()> {
+        let Self { rows, dtype, weight_dtype, eps, weight_offset, out_scale, .. } = *self;
+        Self::check_hidden(self.hidden)?;
         if !(0.0..=f32::MAX).contains(&eps) {
             bail!(InvalidArgument, "eps is {eps}: use a finite number that is not negative");
+        }
+        if !weight_offset.is_finite() {
+            bail!(InvalidArgument, "weight_offset is {weight_offset}: use a finite number");
+        }
+        if let Some(scale) = out_scale.filter(|&scale| !(scale > 0.0 && scale.is_finite())) {
+            bail!(InvalidArgument, "out_scale is {scale}: use a finite number above zero");
+        }
+        if weight_dtype != dtype && weight_dtype != DType::Float32 {
+            bail!(
+                InvalidArgument,
+                "the weight is {weight_dtype}, but the input {dtype}: use the input's type, or float32"
+            );
+        }
+        count_of(&[rows, self.hidden])?;
+        if rows >> 31 != 0 {
+            bail!(InvalidArgument, "{rows} rows are too many: the limit is 2^31");
         }
         Ok(())
     }
 
-    fn validate(&self, tensors: &Pointers) -> Result<()> {
-        Self::check_hidden(self.hidden)?;
-        Self::check_eps(self.eps)?;
-        let count = count_of(&[self.rows, self.hidden])?;
-        if self.rows >> 31 != 0 {
-            bail!(InvalidArgument, "{} rows are too many: the limit is 2^31", self.rows);
+    /// The settings have been checked.
+    pub(super) fn check_tensors(&self, tensors: &NormPointers) -> Result<()> {
+        if tensors.shift.is_some() != self.norm.has_shift() {
+            let rule = if self.norm.has_shift() { "needs a" } else { "takes no" };
+            bail!(InvalidArgument, "{} {rule} shift", self.norm);
         }
+        let count = self.rows * self.hidden;
         let whole = |name, start| Extent::new(name, start, count, Some(self.dtype));
-        let row = |name, start| Extent::new(name, start, self.hidden.min(count), Some(self.dtype));
+        let row =
+            |name, start, dtype| Extent::new(name, start, self.hidden.min(count), Some(dtype));
         let input = whole("input", tensors.input)?;
         let residual = whole("residual", tensors.residual)?;
-        let normed = whole("normed output", tensors.normed)?;
+        let normed = Extent::new("normed output", tensors.normed, count, self.normed_dtype())?;
         let new_residual = whole("new residual", tensors.new_residual)?;
-        let weight = row("weight", tensors.weight)?;
-        let bias = tensors.bias.map_or(Ok(weight), |bias| row("bias", bias))?;
+        let weight = row("weight", tensors.weight, self.weight_dtype)?;
+        let shift = tensors.shift.map_or(Ok(weight), |it| row("shift", it, self.weight_dtype))?;
+        let bias = tensors.bias.map_or(Ok(weight), |it| row("bias", it, self.dtype))?;
 
-        input.check_same_or_apart(&normed)?;
+        match self.out_scale {
+            // A row of FP8 is shorter, so in place it would overwrite an earlier row of the input.
+            Some(_) => input.check_apart(&normed, "an FP8 output needs memory of its own")?,
+            None => input.check_same_or_apart(&normed)?,
+        }
         residual.check_same_or_apart(&new_residual)?;
         let remedy = "only the input may be normed in place, and only the residual renewed";
-        [residual, weight, bias, new_residual]
+        [residual, weight, shift, bias, new_residual]
             .iter()
             .try_for_each(|it| it.check_apart(&normed, remedy))?;
-        [input, weight, bias].iter().try_for_each(|it| it.check_apart(&new_residual, remedy))
+        [input, weight, shift, bias].iter().try_for_each(|it| it.check_apart(&new_residual, remedy))
     }
 
-    fn description(&self, biased: bool) -> Description {
-        let Self { rows, hidden, dtype, eps, strategy, tag } = *self;
-        let operation = Operation::RmsNorm { biased, eps: eps.abs().to_bits() };
+    pub(super) fn description(&self, biased: bool) -> Description {
+        let Self { norm, rows, hidden, dtype, strategy, tag, .. } = *self;
+        let operation = Operation::Fused(Epilogue {
+            norm,
+            biased,
+            weight_offset: self.weight_offset != 0.0,
+            wide_weight: self.weight_dtype != dtype,
+            fp8_output: self.out_scale.is_some(),
+            eps: self.eps.abs().to_bits(),
+        });
         Description { operation, rows, length: hidden, dtype: Some(dtype), strategy, tag }
     }
 
-    /// The kernel's argument, with only the tensors and their shape filled in.
-    fn args(&self, tensors: &Pointers) -> trtar_norm_args {
+    /// The kernel's argument, without the group and the schedule.
+    pub(super) fn args(&self, tensors: &NormPointers) -> trtar_fused_args {
         let row_bytes = self.hidden * self.dtype.size();
-        trtar_norm_args {
+        let chunk_elements = abi::TRTAR_CHUNK_PACKETS as usize * PACKET_BYTES / self.dtype.size();
+        let kind = match self.norm {
+            Norm::Rms => abi::TRTAR_EPILOGUE_RMS_NORM,
+            Norm::Layer => abi::TRTAR_EPILOGUE_LAYER_NORM,
+        };
+        trtar_fused_args {
             call: trtar_call_args {
                 input: tensors.input,
                 output: tensors.normed,
                 bytes: (self.rows * row_bytes) as u64,
                 ..Default::default()
             },
-            residual: tensors.residual,
-            weight: tensors.weight,
-            bias: tensors.bias.unwrap_or_default(),
             new_residual: tensors.new_residual,
-            rows: self.rows as u64,
+            rows: self.rows as u32,
             row_bytes: row_bytes as u32,
-            row_chunks: row_bytes.div_ceil(PACKET_BYTES * TRTAR_CHUNK_PACKETS as usize) as u32,
+            row_chunks: self.hidden.div_ceil(chunk_elements) as u32,
             tile_rows: 0,
-            inverse_hidden: 1.0 / self.hidden as f32,
-            eps: self.eps,
+            epilogue: trtar_epilogue_args {
+                kind,
+                wide_parameters: (self.weight_dtype != self.dtype).into(),
+                hidden: self.hidden as u32,
+                inverse_hidden: 1.0 / self.hidden as f32,
+                eps: self.eps,
+                weight_offset: if self.weight_offset == 0.0 { -0.0 } else { self.weight_offset },
+                inverse_last_chunk: 1.0 / ((self.hidden - 1) % chunk_elements + 1) as f32,
+                out_scale: self.out_scale.map(divisor).unwrap_or_default(),
+                residual: tensors.residual,
+                weight: tensors.weight,
+                bias: tensors.bias.unwrap_or_default(),
+                shift: tensors.shift.unwrap_or_default(),
+            },
         }
     }
 }
 
-impl fmt::Display for AllReduceRmsNorm {
+fn divisor(scale: f32) -> trtar_divisor {
+    let power_of_two = 2f32.powi(if scale < 1.0 { 64 } else { -64 });
+    let value = scale * power_of_two;
+    trtar_divisor { value, inverse: 1.0 / value, power_of_two }
+}
+
+impl fmt::Display for AllReduceNorm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.description(false).fmt(f)
     }
-}
-
-impl Communicator {
-    /// Enqueues the sum of every rank's input, the bias and the residual, and the RMSNorm of that.
-    /// The weight's length is the hidden size.
-    pub fn all_reduce_rms_norm<T: Element>(
-        &self,
-        tensors: NormTensors<&Buffer<T>, &mut Buffer<T>>,
-        eps: f32,
-        strategy: Strategy,
-        stream: &Stream,
-    ) -> Result<()> {
-        let hidden = tensors.weight.len();
-        let call = AllReduceRmsNorm::new(tensors.input.len() / hidden.max(1), hidden, T::DTYPE);
-        self.run_rms_norm(call.eps(eps).strategy(strategy), tensors, stream)
-    }
-
-    /// As [`run`](Self::run), for a fused call.
-    pub fn run_rms_norm<In: DeviceBuffer>(
-        &self,
-        call: AllReduceRmsNorm,
-        tensors: NormTensors<
-            &In,
-            &mut impl DeviceBufferMut<Element = In::Element, Stream = In::Stream>,
-        >,
-        stream: &In::Stream,
-    ) -> Result<()> {
-        let (AllReduceRmsNorm { rows, hidden, .. }, on) = (call, stream.raw_on(self.device())?);
-        AllReduceRmsNorm::check_hidden(hidden)?;
-        check_type::<In::Element>(Some(call.dtype))?;
-        let (input, _input) = tensors.input.read_on(stream)?;
-        let (residual, _residual) = tensors.residual.read_on(stream)?;
-        let (weight, _weight) = tensors.weight.read_on(stream)?;
-        let (bias, _bias) = tensors.bias.map(|it| it.read_on(stream)).transpose()?.unzip();
-        let (normed, _normed) = tensors.normed.write_on(stream)?;
-        let (new_residual, _new_residual) = tensors.new_residual.write_on(stream)?;
-
-        let (count, row) =
-            (count_of(&[rows, hidden])?, [weight.len(), bias.unwrap_or(weight).len()]);
-        let whole = [input.len(), residual.len(), normed.len(), new_residual.len()];
-        if whole != [count; 4] || row != [hidden; 2] {
-            bail!(
-                InvalidArgument,
-                "the call has {rows} rows of {hidden} elements, but the input, the residual and \
-                 the outputs have {whole:?}, and the weight and any bias {row:?}"
-            );
-        }
-        let pointers = Pointers {
-            input: input.cast(),
-            residual: residual.cast(),
-            weight: weight.cast(),
-            bias: bias.map(<*const _>::cast),
-            normed: normed.cast(),
-            new_residual: new_residual.cast(),
-        };
-        // SAFETY: the traits vouch for the memory and the stream, and the sizes are the call's.
-        unsafe { self.enqueue_rms_norm(call, pointers, on) }
-    }
-
-    /// As [`enqueue`](Self::enqueue), for a fused call. `normed` may be `input`, and `new_residual`
-    /// may be `residual`.
-    ///
-    /// # Safety
-    /// The weight and the bias hold one row on this device and the others `call.rows`, and all stay
-    /// alive until the call has run. `stream` is a live stream of this device.
-    pub unsafe fn enqueue_rms_norm(
-        &self,
-        call: AllReduceRmsNorm,
-        tensors: NormTensors<*const c_void, *mut c_void>,
-        stream: RawStream,
-    ) -> Result<()> {
-        self.status()?;
-        call.validate(&tensors)?;
-        let (description, args) = (call.description(tensors.bias.is_some()), call.args(&tensors));
-        let fusing = self.0.kernels_for(call.strategy);
-        // SAFETY: the caller's promise.
-        self.submit(stream, || unsafe {
-            match fusing.filter(|kernels| !kernels.norm_takes_ring(call.strategy, args.call.bytes))
-            {
-                Some(kernels) => kernels.launch_norm(&description, args, stream),
-                None => {
-                    let summed = (tensors.input, tensors.normed);
-                    self.0.launch(&description, None, summed, stream)?;
-                    norm_in_place(self.device(), call.dtype, args, stream)
-                }
-            }
-        })
-    }
-}
-
-/// # Safety
-/// As for [`Communicator::enqueue_rms_norm`], and the output holds the sum.
-unsafe fn norm_in_place(
-    device: &Device,
-    dtype: DType,
-    mut args: trtar_norm_args,
-    stream: RawStream,
-) -> Result<()> {
-    let most = device.plain_grid(usize::MAX);
-    let rows = (args.rows as u32).max(1);
-    (args.call.input, args.tile_rows) = (args.call.output, rows.div_ceil(most.blocks));
-    let grid = Grid { blocks: rows.div_ceil(args.tile_rows), ..most };
-    // SAFETY: the caller's promise.
-    unsafe { device.launch(NORM_LOCAL.kernel(Some(dtype), None)?, grid, &args, stream) }
 }

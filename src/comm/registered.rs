@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Communicator, Inner};
 use crate::device::{Buffer, Memory, Stream};
-use crate::dtype::Element;
+use crate::dtype::Scalar;
 use crate::error::{Result, lock};
 use crate::transport::Transport;
 
@@ -35,7 +35,7 @@ impl Communicator {
     ///
     /// [`Strategy::TwoShot`]: crate::Strategy::TwoShot
     /// [`Strategy::Auto`]: crate::Strategy::Auto
-    pub fn allocate<T: Element>(&self, len: usize, stream: &Stream) -> Result<Buffer<T>> {
+    pub fn allocate<T: Scalar>(&self, len: usize, stream: &Stream) -> Result<Buffer<T>> {
         Buffer::zeroed_in(len, stream, |bytes| self.allocate_bytes(bytes))
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::memory::Memory;
 use super::stream::{Position, Stream};
-use crate::dtype::Element;
+use crate::dtype::Scalar;
 use crate::error::{Result, error, lock};
 
 /// An array on a device. Dropping it waits for the device.
@@ -22,7 +22,7 @@ pub struct Buffer<T> {
     element: PhantomData<T>,
 }
 
-impl<T: Element> Buffer<T> {
+impl<T: Scalar> Buffer<T> {
     /// `len` zeros on the stream's device.
     pub fn zeroed(len: usize, stream: &Stream) -> Result<Self> {
         Self::zeroed_in(len, stream, |bytes| Memory::allocate(stream.device(), bytes).map(Arc::new))
@@ -57,7 +57,7 @@ impl<T: Element> Buffer<T> {
     /// Reads the first elements after the stream's earlier work.
     pub fn read(&self, values: &mut [T], stream: &Stream) -> Result<()> {
         self.wait_for_other_streams(Access::Read, stream)?;
-        // SAFETY: any bits make an `Element`.
+        // SAFETY: any bits make a `Scalar`.
         unsafe { self.memory.read(0, values, stream) }
     }
 

@@ -8,7 +8,7 @@ use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
 
 use super::buffer::{Access, Buffer};
 use super::{Device, RawStream, Stream};
-use crate::dtype::Element;
+use crate::dtype::Scalar;
 use crate::error::{Result, bail};
 
 /// A stream that a safe call can be enqueued on: a [`Stream`], or cudarc's [`CudaStream`].
@@ -28,7 +28,7 @@ pub unsafe trait DeviceStream {
 /// guard was dropped.
 pub unsafe trait DeviceBuffer {
     /// What it holds.
-    type Element: Element;
+    type Element: Scalar;
     /// What orders its uses.
     type Stream: DeviceStream;
 
@@ -67,7 +67,7 @@ unsafe impl DeviceStream for Stream {
 }
 
 // SAFETY: `access` waits for conflicting uses, and a drop waits for the device.
-unsafe impl<T: Element> DeviceBuffer for Buffer<T> {
+unsafe impl<T: Scalar> DeviceBuffer for Buffer<T> {
     type Element = T;
     type Stream = Stream;
 
@@ -78,7 +78,7 @@ unsafe impl<T: Element> DeviceBuffer for Buffer<T> {
 }
 
 // SAFETY: as above.
-unsafe impl<T: Element> DeviceBufferMut for Buffer<T> {
+unsafe impl<T: Scalar> DeviceBufferMut for Buffer<T> {
     fn write_on<'a>(&'a mut self, stream: &'a Stream) -> Result<(*mut [T], impl Sized)> {
         require_same_device(self.memory().device().is(stream.device()))?;
         self.access(Access::Write, stream)
@@ -110,7 +110,7 @@ fn len_on<T>(buffer: &impl DeviceSlice<T>, stream: &CudaStream) -> Result<usize>
 macro_rules! cudarc_buffers {
     (read: $($read:ty),+; write: $($write:ty),+) => {
         // SAFETY: cudarc's guard records an event, which the slice's later uses and its drop wait for.
-        $(unsafe impl<T: Element> DeviceBuffer for $read {
+        $(unsafe impl<T: Scalar> DeviceBuffer for $read {
             type Element = T;
             type Stream = CudaStream;
 
@@ -121,7 +121,7 @@ macro_rules! cudarc_buffers {
         })+
 
         // SAFETY: as above.
-        $(unsafe impl<T: Element> DeviceBufferMut for $write {
+        $(unsafe impl<T: Scalar> DeviceBufferMut for $write {
             fn write_on<'a>(&'a mut self, on: &'a CudaStream) -> Result<(*mut [T], impl Sized)> {
                 let (len, (address, guard)) = (len_on(self, on)?, self.device_ptr_mut(on));
                 Ok((std::ptr::slice_from_raw_parts_mut(address as *mut T, len), guard))

@@ -18,15 +18,15 @@ kernels! {
         "DirectTwoShot<T, Pairwise<T>>" in "algorithms/pairwise.h" "algorithms/direct.h";
     RING: trtar_call_args, FLOATS, Some(ALL_SIZES), "Ring<T>" in "algorithms/ring.h";
 
-    NORM_SPREAD: trtar_norm_args, FLOATS, Some(COMMON_SIZES),
-        "SpreadNorm<T>" in "algorithms/norm/spread.h";
-    NORM_ONESHOT: trtar_norm_args, FLOATS, Some(COMMON_SIZES),
-        "OneShotNorm<T>" in "algorithms/norm/oneshot.h";
-    NORM_TWOSHOT: trtar_norm_args, FLOATS, Some(COMMON_SIZES),
-        "TwoShotNorm<T>" in "algorithms/norm/twoshot.h";
-    NORM_STAGED: trtar_norm_args, FLOATS, Some(COMMON_SIZES),
-        "StagedNorm<T>" in "algorithms/norm/twoshot.h";
-    NORM_LOCAL: trtar_norm_args, FLOATS, None, "norm_locally<T>" in "algorithms/norm/local.h";
+    FUSED_SPREAD: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
+        "FusedSpread<T>" in "algorithms/fused/spread.h";
+    FUSED_ONESHOT: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
+        "FusedOneShot<T>" in "algorithms/fused/oneshot.h";
+    FUSED_TWOSHOT: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
+        "FusedDirect<T, FusedTwoShot<T>>" in "algorithms/fused/twoshot.h" "algorithms/fused/direct.h";
+    FUSED_STAGED: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
+        "FusedDirect<T, FusedStaged<T>>" in "algorithms/fused/twoshot.h" "algorithms/fused/direct.h";
+    FUSED_LOCAL: trtar_fused_args, FLOATS, None, "finish_locally<T>" in "algorithms/fused/local.h";
 
     // The float kernels are the reduce-scatter. An exchange that only copies moves bytes.
     EXCHANGE_LAMPORT: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),

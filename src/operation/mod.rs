@@ -1,12 +1,14 @@
 //! The one description of a call. The checks on its tensors, the signature that the ranks compare,
 //! its name in errors and its form in NCCL all follow from it.
 
+mod epilogue;
 mod extent;
 mod signature;
 
 use std::ffi::c_void;
 use std::fmt;
 
+pub(crate) use self::epilogue::Epilogue;
 pub(crate) use self::extent::{Extent, count_of};
 use crate::dtype::DType;
 use crate::error::{Result, bail};
@@ -19,11 +21,7 @@ pub(crate) type Tensors = (*const c_void, *mut c_void);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operation {
     AllReduce,
-    /// `eps` is the bits of a float32 with no sign.
-    RmsNorm {
-        biased: bool,
-        eps: u32,
-    },
+    Fused(Epilogue),
     Exchange(Pattern),
     /// An execution plan, which does what the pattern names, or else an all-reduce.
     Plan(Option<Pattern>),
@@ -45,7 +43,7 @@ pub(crate) struct Description {
 impl Description {
     pub fn flow(&self) -> Flow {
         Flow::of(match self.operation {
-            Operation::AllReduce | Operation::RmsNorm { .. } => None,
+            Operation::AllReduce | Operation::Fused(_) => None,
             Operation::Exchange(pattern) => Some(pattern),
             Operation::Plan(pattern) => pattern,
         })
@@ -101,8 +99,9 @@ impl fmt::Display for Description {
         match operation {
             Operation::Plan(_) => return write!(f, "a plan on {length} {dtype}, marked {tag:08x}"),
             Operation::AllReduce => write!(f, "all-reduce of"),
-            Operation::RmsNorm { biased: false, .. } => write!(f, "all-reduce and RMSNorm of"),
-            Operation::RmsNorm { biased: true, .. } => write!(f, "all-reduce, bias and RMSNorm of"),
+            Operation::Fused(Epilogue { norm, biased, .. }) => {
+                write!(f, "all-reduce{} and {norm} of", if *biased { ", bias" } else { "" })
+            }
             Operation::Exchange(pattern) => write!(f, "{pattern} with shards of"),
         }?;
         if *rows != 1 {
@@ -110,7 +109,7 @@ impl fmt::Display for Description {
         }
         write!(f, " {length} {dtype}, {strategy}, tag {tag}")?;
         match operation {
-            Operation::RmsNorm { eps, .. } => write!(f, ", eps {:e}", f32::from_bits(*eps)),
+            Operation::Fused(epilogue) => epilogue.fmt_settings(f),
             _ => Ok(()),
         }
     }

@@ -1,7 +1,7 @@
 //! A call's signature: its description in the two words that a header has room for.
 
 use super::extent::COUNT_BITS;
-use super::{Description, Operation};
+use super::{Description, Epilogue, Operation};
 use crate::abi::{TRTAR_HEADER_PAYLOAD_BITS, trtar_signature};
 use crate::dtype::DType;
 use crate::pattern::Pattern;
@@ -12,14 +12,14 @@ use crate::strategy::Strategy;
 const SHAPE_BITS: u32 = COUNT_BITS + 1;
 /// Where each word's share of `eps` starts. The first holds its upper 15 bits, and the second 16.
 const EPS_AT: [u32; 2] = [SHAPE_BITS + 6, 44];
-const NO_DTYPE: u64 = 15;
+const NO_DTYPE: u64 = 7;
 
 impl Operation {
     /// Every kind of operation. Its place in this list is its code.
     fn kinds() -> impl Iterator<Item = Self> + Clone {
-        let norms = [false, true].map(|biased| Self::RmsNorm { biased, eps: 0 });
         let exchanges = Pattern::ALL.iter().copied().map(Self::Exchange);
-        [Self::AllReduce].into_iter().chain(norms).chain(exchanges).chain([Self::Plan(None)])
+        let fused = Epilogue::kinds().map(Self::Fused);
+        [Self::AllReduce, Self::Plan(None)].into_iter().chain(exchanges).chain(fused)
     }
 
     /// Without `eps`, which has bits of its own, or a plan's pattern, which its digest implies.
@@ -28,19 +28,19 @@ impl Operation {
     }
 
     fn eps(self) -> u32 {
-        if let Self::RmsNorm { eps, .. } = self { eps } else { 0 }
+        if let Self::Fused(epilogue) = self { epilogue.eps } else { 0 }
     }
 
     fn with_eps(self, eps: u32) -> Self {
-        if let Self::RmsNorm { biased, .. } = self { Self::RmsNorm { biased, eps } } else { self }
+        if let Self::Fused(it) = self { Self::Fused(Epilogue { eps, ..it }) } else { self }
     }
 }
 
 impl Description {
     /// The first word holds the last row's index in its lowest bits, the length above that, and
     /// then six bits that say where the one ends and the other begins. The second holds the tag in
-    /// bits 0 to 31, and then four bits each of the type, the strategy and the operation. The bits
-    /// that are left in both hold `eps`.
+    /// bits 0 to 31, then three bits each of the type and the strategy, and six of the operation. The
+    /// bits that are left in both hold `eps`.
     pub fn signature(&self) -> trtar_signature {
         const {
             assert!(
@@ -56,7 +56,7 @@ impl Description {
         let (eps, plain) = (u64::from(self.operation.eps()), self.operation.kind());
         let operation = Operation::kinds().take_while(|&it| it != plain).count();
         let dtype = self.dtype.map_or(NO_DTYPE, |dtype| dtype as u64);
-        let kind = dtype | (self.strategy as u64) << 4 | (operation as u64) << 8;
+        let kind = dtype | (self.strategy as u64) << 3 | (operation as u64) << 6;
         let shape = width << SHAPE_BITS | length << width | last_row;
         let rest = kind << 32 | u64::from(self.tag);
         let words = [eps >> 16 << EPS_AT[0] | shape, (eps & 0xffff) << EPS_AT[1] | rest];
@@ -69,11 +69,11 @@ impl Description {
         let (width, counts) = (shape >> SHAPE_BITS & 0x3f, shape % (1 << SHAPE_BITS));
         let eps = (shape >> EPS_AT[0] << 16 | rest >> EPS_AT[1]) as u32;
         Some(Self {
-            operation: Operation::kinds().nth((rest >> 40 & 0xf) as usize)?.with_eps(eps),
+            operation: Operation::kinds().nth((rest >> 38 & 0x3f) as usize)?.with_eps(eps),
             rows: (counts % (1 << width)) as usize + 1,
             length: (counts >> width) as usize,
-            dtype: DType::from_code(rest >> 32 & 0xf),
-            strategy: Strategy::from_code(rest >> 36 & 0xf)?,
+            dtype: DType::from_code(rest >> 32 & 7),
+            strategy: Strategy::from_code(rest >> 35 & 7)?,
             tag: rest as u32,
         })
     }
@@ -99,6 +99,11 @@ impl Description {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_kind_of_operation_has_a_code_that_no_abort_has() {
+        assert!(Operation::kinds().count() < 0x3f);
+    }
 
     #[test]
     fn every_shape_within_the_limit_survives_a_header() {

@@ -16,7 +16,9 @@ use crate::strategy::Strategy;
 const MAGIC: &[u8; 4] = b"TRAR";
 /// A saved engine may be loaded by a later release. So a new format gets a new number, and every
 /// old one stays readable.
-const LATEST_FORMAT: u8 = 4;
+const LATEST_FORMAT: u8 = 5;
+/// Stands in for the rank of a layer that has none, in a format that always has its byte.
+const NO_RANK: u8 = 255;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct CallFields {
@@ -49,7 +51,7 @@ fn parse_plan(json: &[u8]) -> Result<Plan> {
 impl CallFields {
     /// The earliest format that can hold these fields, so that older releases load the engine if
     /// they can. Format 2 adds `nccl` and groups of over 8, format 3 an execution plan, and format
-    /// 4 a rank.
+    /// 4 a rank. Format 5 adds settings to the norms.
     fn format(&self) -> u8 {
         if self.rank.is_some() {
             return 4;
@@ -126,15 +128,18 @@ impl CallFields {
 
     /// A plugin's `own` settings come last. docs/plugin.md describes the format.
     pub fn to_bytes(&self, own: &[u8]) -> Vec<u8> {
+        self.to_bytes_since(1, own)
+    }
+
+    /// For `own` settings that no format before `since` has.
+    pub fn to_bytes_since(&self, since: u8, own: &[u8]) -> Vec<u8> {
+        let format = self.format().max(since);
+        let rank = (format >= 4).then_some(self.rank.unwrap_or(NO_RANK));
         let plan = self.plan.as_ref().map_or("", Plan::json).as_bytes();
-        let head = [
-            self.format(),
-            self.strategy as u8,
-            self.world_size.unwrap_or(0),
-            self.group.len() as u8,
-        ];
+        let head =
+            [format, self.strategy as u8, self.world_size.unwrap_or(0), self.group.len() as u8];
         let (tag, group) = (self.tag.to_le_bytes(), self.group.as_bytes());
-        [MAGIC, &head, &tag, group, self.rank.as_slice(), plan, own].concat()
+        [MAGIC, &head, &tag, group, rank.as_slice(), plan, own].concat()
     }
 
     /// `finish` makes the plugin from the shared fields and its `OWN` bytes, or gives `None` if
@@ -143,19 +148,27 @@ impl CallFields {
         bytes: &[u8],
         finish: impl FnOnce(Self, [u8; OWN]) -> Option<P>,
     ) -> Result<P> {
+        Self::from_bytes_since(1, bytes, finish)
+    }
+
+    pub fn from_bytes_since<P, const OWN: usize>(
+        since: u8,
+        bytes: &[u8],
+        finish: impl FnOnce(Self, [u8; OWN]) -> Option<P>,
+    ) -> Result<P> {
         let read = |format: u8, body: &[u8]| {
             let (&[strategy, world_size, group_bytes], rest) = body.split_first_chunk()?;
             let (&tag, rest) = rest.split_first_chunk()?;
             let (group, rest) = rest.split_at_checked(group_bytes.into())?;
             let (rank, plan) = rest.split_at_checked((format >= 4).into())?;
+            let rank = rank.first().copied().filter(|&rank| rank != NO_RANK);
             let ranks = if world_size == 0 { MAX_WORLD_SIZE as u8 } else { world_size };
-            let in_range =
-                usize::from(ranks) <= MAX_WORLD_SIZE && rank.iter().all(|&it| it < ranks);
+            let in_range = usize::from(ranks) <= MAX_WORLD_SIZE && rank.is_none_or(|it| it < ranks);
             (!group.is_empty() && in_range).then_some(Self {
                 strategy: Strategy::from_code(strategy.into())?,
                 group: String::from_utf8(group.into()).ok()?,
                 world_size: (world_size != 0).then_some(world_size),
-                rank: rank.first().copied(),
+                rank,
                 tag: u32::from_le_bytes(tag),
                 plan: if plan.is_empty() { None } else { Some(parse_plan(plan).ok()?) },
             })
@@ -166,7 +179,7 @@ impl CallFields {
                 "the engine holds format {newer}, and this library reads up to {LATEST_FORMAT}: upgrade trt-allreduce"
             ),
             Some([format, body @ ..]) => body.split_last_chunk().and_then(|(body, &own)| {
-                finish(read(*format, body).filter(|call| call.format() == *format)?, own)
+                finish(read(*format, body).filter(|call| call.format().max(since) == *format)?, own)
             }),
             _ => None,
         };
@@ -312,7 +325,7 @@ pub(super) mod tests {
             assert!(read(&FORMAT_1[..length]).is_err(), "{length} bytes");
         }
         assert!(read(&[FORMAT_1, b"x"].concat()).is_err());
-        let newer = read(b"TRAR\x05").unwrap_err();
+        let newer = read(b"TRAR\x06").unwrap_err();
         assert!(newer.to_string().contains("upgrade"), "{newer}");
     }
 

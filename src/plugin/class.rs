@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::call_fields::CallFields;
 use super::fields::Fields;
-use super::tensor::Operands;
+use super::tensor::{Operands, TrtType};
 use super::version::header_major;
 use crate::abi::{trtar_field, trtar_scaling, trtar_tensor};
 use crate::comm::Communicator;
@@ -29,12 +29,14 @@ impl Interface {
 pub(crate) trait Plugin: Clone {
     const NAME: &'static CStr;
     const FIELDS: &'static [trtar_field] = &CallFields::FIELDS;
-    /// How many inputs it may have. All tensors have one type, and every output has the first
-    /// input's shape, with one axis scaled if [`Self::scaling`] says so.
+    /// How many inputs it may have. Every output has the first input's shape, with one axis scaled if
+    /// [`Self::scaling`] says so.
     const INPUTS: RangeInclusive<usize> = 1..=1;
     const OUTPUTS: usize = 1;
     /// A plugin that does not sum only copies, and so takes any type of whole bytes.
     const SUMS: bool = true;
+    /// What an error adds to "takes one type", if [`Self::takes_after`] allows more.
+    const OTHER_TYPES: &'static str = "";
 
     fn from_fields(fields: &Fields) -> Result<Self>;
     fn from_bytes(bytes: &[u8]) -> Result<Self>;
@@ -56,6 +58,15 @@ pub(crate) trait Plugin: Clone {
     }
 
     fn set_inputs(&mut self, _count: usize) {}
+
+    /// Whether an input may have that type, after inputs of the `earlier` ones.
+    fn takes_after(earlier: &[TrtType], next: TrtType) -> bool {
+        next == earlier[0]
+    }
+
+    fn output_type(&self, _output: usize, first_input: TrtType) -> TrtType {
+        first_input
+    }
 
     /// How an axis of the output differs from the input's, given the number of axes.
     fn scaling(&self, _axes: i32) -> Option<trtar_scaling> {

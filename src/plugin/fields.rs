@@ -119,6 +119,7 @@ impl Fields {
         }
     }
 
+    /// An integer will do: ONNX's helpers store `weight_offset=1` as one.
     pub fn real(&self, name: &str) -> Result<Option<f32>> {
         let Some(field) = self.get(name) else { return Ok(None) };
         let bytes = field.bytes.as_slice();
@@ -127,7 +128,7 @@ impl Fields {
             abi::TRTAR_FIELD_FLOAT64 => {
                 bytes.try_into().map(|it| f64::from_le_bytes(it) as f32).ok()
             }
-            _ => None,
+            _ => self.integer(name, i64::MIN..=i64::MAX).ok().flatten().map(|it| it as f32),
         };
         value.map(Some).ok_or_else(|| {
             error!(InvalidArgument, "the field {name:?} must be one number, of type kFLOAT32")

@@ -8,13 +8,21 @@ use super::class::Plugin;
 use super::group::Found;
 use super::logger::in_plugin_method;
 use super::tensor::{Operands, TrtType};
-use crate::abi::{trtar_plugin, trtar_scaling, trtar_tensor};
+use crate::abi::{TRTAR_MAX_INPUTS, TRTAR_MAX_OUTPUTS, trtar_plugin, trtar_scaling, trtar_tensor};
 use crate::device::poison_in_current_context;
 use crate::error::{Result, bail, catch_panic, error};
 use crate::log::log;
 
-pub(super) fn takes<P: Plugin>(of: TrtType) -> bool {
-    if P::SUMS { of.dtype().is_some() } else { of.size().is_some() }
+const MAX_TENSORS: usize = (TRTAR_MAX_INPUTS + TRTAR_MAX_OUTPUTS) as usize;
+
+/// Whether the last of these inputs' types suits those before it.
+fn takes_last<P: Plugin>(types: &[TrtType]) -> bool {
+    match types {
+        [first] if P::SUMS => first.dtype().is_some(),
+        [first] => first.size().is_some(),
+        [earlier @ .., last] => P::takes_after(earlier, *last),
+        [] => false,
+    }
 }
 
 pub(super) fn check_counts<P: Plugin>(inputs: i32, outputs: i32) -> Result<()> {
@@ -28,17 +36,24 @@ pub(super) fn check_counts<P: Plugin>(inputs: i32, outputs: i32) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn check_types<P: Plugin, T: Display>(
-    inputs: &[T],
-    type_of: impl Fn(&T) -> TrtType,
-) -> Result<()> {
-    let first = type_of(&inputs[0]);
-    if takes::<P>(first) && inputs.iter().all(|input| type_of(input) == first) {
+fn check_types<P: Plugin, T: Display>(inputs: &[T], type_of: impl Fn(&T) -> TrtType) -> Result<()> {
+    let types = types_of(inputs, type_of);
+    if (1..=inputs.len()).all(|count| takes_last::<P>(&types[..count])) {
         return Ok(());
     }
     let given: Vec<_> = inputs.iter().map(T::to_string).collect();
     let wanted = if P::SUMS { "float16, bfloat16 or float32" } else { "whole bytes" };
-    bail!(InvalidArgument, "takes one type, of {wanted}, but got {}", given.join(", "))
+    bail!(
+        InvalidArgument,
+        "takes one type, of {wanted}{}, but got {}",
+        P::OTHER_TYPES,
+        given.join(", ")
+    )
+}
+
+/// An array, because `enqueue` should not allocate.
+fn types_of<T>(tensors: &[T], type_of: impl Fn(&T) -> TrtType) -> [TrtType; MAX_TENSORS] {
+    std::array::from_fn(|index| tensors.get(index).map_or(TrtType(-1), &type_of))
 }
 
 #[derive(Clone)]
@@ -48,6 +63,8 @@ pub(super) struct Instance<P> {
     pub description: CString,
     pub building: bool,
     pub communicator: Option<Found>,
+    /// The inputs' types in the network. Empty until TensorRT has given them.
+    declared: Vec<TrtType>,
 }
 
 impl<P: Plugin> Instance<P> {
@@ -56,7 +73,8 @@ impl<P: Plugin> Instance<P> {
             let plugin = make()?;
             log!(DEBUG, "created {} ({})", P::NAME.to_string_lossy(), plugin.description());
             let description = CString::new(plugin.description()).unwrap_or_default();
-            Ok(Self { state: plugin.to_bytes(), description, plugin, building, communicator: None })
+            let (state, declared) = (plugin.to_bytes(), Vec::new());
+            Ok(Self { state, description, plugin, building, communicator: None, declared })
         };
         logged::<P, _>(create).map_or(std::ptr::null_mut(), Self::into_raw)
     }
@@ -65,13 +83,36 @@ impl<P: Plugin> Instance<P> {
         Box::into_raw(Box::new(self)).cast()
     }
 
+    pub fn declare_types(&mut self, types: Vec<TrtType>) -> Result<()> {
+        check_types::<P, _>(&types, |&it| it).map(|()| self.declared = types)
+    }
+
+    /// Whether the last of the tensors suits those before it, of which the first `inputs` are inputs.
+    pub fn supports(&self, tensors: &[trtar_tensor], inputs: usize) -> bool {
+        let (position, types) = (tensors.len() - 1, types_of(tensors, trtar_tensor::trt_type));
+        let (first, last) = (types[0], types[position]);
+        // A weakly typed builder tries every combination that is allowed. It must not narrow a weight
+        // that the network has kept wider than the input, nor widen one that it has not.
+        let is_as_declared =
+            |&it: &TrtType| last == if it == self.declared[0] { first } else { it };
+        let suits = match position.checked_sub(inputs) {
+            Some(output) => last == self.plugin.output_type(output, first),
+            None => {
+                takes_last::<P>(&types[..=position])
+                    && self.declared.get(position).is_none_or(is_as_declared)
+            }
+        };
+        suits && tensors[0].linear && tensors[position].linear
+    }
+
     pub fn check(&self, inputs: &[trtar_tensor]) -> Result<()> {
         check_types::<P, _>(inputs, trtar_tensor::trt_type)?;
         self.plugin.check_shapes(inputs)
     }
 
-    fn output_bytes(&self, input: &trtar_tensor) -> Result<usize> {
-        let mut output = *input;
+    fn output_bytes(&self, index: usize, input: &trtar_tensor) -> Result<usize> {
+        let type_ = self.plugin.output_type(index, input.trt_type()).0;
+        let mut output = trtar_tensor { type_, ..*input };
         if let Some(trtar_scaling { axis, times, over }) = self.plugin.scaling(input.axes) {
             let extent = &mut output.shape[axis as usize];
             *extent = extent.saturating_mul(times.into()) / i64::from(over);
@@ -81,11 +122,11 @@ impl<P: Plugin> Instance<P> {
 
     pub unsafe fn enqueue(&self, on: &Operands) -> Result<()> {
         let poison = || {
-            let bytes = self.output_bytes(&on.tensors[0])?;
-            // SAFETY: the caller's promise.
-            on.outputs
-                .iter()
-                .try_for_each(|&to| unsafe { poison_in_current_context(to, bytes, on.stream) })
+            on.outputs.iter().enumerate().try_for_each(|(index, &to)| {
+                let bytes = self.output_bytes(index, &on.tensors[0])?;
+                // SAFETY: the caller's promise.
+                unsafe { poison_in_current_context(to, bytes, on.stream) }
+            })
         };
         let enqueued = match self.communicator.as_deref() {
             // The builder runs layers to time them, with no peers alive, and ignores their output.

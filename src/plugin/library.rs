@@ -10,7 +10,7 @@ use super::all_reduce::AllReduceLayer;
 use super::class::{Interface, Plugin};
 use super::exchange::{AllGatherLayer, AllToAllLayer, ReduceScatterLayer};
 use super::logger::forward_tracing;
-use super::norm::NormLayer;
+use super::norm::{LayerNormLayer, RmsNormLayer};
 use super::table::class_of;
 use super::version::how_to_get_tensorrt;
 use crate::abi::{self, trtar_creator, trtar_plugin_class};
@@ -57,10 +57,11 @@ impl Creator {
 static CREATORS: LazyLock<Vec<Creator>> = LazyLock::new(|| {
     let makers = [
         Creator::new::<AllReduceLayer>,
-        Creator::new::<NormLayer>,
+        Creator::new::<RmsNormLayer>,
         Creator::new::<AllGatherLayer>,
         Creator::new::<ReduceScatterLayer>,
         Creator::new::<AllToAllLayer>,
+        Creator::new::<LayerNormLayer>,
     ];
     makers.into_iter().flat_map(|make| make(Interface::native())).collect()
 });

@@ -9,7 +9,7 @@ use std::ffi::{CStr, c_char};
 use super::class::Plugin;
 use super::fields::Fields;
 use super::group;
-use super::instance::{Instance, check_counts, check_types, logged, takes};
+use super::instance::{Instance, check_counts, logged};
 use super::tensor::{Operands, TrtType};
 use crate::abi::{
     trtar_bytes, trtar_field, trtar_operands, trtar_plugin, trtar_plugin_class, trtar_scaling,
@@ -33,9 +33,10 @@ pub(super) fn class_of<P: Plugin>() -> trtar_plugin_class {
         destroy: Some(destroy::<P>),
         state: Some(state::<P>),
         description: Some(description::<P>),
-        supports: Some(supports::<P>),
         accepts: Some(accepts::<P>),
-        accepts_types: Some(accepts_types::<P>),
+        declare_types: Some(declare_types::<P>),
+        output_type: Some(output_type::<P>),
+        supports: Some(supports::<P>),
         configure: Some(configure::<P>),
         input_count: Some(input_count::<P>),
         scaling: Some(scaling::<P>),
@@ -92,25 +93,40 @@ unsafe extern "C" fn description<P: Plugin>(raw: *const trtar_plugin) -> *const 
     unsafe { instance::<P>(raw) }.description.as_ptr()
 }
 
-unsafe extern "C" fn supports<P: Plugin>(
-    first: *const trtar_tensor,
-    other: *const trtar_tensor,
-) -> bool {
-    let (first, other) = unsafe { (&*first, &*other) };
-    first.linear && other.linear && first.type_ == other.type_ && takes::<P>(first.trt_type())
-}
-
 unsafe extern "C" fn accepts<P: Plugin>(inputs: i32, outputs: i32) -> bool {
     logged::<P, _>(|| check_counts::<P>(inputs, outputs)).is_some()
 }
 
-unsafe extern "C" fn accepts_types<P: Plugin>(types: *const i32, count: i32) -> bool {
-    let check = || {
+unsafe extern "C" fn declare_types<P: Plugin>(
+    raw: *mut trtar_plugin,
+    types: *const i32,
+    count: i32,
+) -> bool {
+    let instance = unsafe { &mut *raw.cast::<Instance<P>>() };
+    let declare = || {
         check_counts::<P>(count, P::OUTPUTS as i32)?;
         let types = unsafe { std::slice::from_raw_parts(types, count as usize) };
-        check_types::<P, _>(&Vec::from_iter(types.iter().copied().map(TrtType)), |&it| it)
+        instance.declare_types(types.iter().copied().map(TrtType).collect())
     };
-    logged::<P, _>(check).is_some()
+    logged::<P, _>(declare).is_some()
+}
+
+unsafe extern "C" fn output_type<P: Plugin>(
+    raw: *const trtar_plugin,
+    output: i32,
+    first: i32,
+) -> i32 {
+    unsafe { instance::<P>(raw) }.plugin.output_type(output as usize, TrtType(first)).0
+}
+
+unsafe extern "C" fn supports<P: Plugin>(
+    raw: *const trtar_plugin,
+    tensors: *const trtar_tensor,
+    position: i32,
+    inputs: i32,
+) -> bool {
+    let tensors = unsafe { std::slice::from_raw_parts(tensors, position as usize + 1) };
+    unsafe { instance::<P>(raw) }.supports(tensors, inputs as usize)
 }
 
 unsafe extern "C" fn configure<P: Plugin>(

@@ -29,6 +29,8 @@ const TYPES: [(&str, usize); 12] = [
 pub(crate) struct TrtType(pub i32);
 
 impl TrtType {
+    pub const FP8: Self = Self(abi::TRTAR_TRT_FP8 as i32);
+
     pub fn of(dtype: DType) -> Self {
         Self(match dtype {
             DType::Float16 => abi::TRTAR_TRT_FLOAT16,

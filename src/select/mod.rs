@@ -12,5 +12,5 @@ pub(crate) use budget::Budget;
 pub(crate) use replicas::{Replica, replicate};
 pub(crate) use schedule::{Grid, LaunchLimits, Pdl, Schedule, schedule};
 pub(crate) use table::{Entry, Table};
-pub(crate) use thresholds::{Link, Thresholds};
+pub(crate) use thresholds::{Algorithm, Link, Thresholds};
 pub(crate) use tiles::{Rows, Tiling, tiling};

@@ -121,10 +121,10 @@ impl Thresholds {
         }
     }
 
-    /// In the fused norm one block polls the slots of whole rows, and one-shot has a slot for every
+    /// In a fused call one block polls the slots of whole rows, and one-shot has a slot for every
     /// rank. On more than four ranks it therefore loses to two-shot at half the usual size. It has
     /// no pairwise form.
-    pub fn norm_algorithm(&self, strategy: Strategy, world_size: u32, bytes: u64) -> Algorithm {
+    pub fn fused_algorithm(&self, strategy: Strategy, world_size: u32, bytes: u64) -> Algorithm {
         let one_shot_up_to = self.one_shot_up_to / if world_size > 4 { 2 } else { 1 };
         Self { one_shot_up_to, pairwise_above: None, ..*self }
             .algorithm(strategy, world_size, bytes)

@@ -1,16 +1,16 @@
-//! The grid and the rounds of a fused norm, whose blocks take whole rows.
+//! The grid and the rounds of a fused call, whose blocks take whole rows.
 
 use super::schedule::{Footprint, LaunchLimits, PACKETS_A_ROUND, Schedule, split_evenly};
 use super::thresholds::Algorithm;
-use crate::abi::{TRTAR_CHUNK_PACKETS, TRTAR_MAX_SPREAD_CHUNKS, trtar_norm_args};
-use crate::kernels::{Family, NORM_ONESHOT, NORM_SPREAD, NORM_STAGED, NORM_TWOSHOT, ONESHOT};
+use crate::abi::{TRTAR_CHUNK_PACKETS, TRTAR_MAX_SPREAD_CHUNKS, trtar_fused_args};
+use crate::kernels::{FUSED_ONESHOT, FUSED_SPREAD, FUSED_STAGED, FUSED_TWOSHOT, Family, ONESHOT};
 
 const LANES: u64 = TRTAR_CHUNK_PACKETS as u64;
 /// Narrower blocks would put so many on a multiprocessor that their shared memory would not fit.
 const LEAST_TILE_THREADS: u64 = 128;
 
-/// A kernel family of the fused norm. All give the same bits.
-type NormForm = &'static Family<trtar_norm_args>;
+/// A kernel family of the fused calls. All give the same bits.
+type Form = &'static Family<trtar_fused_args>;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rows {
@@ -21,32 +21,32 @@ pub(crate) struct Rows {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tiling {
-    pub form: NormForm,
+    pub form: Form,
     pub schedule: Schedule,
     pub tile_rows: u32,
 }
 
-/// The form of the norm that matches an all-reduce algorithm. If a small workspace cannot hold one
+/// The fused form that matches an all-reduce algorithm. If a small workspace cannot hold one
 /// row in that form, one-shot gives way to two-shot, and two-shot to staging, which holds any row.
 pub(crate) fn tiling(limits: &LaunchLimits, algorithm: Algorithm, rows: Rows) -> Tiling {
     // The header of an empty call does not hold its row length. Ranks that differ in it pass the
     // check, so they must still choose the same form.
     let rows = if rows.count == 0 { Rows { count: 1, chunks: 1 } } else { rows };
     let holding = |form| (most_rows(limits, form, rows, 1) > 0).then(|| tiles(limits, form, rows));
-    let one_shot = || spread(limits, rows).or_else(|| holding(&NORM_ONESHOT));
+    let one_shot = || spread(limits, rows).or_else(|| holding(&FUSED_ONESHOT));
     let mut by_lamport = (algorithm == &ONESHOT).then(one_shot).flatten();
     if !algorithm.is_staged() {
-        by_lamport = by_lamport.or_else(|| holding(&NORM_TWOSHOT));
+        by_lamport = by_lamport.or_else(|| holding(&FUSED_TWOSHOT));
     }
-    by_lamport.unwrap_or_else(|| tiles(limits, &NORM_STAGED, rows))
+    by_lamport.unwrap_or_else(|| tiles(limits, &FUSED_STAGED, rows))
 }
 
 /// One-shot with each row spread over many blocks: a warp for each chunk, in the narrow blocks of a
 /// short all-reduce.
 fn spread(limits: &LaunchLimits, rows: Rows) -> Option<Tiling> {
-    let Footprint { slots, max_span, .. } = limits.footprint(&NORM_SPREAD);
+    let Footprint { slots, max_span, .. } = limits.footprint(&FUSED_SPREAD);
     let chunks = rows.count * rows.chunks;
-    // The blocks of a row must then exchange their sums of squares. As measured, that pays only for
+    // The blocks of a row must then exchange their partials. As measured, that pays only for
     // one or two rows, each of which would leave a single block with many slots to poll.
     if rows.count > 2 || rows.chunks * slots <= 64 {
         return None;
@@ -58,19 +58,19 @@ fn spread(limits: &LaunchLimits, rows: Rows) -> Option<Tiling> {
     let fits = chunks <= TRTAR_MAX_SPREAD_CHUNKS.into() && span <= max_span;
     (fits && workers <= most).then(|| {
         let schedule = Schedule { early_trigger: true, ..Schedule::new(workers, threads, span, 1) };
-        Tiling { form: &NORM_SPREAD, schedule, tile_rows: 0 }
+        Tiling { form: &FUSED_SPREAD, schedule, tile_rows: 0 }
     })
 }
 
 /// The most rows that a tile has room for, if there are so many workers.
-fn most_rows(limits: &LaunchLimits, form: NormForm, rows: Rows, workers: u64) -> u64 {
+fn most_rows(limits: &LaunchLimits, form: Form, rows: Rows, workers: u64) -> u64 {
     let Footprint { shards, max_span, .. } = limits.footprint(form);
     max_span / LANES / workers * shards / rows.chunks
 }
 
 /// Each worker takes a tile of whole rows. A block is as wide as a row, so that the row stays in
 /// registers between the sum and the norm.
-fn tiles(limits: &LaunchLimits, form: NormForm, rows: Rows) -> Tiling {
+fn tiles(limits: &LaunchLimits, form: Form, rows: Rows) -> Tiling {
     let Footprint { shards: owners, max_span, .. } = limits.footprint(form);
     let wanted =
         (rows.chunks * limits.warp_threads()).max(LEAST_TILE_THREADS).next_power_of_two() as u32;
@@ -126,14 +126,14 @@ mod tests {
             return assert_eq!((form, schedule), (shortest.form, shortest.schedule), "{case}");
         }
         let (covered, used) = match form {
-            _ if form == &NORM_SPREAD => (span / 32 / chunks, rows.count as u32 * chunks),
-            _ if form == &NORM_ONESHOT => (workers * tile_rows, workers * tile_rows * chunks),
+            _ if form == &FUSED_SPREAD => (span / 32 / chunks, rows.count as u32 * chunks),
+            _ if form == &FUSED_ONESHOT => (workers * tile_rows, workers * tile_rows * chunks),
             _ => (workers * tile_rows, workers * (tile_rows * chunks).div_ceil(world_size)),
         };
         assert!(u64::from(covered * schedule.rounds) >= rows.count && used * 32 <= span, "{case}");
         let (needed, available) = match form {
-            _ if form == &NORM_STAGED => (span, limits.stage_place_packets),
-            _ if form == &NORM_TWOSHOT => (span * 2 * world_size, limits.lamport_bank_packets),
+            _ if form == &FUSED_STAGED => (span, limits.stage_place_packets),
+            _ if form == &FUSED_TWOSHOT => (span * 2 * world_size, limits.lamport_bank_packets),
             _ => (span * world_size, limits.lamport_bank_packets),
         };
         assert!(needed <= available, "{case}");

@@ -10,7 +10,7 @@ use crate::device::Memory;
 use crate::error::Result;
 use crate::nccl::Session;
 use crate::select::Thresholds;
-use crate::{AllReduce, AllReduceRmsNorm, Call, Communicator, DType, Exchange, NormTensors, Plan};
+use crate::{AllReduce, Call, Communicator, DType, Exchange, NormOperands, Plan};
 use crate::{RunPlan, Strategy, Stream};
 
 #[derive(Clone, Copy)]
@@ -40,10 +40,11 @@ pub(crate) struct Collective<'a> {
     pub dtype: DType,
     pub input: Arc<Memory>,
     pub output: Arc<Memory>,
-    /// These three are empty but for the norm.
+    /// These four are empty but for a fused call. The last two have room for float32.
     pub residual: Arc<Memory>,
     pub new_residual: Arc<Memory>,
     pub weight: Arc<Memory>,
+    pub shift: Arc<Memory>,
 }
 
 impl Collective<'_> {
@@ -84,11 +85,14 @@ impl Collective<'_> {
         let output = locate(&self.output, to, count.saturating_mul(shards_out))?;
         let (residuals, hidden) = operation.norm_elements(count);
         let residual = if in_place { &self.new_residual } else { &self.residual };
-        let norm = NormTensors {
+        let row = |memory| locate(memory, 0, hidden * size_of::<f32>() / dtype.size());
+        let has_shift = matches!(operation, Operation::Fused(it) if it.norm.has_shift());
+        let norm = NormOperands {
             input,
             residual: locate(residual, 0, residuals)?.cast_const(),
-            weight: locate(&self.weight, 0, hidden)?.cast_const(),
             bias: None,
+            weight: row(&self.weight)?.cast_const(),
+            shift: has_shift.then_some(row(&self.shift)?.cast_const()),
             normed: output,
             new_residual: locate(&self.new_residual, 0, residuals)?,
         };
@@ -103,9 +107,8 @@ impl Collective<'_> {
         // work borrows, as it does the communicator, the plan and the session.
         unsafe {
             Work::new(comm, stream, move || match (operation, by) {
-                (Operation::RmsNorm { hidden }, _) => {
-                    let fused = AllReduceRmsNorm::new(count / hidden, hidden, dtype);
-                    comm.enqueue_rms_norm(fused.strategy(strategy), norm, on)
+                (Operation::Fused(fusion), _) => {
+                    comm.enqueue_norm(fusion.call(count, dtype).strategy(strategy), norm, on)
                 }
                 (_, Implementation::Nccl(nccl)) => nccl.run(&call.description, (input, output), on),
                 _ => comm.enqueue_call(call, forced, (input, output), on),

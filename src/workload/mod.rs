@@ -11,5 +11,5 @@ pub(crate) mod soak;
 mod work;
 
 pub(crate) use collective::{Collective, Implementation};
-pub(crate) use operation::Operation;
+pub(crate) use operation::{Fusion, Operation};
 pub(crate) use work::{Work, allocate, read};

@@ -3,12 +3,31 @@
 use std::fmt;
 
 use crate::pattern::Flow;
-use crate::{DType, Pattern, Plan};
+use crate::{AllReduceNorm, DType, Norm, Pattern, Plan};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// A fused call, whatever its rows and its type.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Fusion {
+    pub norm: Norm,
+    pub hidden: usize,
+    pub weight_offset: f32,
+    pub float32_weight: bool,
+    pub out_scale: Option<f32>,
+}
+
+impl Fusion {
+    pub fn call(self, count: usize, dtype: DType) -> AllReduceNorm {
+        AllReduceNorm::new(self.norm, count / self.hidden, self.hidden, dtype)
+            .weight_dtype(if self.float32_weight { DType::Float32 } else { dtype })
+            .weight_offset(self.weight_offset)
+            .out_scale(self.out_scale)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Operation {
     AllReduce,
-    RmsNorm { hidden: usize },
+    Fused(Fusion),
     Exchange(Pattern),
 }
 
@@ -26,7 +45,7 @@ impl Operation {
         let elements = bytes / dtype.size();
         match self {
             Self::AllReduce => elements,
-            Self::RmsNorm { hidden } => (elements / hidden).max(elements.min(1)) * hidden,
+            Self::Fused(Fusion { hidden, .. }) => (elements / hidden).max(elements.min(1)) * hidden,
             Self::Exchange(_) => elements / world_size,
         }
     }
@@ -37,14 +56,14 @@ impl Operation {
         count * shards_in.max(shards_out)
     }
 
-    /// The elements of the residual and of the weight, which only the norm has.
+    /// The elements of the residual and of the weight, which only a fused call has.
     pub fn norm_elements(self, count: usize) -> (usize, usize) {
-        if let Self::RmsNorm { hidden } = self { (count, hidden) } else { (0, 0) }
+        if let Self::Fused(fusion) = self { (count, fusion.hidden) } else { (0, 0) }
     }
 
     /// How many tensors of the larger one's size a rank needs.
     pub fn tensors(self) -> usize {
-        if matches!(self, Self::RmsNorm { .. }) { 4 } else { 2 }
+        if matches!(self, Self::Fused(_)) { 4 } else { 2 }
     }
 
     /// The bytes that a rank sends, as a multiple of the size: nccl-tests' ratio of busbw to algbw.
@@ -57,7 +76,7 @@ impl Operation {
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::RmsNorm { .. } => f.write_str("all-reduce-rmsnorm"),
+            Self::Fused(it) => write!(f, "all-reduce-{}", it.norm.to_string().to_lowercase()),
             _ => f.pad(self.flow().name),
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::device::Memory;
 use crate::error::{Result, bail};
-use crate::{Communicator, Element, Stream};
+use crate::{Communicator, Scalar, Stream};
 
 /// Launches on one stream, eagerly or from a graph. It borrows or owns all that they touch. Memory
 /// and communicators wait for the device when dropped, so queued launches never outlive them.
@@ -51,13 +51,13 @@ pub(crate) fn allocate(comm: &Communicator, bytes: usize, registered: bool) -> R
 }
 
 /// `count` elements, from the one with the index `first`.
-pub(crate) fn read<T: Element>(
+pub(crate) fn read<T: Scalar>(
     from: &Memory,
     first: usize,
     count: usize,
     stream: &Stream,
 ) -> Result<Vec<T>> {
     let mut values = vec![T::default(); count];
-    // SAFETY: any bits make an `Element`.
+    // SAFETY: any bits make a `Scalar`.
     unsafe { from.read(first * size_of::<T>(), &mut values, stream) }.map(|()| values)
 }

@@ -4,7 +4,7 @@ use trt_allreduce::cudarc::driver::CudaContext;
 use trt_allreduce::cudarc::driver::sys::CUgraphInstantiate_flags_enum;
 use trt_allreduce::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use trt_allreduce::{
-    AllReduce, AllReduceRmsNorm, Buffer, DType, DeviceKind, ErrorKind, Exchange, NormTensors,
+    AllReduce, AllReduceNorm, Buffer, DType, DeviceKind, ErrorKind, Exchange, Norm, NormTensors,
     Pattern,
 };
 
@@ -40,13 +40,15 @@ fn buffers_that_do_not_match_the_call_are_refused(kind: DeviceKind) {
     for (call, why) in [
         (AllReduce::new(9, DType::Float32), "the input has 8 elements"),
         (AllReduce::new(7, DType::Float32), "all-reduce of 7 float32"),
-        (AllReduce::new(8, DType::Float16), "on float16, but the buffers hold float32"),
+        (AllReduce::new(8, DType::Float16), "needs float16 in its buffers, but got float32"),
     ] {
         let error = comm.run_in_place(call, &mut buffer, stream).unwrap_err();
         assert_error(error, ErrorKind::InvalidArgument, why);
     }
     let input = Buffer::zeroed(8, stream).unwrap();
-    for (rows, hidden, why) in [(3, 4, "3 rows of 4 elements"), (1, 8, "any bias [4, 4]")] {
+    for (rows, hidden, why) in
+        [(3, 4, "3 rows of 4 elements"), (1, 8, "the weight has 4 elements, not 8")]
+    {
         let (normed, new_residual) = (&mut buffer, &mut other);
         let tensors = NormTensors {
             input: &input,
@@ -56,8 +58,8 @@ fn buffers_that_do_not_match_the_call_are_refused(kind: DeviceKind) {
             normed,
             new_residual,
         };
-        let call = AllReduceRmsNorm::new(rows, hidden, DType::Float32);
-        let error = comm.run_rms_norm(call, tensors, stream).unwrap_err();
+        let call = AllReduceNorm::new(Norm::Rms, rows, hidden, DType::Float32);
+        let error = comm.run_norm(call, tensors.into(), stream).unwrap_err();
         assert_error(error, ErrorKind::InvalidArgument, why);
     }
     comm.status().expect("a refused call is a call not made");

@@ -35,7 +35,7 @@ fn case(plan: &Plan, granules: usize, case: usize) -> TestCase {
         }
     };
     let placement = |rank: usize| Placement {
-        offsets: [usize::from(case % 5 == 4 && rank == 1); 6],
+        offsets: [usize::from(case % 5 == 4 && rank == 1); 7],
         in_place: plan.allows_in_place() && (case / 2 + rank).is_multiple_of(2),
     };
     TestCase::new(call, plan.world_size(), case as u64 + 1, placement).by_plan(plan)
@@ -101,7 +101,7 @@ fn a_staged_call_may_follow_a_staged_plan(kind: DeviceKind) {
         [(25_000, Strategy::Ring), (200_000, Strategy::TwoShot)].map(|(count, strategy)| {
             let call = Call::Sum(AllReduce::new(count, DType::Float32).strategy(strategy));
             TestCase::new(call, 5, 1, |rank| Placement {
-                offsets: [usize::from(rank == 0); 6],
+                offsets: [usize::from(rank == 0); 7],
                 in_place: false,
             })
         });
@@ -128,7 +128,7 @@ fn a_misaligned_rank_keeps_step_with_the_fast_path(kind: DeviceKind) {
         let plan = parse(&make(2));
         let call =
             AllReduce::new(plan.granule_bytes() / 4, DType::Float32).strategy(Strategy::Ring);
-        let placement = |rank| Placement { offsets: [rank * offset; 6], in_place: false };
+        let placement = |rank| Placement { offsets: [rank * offset; 7], in_place: false };
         ranks.iter().for_each(|rank| rank.comm.prepare_plan(&plan).unwrap());
         let case = TestCase::new(Call::Sum(call), 2, 1, placement).by_plan(&plan);
         (0..3).for_each(|_| case.run(&ranks));

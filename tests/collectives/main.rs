@@ -11,6 +11,7 @@ mod all_reduce;
 mod any_buffer;
 mod buffer_reuse;
 mod contention;
+mod epilogues;
 mod execution_plans;
 mod norm_and_exchanges;
 mod pdl;

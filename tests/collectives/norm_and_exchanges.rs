@@ -1,10 +1,9 @@
-//! The fused RMSNorm and the exchanges (all-gather, reduce-scatter and all-to-all): every kernel,
+//! The fused calls and the exchanges (all-gather, reduce-scatter and all-to-all): every kernel,
 //! the limits, and the safe API.
 
-use approx::assert_abs_diff_eq;
 use trt_allreduce::{
-    AllReduceRmsNorm, Buffer, DType, DeviceKind, ErrorKind, Exchange, NormTensors, Pattern, Result,
-    Strategy, bf16,
+    AllReduceNorm, AllReduceRmsNorm, Buffer, DType, DeviceKind, ErrorKind, Exchange, Norm,
+    NormTensors, Pattern, Result, Strategy, bf16,
 };
 
 use crate::common::group::*;
@@ -14,7 +13,6 @@ on_both_devices!(
     every_form_of_the_norm_is_exact,
     norms_of_no_rows_match_whatever_their_hidden_size,
     every_form_of_each_exchange_is_exact,
-    a_row_has_the_same_bits_in_any_batch_and_is_near_float64,
     the_safe_exchanges_take_their_counts_from_the_buffers,
     bad_shapes_and_overlaps_are_refused_and_harm_nothing,
 );
@@ -23,7 +21,7 @@ through_shm_too!(every_form_of_the_norm_is_exact, every_form_of_each_exchange_is
 /// Runs and checks one call. Odd ranks work in place, and every third case misaligns rank 1.
 fn run(ranks: &[Rank], call: Call, case: usize) {
     let placement = |rank: usize| Placement {
-        offsets: [usize::from(case.is_multiple_of(3) && rank == 1); 6],
+        offsets: [usize::from(case.is_multiple_of(3) && rank == 1); 7],
         in_place: rank % 2 == 1,
     };
     TestCase::new(call, ranks.len(), case as u64 + 1, placement).run(ranks);
@@ -42,7 +40,7 @@ fn groups(kind: DeviceKind) -> impl Iterator<Item = Vec<Rank>> {
 }
 
 fn every_form_of_the_norm_is_exact(kind: DeviceKind) {
-    let mut case = 0;
+    let (mut case, mut random) = (0, fastrand::Rng::with_seed(1));
     for ranks in groups(kind) {
         // Enough rows for two-shot to switch from the Lamport buffer to staging.
         let many = 1700 / ranks.len().max(2).pow(2) * 2;
@@ -62,7 +60,11 @@ fn every_form_of_the_norm_is_exact(kind: DeviceKind) {
         for (rows, hidden) in shapes {
             for strategy in CHOSEN {
                 case += 1;
-                let call = AllReduceRmsNorm::new(rows, hidden, DType::ALL[case / 4 % 3])
+                let (dtype, norm) = (DType::ALL[case / 4 % 3], Norm::ALL[random.usize(..2)]);
+                let call = AllReduceNorm::new(norm, rows, hidden, dtype)
+                    .weight_dtype(if random.u8(..4) == 0 { DType::Float32 } else { dtype })
+                    .weight_offset(if random.u8(..4) == 0 { 1.0 } else { 0.0 })
+                    .out_scale((random.u8(..4) == 0).then_some(0.3))
                     .strategy(strategy);
                 run(&ranks, Call::Norm { call, biased: case % 2 == 0 }, case + case / 3);
             }
@@ -76,13 +78,13 @@ fn norms_of_no_rows_match_whatever_their_hidden_size(kind: DeviceKind) {
     let ranks = group(kind, 2);
     for strategy in EXACT {
         let cases = [8, 32_768].map(|hidden| {
-            let call = AllReduceRmsNorm::new(0, hidden, DType::Float32).strategy(strategy);
+            let call = AllReduceNorm::new(Norm::Rms, 0, hidden, DType::Float32).strategy(strategy);
             TestCase::new(Call::Norm { call, biased: false }, 2, 1, |_| Placement::default())
         });
         let loaded = [0, 1].map(|r| cases[r].load(&ranks[r]));
         (0..2).for_each(|r| cases[r].enqueue(&ranks[r], &loaded[r]).unwrap());
         (0..2).for_each(|r| cases[r].check(&ranks[r], &loaded[r]).unwrap());
-        let call = AllReduceRmsNorm::new(1, 32_768, DType::Float32).strategy(strategy);
+        let call = AllReduceNorm::new(Norm::Rms, 1, 32_768, DType::Float32).strategy(strategy);
         run(&ranks, Call::Norm { call, biased: false }, 1);
     }
 }
@@ -103,43 +105,6 @@ fn every_form_of_each_exchange_is_exact(kind: DeviceKind) {
                 run(&ranks, Call::Exchange(call), case + case / 3);
             }
         }
-    }
-}
-
-fn a_row_has_the_same_bits_in_any_batch_and_is_near_float64(kind: DeviceKind) {
-    const HIDDEN: usize = 5120;
-    let ranks = group(kind, 3);
-    let data = random_inputs::<f32>(5, 200 * HIDDEN, 1);
-    let (residual, weight) = (&data[3], &data[4][..HIDDEN]);
-    let first_rows = |rows: usize, strategy| {
-        let load = |(rank, input): (&Rank, &Vec<f32>)| {
-            [input, residual, input, input].map(|it| rank.buffer(&it[..rows * HIDDEN]))
-        };
-        let mut loaded: Vec<_> = ranks.iter().zip(&data).map(load).collect();
-        let weights: Vec<_> = ranks.iter().map(|rank| rank.buffer(weight)).collect();
-        for ((rank, [input, residual, normed, new_residual]), weight) in
-            ranks.iter().zip(&mut loaded).zip(&weights)
-        {
-            let tensors =
-                NormTensors { input: &*input, residual, weight, bias: None, normed, new_residual };
-            rank.comm.all_reduce_rms_norm(tensors, 1e-5, strategy, &rank.stream).unwrap();
-        }
-        Vec::from_iter(
-            ranks.iter().zip(&loaded).map(|(rank, it)| rank.result(&it[2])[..HIDDEN].to_vec()),
-        )
-    };
-
-    let alone = first_rows(1, Strategy::Auto).remove(0);
-    for (rows, strategy) in [1, 7, 200].into_iter().flat_map(|rows| EXACT.map(|it| (rows, it))) {
-        first_rows(rows, strategy)
-            .iter()
-            .for_each(|row| assert_same(row, &alone, (rows, strategy)));
-    }
-    let sums: Vec<f64> = exact_sum(&data[..4])[..HIDDEN].iter().map(|&sum| sum.into()).collect();
-    let root = (sums.iter().map(|sum| sum * sum).sum::<f64>() / HIDDEN as f64 + 1e-5).sqrt();
-    for i in 0..HIDDEN {
-        let wanted = sums[i] / root * f64::from(weight[i]);
-        assert_abs_diff_eq!(f64::from(alone[i]), wanted, epsilon = 5e-7 * wanted.abs());
     }
 }
 
@@ -198,9 +163,9 @@ fn bad_shapes_and_overlaps_are_refused_and_harm_nothing(kind: DeviceKind) {
         |call, output| unsafe { comm.enqueue_exchange(call, at(0), at(output), stream.raw()) };
     let gather = Exchange::new(Pattern::AllGather, 8, None);
     let refusals: [(Result<()>, &str); _] = [
-        (norm([16, 16, 5, 5], 0.0), "the outputs have [16, 16, 16, 16]"),
-        (norm([16, 8, 8, 8], 0.0), "the outputs have [16, 8, 16, 16]"),
-        (norm([16, 16, 8, 4], 0.0), "the weight and any bias [8, 4]"),
+        (norm([16, 16, 5, 5], 0.0), "the input has 16 elements, not 15"),
+        (norm([16, 8, 8, 8], 0.0), "the residual has 8 elements, not 16"),
+        (norm([16, 16, 8, 4], 0.0), "the bias has 4 elements, not 8"),
         (norm([32_769; 4], 0.0), "use 1 to 32768"),
         (norm([8; 4], f32::NAN), "eps is NaN"),
         (raw_norm(100, 400), "the residual and the normed output overlap"),

@@ -3,7 +3,7 @@
 use proptest::prelude::{Just, Strategy as Cases, any, prop, prop_oneof};
 use proptest::sample::select;
 use trt_allreduce::{
-    AllReduce, AllReduceRmsNorm, Buffer, DType, DeviceKind, Exchange, Pattern, Strategy,
+    AllReduce, AllReduceNorm, Buffer, DType, DeviceKind, Exchange, Norm, Pattern, Strategy,
 };
 
 use crate::common::fuzz::for_any;
@@ -31,11 +31,22 @@ fn calls() -> impl Cases<Value = Call> {
     let sum = (counts(40_000), common()).prop_map(|(count, (dtype, strategy, tag))| {
         Call::Sum(AllReduce::new(count, dtype).strategy(strategy).tag(tag))
     });
-    let norm = (0..20usize, counts(10_000), select(vec![1e-6, 0.5]), any::<bool>(), common())
-        .prop_map(|(rows, hidden, eps, biased, (dtype, strategy, tag))| {
-            let call = AllReduceRmsNorm::new(rows, hidden.max(1), dtype).eps(eps);
-            Call::Norm { call: call.strategy(strategy).tag(tag), biased }
-        });
+    let epilogues = (
+        select(Norm::ALL),
+        select(vec![1e-6, 0.5]),
+        select(vec![0.0, 1.0]),
+        prop::option::weighted(0.3, 0.01..4f32),
+        any::<(bool, bool)>(),
+    );
+    let norm = (0..20usize, counts(10_000), epilogues, common()).prop_map(
+        |(rows, hidden, (norm, eps, offset, scale, (wide, biased)), (dtype, strategy, tag))| {
+            let call = AllReduceNorm::new(norm, rows, hidden.max(1), dtype)
+                .weight_dtype(if wide { DType::Float32 } else { dtype })
+                .weight_offset(offset)
+                .out_scale(scale);
+            Call::Norm { call: call.eps(eps).strategy(strategy).tag(tag), biased }
+        },
+    );
     let rows = prop_oneof![Just(1), 0..6usize];
     let exchange = (select(Pattern::ALL), rows, counts(10_000), any::<(bool, bool)>(), common())
         .prop_map(|(pattern, rows, count, (typed, auto), (dtype, _, tag))| {
@@ -50,8 +61,8 @@ fn calls() -> impl Cases<Value = Call> {
 
 fn cases() -> impl Cases<Value = RandomCall> {
     let offsets = prop_oneof![
-        Just([0; 6]),
-        prop::array::uniform6(prop_oneof![2 => Just(0), 1 => 0..17usize])
+        Just([0; 7]),
+        prop::array::uniform7(prop_oneof![2 => Just(0), 1 => 0..17usize])
     ];
     let placement =
         (offsets, any::<bool>()).prop_map(|(offsets, in_place)| Placement { offsets, in_place });

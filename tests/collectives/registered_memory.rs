@@ -1,14 +1,18 @@
 //! On registered memory, two-shot works directly on the peers' tensors. It must give the same sums,
 //! and fall back to the workspace when any rank's tensors are not registered.
 
-use trt_allreduce::{AllReduce, Buffer, DeviceKind, Element, Strategy, f16};
+use trt_allreduce::{
+    AllReduce, AllReduceNorm, Buffer, DType, DeviceKind, Element, Norm, Strategy, f16,
+};
 
 use crate::common::group::*;
+use crate::common::test_case::{Call, Placement, TestCase};
 
 on_both_devices!(
     offsets_may_differ_between_ranks,
     one_unregistered_rank_makes_all_use_the_workspace,
     auto_goes_direct_only_for_large_tensors,
+    fused_calls_go_direct_where_every_rank_has_whole_packets,
     a_failed_allocation_can_be_tried_again,
     memory_is_reused_and_may_outlive_its_group,
 );
@@ -78,6 +82,37 @@ fn auto_goes_direct_only_for_large_tensors(kind: DeviceKind) {
     let mut buffers = allocate::<f16>(&ranks, |_| 4_200_000);
     assert!(!runs_directly(&ranks, &mut buffers, (4096, Strategy::Auto), |_| (0, 0)));
     assert!(runs_directly(&ranks, &mut buffers, (4_200_000, Strategy::Auto), |_| (0, 0)));
+}
+
+fn fused_calls_go_direct_where_every_rank_has_whole_packets(kind: DeviceKind) {
+    for world_size in [2, 3, 8] {
+        let ranks = group(kind, world_size);
+        let direct_calls = |rank: &Rank| rank.comm.call_counts(&rank.stream).unwrap().direct;
+        // The offsets are rank 1's, of its input and of its weight.
+        for (norm, rows, hidden, scale, [input, weight], is_direct) in [
+            (Norm::Rms, 1, 4096, None, [0, 0], true),
+            (Norm::Layer, 301, 1032, None, [8, 0], true),
+            (Norm::Layer, 3, 32_768, Some(0.5), [0, 8], true),
+            (Norm::Layer, 3, 768, None, [0, 1], false),
+            (Norm::Rms, 37, 768, None, [1, 0], false),
+            (Norm::Rms, 37, 767, None, [0, 0], false),
+        ] {
+            let call = AllReduceNorm::new(norm, rows, hidden, DType::Float16).out_scale(scale);
+            let call = Call::Norm { call: call.strategy(Strategy::TwoShot), biased: true };
+            let case = TestCase::new(call, world_size, 1, |rank| Placement {
+                offsets: if rank == 1 { [input, 0, weight, 0, 0, 0, 0] } else { [0; 7] },
+                in_place: rank % 2 == 0,
+            });
+            let mut memory = allocate(&ranks, |rank| case.words(rank).len());
+            for (r, rank) in ranks.iter().enumerate() {
+                memory[r].write(&case.words(r), &rank.stream).unwrap();
+            }
+            let wanted = direct_calls(&ranks[0]) + u64::from(is_direct);
+            ranks.iter().zip(&memory).for_each(|(rank, it)| case.enqueue(rank, it).unwrap());
+            ranks.iter().zip(&memory).for_each(|(rank, it)| case.check(rank, it).unwrap());
+            assert!(ranks.iter().all(|rank| direct_calls(rank) == wanted), "{call:?}");
+        }
+    }
 }
 
 fn a_failed_allocation_can_be_tried_again(kind: DeviceKind) {

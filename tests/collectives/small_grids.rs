@@ -2,7 +2,7 @@
 //! bounds the grids of ranks with a GPU each in the same way.
 
 use trt_allreduce::{
-    AllReduce, AllReduceRmsNorm, DType, DeviceKind, ErrorKind, Exchange, Options, Pattern, Plan,
+    AllReduce, AllReduceNorm, DType, DeviceKind, ErrorKind, Exchange, Norm, Options, Pattern, Plan,
     Strategy, UniqueId,
 };
 
@@ -28,7 +28,7 @@ fn run_every_collective(ranks: &[Rank], bytes: usize) {
     let (world_size, count) = (ranks.len(), bytes / 4);
     let sum = |strategy| Call::Sum(AllReduce::new(count, DType::Float32).strategy(strategy));
     let norms = [(Strategy::OneShot, 1000), (Strategy::TwoShot, 2048)].map(|(strategy, hidden)| {
-        let call = AllReduceRmsNorm::new(count.div_ceil(hidden), hidden, DType::Float32);
+        let call = AllReduceNorm::new(Norm::Rms, count.div_ceil(hidden), hidden, DType::Float32);
         Call::Norm { call: call.strategy(strategy), biased: true }
     });
     let exchanges = Pattern::ALL

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use trt_allreduce::{
     AllReduce, Buffer, Communicator, Device, DeviceKind, Element, Error, ErrorKind, Options,
-    Result, Strategy, Stream, Transport, UniqueId,
+    Result, Scalar, Strategy, Stream, Transport, UniqueId,
 };
 
 /// The strategies that promise the float32 sum in rank order.
@@ -204,7 +204,7 @@ impl Rank {
         unsafe { self.comm.enqueue(call, at(input), at(output), self.stream.raw()) }
     }
 
-    pub fn result<T: Element>(&self, buffer: &Buffer<T>) -> Vec<T> {
+    pub fn result<T: Scalar>(&self, buffer: &Buffer<T>) -> Vec<T> {
         self.comm.synchronize(&self.stream).unwrap();
         buffer.to_vec(&self.stream).unwrap()
     }

@@ -6,6 +6,7 @@ pub mod foreign_memory;
 pub mod fuzz;
 pub mod group;
 pub mod native;
+pub mod norm_reference;
 pub mod plans;
 pub mod process;
 pub mod rank_process;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 use trt_allreduce::{
-    AllReduceRmsNorm, DType, Device, DeviceKind, Error, Exchange, Options, Pattern, Result,
+    AllReduceNorm, DType, Device, DeviceKind, Error, Exchange, Norm, Options, Pattern, Result,
     Strategy, Stream, Transport, UniqueId, f16,
 };
 
@@ -233,7 +233,7 @@ fn other_collectives(rank: &Rank, runs_kernels: bool) -> Result<()> {
             Call::Exchange(Exchange::new(pattern, 101, dtype).rows(rows).strategy(Strategy::Nccl))
         })
     });
-    let call = AllReduceRmsNorm::new(5, 576, DType::Float16).strategy(Strategy::Nccl);
+    let call = AllReduceNorm::new(Norm::Rms, 5, 576, DType::Float16).strategy(Strategy::Nccl);
     exchanges.chain(runs_kernels.then_some(Call::Norm { call, biased: true })).try_for_each(
         |call| {
             let placement = |rank| Placement { in_place: rank % 2 == 1, ..Placement::default() };

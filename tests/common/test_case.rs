@@ -4,19 +4,20 @@
 //! compared. So a changed input or a stray store fails the test, as a wrong output does.
 
 use trt_allreduce::{
-    AllReduce, AllReduceRmsNorm, Buffer, DType, Element, Exchange, NormTensors, Pattern, Plan,
+    AllReduce, AllReduceNorm, Buffer, DType, Element, Exchange, NormOperands, Pattern, Plan,
     Result, RunPlan, Strategy, bf16, f16,
 };
 
 use super::call_sequence::make_integers;
 use super::group::*;
+use super::norm_reference::{normed, to_fp8};
 
 const GUARD: u8 = 0xa5;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Call {
     Sum(AllReduce),
-    Norm { call: AllReduceRmsNorm, biased: bool },
+    Norm { call: AllReduceNorm, biased: bool },
     Exchange(Exchange),
 }
 
@@ -25,7 +26,7 @@ pub enum Call {
 pub struct Placement {
     /// How many elements each tensor lies past a 16-byte boundary: the inputs, and then the
     /// outputs.
-    pub offsets: [usize; 6],
+    pub offsets: [usize; 7],
     /// Whether each output that may alias an input does so.
     pub in_place: bool,
 }
@@ -69,7 +70,12 @@ impl TestCase {
             _ => data::<f32>(call, world_size, seed),
         };
         let size = dtype.map_or(1, DType::size);
-        let lay = |(rank, data)| lay_out(data, placement(rank), size);
+        let mut sizes = [size; 7];
+        if let Call::Norm { call, .. } = call {
+            sizes[2..4].fill(call.weight_dtype.size());
+            sizes[5] = if call.out_scale.is_some() { 1 } else { size };
+        }
+        let lay = |(rank, data)| lay_out(data, placement(rank), sizes);
         Self { call, plan: None, by_rank: data.into_iter().enumerate().map(lay).collect() }
     }
 
@@ -113,11 +119,14 @@ impl TestCase {
                 Call::Sum(call) => comm.enqueue(call, at(0), at(1), stream.raw()),
                 Call::Exchange(call) => comm.enqueue_exchange(call, at(0), at(1), stream.raw()),
                 Call::Norm { call, biased } => {
-                    let [input, residual, weight, bias] = [0, 1, 2, 3].map(|i| at(i).cast_const());
-                    let (bias, normed, new_residual) = (biased.then_some(bias), at(4), at(5));
+                    let [input, residual, weight, shift, bias] =
+                        [0, 1, 2, 3, 4].map(|i| at(i).cast_const());
+                    let (shift, bias) =
+                        (call.norm.has_shift().then_some(shift), biased.then_some(bias));
+                    let (normed, new_residual) = (at(5), at(6));
                     let tensors =
-                        NormTensors { input, residual, weight, bias, normed, new_residual };
-                    comm.enqueue_rms_norm(call, tensors, stream.raw())
+                        NormOperands { input, residual, bias, weight, shift, normed, new_residual };
+                    comm.enqueue_norm(call, tensors, stream.raw())
                 }
             }
         }
@@ -141,12 +150,12 @@ impl TestCase {
 }
 
 /// Gives each tensor guard bytes on both sides, enough for the longest tensor to alias it in place.
-fn lay_out(Data { inputs, outputs }: Data, placement: Placement, size: usize) -> Memory {
+fn lay_out(Data { inputs, outputs }: Data, placement: Placement, sizes: [usize; 7]) -> Memory {
     let longest = inputs.iter().chain(outputs.iter().map(|it| &it.0)).map(Vec::len).max().unwrap();
     let slot = (2 * longest + 128).next_multiple_of(16);
     let tensors = inputs.len() + outputs.len();
     let mut starts: Vec<_> = (0..tensors)
-        .map(|i| i * slot + longest.next_multiple_of(16) + 16 + placement.offsets[i] * size)
+        .map(|i| i * slot + longest.next_multiple_of(16) + 16 + placement.offsets[i] * sizes[i])
         .collect();
     let mut before = vec![GUARD; tensors * slot];
     for (index, (output, alias)) in (inputs.len()..).zip(&outputs) {
@@ -200,49 +209,42 @@ fn data<T: Element>(call: Call, world_size: usize, seed: u64) -> Vec<Data> {
 }
 
 fn norm_data<T: Element>(
-    call: AllReduceRmsNorm,
+    call: AllReduceNorm,
     biased: bool,
     world_size: usize,
     seed: u64,
 ) -> Vec<Data> {
     let (count, hidden) = (call.rows * call.hidden, call.hidden);
     let terms = terms::<T>(world_size, count, seed, call.strategy);
-    let [residual, weight, bias] = [(count, 1), (hidden, 2), (hidden, 3)]
+    let [residual, bias] = [(count, 1), (hidden, 3)]
         .map(|(count, salt)| random_inputs::<T>(1, count, seed ^ salt << 40).remove(0));
+    let widened = |values: &[T]| Vec::from_iter(values.iter().map(|x| x.to_f32()));
+    let [(weight, weight_bytes), (shift, shift_bytes)] = [2, 4].map(|salt| {
+        let floats = random_inputs::<f32>(1, hidden, seed ^ salt << 40).remove(0);
+        let narrow = Vec::from_iter(floats.iter().copied().map(T::from_f32));
+        match call.weight_dtype == T::DTYPE {
+            true => (widened(&narrow), bytes(&narrow)),
+            false => (floats.clone(), bytes(&floats)),
+        }
+    });
     let mut addends = terms.clone();
     addends.extend(biased.then(|| bias.repeat(call.rows)).into_iter().chain([residual.clone()]));
     let new_residual = exact_sum(&addends);
-    let normed: Vec<_> =
-        new_residual.chunks(hidden).flat_map(|row| norm(row, &weight, call.eps)).collect();
-    let outputs = vec![(bytes(&normed), Some((0, 0))), (bytes(&new_residual), Some((1, 0)))];
-    let of_rank = |term| Data {
-        inputs: [term, &residual, &weight, &bias].map(|it| bytes(it)).into(),
+    let values =
+        new_residual.chunks(hidden).flat_map(|row| normed(&call, &widened(row), &weight, &shift));
+    let output = match call.out_scale {
+        Some(scale) => (values.map(|value| to_fp8(value / scale)).collect(), None),
+        None => (bytes(&Vec::from_iter(values.map(T::from_f32))), Some((0, 0))),
+    };
+    let holds_the_sum =
+        call.out_scale.is_some() && matches!(call.strategy, Strategy::Ring | Strategy::Nccl);
+    let outputs = vec![output, (bytes(&new_residual), (!holds_the_sum).then_some((1, 0)))];
+    let shared = [bytes(&residual), weight_bytes, shift_bytes, bytes(&bias)];
+    let of_rank = |term: &Vec<T>| Data {
+        inputs: [bytes(term)].into_iter().chain(shared.clone()).collect(),
         outputs: outputs.clone(),
     };
     terms.iter().map(of_rank).collect()
-}
-
-/// The reference RMSNorm. It adds the squares in the order that docs/collectives.md promises, so
-/// the kernels must match it bit for bit.
-fn norm<T: Element>(row: &[T], weight: &[T], eps: f32) -> Vec<T> {
-    let tree = |terms: &[f32]| {
-        let mut sums: [f32; 32] = std::array::from_fn(|i| terms.get(i).copied().unwrap_or(0.0));
-        for half in [16, 8, 4, 2, 1] {
-            (0..half).for_each(|i| sums[i] += sums[i + half]);
-        }
-        sums[0]
-    };
-    let squares =
-        |packet: &[T]| packet.iter().fold(0.0, |sum, x| x.to_f32().mul_add(x.to_f32(), sum));
-    let packets: Vec<_> = row.chunks(16 / size_of::<T>()).map(squares).collect();
-    let chunks: Vec<_> = packets.chunks(32).map(tree).collect();
-    let strided: Vec<f32> =
-        (0..32).map(|first| chunks.iter().skip(first).step_by(32).sum()).collect();
-    let scale = 1.0 / tree(&strided).mul_add(1.0 / row.len() as f32, eps).sqrt();
-    row.iter()
-        .zip(weight)
-        .map(|(x, weight)| T::from_f32(x.to_f32() * scale * weight.to_f32()))
-        .collect()
 }
 
 fn exchange_data<T: Element>(call: Exchange, world_size: usize, seed: u64) -> Vec<Data> {

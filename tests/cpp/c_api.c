@@ -134,6 +134,47 @@ static void other_collectives(void) {
   for (int r = 0; r < 2; ++r) trtar_comm_destroy(comms[r]);
 }
 
+static void layer_norm_in_fp8(void) {
+  trtar_comm* comms[2];
+  const int devices[] = {TRTAR_DEVICE_HOST, TRTAR_DEVICE_HOST};
+  OK(trtar_comm_create_all(comms, devices, 2, &options));
+  const float x[] = {3, -1}, residual[] = {-1, -1}, weight[] = {1, 2}, shift[] = {0, -999};
+  float renewed[2][2];
+  uint8_t normed[2][2];
+  trtar_norm norm = {.struct_size = sizeof norm,
+                     .kind = TRTAR_LAYER_NORM,
+                     .dtype = TRTAR_FLOAT32,
+                     .weight_dtype = TRTAR_FLOAT32,
+                     .eps = 48,
+                     .weight_offset = 1,
+                     .fp8_output = 1,
+                     .out_scale = 0.5,
+                     .rows = 1,
+                     .hidden = 2,
+                     .input = x,
+                     .residual = residual,
+                     .weight = weight,
+                     .shift = shift};
+  for (int r = 0; r < 2; ++r) {
+    norm.normed = normed[r], norm.new_residual = renewed[r];
+    OK(trtar_all_reduce_norm(comms[r], &norm, TRTAR_AUTO, 0, NULL));
+  }
+  for (int r = 0; r < 2; ++r) {
+    OK(trtar_comm_synchronize(comms[r], NULL));
+    /* 2, and the most negative value. */
+    CHECK(renewed[r][0] == 5 && renewed[r][1] == -3 && normed[r][0] == 0x40 &&
+          normed[r][1] == 0xfe);
+  }
+  norm.fp8_output = 0;
+  FAILS(trtar_all_reduce_norm(comms[0], &norm, TRTAR_AUTO, 0, NULL), TRTAR_INVALID_ARGUMENT,
+        "`fp8_output` is not set");
+  norm.struct_size = 0;
+  FAILS(trtar_all_reduce_norm(comms[0], &norm, TRTAR_AUTO, 0, NULL), TRTAR_INVALID_ARGUMENT,
+        "sizeof(trtar_norm)");
+  FAILS(trtar_all_reduce_norm(comms[0], NULL, TRTAR_AUTO, 0, NULL), TRTAR_INVALID_ARGUMENT, "norm");
+  for (int r = 0; r < 2; ++r) trtar_comm_destroy(comms[r]);
+}
+
 static void plans(void) {
   static const char json[] =
       "{\"collective\": \"allreduce\", \"inplace\": false, \"gpus\": [{\"id\": 0, "
@@ -246,6 +287,7 @@ int main(void) {
   ids_with_addresses();
   through_a_callback();
   other_collectives();
+  layer_norm_in_fp8();
   plans();
   failures();
   settings_from_the_environment();

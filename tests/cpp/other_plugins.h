@@ -1,8 +1,9 @@
-// Takes the plugins for the fused norm and the exchanges through the builder's calls, serialisation
-// and a run.
+// Takes the plugins for the fused norms and the exchanges through the builder's calls,
+// serialisation and a run.
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 #include <optional>
 
@@ -51,9 +52,14 @@ inline PluginField integer(const char* name, const int& value) {
   return {name, &value, PluginFieldType::kINT32, 1};
 }
 
+inline PluginField real(const char* name, const float& value) {
+  return {name, &value, PluginFieldType::kFLOAT32, 1};
+}
+
 struct Layer {
   Plugin plugin;
   Shape output;
+  DataType first_output_type = DataType::kFLOAT;
 };
 
 // Makes the builder's calls, and returns the layer as it would be loaded from the engine. Returns
@@ -80,8 +86,15 @@ inline std::optional<Layer> build(const char* name, const Fields& fields, const 
     return {};
   }
   const int32_t last = count + outputs - 1;
-  CHECK(types[last] == types[0] && builder.supportsFormatCombination(last, descs, count, outputs));
-  Layer layer{load(state_of(plugin), name), {}};
+  for (int32_t i = 0; i <= last; ++i) {
+    // Of a float16 and a float32 tensor, only the declared one suits those before it.
+    descs[i].desc.type = types[i] == DataType::kHALF ? DataType::kFLOAT : DataType::kHALF;
+    CHECK(i == 0 || !builder.supportsFormatCombination(i, descs, count, outputs));
+    descs[i].desc.type = types[i];
+    CHECK(builder.supportsFormatCombination(i, descs, count, outputs));
+  }
+  CHECK(types[last] == types[0]);
+  Layer layer{load(state_of(plugin), name), {}, types[count]};
   for (int32_t axis = 0; axis < shapes[last].nbDims; ++axis)
     layer.output.push_back(shapes[last].d[axis]->getConstantValue());
   return layer;
@@ -97,7 +110,7 @@ inline std::array<Values, 2> run(const Layer& layer, const Tensors& inputs,
   const auto attached = pair.attach_all(layer.plugin);
   std::array<Values, 2> results;
   for (int rank : {0, 1}) {
-    const void* from[4];
+    const void* from[5];
     for (size_t i = 0; i < values.size(); ++i) {
       float* to = io[rank][0].tensor + 16 * i;
       std::transform(values[i].begin(), values[i].end(), to,
@@ -120,7 +133,7 @@ inline void norm_plugin() {
   const char* name = "AllReduceRmsNorm";
   const auto any = tensor({-1, 2}), one = tensor({1, 2}), row = tensor({2});
   const float eps = 48, negative = -1;
-  const Fields fields{{"eps", &eps, PluginFieldType::kFLOAT32, 1}};
+  const Fields fields{real("eps", eps)};
   const auto biased = build(name, fields, {any, any, row, one}),
              plain = build(name, fields, {any, any, row});
   CHECK(biased && plain && biased->output == (Shape{-1, 2}));
@@ -136,7 +149,34 @@ inline void norm_plugin() {
   const auto wide = tensor({1, 32769});
   CHECK(!build(name, {}, {any, any, tensor({3})}) && !build(name, {}, {wide, wide, wide}));
   CHECK(!build(name, {}, {any, any, tensor({2}, DataType::kHALF)}) && !build(name, {}, {any, any}));
-  CHECK(!build(name, {{"eps", &negative, PluginFieldType::kFLOAT32, 1}}, {any, any, row}));
+  CHECK(!build(name, {real("eps", negative)}, {any, any, row}));
+  CHECK(!build(name, {real("out_scale", negative)}, {any, any, row}));
+}
+
+// The new residual is {4, -4} or {5, -3}, which both norms turn into {0.5, -0.5}.
+inline void epilogue_plugins() {
+  const char *rms = "AllReduceRmsNorm", *layer = "AllReduceLayerNorm";
+  const auto any = tensor({-1, 2}), one = tensor({1, 2}), row = tensor({2});
+  const float eps = 48, scale = 0.5;
+  const int offset = 1;
+  const auto gemma =
+      build(rms, {real("eps", eps), integer("weight_offset", offset)}, {any, any, row});
+  CHECK(run(*gemma, {one, one, row}, {{1, 2}, {-7, -26}, {1, 2}}, 2, 2)[0] ==
+        (Values{1, -1.5, 4, -4}));
+  const auto biased = build(layer, {real("eps", eps)}, {any, any, row, row, row});
+  CHECK(run(*biased, {one, one, row, row, row}, {{1, 2}, {-7, -25}, {2, 3}, {10, 20}, {1, 0}}, 2,
+            2)[1] == (Values{11, 18.5, 5, -3}));
+
+  const auto fp8 = build(layer, {real("eps", eps), real("out_scale", scale)}, {any, any, row, row});
+  CHECK(fp8 && fp8->first_output_type == DataType::kFP8);
+  const auto got = run(*fp8, {one, one, row, row}, {{1, 2}, {-6, -25}, {2, 3}, {0, -999}}, 2, 2)[1];
+  CHECK(!std::memcmp(got.data(), "\x40\xfe", 2) && got[2] == 5 && got[3] == -3);
+
+  const auto half = tensor({-1, 2}, DataType::kHALF), half_row = tensor({2}, DataType::kHALF);
+  CHECK(build(rms, {}, {half, half, row, half_row}) && build(rms, {}, {half, half, half_row}));
+  CHECK(build(layer, {}, {half, half, row, row}) && !build(layer, {}, {half, half, row, half_row}));
+  CHECK(!build(rms, {}, {half, half, row, row}) && !build(layer, {}, {any, any, row}));
+  CHECK(!build(layer, {}, {any, any, row, tensor({3})}));
 }
 
 inline void exchange_plugins() {
@@ -165,5 +205,6 @@ inline void exchange_plugins() {
 
 inline void other_plugins() {
   norm_plugin();
+  epilogue_plugins();
   exchange_plugins();
 }

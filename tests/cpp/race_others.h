@@ -1,13 +1,14 @@
-// The fused norm and the exchanges in race_check.cpp: one random call of each, checked.
+// The fused calls and the exchanges in race_check.cpp: one random call of each, checked.
 #pragma once
 
 #include <cmath>
 #include <cstring>
 
 #include "algorithms/exchange.h"
-#include "algorithms/norm/oneshot.h"
-#include "algorithms/norm/spread.h"
-#include "algorithms/norm/twoshot.h"
+#include "algorithms/fused/direct.h"
+#include "algorithms/fused/oneshot.h"
+#include "algorithms/fused/spread.h"
+#include "algorithms/fused/twoshot.h"
 #include "race_group.h"
 
 template <typename Args, int kRanks, typename... Collectives>
@@ -33,31 +34,50 @@ void norm(const Turn& turn) {
   const uint32_t rows = agreed() % (form == 0 ? 4 : 15), chunks = rounded_up(hidden, 4 * kLanes);
   const uint32_t workers = form == 0 ? 1 + rows * chunks / kThreads : 1 + agreed() % kMaxWorkers;
   const uint32_t tile_rows = 1 + agreed() % (4 / chunks);
+  const bool is_layer = agreed() % 2, is_fp8 = agreed() % 4 == 0, offsets = agreed() % 2;
 
-  float *input = rank.input + (mine() % 4 == 0), *normed = mine() % 2 ? input : rank.output;
+  float *input = rank.input + (mine() % 4 == 0),
+        *normed = mine() % 2 && !is_fp8 ? input : rank.output;
   float* new_residual = mine() % 2 ? rank.residual : rank.new_residual;
   for (uint32_t i = 0; i < rows * hidden; ++i)
     input[i] = turn.term(group.rank, i), rank.residual[i] = i % 7 + 1;
+  // It is the shift too.
   std::fill_n(rank.weight, hidden, 2);
-  trtar_norm_args args{{},     rank.residual, rank.weight,  nullptr, new_residual, rows, 4 * hidden,
-                       chunks, tile_rows,     1.f / hidden, 0};
+  trtar_fused_args args{{}, new_residual, rows, 4 * hidden, chunks, tile_rows, {}};
+  trtar_epilogue_args& epilogue = args.epilogue;
+  epilogue.kind = is_layer ? TRTAR_EPILOGUE_LAYER_NORM : TRTAR_EPILOGUE_RMS_NORM;
+  epilogue.hidden = hidden, epilogue.inverse_hidden = 1.f / hidden;
+  epilogue.weight_offset = offsets, epilogue.out_scale = {float(is_fp8), 1, 1};
+  epilogue.inverse_last_chunk = 1.f / ((hidden - 1) % (4 * kLanes) + 1);
+  epilogue.residual = rank.residual, epilogue.weight = rank.weight;
+  epilogue.shift = is_layer ? rank.weight : nullptr;
   args.call.input = input, args.call.output = normed;
   args.call.rounds = form == 0 ? 1 : std::max(rounded_up(rows, workers * tile_rows), 1u);
   args.call.signature = {{rows * hidden, 8 + form}};
   const bool whole = input == rank.input && hidden % 4 == 0;
-  turn.run(one_of<trtar_norm_args, kRanks, SpreadNorm<Float32>, OneShotNorm<Float32>,
-                  TwoShotNorm<Float32>, StagedNorm<Float32>>(form, whole),
+  const bool registered = agreed() % 2 && whole && rows > 0 && form >= 2;
+  for (trtar_addresses& addresses : args.call.addresses) {
+    if (registered) addresses = {uintptr_t(input) / 2, uintptr_t(new_residual) / 2};
+  }
+  turn.run(one_of<trtar_fused_args, kRanks, FusedSpread<Float32>, FusedOneShot<Float32>,
+                  FusedDirect<Float32, FusedTwoShot<Float32>>,
+                  FusedDirect<Float32, FusedStaged<Float32>>>(form, whole && !registered),
            args.call, workers);
 
-  auto renewed = [&](uint32_t i) {
+  auto renewed = [&](uint32_t i) -> double {
     return kRanks * (kRanks + 1) / 2 * turn.term(0, i) + (i % 7 + 1);
   };
   for (uint32_t start = 0; start < rows * hidden; start += hidden) {
-    double squares = 0;
-    for (uint32_t i = start; i < start + hidden; ++i) squares += double{renewed(i)} * renewed(i);
+    double center = 0, squares = 0;
+    for (uint32_t i = start; is_layer && i < start + hidden; ++i) center += renewed(i) / hidden;
+    for (uint32_t i = start; i < start + hidden; ++i) squares += std::pow(renewed(i) - center, 2);
     for (uint32_t i = start; i < start + hidden; ++i) {
-      const double ratio = normed[i] / (2 * renewed(i) / std::sqrt(squares / hidden));
-      turn.rank.wrong += new_residual[i] != renewed(i) || !(std::abs(ratio - 1) < 1e-6);
+      const double wanted =
+          (2 + offsets) * (renewed(i) - center) / std::sqrt(squares / hidden) + 2 * is_layer;
+      const float got = is_fp8 ? float(reinterpret_cast<__nv_fp8_e4m3*>(normed)[i]) : normed[i];
+      const double allowed =
+          (is_fp8 ? 0.063 : 1e-6) * (std::abs(wanted) + (is_fp8 ? 0.02 : 2 * is_layer));
+      turn.rank.wrong += new_residual[i] != renewed(i) || !(std::abs(got - wanted) <= allowed);
     }
   }
 }

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use trt_allreduce::{
-    AllReduce, AllReduceRmsNorm, Buffer, Communicator, DType, Device, DeviceKind, ErrorKind,
-    Exchange, NormTensors, Pattern, Plan, Strategy, Stream, UniqueId,
+    AllReduce, AllReduceNorm, Buffer, Communicator, DType, Device, DeviceKind, ErrorKind, Exchange,
+    Norm, NormTensors, Pattern, Plan, Strategy, Stream, UniqueId,
 };
 
 use crate::common::group::*;
@@ -67,21 +67,29 @@ fn ranks_that_disagree_are_all_told_how(kind: DeviceKind) {
 
 fn any_two_operations_or_shapes_are_a_mismatch(kind: DeviceKind) {
     let norm = |rows, hidden, biased| Call::Norm {
-        call: AllReduceRmsNorm::new(rows, hidden, DType::Float32),
+        call: AllReduceNorm::new(Norm::Rms, rows, hidden, DType::Float32),
         biased,
     };
     let exchange = |pattern| Exchange::new(pattern, 64, DType::Float32);
     let mut operations =
         vec![Call::Sum(AllReduce::new(64, DType::Float32)), norm(1, 64, false), norm(1, 64, true)];
+    let rms = AllReduceNorm::new(Norm::Rms, 1, 64, DType::Float32);
+    let layer = AllReduceNorm::new(Norm::Layer, 1, 64, DType::Float32).eps(rms.eps);
+    let epilogues = [layer, rms.weight_offset(1.0), rms.out_scale(1.0)];
+    operations.extend(epilogues.map(|call| Call::Norm { call, biased: false }));
     operations.extend(Pattern::ALL.iter().map(|&pattern| Call::Exchange(exchange(pattern))));
     let mut pairs = Vec::new();
     for (index, &usual) in operations.iter().enumerate() {
         pairs.extend(operations[..index].iter().map(|&odd| (usual, odd, "operation")));
     }
-    let ring = AllReduceRmsNorm::new(2, 32, DType::Float32).strategy(Strategy::Ring);
-    let next_eps = AllReduceRmsNorm::DEFAULT_EPS.next_up();
-    let other_eps = AllReduceRmsNorm::new(2, 32, DType::Float32).eps(next_eps);
+    let ring = AllReduceNorm::new(Norm::Rms, 2, 32, DType::Float32).strategy(Strategy::Ring);
+    let next_eps = Norm::Rms.default_eps().next_up();
+    let other_eps = AllReduceNorm::new(Norm::Rms, 2, 32, DType::Float32).eps(next_eps);
+    let narrow = AllReduceNorm::new(Norm::Rms, 1, 64, DType::Float16);
+    let [narrow, wide] = [narrow, narrow.weight_dtype(DType::Float32)]
+        .map(|call| Call::Norm { call, biased: false });
     pairs.extend([
+        (narrow, wide, "operation"),
         (norm(2, 32, false), Call::Norm { call: other_eps, biased: false }, "eps"),
         (norm(2, 32, false), norm(1, 64, false), "shape"),
         (norm(2, 32, false), norm(300, 4096, false), "shape"),

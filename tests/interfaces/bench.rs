@@ -41,6 +41,7 @@ fn json_covers_every_strategy_type_and_placement() {
 fn every_other_collective_is_verified_and_has_its_own_bus_bandwidth() {
     for (collective, count, factor) in [
         ("all-reduce-rmsnorm --hidden 100", 3000, 4.0 / 3.0),
+        ("all-reduce-layernorm --hidden 100 --float32-weight --weight-offset 1", 3000, 4.0 / 3.0),
         ("all-gather", 1024, 2.0 / 3.0),
         ("reduce-scatter", 1024, 2.0 / 3.0),
         ("all-to-all", 1024, 2.0 / 3.0),
@@ -60,6 +61,19 @@ fn every_other_collective_is_verified_and_has_its_own_bus_bandwidth() {
     run(&mut cli("bench all-gather --device host --strategy ring"))
         .exits(2)
         .says("no strategy ring");
+}
+
+#[test]
+fn an_fp8_output_is_verified_out_of_place_only() {
+    for norm in ["rmsnorm", "layernorm"] {
+        let bench = |scale| {
+            let flags =
+                "--device host --json -b 32K -e 32K -n 2 -d all --strategy twoshot --registered";
+            run(&mut cli(&format!("bench all-reduce-{norm} {flags} --out-scale {scale}")))
+        };
+        assert!(bench("0.004").all_right(3).iter().all(|row| row["direct"] == true));
+        bench("-1").exits(2).says("out_scale is -1");
+    }
 }
 
 #[test]

@@ -30,7 +30,7 @@ fn changes(file: &str, edit: impl Fn(String) -> String) -> bool {
 #[test]
 fn code_on_either_side_changes_it() {
     for file in [
-        "cpp/algorithms/norm/tile.h",
+        "cpp/algorithms/fused/tile.h",
         "cpp/protocol/lamport.h",
         "src/comm/kernels.rs",
         "src/kernels/table.rs",

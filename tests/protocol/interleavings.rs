@@ -113,15 +113,21 @@ fn chaos_catches_every_mutant() {
     }
 }
 
-/// The sanitizer sees the first. Staging is all atomics to it, so the second shows as wrong data.
+/// The sanitizer sees the first. What peers write is all atomics to it, so the others may show only as
+/// wrong data.
 #[test]
 fn a_dropped_barrier_in_the_norm_or_in_an_exchange_is_caught() {
     let in_file = |name, file, right| Mutant { name, file, right, wrong: "" };
     for mutant in [
         in_file(
-            "no barrier before the squares are read",
-            "algorithms/norm/tile.h",
+            "no barrier before the partials are read",
+            "algorithms/fused/tile.h",
             "block_sync();",
+        ),
+        in_file(
+            "no barrier before the new residual is read",
+            "algorithms/fused/direct.h",
+            "barrier.sync();",
         ),
         in_file(
             "no barrier before staging is read",

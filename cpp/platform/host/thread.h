@@ -23,7 +23,7 @@ struct BlockState {
   }
 
   std::atomic<uint64_t> arrivals{0}, passed{0}, vetoed[2]{};
-  alignas(16) unsigned char shared[2064];
+  alignas(16) unsigned char shared[16 + 128 + 6144];
 };
 
 struct ThreadContext {

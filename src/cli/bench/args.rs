@@ -9,8 +9,8 @@ use super::nccl_tests;
 use crate::cli::job::JobArgs;
 use crate::cli::size::Size;
 use crate::error::{Error, Result, bail, error};
-use crate::workload::Operation;
-use crate::{AllReduceRmsNorm, DType, Pattern, Strategy};
+use crate::workload::{Fusion, Operation};
+use crate::{AllReduceNorm, DType, Norm, Pattern, Strategy};
 
 const MAX_SIZES: usize = 100_000;
 
@@ -19,13 +19,9 @@ pub(in crate::cli) enum Collective {
     /// The sum of every rank's tensor
     AllReduce(Args),
     /// The sum, the residual and RMSNorm in one kernel
-    AllReduceRmsnorm {
-        /// Elements a row; sizes are rounded to whole rows
-        #[arg(long, default_value_t = 4096, value_parser = value_parser!(u16).range(1..=AllReduceRmsNorm::MAX_HIDDEN as i64))]
-        hidden: u16,
-        #[command(flatten)]
-        args: Args,
-    },
+    AllReduceRmsnorm(FusedArgs),
+    /// The sum, the residual and LayerNorm in one kernel
+    AllReduceLayernorm(FusedArgs),
     /// Every rank's shard, joined; a size is of the output
     AllGather(Args),
     /// This rank's shard of the sum; a size is of the input
@@ -38,13 +34,38 @@ impl Collective {
     pub(in crate::cli) fn parts(&self) -> (Operation, &Args) {
         match self {
             Self::AllReduce(args) => (Operation::AllReduce, args),
-            Self::AllReduceRmsnorm { hidden, args } => {
-                (Operation::RmsNorm { hidden: (*hidden).into() }, args)
-            }
+            Self::AllReduceRmsnorm(fused) => fused.parts(Norm::Rms),
+            Self::AllReduceLayernorm(fused) => fused.parts(Norm::Layer),
             Self::AllGather(args) => (Operation::Exchange(Pattern::AllGather), args),
             Self::ReduceScatter(args) => (Operation::Exchange(Pattern::ReduceScatter), args),
             Self::AllToAll(args) => (Operation::Exchange(Pattern::AllToAll), args),
         }
+    }
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct FusedArgs {
+    /// Elements a row; sizes are rounded to whole rows
+    #[arg(long, default_value_t = 4096, value_parser = value_parser!(u16).range(1..=AllReduceNorm::MAX_HIDDEN as i64))]
+    hidden: u16,
+    /// Add this to the weight; Gemma's is 1
+    #[arg(long, value_name = "OFFSET", default_value_t = 0.0, allow_negative_numbers = true)]
+    weight_offset: f32,
+    /// Keep the weight in float32, whatever the type of the other tensors
+    #[arg(long)]
+    float32_weight: bool,
+    /// Write the normed output in FP8, divided by this; such a call has no in-place form
+    #[arg(long, value_name = "SCALE", allow_negative_numbers = true)]
+    out_scale: Option<f32>,
+    #[command(flatten)]
+    args: Args,
+}
+
+impl FusedArgs {
+    fn parts(&self, norm: Norm) -> (Operation, &Args) {
+        let Self { hidden, weight_offset, float32_weight, out_scale, ref args } = *self;
+        let hidden = hidden.into();
+        (Operation::Fused(Fusion { norm, hidden, weight_offset, float32_weight, out_scale }), args)
     }
 }
 

@@ -1,15 +1,16 @@
 //! The random data of `bench`, and what each operation must make of it.
 
-use crate::workload::Operation;
-use crate::{AllReduceRmsNorm, DType, Element};
+use crate::workload::{Fusion, Operation};
+use crate::{DType, Element, Norm};
 
 /// The data repeats after this many elements, so that gigabytes are quick to make and to check. It
 /// is prime, so a shard, tile or round that is misplaced does not land on equal data.
 pub(super) const PERIOD: usize = 1_000_003;
-/// The residual and the weight are the same on all ranks. They are drawn by `term` too, under these
+/// The residual, the weight and the shift are the same on all ranks. They are drawn by `term` too, under these
 /// rank numbers that no rank has.
 pub(super) const RESIDUAL: usize = 1 << 40;
 pub(super) const WEIGHT: usize = 1 << 41;
+pub(super) const SHIFT: usize = 1 << 42;
 
 /// An element of a rank's input. It has three significant bits fewer than its type, so a sum of eight
 /// is exact in any order, and one expected output serves every strategy.
@@ -55,22 +56,47 @@ impl<T: Element> Answers<T> {
     }
 
     /// Compares a row with its norm in float64, allowing for the kernel's rounding.
-    pub fn count_misnormed(&self, start: usize, row: &[T]) -> usize {
-        let tolerance = match T::DTYPE {
-            DType::Float16 => 1e-3,
-            DType::BFloat16 => 8e-3,
-            DType::Float32 => 2e-6,
+    pub fn count_misnormed(&self, fusion: Fusion, start: usize, row: &[f32]) -> usize {
+        // The relative error of one rounding, and the value below which the type is subnormal and
+        // the error absolute. Float32's allows for the arithmetic too.
+        let (tolerance, least_normal) = match T::DTYPE {
+            _ if fusion.out_scale.is_some() => (0.0626, 1.0 / 64.0),
+            DType::Float16 => (1e-3, 1e-4),
+            DType::BFloat16 => (8e-3, 1e-4),
+            DType::Float32 => (2e-6, 1e-4),
         };
         let wide = |value: T| f64::from(value.to_f32());
         let values: Vec<_> =
             (start..start + row.len()).map(|i| wide(self.new_residual(i))).collect();
-        let mean_square = values.iter().map(|value| value * value).sum::<f64>() / row.len() as f64;
-        let scale = (mean_square + f64::from(AllReduceRmsNorm::DEFAULT_EPS)).sqrt().recip();
+        let mean_of =
+            |of: &dyn Fn(&f64) -> f64| values.iter().map(of).sum::<f64>() / row.len() as f64;
+        let center = if fusion.norm == Norm::Layer { mean_of(&|&x| x) } else { 0.0 };
+        let variance = mean_of(&|x| (x - center).powi(2));
+        let scale = (variance + f64::from(fusion.norm.default_eps())).sqrt().recip();
         let is_right = |i: usize| {
-            let wanted = values[i] * scale * wide(term(WEIGHT, i));
-            // Float16 is subnormal below about 1e-4, where its error is absolute, not relative.
-            (wide(row[i]) - wanted).abs() <= tolerance * wanted.abs().max(1e-4)
+            let weight = wide(term(WEIGHT, i)) + f64::from(fusion.weight_offset);
+            let (mut wanted, mut slack) = ((values[i] - center) * scale * weight, 0.0);
+            if fusion.norm.has_shift() {
+                // The shift may cancel the product, but not the float32 error that is in it.
+                slack = 1e-6 * (wanted.abs() + weight.abs());
+                wanted += wide(term(SHIFT, i));
+            }
+            if let Some(out_scale) = fusion.out_scale.map(f64::from) {
+                (wanted, slack) = ((wanted / out_scale).clamp(-448.0, 448.0), slack / out_scale);
+            }
+            (f64::from(row[i]) - wanted).abs() <= tolerance * wanted.abs().max(least_normal) + slack
         };
         (0..row.len()).filter(|&i| !is_right(i)).count()
     }
+}
+
+/// The value of an E4M3 byte: a sign, four bits of exponent with a bias of 7, and three of fraction.
+pub(super) fn from_fp8(byte: u8) -> f32 {
+    let (exponent, fraction) = (i32::from(byte >> 3 & 15), f32::from(byte & 7));
+    let magnitude = match exponent {
+        _ if byte & 0x7f == 0x7f => f32::NAN,
+        0 => fraction / 512.0,
+        _ => (8.0 + fraction) * 2f32.powi(exponent - 10),
+    };
+    if byte < 0x80 { magnitude } else { -magnitude }
 }

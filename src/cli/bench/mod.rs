@@ -22,7 +22,7 @@ use crate::error::{Result, bail};
 use crate::layout::PACKET_BYTES;
 use crate::nccl::Library;
 use crate::workload::{Implementation, Operation};
-use crate::{Exchange, Plan, Strategy};
+use crate::{DType, Exchange, Plan, Strategy};
 
 pub(super) fn run_collective(collective: &Collective) -> Result<Outcome> {
     let (operation, args) = collective.parts();
@@ -46,6 +46,9 @@ pub(super) fn run(
     if let Operation::Exchange(pattern) = operation {
         args.strategy.iter().try_for_each(|it| Exchange::check_strategy(pattern, *it))?;
     }
+    if let Operation::Fused(fusion) = operation {
+        fusion.call(0, DType::Float32).check_settings()?;
+    }
     let job = Job::for_plan(&args.job, plan.as_ref())?;
     let wants_nccl = args.strategy.contains(&Strategy::Nccl);
     if wants_nccl && !job.on_gpu() {
@@ -53,7 +56,7 @@ pub(super) fn run(
     }
     // The baseline is NCCL called directly. NCCL has no fused norm, so for that our `nccl` strategy
     // is timed instead.
-    let is_direct = wants_nccl && !matches!(operation, Operation::RmsNorm { .. });
+    let is_direct = wants_nccl && !matches!(operation, Operation::Fused(_));
     let nccl_library = is_direct.then(Library::get).transpose()?;
 
     job.run(|rank: &Rank| {

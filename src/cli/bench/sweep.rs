@@ -21,7 +21,9 @@ pub(super) struct Bench<'a> {
 pub(super) fn sweep<T: Element>(bench: &Bench, table: &mut Table) -> Result<()> {
     let ((counts, tensors), contender) = (bench.prepare::<T>()?, table.contender);
     let has_in_place = match contender {
-        Implementation::Strategy(..) => true,
+        Implementation::Strategy(..) => {
+            !matches!(bench.operation, Operation::Fused(fusion) if fusion.out_scale.is_some())
+        }
         Implementation::Plan(plan) => plan.allows_in_place(),
         Implementation::Nccl(_) => bench.operation != Operation::Exchange(Pattern::AllToAll),
     };

@@ -1,6 +1,6 @@
 //! A rank's tensors for one operation, and the count of wrong elements in them.
 
-use super::data::{Answers, PERIOD, RESIDUAL, WEIGHT, term};
+use super::data::{Answers, PERIOD, RESIDUAL, SHIFT, WEIGHT, from_fp8, term};
 use crate::Element;
 use crate::cli::rank::Rank;
 use crate::device::Memory;
@@ -34,6 +34,7 @@ impl<'r, T: Element> Tensors<'r, T> {
             });
             rank.all_succeed(memory)
         };
+        let room_for_floats = hidden * size_of::<f32>() / size_of::<T>();
         let collective = Collective {
             comm: &rank.comm,
             stream: &rank.stream,
@@ -42,13 +43,22 @@ impl<'r, T: Element> Tensors<'r, T> {
             input: allocate(elements, registered)?,
             output: allocate(elements, registered)?,
             residual: allocate(residuals, false)?,
-            new_residual: allocate(residuals, false)?,
-            weight: allocate(hidden, false)?,
+            new_residual: allocate(residuals, registered && residuals > 0)?,
+            weight: allocate(room_for_floats, false)?,
+            shift: allocate(room_for_floats, false)?,
         };
         let tensors = Self { rank, collective, answers: Answers::new(own, world_size, elements) };
         tensors.write(&tensors.collective.input, 0, own, elements)?;
         tensors.write(&tensors.collective.residual, 0, RESIDUAL, residuals)?;
-        tensors.write(&tensors.collective.weight, 0, WEIGHT, hidden)?;
+        let Collective { weight, shift, .. } = &tensors.collective;
+        for (memory, series) in [(weight, WEIGHT), (shift, SHIFT)] {
+            if matches!(operation, Operation::Fused(fusion) if fusion.float32_weight) {
+                let floats = Vec::from_iter((0..hidden).map(|i| term::<T>(series, i).to_f32()));
+                memory.write(0, &floats, &rank.stream)?;
+            } else {
+                tensors.write(memory, 0, series, hidden)?;
+            }
+        }
         Ok(tensors)
     }
 
@@ -79,28 +89,27 @@ impl<'r, T: Element> Tensors<'r, T> {
         let (first, elements) =
             (collective.starts(count, in_place).1, collective.shards().1 * count);
         let step = match collective.operation {
-            Operation::RmsNorm { hidden } => PERIOD / hidden * hidden,
+            Operation::Fused(fusion) => PERIOD / fusion.hidden * fusion.hidden,
             _ => PERIOD,
         };
         let mut wrong = 0;
         for start in (0..elements).step_by(step) {
-            let read =
-                |memory| read(memory, first + start, step.min(elements - start), &rank.stream);
-            let unlike = |got: &[T], wanted: &dyn Fn(usize) -> T| {
-                got.iter().zip(start..).filter(|&(&got, index)| got != wanted(index)).count()
+            let length = step.min(elements - start);
+            let unlike = |memory, wanted: &dyn Fn(usize) -> T| -> Result<usize> {
+                let got = read::<T>(memory, first + start, length, &rank.stream)?;
+                Ok(got.iter().zip(start..).filter(|&(&got, index)| got != wanted(index)).count())
             };
-            let got = read(&collective.output)?;
             wrong += match collective.operation {
-                Operation::AllReduce => unlike(&got, &|index| answers.sum(index)),
-                Operation::Exchange(_) => {
-                    unlike(&got, &|index| answers.exchanged(collective.operation, count, index))
+                Operation::AllReduce => unlike(&collective.output, &|index| answers.sum(index))?,
+                operation @ Operation::Exchange(_) => {
+                    unlike(&collective.output, &|index| answers.exchanged(operation, count, index))?
                 }
-                Operation::RmsNorm { hidden } => {
-                    let rows = got.chunks(hidden).zip((start..).step_by(hidden));
-                    rows.map(|(row, start)| answers.count_misnormed(start, row)).sum::<usize>()
-                        + unlike(&read(&collective.new_residual)?, &|index| {
-                            answers.new_residual(index)
-                        })
+                Operation::Fused(fusion) => {
+                    let got = self.output_values(start, length)?;
+                    let rows = got.chunks(fusion.hidden).zip((start..).step_by(fusion.hidden));
+                    let misnormed = |(row, start)| answers.count_misnormed(fusion, start, row);
+                    rows.map(misnormed).sum::<usize>()
+                        + unlike(&collective.new_residual, &|index| answers.new_residual(index))?
                 }
             } as u64;
         }
@@ -111,19 +120,32 @@ impl<'r, T: Element> Tensors<'r, T> {
     /// call it.
     pub(super) fn show(&self, count: usize) -> Result<()> {
         let Self { rank, collective, .. } = self;
-        let text = |memory, elements: usize| {
-            let values = read(memory, 0, elements.min(SHOWN), &rank.stream)?;
-            let values: Vec<_> = values.into_iter().map(T::to_f32).collect();
-            Ok(format!("{values:?}{}", if elements > SHOWN { " and more" } else { "" }))
+        let text = |values: Vec<f32>, elements: usize| {
+            format!("{values:?}{}", if elements > SHOWN { " and more" } else { "" })
         };
         let (shards_in, shards_out) = collective.shards();
-        let input = text(&collective.input, shards_in * count)?;
-        let output = text(&collective.output, shards_out * count)?;
+        let (inputs, outputs) = (shards_in * count, shards_out * count);
+        let input = text(self.values(&collective.input, 0, inputs.min(SHOWN))?, inputs);
+        let output = text(self.output_values(0, outputs.min(SHOWN))?, outputs);
         for (number, (input, output)) in rank.gather((input, output))?.into_iter().enumerate() {
             rank.note(format_args!("rank {number} input:  {input}"));
             rank.note(format_args!("rank {number} output: {output}"));
         }
         Ok(())
+    }
+
+    fn values(&self, of: &Memory, first: usize, count: usize) -> Result<Vec<f32>> {
+        Ok(read(of, first, count, &self.rank.stream)?.into_iter().map(T::to_f32).collect())
+    }
+
+    fn output_values(&self, first: usize, count: usize) -> Result<Vec<f32>> {
+        let Collective { output, stream, operation, .. } = &self.collective;
+        match operation {
+            Operation::Fused(fusion) if fusion.out_scale.is_some() => {
+                Ok(read(output, first, count, stream)?.into_iter().map(from_fp8).collect())
+            }
+            _ => self.values(output, first, count),
+        }
     }
 
     /// Writes `count` elements of that rank's input, from the index `first` on.

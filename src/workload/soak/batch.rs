@@ -1,11 +1,16 @@
 //! A batch of random calls, and where their tensors lie in a rank's arenas. The gaps between tensors
 //! are filled and checked too, so that a write out of bounds shows.
 
+use std::ffi::c_void;
+
 use fastrand::Rng;
 
-use crate::abi::trtar_soak_piece;
+use super::calls::{self, Drawn, MAX_ROWS};
+use crate::abi::{self, trtar_soak_norm, trtar_soak_piece};
+use crate::comm::NormPointers;
 use crate::layout::PACKET_BYTES;
-use crate::{AllReduce, DType, Strategy};
+use crate::operation::Tensors;
+use crate::{AllReduce, AllReduceNorm, Call, DType, Exchange, Pattern, Strategy};
 
 /// The calls in a full batch. One of them is large, and the rest have at most `SMALL_BYTES`.
 pub(crate) const CALLS: usize = 1000;
@@ -13,8 +18,16 @@ pub(crate) const SMALL_BYTES: usize = 64 << 10;
 const PIECE_ELEMENTS: usize = 4096;
 /// The most that lies between two tensors.
 const GAP_BYTES: usize = 3 * PACKET_BYTES;
+/// The most tensors of a call.
+const TENSORS: usize = 6;
+
+const SHARED: u8 = abi::TRTAR_SOAK_SHARED as u8;
+const SUM: u8 = abi::TRTAR_SOAK_SUM as u8;
+const NEW_RESIDUAL: u8 = abi::TRTAR_SOAK_NEW_RESIDUAL as u8;
 
 pub(super) struct Scope {
+    pub rank: usize,
+    pub world_size: usize,
     pub max_bytes: usize,
     /// The arenas' addresses. The second is registered.
     pub arenas: [usize; 2],
@@ -22,95 +35,207 @@ pub(super) struct Scope {
     pub uses_nccl: bool,
 }
 
+pub(super) enum Enqueue {
+    Call(Call<'static>, Tensors),
+    Fused(AllReduceNorm, NormPointers),
+}
+
 pub(super) struct PlacedCall {
-    pub call: AllReduce,
-    pub input: usize,
-    pub output: usize,
+    pub enqueue: Enqueue,
+    /// Of its largest tensor.
+    pub elements: usize,
+    pub dtype: DType,
 }
 
 #[derive(Default)]
 pub(super) struct Batch {
     pub calls: Vec<PlacedCall>,
-    /// The tensors and the gaps, cut into one block's work each. A piece's index seeds its data, so
-    /// every rank must have the same number.
+    /// The tensors and the gaps, cut into one block's work each.
     pub pieces: Vec<trtar_soak_piece>,
+    pub norms: Vec<trtar_soak_norm>,
     /// Where each arena's used part ends.
     pub ends: [usize; 2],
 }
 
 impl Batch {
+    /// A fused call has four tensors, and two rows that may be float32. A small one is therefore held
+    /// to a quarter of the size of other calls, which have two tensors.
     pub fn arena_bytes(max_bytes: usize) -> usize {
-        2 * (CALLS * (SMALL_BYTES + GAP_BYTES) + max_bytes) + 2 * GAP_BYTES
+        let large = 4 * max_bytes + 2 * AllReduceNorm::MAX_HIDDEN * size_of::<f32>();
+        CALLS * (2 * SMALL_BYTES + (TENSORS + 1) * GAP_BYTES) + large
     }
 
-    pub fn max_pieces(max_bytes: usize) -> usize {
-        CALLS * (3 + SMALL_BYTES / 2 / PIECE_ELEMENTS) + max_bytes / 2 / PIECE_ELEMENTS + 3
+    /// Each gap, each tensor and each shard of an exchange may end in a short piece.
+    pub fn max_pieces(max_bytes: usize, world_size: usize) -> usize {
+        let short = CALLS * (2 * TENSORS + 1 + MAX_ROWS * world_size);
+        Self::arena_bytes(max_bytes) / 2 / PIECE_ELEMENTS + short
     }
 
     /// `agreed` gives the same numbers on every rank, and chooses what ranks must agree on. `own`
     /// chooses what may differ: alignment, and whether a call is in place.
     pub fn draw(calls: usize, scope: &Scope, agreed: &mut Rng, own: &mut Rng) -> Self {
-        let mut batch = Self { ends: scope.arenas, ..Self::default() };
+        let batch = Self { ends: scope.arenas, ..Self::default() };
+        let mut placer = Placer { batch, scope, own, arena: 0 };
         let large = agreed.usize(..CALLS);
         for index in 0..calls {
-            let sizes =
-                if index == large { (SMALL_BYTES, scope.max_bytes) } else { (1, SMALL_BYTES) };
-            let call = draw_call(sizes, agreed);
-            let arena = usize::from(agreed.bool() && own.u8(..16) != 0);
-            let [input, apart] = [(); 2].map(|()| batch.place(&call, arena, own));
-            let any_order = scope.uses_nccl
-                || call.strategy == Strategy::Ring
-                || (call.strategy == Strategy::Auto && scope.allow_inexact);
-            let output = if own.bool() { input } else { apart };
-            batch.add(PlacedCall { call, input, output }, any_order);
+            let sizes = match index == large {
+                true => (SMALL_BYTES, scope.max_bytes, scope.max_bytes),
+                false => (1, SMALL_BYTES, SMALL_BYTES / 4),
+            };
+            let drawn = calls::draw(sizes, scope.world_size, agreed);
+            placer.arena = usize::from(agreed.bool() && placer.own.u8(..16) != 0);
+            let placed = match drawn {
+                Drawn::Sum(call) => placer.sum(call),
+                Drawn::Fused(call) => placer.fused(call),
+                Drawn::Exchange(call, dtype) => placer.exchange(call, dtype),
+            };
+            placer.batch.calls.push(placed);
         }
-        (0..2).for_each(|arena| batch.guard(arena, PACKET_BYTES));
-        batch
+        for arena in 0..2 {
+            placer.arena = arena;
+            placer.guard(PACKET_BYTES);
+        }
+        placer.batch
     }
 
-    pub fn elements(&self) -> u64 {
-        self.pieces.iter().map(|piece| u64::from(piece.count)).sum()
-    }
-
-    fn place(&mut self, call: &AllReduce, arena: usize, own: &mut Rng) -> usize {
-        let size = call.dtype.size();
-        let skew = if own.u8(..8) == 0 { own.usize(..PACKET_BYTES / size) * size } else { 0 };
-        let start = (self.ends[arena] + 1).next_multiple_of(PACKET_BYTES) + skew;
-        self.guard(arena, start - self.ends[arena]);
-        self.ends[arena] += call.count * size;
-        start
-    }
-
-    fn guard(&mut self, arena: usize, bytes: usize) {
-        let (input, count) = (self.ends[arena] as *mut _, bytes as u32 / 2);
-        let dtype = DType::Float16 as u16;
-        self.pieces.push(trtar_soak_piece { input, count, dtype, ..Default::default() });
-        self.ends[arena] += bytes;
-    }
-
-    fn add(&mut self, added: PlacedCall, any_order: bool) {
-        let AllReduce { count, dtype, .. } = added.call;
-        self.pieces.extend((0..count).step_by(PIECE_ELEMENTS).map(|first| trtar_soak_piece {
-            input: (added.input + first * dtype.size()) as *mut _,
-            output: (added.output + first * dtype.size()) as *const _,
-            count: PIECE_ELEMENTS.min(count - first) as u32,
-            dtype: dtype as u16,
-            any_order: any_order.into(),
-        }));
-        self.calls.push(added);
+    pub fn checked_elements(&self) -> u64 {
+        let pieces = self.pieces.iter().filter(|it| it.checked).map(|it| u64::from(it.count));
+        pieces.chain(self.norms.iter().map(|it| u64::from(it.rows) * u64::from(it.hidden))).sum()
     }
 }
 
-/// Sizes are uniform on a logarithmic scale, and most are whole packets.
-fn draw_call((least, most): (usize, usize), agreed: &mut Rng) -> AllReduce {
-    let dtype = DType::ALL[agreed.usize(..DType::ALL.len())];
-    let strategy = Strategy::ALL[agreed.usize(..Strategy::ALL.len())];
-    let power = agreed.u32(least.ilog2()..=(most - 1).ilog2());
-    let bytes = agreed.usize(1 << power..=2 << power).min(most);
-    let bytes = if bytes < PACKET_BYTES || agreed.u8(..4) == 0 {
-        bytes
-    } else {
-        bytes / PACKET_BYTES * PACKET_BYTES
-    };
-    AllReduce::new(bytes / dtype.size(), dtype).strategy(strategy).tag(agreed.u32(..))
+struct Placer<'a> {
+    batch: Batch,
+    scope: &'a Scope,
+    own: &'a mut Rng,
+    /// Where the present call's tensors go.
+    arena: usize,
+}
+
+impl Placer<'_> {
+    fn sum(&mut self, call: AllReduce) -> PlacedCall {
+        let AllReduce { count, dtype, strategy, .. } = call;
+        let (terms, in_place) = (self.terms(dtype, strategy), self.own.bool());
+        let input = self.input(terms, count, !in_place);
+        let output = if in_place { input } else { self.place(count, dtype.size()) };
+        self.expect(trtar_soak_piece { at: output, source: SUM, ..terms }, count);
+        PlacedCall { enqueue: Enqueue::Call(call.into(), (input, output)), elements: count, dtype }
+    }
+
+    fn exchange(&mut self, call: Exchange, dtype: DType) -> PlacedCall {
+        let (Exchange { pattern, rows, count, .. }, size) = (call, dtype.size());
+        let (shards_in, shards_out) = pattern.shards(self.scope.world_size);
+        let in_place = pattern == Pattern::AllToAll && !self.scope.uses_nccl && self.own.bool();
+        let terms = self.terms(dtype, Strategy::OneShot);
+        let input = self.input(terms, rows * shards_in * count, !in_place);
+        let output = if in_place { input } else { self.place(rows * shards_out * count, size) };
+        for shard in 0..rows * shards_out {
+            let (row, sender) = (shard / shards_out, shard % shards_out);
+            let piece = trtar_soak_piece {
+                at: output.wrapping_byte_add(shard * count * size),
+                first: ((row * shards_in + self.scope.rank % shards_in) * count) as u32,
+                source: if pattern == Pattern::ReduceScatter { SUM } else { sender as u8 },
+                ..terms
+            };
+            self.expect(piece, count);
+        }
+        let elements = rows * self.scope.world_size * count;
+        PlacedCall { enqueue: Enqueue::Call(call.into(), (input, output)), elements, dtype }
+    }
+
+    fn fused(&mut self, call: AllReduceNorm) -> PlacedCall {
+        let AllReduceNorm { rows, hidden, dtype, weight_dtype, out_scale, .. } = call;
+        let (count, terms) = (rows * hidden, self.terms(dtype, call.strategy));
+        let shared = |later: u32, dtype: DType| trtar_soak_piece {
+            series: terms.series + later,
+            source: SHARED,
+            dtype: dtype as u8,
+            ..terms
+        };
+        let normed_in_place = out_scale.is_none() && self.own.bool();
+        let renewed_in_place = (out_scale.is_none() || terms.any_order == 0) && self.own.bool();
+        let input = self.input(terms, count, !normed_in_place);
+        let residual = self.input(shared(1, dtype), count, !renewed_in_place);
+        let mut row = |later| self.input(shared(later, weight_dtype), hidden, true).cast_const();
+        let (weight, shift) = (row(2), call.norm.has_shift().then(|| row(3)));
+        let normed_size = call.normed_dtype().map_or(1, DType::size);
+        let normed = if normed_in_place { input } else { self.place(count, normed_size) };
+        let new_residual =
+            if renewed_in_place { residual } else { self.place(count, dtype.size()) };
+        self.expect(trtar_soak_piece { at: new_residual, source: NEW_RESIDUAL, ..terms }, count);
+        self.batch.norms.push(trtar_soak_norm {
+            normed,
+            new_residual,
+            weight,
+            shift: shift.unwrap_or_default(),
+            rows: rows as u32,
+            hidden: hidden as u32,
+            eps: call.eps,
+            weight_offset: call.weight_offset,
+            out_scale: out_scale.unwrap_or(0.0),
+            dtype: dtype as u8,
+            weight_dtype: weight_dtype as u8,
+        });
+        let tensors =
+            NormPointers { input, residual, bias: None, weight, shift, normed, new_residual };
+        PlacedCall { enqueue: Enqueue::Fused(call, tensors), elements: count, dtype }
+    }
+
+    /// This rank's terms of the present call. The next three series are that call's too.
+    fn terms(&self, dtype: DType, strategy: Strategy) -> trtar_soak_piece {
+        let any_order = self.scope.uses_nccl
+            || strategy == Strategy::Ring
+            || (strategy == Strategy::Auto && self.scope.allow_inexact);
+        trtar_soak_piece {
+            series: 4 * self.batch.calls.len() as u32,
+            source: self.scope.rank as u8,
+            dtype: dtype as u8,
+            any_order: any_order.into(),
+            ..Default::default()
+        }
+    }
+
+    /// Places a tensor that is filled before the calls. If it is `kept`, they must leave it as it is.
+    fn input(&mut self, values: trtar_soak_piece, count: usize, kept: bool) -> *mut c_void {
+        let at = self.place(count, size_of_element(&values));
+        self.cut(trtar_soak_piece { at, filled: true, checked: kept, ..values }, count);
+        at
+    }
+
+    fn expect(&mut self, values: trtar_soak_piece, count: usize) {
+        self.cut(trtar_soak_piece { checked: true, ..values }, count);
+    }
+
+    fn cut(&mut self, whole: trtar_soak_piece, count: usize) {
+        self.batch.pieces.extend((0..count).step_by(PIECE_ELEMENTS).map(|first| {
+            trtar_soak_piece {
+                at: whole.at.wrapping_byte_add(first * size_of_element(&whole)),
+                count: PIECE_ELEMENTS.min(count - first) as u32,
+                first: whole.first + first as u32,
+                ..whole
+            }
+        }));
+    }
+
+    /// Guards are of float16, so a tensor of bytes starts and ends on even addresses.
+    fn place(&mut self, count: usize, size: usize) -> *mut c_void {
+        let (end, step) = (self.batch.ends[self.arena], size.max(2));
+        let is_skewed = self.own.u8(..8) == 0;
+        let skew = if is_skewed { self.own.usize(..PACKET_BYTES / step) * step } else { 0 };
+        let start = (end + 1).next_multiple_of(PACKET_BYTES) + skew;
+        self.guard(start - end);
+        self.batch.ends[self.arena] += (count * size).next_multiple_of(2);
+        start as *mut c_void
+    }
+
+    fn guard(&mut self, bytes: usize) {
+        let (at, series) = (self.batch.ends[self.arena] as *mut _, self.batch.pieces.len() as u32);
+        let values = self.terms(DType::Float16, Strategy::OneShot);
+        self.cut(trtar_soak_piece { at, series, filled: true, checked: true, ..values }, bytes / 2);
+        self.batch.ends[self.arena] += bytes;
+    }
+}
+
+fn size_of_element(piece: &trtar_soak_piece) -> usize {
+    DType::ALL[usize::from(piece.dtype)].size()
 }

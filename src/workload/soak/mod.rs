@@ -1,19 +1,20 @@
 //! The memory in which `soak` runs its batches, and the kernels that fill and check it.
 
 mod batch;
+mod calls;
 
 use std::sync::Arc;
 
 use fastrand::Rng;
 
-use self::batch::{Batch, Scope};
+use self::batch::{Batch, Enqueue, Scope};
 pub(crate) use self::batch::{CALLS, SMALL_BYTES};
 use super::work::{Work, allocate};
-use crate::abi::{trtar_soak_args, trtar_soak_piece};
+use crate::abi::{trtar_soak_args, trtar_soak_norm, trtar_soak_piece};
 use crate::device::Memory;
 use crate::error::Result;
 use crate::kernels::{SOAK_CHECK, SOAK_FILL};
-use crate::{AllReduce, Communicator, Stream};
+use crate::{Communicator, DType, Stream};
 
 /// Two large allocations, in which all the tensors of one batch of calls lie.
 pub(crate) struct Arenas<'a> {
@@ -21,8 +22,9 @@ pub(crate) struct Arenas<'a> {
     stream: &'a Stream,
     /// Plain, and registered.
     tensors: [Arc<Memory>; 2],
-    /// The device's copy of the batch's pieces.
+    /// The device's copies of the batch's pieces and norms.
     pieces: Arc<Memory>,
+    norms: Arc<Memory>,
     /// Where the check kernel counts the right elements.
     right: Arc<Memory>,
     scope: Scope,
@@ -39,13 +41,15 @@ impl<'a> Arenas<'a> {
     ) -> Result<Self> {
         let bytes = Batch::arena_bytes(max_bytes);
         let tensors = [allocate(comm, bytes, false)?, allocate(comm, bytes, true)?];
-        let pieces =
-            allocate(comm, Batch::max_pieces(max_bytes) * size_of::<trtar_soak_piece>(), false)?;
+        let (rank, world_size, uses_nccl) = (comm.rank(), comm.world_size(), comm.uses_nccl());
+        let max_pieces = Batch::max_pieces(max_bytes, world_size);
+        let pieces = allocate(comm, max_pieces * size_of::<trtar_soak_piece>(), false)?;
+        let norms = allocate(comm, CALLS * size_of::<trtar_soak_norm>(), false)?;
         let right = allocate(comm, size_of::<u64>(), false)?;
         let arenas = tensors.each_ref().map(|arena| arena.address());
-        let scope = Scope { max_bytes, arenas, allow_inexact, uses_nccl: comm.uses_nccl() };
+        let scope = Scope { rank, world_size, max_bytes, arenas, allow_inexact, uses_nccl };
         let batch = Batch { ends: arenas, ..Batch::default() };
-        Ok(Self { comm, stream, tensors, pieces, right, scope, batch })
+        Ok(Self { comm, stream, tensors, pieces, norms, right, scope, batch })
     }
 
     /// Replaces the batch by one of `calls` random calls, as [`Batch::draw`] does.
@@ -54,21 +58,25 @@ impl<'a> Arenas<'a> {
         for (arena, end) in self.tensors.iter().zip(batch.ends) {
             arena.locate(0, end - arena.address(), self.stream)?;
         }
+        self.norms.write(0, &batch.norms, self.stream)?;
         self.pieces.write(0, &batch.pieces, self.stream).map(|()| self.batch = batch)
     }
 
-    pub fn calls(&self) -> impl Iterator<Item = AllReduce> {
-        self.batch.calls.iter().map(|placed| placed.call)
+    /// The elements and the type of each call's largest tensor.
+    pub fn calls(&self) -> impl Iterator<Item = (usize, DType)> {
+        self.batch.calls.iter().map(|placed| (placed.elements, placed.dtype))
     }
 
     /// The batch's calls, but for the one with the index `left_out`.
     pub fn work(&self, left_out: Option<usize>) -> Result<Work<'_>> {
         let calls = self.batch.calls.iter().enumerate().filter(move |it| Some(it.0) != left_out);
+        let (comm, on) = (self.comm, self.stream.raw());
         // SAFETY: `draw` has checked that the tensors lie in the arenas, which the work borrows.
         unsafe {
             Work::new(self.comm, self.stream, move || {
-                calls.clone().try_for_each(|(_, it)| {
-                    self.comm.enqueue(it.call, it.input as _, it.output as _, self.stream.raw())
+                calls.clone().try_for_each(|(_, it)| match it.enqueue {
+                    Enqueue::Call(call, tensors) => comm.enqueue_call(call, None, tensors, on),
+                    Enqueue::Fused(call, tensors) => comm.enqueue_norm(call, tensors, on),
                 })
             })
         }
@@ -79,10 +87,11 @@ impl<'a> Arenas<'a> {
         let Self { comm, stream, batch, .. } = self;
         let args = trtar_soak_args {
             pieces: self.pieces.at(0),
+            norms: self.norms.at(0),
             right: self.right.at(0),
             piece_count: batch.pieces.len() as u32,
+            norm_count: batch.norms.len() as u32,
             seed,
-            rank: comm.rank() as u32,
             world_size: comm.world_size() as u32,
         };
         let grid = comm.device().plain_grid(usize::MAX);
@@ -100,6 +109,6 @@ impl<'a> Arenas<'a> {
         let mut right = [0u64];
         // SAFETY: any bytes make a `u64`.
         unsafe { self.right.read(0, &mut right, stream) }?;
-        Ok(batch.elements().abs_diff(right[0]))
+        Ok(batch.checked_elements().abs_diff(right[0]))
     }
 }

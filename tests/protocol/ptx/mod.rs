@@ -67,7 +67,8 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     }
     let is_any =
         |families: &[&str]| families.iter().any(|it| name.starts_with(&format!("trtar_{it}")));
-    let goes_direct = is_any(&["oneshot", "twoshot", "staged", "pairwise"]);
+    let goes_direct = is_any(&["oneshot", "twoshot", "staged", "pairwise"])
+        || (is_any(&["fused_twoshot", "fused_staged"]) && !is_hot(name));
     let runs_plans = is_any(&["plan"]) && !is_any(&["plan_fast"]);
     let has_barriers = goes_direct || name.contains("staged");
     let data = if name.contains("staged") { Base::Stage } else { Base::Lamport };
@@ -94,7 +95,7 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     if runs_plans && !(acquires(&headers) && acquires(&signals) && has(&|it| it.is("fence"))) {
         faults.push("no acquire of a header or a signal, or no fence".into());
     }
-    if goes_direct || (is_any(&["ring", "norm", "exchange"]) && !is_any(&["norm_local"])) {
+    if goes_direct || (is_any(&["ring", "fused", "exchange"]) && !is_any(&["fused_local"])) {
         faults.extend(musts.iter().filter(|(holds, _)| !holds).map(|(_, fault)| fault.to_string()));
     }
     faults.iter().map(|fault| format!("{name}: {fault}")).collect()
@@ -134,7 +135,7 @@ fn kept(extension: &str) -> Vec<String> {
 fn the_shipped_ptx_keeps_every_rule() {
     let files = kept("ptx");
     for family in
-        ["oneshot", "staged", "pairwise", "ring", "norm_twoshot", "exchange_lamport", "plan"]
+        ["oneshot", "staged", "pairwise", "ring", "fused_twoshot", "exchange_lamport", "plan"]
     {
         let entry = format!(".entry trtar_{family}_");
         let ptx = files.iter().find(|ptx| ptx.contains(&entry)).expect(family);

@@ -1,15 +1,15 @@
-// Two-shot with the residual and the norm. The chunks of a tile go round-robin to the ranks. Each
-// rank computes the new residual of its own chunks, and all ranks gather that and normalise it. So
+// Two-shot with an epilogue. The chunks of a tile go round-robin to the ranks. Each
+// rank computes the new residual of its own chunks, and all ranks gather that and finish it. So
 // the bytes over links are those of the plain all-reduce.
 #pragma once
 
-#include "algorithms/norm/tile.h"
+#include "algorithms/fused/tile.h"
 #include "protocol/lamport.h"
 #include "protocol/staging.h"
 
 namespace trtar {
 
-// `ByLamport` and `ByStaging` move the terms and the sums for `NormPhases`. In the first, slot r
+// `ByLamport` and `ByStaging` move the terms and the sums for `RowPhases`. In the first, slot r
 // holds rank r's terms, and slot N + r its sums.
 template <typename Call>
 struct ByLamport {
@@ -29,7 +29,7 @@ struct ByLamport {
 
   TRTAR_FN void release_terms(uint32_t, uint32_t) const {}
 
-  // The sum goes to this rank too, because another of its warps may be the one to normalise it.
+  // The sum goes to this rank too, because another of its warps may be the one to finish it.
   TRTAR_FN void send_sum(uint32_t, uint32_t at, const Packet& total) const {
     call.each(0, [&](uint32_t distance) {
       lamport.send(distance, call.world_size(), at, Sanitised(total));
@@ -88,10 +88,15 @@ struct ByStaging {
 };
 
 template <typename T, typename Call, typename Carrier>
-class NormPhases {
+class RowPhases {
  public:
-  TRTAR_FN NormPhases(Carrier carrier, const trtar_norm_args& args)
-      : carrier_(carrier), call_(carrier.call), args_(args), norm_(args), writer_(args) {}
+  TRTAR_FN RowPhases(Carrier carrier, const trtar_fused_args& args)
+      : carrier_(carrier),
+        call_(carrier.call),
+        args_(args),
+        rows_{args},
+        epilogue_(args),
+        writer_(args) {}
 
   TRTAR_FN void scatter(uint32_t round) const {
     const Tile<Index> tile = tile_of(round);
@@ -99,13 +104,13 @@ class NormPhases {
       each_lane([&](uint32_t lane) {
         const uint32_t column = chunk * kLanes + lane;
         TRTAR_NO_UNROLL
-        for (uint32_t row = 0; row < tile.rows && norm_.has_column(column); row += kBatch) {
+        for (uint32_t row = 0; row < tile.rows && rows_.has_column(column); row += kBatch) {
           Source to[kBatch];
           Packet terms[kBatch];
           unrolled<kBatch>([&](uint32_t i) {
             to[i] = place_of(row + i < tile.rows, row + i, column);
             to[i].wanted &= to[i].sender != call_.rank();
-            terms[i] = norm_.input(tile.first_row + row + i).load_if(to[i].wanted, column);
+            terms[i] = rows_.input(tile.first_row + row + i).load_if(to[i].wanted, column);
           });
           unrolled<kBatch>([&](uint32_t i) {
             if (to[i].wanted) carrier_.send_term(round, to[i].sender, to[i].at, terms[i]);
@@ -115,32 +120,26 @@ class NormPhases {
     });
   }
 
-  // This rank's chunks may all lie in a few columns, so they are spread over the warps by their
-  // order and not by column.
   TRTAR_FN void reduce(uint32_t round) const {
     const Tile<Index> tile = tile_of(round);
-    const uint32_t ranks = call_.world_size();
-    const uint32_t first_own = (call_.rank() + ranks - call_.worker() % ranks) % ranks;
-    TRTAR_NO_UNROLL
-    for (uint32_t chunk = first_own + warp() * ranks; chunk < tile.rows * args_.row_chunks;
-         chunk += warps() * ranks) {
+    each_own_chunk(call_, tile.rows * args_.row_chunks, [&](uint32_t chunk) {
       const Index row = tile.first_row + chunk / args_.row_chunks;
       each_lane([&](uint32_t lane) {
         const uint32_t column = chunk % args_.row_chunks * kLanes + lane, at = offset(chunk, lane);
-        if (norm_.has_column(column)) {
-          const Packet own = norm_.input(row).load(column);
-          const Packet residual = norm_.residual(row).load(column);
+        if (rows_.has_column(column)) {
+          const Packet own = rows_.input(row).load(column);
+          const Packet residual = epilogue_.residual(row).load(column);
           Packet terms[Call::kWidth];
           carrier_.take_terms(round, at, own, terms);
-          const Widened<T> summed = wide_sum<T>(terms, ranks);
-          carrier_.send_sum(round, at, norm_.with_addends(summed, norm_.bias(column), residual));
+          const Widened<T> summed = wide_sum<T>(terms, call_.world_size());
+          carrier_.send_sum(round, at, epilogue_.add(summed, column, residual));
         }
         carrier_.release_terms(round, at);
       });
-    }
+    });
   }
 
-  TRTAR_FN void gather(uint32_t round) {
+  TRTAR_FN void gather(uint32_t round) const {
     writer_.write(
         tile_of(round), [&](uint32_t row, uint32_t count, uint32_t column, Packet(&sums)[kBatch]) {
           Source from[kBatch];
@@ -158,11 +157,9 @@ class NormPhases {
     return {args_, round * call_.workers() + call_.worker()};
   }
 
-  // Each block starts its round-robin at another rank, so that tiles of few chunks load the links
-  // evenly.
   TRTAR_FN Source place_of(bool wanted, uint32_t row, uint32_t column) const {
     const uint32_t chunk = row * args_.row_chunks + column / kLanes;
-    return {wanted, (chunk + call_.worker()) % call_.world_size(), offset(chunk, column % kLanes)};
+    return {wanted, owner_of(call_, chunk), offset(chunk, column % kLanes)};
   }
 
   TRTAR_FN uint32_t offset(uint32_t chunk, uint32_t lane) const {
@@ -173,37 +170,39 @@ class NormPhases {
 
   const Carrier carrier_;
   Call& call_;
-  const trtar_norm_args& args_;
-  const Norm<T, typename Call::Tensor> norm_;
-  TileWriter<T, typename Call::Tensor, kBatch> writer_;
+  const trtar_fused_args& args_;
+  const Rows<typename Call::Tensor> rows_;
+  const Epilogue<T, typename Call::Tensor> epilogue_;
+  const TileWriter<T, typename Call::Tensor, kBatch, false> writer_;
 };
 
 // A chunk has the same owner in every round. So a rank that writes to a bank again has heard from
 // that bank's reader in the round between, which `each_round` requires.
 template <typename T>
-struct TwoShotNorm : Collective {
+struct FusedTwoShot : Collective {
   static constexpr uint32_t kSlotsPerRank = 2;
 
   template <typename Call>
-  static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
+  static TRTAR_FN void work(Call& call, const trtar_fused_args& args) {
     LamportBuffer lamport(call, kSlotsPerRank);
-    NormPhases<T, Call, ByLamport<Call>> phases({call, lamport}, args);
+    RowPhases<T, Call, ByLamport<Call>> phases({call, lamport}, args);
     call.begin();
     lamport.each_round([&](uint32_t round) {
       phases.scatter(round);
       phases.reduce(round);
+      if (round > 0) block_sync();
       phases.gather(afresh(round));
     });
   }
 };
 
 template <typename T>
-struct StagedNorm : Collective {
+struct FusedStaged : Collective {
   template <typename Call>
-  static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
+  static TRTAR_FN void work(Call& call, const trtar_fused_args& args) {
     call.begin();
     call.clear_to_send();
-    run_pipeline(call, NormPhases<T, Call, ByStaging<Call>>({call}, args));
+    run_pipeline(call, RowPhases<T, Call, ByStaging<Call>>({call}, args));
   }
 };
 

@@ -9,7 +9,7 @@ namespace trtar {
 constexpr uint32_t kLanes = TRTAR_CHUNK_PACKETS, kLanesPerThread = kLanes / kWarpThreads;
 
 TRTAR_FN uint32_t warp() { return afresh(thread()) / kWarpThreads; }
-TRTAR_FN uint32_t warps() { return threads() / kWarpThreads; }
+TRTAR_FN uint32_t warps() { return afresh(threads()) / kWarpThreads; }
 TRTAR_FN bool leads_warp() { return thread() % kWarpThreads == 0; }
 
 template <typename Body>

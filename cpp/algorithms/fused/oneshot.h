@@ -1,25 +1,26 @@
-// One-shot with the residual and the norm. A block sends its tile to every peer, and norms the sums
-// as they come. Slot r holds rank r's packets.
+// One-shot with an epilogue. A block sends its tile to every peer, and finishes the sums as they
+// come. Slot r holds rank r's packets.
 #pragma once
 
-#include "algorithms/norm/tile.h"
+#include "algorithms/fused/tile.h"
 #include "protocol/lamport.h"
 
 namespace trtar {
 
 template <typename T>
-struct OneShotNorm : Collective {
+struct FusedOneShot : Collective {
   static constexpr uint32_t kSlotsPerRank = 1;
   static constexpr bool kSharded = false;
 
   template <typename Call>
-  static TRTAR_FN void work(Call& call, const trtar_norm_args& args) {
+  static TRTAR_FN void work(Call& call, const trtar_fused_args& args) {
     using Index = typename Call::Index;
-    // With up to four ranks' terms there are registers to spare, so the residual and the weight can
-    // be loaded before the wait, which hides their latency.
+    // With up to four ranks' terms there are registers to spare, so the residual and the parameters
+    // can be loaded before the wait, which hides their latency.
     constexpr bool kHasRoom = Call::kWidth <= 4;
-    const Norm<T, typename Call::Tensor> norm(args);
-    TileWriter<T, typename Call::Tensor, 1, kHasRoom> writer(args);
+    const Rows<typename Call::Tensor> rows{args};
+    const Epilogue<T, typename Call::Tensor> epilogue(args);
+    const TileWriter<T, typename Call::Tensor, 1, kHasRoom> writer(args);
     LamportBuffer lamport(call, kSlotsPerRank);
     auto offset = [&](uint32_t row, uint32_t column) {
       return (call.worker() * args.tile_rows + row) * args.row_chunks * kLanes + column;
@@ -32,22 +33,23 @@ struct OneShotNorm : Collective {
         each_lane([&](uint32_t lane) {
           const uint32_t column = chunk * kLanes + lane;
           TRTAR_NO_UNROLL
-          for (uint32_t row = 0; row < tile.rows && norm.has_column(column); ++row) {
-            const Sanitised own(norm.input(tile.first_row + row).load(column));
+          for (uint32_t row = 0; row < tile.rows && rows.has_column(column); ++row) {
+            const Sanitised own(rows.input(tile.first_row + row).load(column));
             call.clear_to_send();
             lamport.send_to_all(0, offset(row, column), own);
           }
         });
       });
+      if (round > 0) block_sync();
       writer.write(tile, [&](uint32_t row, uint32_t, uint32_t column, Packet(&total)[1]) {
-        const Sanitised own(norm.input(tile.first_row + row).load(column));
-        Packet residual = norm.residual(tile.first_row + row).load_if(kHasRoom, column);
+        const Sanitised own(rows.input(tile.first_row + row).load(column));
+        Packet residual = epilogue.residual(tile.first_row + row).load_if(kHasRoom, column);
         Packet terms[Call::kWidth];
         lamport.receive_from_all(0, offset(row, column), own, terms);
         pdl_trigger();
         const Widened<T> summed = wide_sum<T>(terms, call.world_size());
-        if (!kHasRoom) residual = norm.residual(tile.first_row + row).load(column);
-        total[0] = norm.with_addends(summed, norm.bias(column), residual);
+        if (!kHasRoom) residual = epilogue.residual(tile.first_row + row).load(column);
+        total[0] = epilogue.add(summed, column, residual);
       });
     });
   }

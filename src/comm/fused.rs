@@ -1,0 +1,127 @@
+//! The path that a fused call takes: its checks, and then one kernel or two.
+
+use std::ffi::c_void;
+
+use super::Communicator;
+use super::norm::{AllReduceNorm, NormOperands, NormPointers};
+use crate::abi::trtar_fused_args;
+use crate::device::{DeviceBuffer, DeviceBufferMut, DeviceStream, RawStream};
+use crate::dtype::check_holds;
+use crate::error::{Result, bail};
+use crate::kernels::FUSED_LOCAL;
+use crate::operation::Description;
+use crate::select::Grid;
+
+impl Communicator {
+    /// Enqueues the sum of every rank's input, the bias and the residual, and the norm of that. The
+    /// buffers' types and lengths must be the call's. An FP8 output is a buffer of `u8`.
+    pub fn run_norm<In, Weight, Normed, Out>(
+        &self,
+        call: AllReduceNorm,
+        tensors: NormOperands<&In, &Weight, &mut Normed, &mut Out>,
+        stream: &In::Stream,
+    ) -> Result<()>
+    where
+        In: DeviceBuffer,
+        Weight: DeviceBuffer<Stream = In::Stream>,
+        Normed: DeviceBufferMut<Stream = In::Stream>,
+        Out: DeviceBufferMut<Element = In::Element, Stream = In::Stream>,
+    {
+        let (AllReduceNorm { rows, hidden, .. }, on) = (call, stream.raw_on(self.device())?);
+        call.check_settings()?;
+        check_holds::<In::Element>("the input", Some(call.dtype))?;
+        check_holds::<Weight::Element>("the weight", Some(call.weight_dtype))?;
+        check_holds::<Normed::Element>("the normed output", call.normed_dtype())?;
+        let (input, _input) = tensors.input.read_on(stream)?;
+        let (residual, _residual) = tensors.residual.read_on(stream)?;
+        let (bias, _bias) = tensors.bias.map(|it| it.read_on(stream)).transpose()?.unzip();
+        let (weight, _weight) = tensors.weight.read_on(stream)?;
+        let (shift, _shift) = tensors.shift.map(|it| it.read_on(stream)).transpose()?.unzip();
+        let (normed, _normed) = tensors.normed.write_on(stream)?;
+        let (new_residual, _new_residual) = tensors.new_residual.write_on(stream)?;
+
+        for (name, length, wanted) in [
+            ("input", input.len(), rows * hidden),
+            ("residual", residual.len(), rows * hidden),
+            ("bias", bias.map_or(hidden, <*const [_]>::len), hidden),
+            ("weight", weight.len(), hidden),
+            ("shift", shift.map_or(hidden, <*const [_]>::len), hidden),
+            ("normed output", normed.len(), rows * hidden),
+            ("new residual", new_residual.len(), rows * hidden),
+        ] {
+            if length != wanted {
+                bail!(
+                    InvalidArgument,
+                    "the call has {rows} rows of {hidden} elements, but the {name} has {length} \
+                     elements, not {wanted}"
+                );
+            }
+        }
+        let pointers = NormPointers {
+            input: input.cast(),
+            residual: residual.cast(),
+            bias: bias.map(<*const _>::cast),
+            weight: weight.cast(),
+            shift: shift.map(<*const _>::cast),
+            normed: normed.cast(),
+            new_residual: new_residual.cast(),
+        };
+        // SAFETY: the traits vouch for the memory and the stream, and the sizes are the call's.
+        unsafe { self.enqueue_norm(call, pointers, on) }
+    }
+
+    /// As [`enqueue`](Self::enqueue), for a fused call. `normed` may be `input` unless it is FP8, and
+    /// `new_residual` may be `residual`.
+    ///
+    /// # Safety
+    /// The weight, the shift and the bias hold one row on this device and the others `call.rows`,
+    /// each in the type that the call gives it. All stay alive until the call has run. `stream` is a
+    /// live stream of this device.
+    pub unsafe fn enqueue_norm(
+        &self,
+        call: AllReduceNorm,
+        tensors: NormOperands<*const c_void, *const c_void, *mut c_void, *mut c_void>,
+        stream: RawStream,
+    ) -> Result<()> {
+        self.status()?;
+        call.check_settings()?;
+        call.check_tensors(&tensors)?;
+        let (description, args) = (call.description(tensors.bias.is_some()), call.args(&tensors));
+        if let Some(kernels) = self.0.kernels_for(call.strategy)
+            && let Some(algorithm) = kernels.fused_algorithm(&call)
+        {
+            // SAFETY: the caller's promise.
+            let launch = || unsafe { kernels.launch_fused(&description, algorithm, args, stream) };
+            return self.submit(stream, launch);
+        }
+        // The sum must wait somewhere for the second kernel, and an FP8 output is too small for it.
+        let sum = if call.out_scale.is_none() { tensors.normed } else { tensors.new_residual };
+        if call.rows > 0 && sum.cast_const() == tensors.residual {
+            bail!(
+                InvalidArgument,
+                "with an FP8 output, the ring and NCCL leave their sum in the new residual: give it \
+                 memory apart from the residual"
+            );
+        }
+        // SAFETY: the caller's promise, and `sum` is one of the outputs.
+        self.submit(stream, || unsafe { self.sum_and_finish(&description, args, sum, stream) })
+    }
+
+    /// # Safety
+    /// As for [`enqueue_norm`](Self::enqueue_norm). `sum` has the input's size, and may be overwritten.
+    unsafe fn sum_and_finish(
+        &self,
+        call: &Description,
+        mut args: trtar_fused_args,
+        sum: *mut c_void,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(call, None, (args.call.input, sum), stream) }?;
+        let (most, rows) = (self.device().plain_grid(usize::MAX), args.rows.max(1));
+        (args.call.input, args.tile_rows) = (sum, rows.div_ceil(most.blocks));
+        let grid = Grid { blocks: rows.div_ceil(args.tile_rows), ..most };
+        // SAFETY: the caller's promise.
+        unsafe { self.device().launch(FUSED_LOCAL.kernel(call.dtype, None)?, grid, &args, stream) }
+    }
+}
