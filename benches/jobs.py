@@ -68,6 +68,8 @@ def of_suite(suite: str, ranks: int) -> Iterator[Job]:
     if suite == "norm":
         peer = [entry for entry in any_buffer(ranks) if entry[0] == "tensorrt-llm"]
         yield from each(both, "norm", ("ours", "auto", [1]), ("ours", "unfused", [0, 1]), *peer)
+        yield from each(["plain"], "layer-norm", ("ours", "auto", [1]))
+        yield from each(["plain"], "fp8-norm", ("ours", "auto", [1]), *peer)
     if suite == "norm" and ranks == 2:
         yield from each(both, "wide-norm", ("ours", "auto", [1]), ("flashinfer", "ws2", [0, 1]))
     if suite == "shm":

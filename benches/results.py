@@ -193,6 +193,12 @@ def further_comparisons(results: Results) -> dict[str, Cells]:
         "Fused norm over our all-reduce and a norm kernel, behind a plain kernel": ratios(
             results.ours("plain", "auto", "norm"), results.ours("plain", "unfused", "norm")
         ),
+        "LayerNorm over RMSNorm, behind a plain kernel": ratios(
+            results.ours("plain", "auto", "layer-norm"), results.ours("plain", "auto", "norm")
+        ),
+        "Fused FP8 over TensorRT-LLM's, behind a plain kernel": (
+            over_tensorrt_llm(results, "plain", "fp8-norm")
+        ),
         "Wide norm over FlashInfer's, from 12M, behind a plain kernel": wide_norm("plain"),
         "Wide norm over FlashInfer's, from 12M, chained": wide_norm("chained"),
         "Fused norm over TensorRT-LLM's, chained": over_tensorrt_llm(results, "chained", "norm"),

@@ -13,9 +13,18 @@ constexpr int kWideHidden = 6144;
 // Each rank has this many tensors: the input, and two that a chain goes back and forth between.
 constexpr int kTensors = 3;
 
-// The norms add the residual to the sum and apply RMSNorm. All is float16, but for the wide norm,
-// which is bfloat16.
-enum class Operation { kAllReduce, kNorm, kWideNorm, kAllGather, kReduceScatter, kAllToAll };
+// The norms add the residual to the sum and apply RMSNorm, or LayerNorm with a shift of zeros. All
+// is float16, but for the wide norm, which is bfloat16, and the FP8 norm's output.
+enum class Operation {
+  kAllReduce,
+  kNorm,
+  kLayerNorm,
+  kFp8Norm,
+  kWideNorm,
+  kAllGather,
+  kReduceScatter,
+  kAllToAll
+};
 
 struct Setup {
   std::vector<cudaStream_t> streams;
@@ -55,7 +64,11 @@ class Contender : protected Arena {
   int share() const { return setup_.share; }
   Operation operation() const { return setup_.operation; }
   bool bfloat16() const { return operation() == Operation::kWideNorm; }
-  bool norms() const { return operation() == Operation::kNorm || bfloat16(); }
+  bool centers() const { return operation() == Operation::kLayerNorm; }
+  bool quantises() const { return operation() == Operation::kFp8Norm; }
+  bool norms() const {
+    return operation() == Operation::kNorm || centers() || quantises() || bfloat16();
+  }
   bool exchanges() const { return operation() != Operation::kAllReduce && !norms(); }
 
   size_t bytes() const { return bytes_; }
@@ -69,6 +82,8 @@ class Contender : protected Arena {
   void* residual(int rank) const { return residuals_[rank]; }
   void* new_residual(int rank) const { return new_residuals_[rank]; }
   void* weight(int rank) const { return weights_[rank]; }
+  // The FP8 norm writes here and not to its output tensor, from which the next input is made.
+  void* quantised(int rank) const { return quantised_[rank]; }
 
  protected:
   virtual int plan() = 0;
@@ -81,6 +96,8 @@ class Contender : protected Arena {
       residuals_[rank] = device_zeros(setup_.max_bytes);
       new_residuals_[rank] = device_zeros(setup_.max_bytes);
       weights_[rank] = device_zeros(2 * hidden());
+      if (centers()) shifts_[rank] = device_zeros(2 * hidden());
+      if (quantises()) quantised_[rank] = device_zeros(setup_.max_bytes / 2);
     }
   }
 
@@ -110,6 +127,8 @@ class Contender : protected Arena {
   void* residuals_[kMaxRanks]{};
   void* new_residuals_[kMaxRanks]{};
   void* weights_[kMaxRanks]{};
+  void* shifts_[kMaxRanks]{};
+  void* quantised_[kMaxRanks]{};
   size_t bytes_ = 0;
   int grid_ = 1, block_ = 32, cluster_ = 0;
 };

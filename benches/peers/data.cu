@@ -1,5 +1,6 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cmath>
 
@@ -51,6 +52,7 @@ void draw(const Contender& contender, uint64_t seed, int source, float magnitude
         [=] __device__(size_t i) { return term(seed, rank, i) * magnitude; });
     if (!contender.norms()) continue;
     CUDA(cudaMemset(contender.new_residual(rank), 0xff, 2 * count));
+    if (contender.quantises()) CUDA(cudaMemset(contender.quantised(rank), 0xff, count));
     fill<<<kBlocks, kThreads>>>(
         static_cast<T*>(contender.residual(rank)), count,
         [=] __device__(size_t i) { return term(seed + kResidualSeed, 0, i); });
@@ -90,10 +92,11 @@ uint64_t unequal(const Contender& contender, int output, size_t count, Wanted wa
 
 // A block follows one row through the chain.
 template <typename T>
-__global__ __launch_bounds__(kWideHidden / 8) void count_misnormed(const Eight<T>* got,
-                                                                   const Eight<T>* got_residual,
-                                                                   int ranks, Chain chain,
-                                                                   float tolerance) {
+__global__ __launch_bounds__(kWideHidden /
+                             8) void count_misnormed(const Eight<T>* got,
+                                                     const __nv_fp8_e4m3* quantised, bool centers,
+                                                     const Eight<T>* got_residual, int ranks,
+                                                     Chain chain, float tolerance) {
   const size_t at = blockIdx.x * blockDim.x + threadIdx.x;
   const bool compared = chain.calls <= kComparableNorms;
   Eight<T> sum, residual, weight, new_residual = got_residual[at], normed = got[at];
@@ -104,15 +107,19 @@ __global__ __launch_bounds__(kWideHidden / 8) void count_misnormed(const Eight<T
   }
   for (int call = 0; compared && call < chain.calls; ++call) {
     new_residual = residual;
-    normed = add_and_norm(sum, new_residual, weight);
+    normed = add_and_norm(sum, new_residual, weight, centers);
     for (int i = 0; i < 8; ++i) sum.values[i] = float(normed.values[i]) * chain.gain;
   }
   auto near = [&](float value, float wanted) {
     return fabsf(value - wanted) <= tolerance * (fabsf(wanted) + 4);
   };
   for (int i = 0; i < 8; ++i) {
-    if (!near(got[at].values[i], normed.values[i]) ||
-        !near(got_residual[at].values[i], new_residual.values[i]))
+    const float wanted = normed.values[i];
+    // FP8 has three bits of fraction, so its rounding is up to a sixteenth.
+    const bool is_right = quantised ? fabsf(float(quantised[8 * at + i]) * kOutScale - wanted) <=
+                                          fabsf(wanted) / 16 + tolerance
+                                    : near(got[at].values[i], wanted);
+    if (!is_right || !near(got_residual[at].values[i], new_residual.values[i]))
       atomicAdd(&wrong, 1);
   }
 }
@@ -122,6 +129,7 @@ uint64_t misnormed(const Contender& contender, int output, const Chain& chain, f
   for (int rank = 0; rank < contender.ranks(); ++rank) {
     count_misnormed<<<contender.tokens(), contender.hidden() / 8>>>(
         static_cast<const Eight<T>*>(contender.tensor(rank, output)),
+        static_cast<const __nv_fp8_e4m3*>(contender.quantised(rank)), contender.centers(),
         static_cast<const Eight<T>*>(contender.new_residual(rank)), contender.ranks(), chain,
         tolerance);
   }

@@ -20,7 +20,8 @@ constexpr char kUsage[] =
   JOB        SETTING:LIBRARY:OPERATION:ALGORITHM:MODE, such as plain:ours:all-reduce:auto:1
   SETTING    plain, product or chained; with any product, all jobs run in green contexts
   LIBRARY    ours, sglang, tensorrt-llm, vllm, flashinfer, nccl, or floor for a copy or the link
-  OPERATION  all-reduce, norm, wide-norm, all-gather, reduce-scatter or all-to-all
+  OPERATION  all-reduce, norm, layer-norm, fp8-norm, wide-norm, all-gather, reduce-scatter or
+             all-to-all
 benches/jobs.py has each library's algorithms and modes.)";
 
 template <typename Value>
@@ -64,6 +65,8 @@ std::unique_ptr<Contender> make_contender(const Job& job, const Ranks& ranks, si
                                                   job.library);
   const auto operation = look_up<Operation>({{"all-reduce", Operation::kAllReduce},
                                              {"norm", Operation::kNorm},
+                                             {"layer-norm", Operation::kLayerNorm},
+                                             {"fp8-norm", Operation::kFp8Norm},
                                              {"wide-norm", Operation::kWideNorm},
                                              {"all-gather", Operation::kAllGather},
                                              {"reduce-scatter", Operation::kReduceScatter},

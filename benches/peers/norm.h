@@ -2,6 +2,8 @@
 #pragma once
 
 constexpr float kEps = 1e-6f;
+// No normed value of the harness reaches 448 times this.
+constexpr float kOutScale = 0.03f;
 
 // Gives every thread the sum over the block, which has whole warps.
 inline __device__ float block_sum(float value) {
@@ -22,17 +24,17 @@ struct alignas(16) Eight {
 };
 
 // Adds `sum` to `residual`, and returns the norm of that. A block has a row, and a thread eight of
-// its elements.
+// its elements. With `centers`, that is LayerNorm.
 template <typename T>
-__device__ Eight<T> add_and_norm(const Eight<T>& sum, Eight<T>& residual, const Eight<T>& weight) {
-  float squares = 0;
-  for (int i = 0; i < 8; ++i) {
-    const float value = residual.values[i] = float(sum.values[i]) + float(residual.values[i]);
-    squares += value * value;
-  }
+__device__ Eight<T> add_and_norm(const Eight<T>& sum, Eight<T>& residual, const Eight<T>& weight,
+                                 bool centers = false) {
+  float values[8], total = 0, squares = 0;
+  for (int i = 0; i < 8; ++i)
+    total += values[i] = residual.values[i] = float(sum.values[i]) + float(residual.values[i]);
+  const float mean = centers ? block_sum(total) / (8 * blockDim.x) : 0;
+  for (float& value : values) value -= mean, squares += value * value;
   const float scale = rsqrtf(__fdividef(block_sum(squares), 8 * blockDim.x) + kEps);
   Eight<T> normed;
-  for (int i = 0; i < 8; ++i)
-    normed.values[i] = float(residual.values[i]) * scale * float(weight.values[i]);
+  for (int i = 0; i < 8; ++i) normed.values[i] = values[i] * scale * float(weight.values[i]);
   return normed;
 }

@@ -86,9 +86,15 @@ class Ours final : public Contender {
     void *input = tensor(rank, from), *output = tensor(rank, to);
     const trtar_dtype dtype = bfloat16() ? TRTAR_BFLOAT16 : TRTAR_FLOAT16;
     if (norms() && setup_.algorithm != "unfused") {
-      return check(trtar_all_reduce_rms_norm(comms_[rank], input, residual(rank), weight(rank),
-                                             nullptr, output, new_residual(rank), tokens(),
-                                             hidden(), kEps, dtype, strategy_, 0, stream));
+      trtar_norm norm{sizeof norm, centers() ? TRTAR_LAYER_NORM : TRTAR_RMS_NORM, dtype, dtype,
+                      kEps};
+      norm.rows = tokens(), norm.hidden = hidden();
+      norm.input = input, norm.residual = residual(rank);
+      norm.weight = weight(rank), norm.shift = shifts_[rank];
+      norm.normed = output, norm.new_residual = new_residual(rank);
+      if (quantises())
+        norm.fp8_output = 1, norm.out_scale = kOutScale, norm.normed = quantised(rank);
+      return check(trtar_all_reduce_norm(comms_[rank], &norm, strategy_, 0, stream));
     }
     check(collective()(comms_[rank], input, output, exchanges() ? shard() : count(), dtype,
                        strategy_, 0, stream));

@@ -41,6 +41,8 @@ class TensorRtLlm final : public Contender {
     }
     using Pattern = trt::AllReduceFusionPattern;
     kernel_ = norms() ? kernel_of<Pattern::kARResidualRMSNorm>() : kernel_of<Pattern::kAllReduce>();
+    if (quantises()) kernel_ = kernel_of<Pattern::kARResidualRMSNormFP8Quant>();
+    scale_ = device_copy(std::vector{kOutScale});
   }
 
  private:
@@ -69,6 +71,7 @@ class TensorRtLlm final : public Contender {
     params.allreduce_out = params.norm_out = tensor(rank, to);
     params.residual_in = residual(rank), params.residual_out = new_residual(rank);
     params.rms_gamma = weight(rank), params.rms_eps = kEps;
+    params.quant_out = quantised(rank), params.scale_factor = scale_;
     const int each = tokens() / kRanks, rest = tokens() % kRanks;
     int first_token[kRanks], token_count[kRanks];
     for (int r = 0; r < kRanks; ++r)
@@ -101,6 +104,7 @@ class TensorRtLlm final : public Contender {
   }
 
   const bool two_shot_;
+  float* scale_;
   const void* kernel_;
   void** tables_[kRanks];
 };

@@ -15,6 +15,7 @@ namespace {
 class Chained final : public Setting {
  public:
   void new_inputs(const Contender& contender, uint64_t seed) override {
+    if (contender.quantises()) die("an FP8 output cannot be the next call's input");
     draw_inputs(contender, seed, input(contender, 0), magnitude(contender));
   }
 
@@ -79,7 +80,8 @@ class Plain final : public Setting {
   void enqueue_producer_alone(const Contender& contender) override { produce(contender, -1); }
 
   uint64_t wrong(const Contender& contender, uint64_t seed, int calls, int replays) override {
-    return wrong_after_chain(contender, kOutput, {seed, factor(contender), -1, calls * replays});
+    const int length = contender.quantises() ? 1 : calls * replays;
+    return wrong_after_chain(contender, kOutput, {seed, factor(contender), -1, length});
   }
 
  private:
