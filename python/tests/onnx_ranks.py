@@ -1,5 +1,6 @@
 """Runs ONNX models with our nodes in ONNX's own evaluator, over the host device."""
 
+import ml_dtypes
 import numpy as np
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
@@ -12,11 +13,22 @@ def evaluator(model, comm):
         def _run(self, x, tag, **_):
             return (comm.all_reduce(x.copy(), tag=int(tag)),)
 
+    def norm(method, inputs, eps, tag, weight_offset=0, out_scale=None, **_):
+        out = None if out_scale is None else np.empty(inputs[0].shape, ml_dtypes.float8_e4m3fn)
+        epilogue = dict(eps=eps, weight_offset=weight_offset, out_scale=out_scale, out=out)
+        return method(*(x.copy() for x in inputs), tag=int(tag), **epilogue)
+
     class AllReduceRmsNorm(OpRun):
         op_domain = "trt_allreduce"
 
-        def _run(self, *inputs, eps, tag, **_):
-            return comm.all_reduce_rms_norm(*(x.copy() for x in inputs), eps=eps, tag=int(tag))
+        def _run(self, *inputs, **fields):
+            return norm(comm.all_reduce_rms_norm, inputs, **fields)
+
+    class AllReduceLayerNorm(OpRun):
+        op_domain = "trt_allreduce"
+
+        def _run(self, *inputs, **fields):
+            return norm(comm.all_reduce_layer_norm, inputs, **fields)
 
     class AllGather(OpRun):
         op_domain = "trt_allreduce"
@@ -31,4 +43,6 @@ def evaluator(model, comm):
         def _run(self, x, tag, **_):
             return (comm.all_to_all(x.copy(), np.empty_like(x), tag=int(tag)),)
 
-    return ReferenceEvaluator(model, new_ops=[AllReduce, AllReduceRmsNorm, AllGather, AllToAll])
+    return ReferenceEvaluator(
+        model, new_ops=[AllReduce, AllReduceRmsNorm, AllReduceLayerNorm, AllGather, AllToAll]
+    )

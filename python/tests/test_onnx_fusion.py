@@ -1,4 +1,4 @@
-"""The rewriter fuses an all-reduce, the residual and RMSNorm, and says why where it does not."""
+"""The rewriter fuses an all-reduce, the residual and a norm, and says why where it does not."""
 
 import cProfile
 import pstats
@@ -11,6 +11,7 @@ from onnx_ranks import evaluator
 from support import ROOT, on_host, terms
 
 from trt_allreduce.onnx import rewrite
+from trt_allreduce.onnx.graphs import attribute
 
 EXPORT = ROOT.parent / "shared/onnx/mistral_legacy_fp32_tp2_rank0.onnx"
 
@@ -23,7 +24,7 @@ ADDITIONS = {
     "aliased": """s1 = Cast<to=1>(s)
         b1 = CastLike(b, r)
         t = Add(s1, b1)
-        t1 = Identity(t)
+        t1 = Div(t, one)
         r1 = Cast<to=1>(r)
         h = Add(t1, r1)""",
 }
@@ -150,6 +151,88 @@ def test_each_spelling_is_fused_and_gives_what_it_gave(tmp_path, additions, norm
     assert op_types(fused_and_checked(tmp_path, model)) == ["AllReduceRmsNorm", "Neg"]
 
 
+CENTERED = f"a = ReduceMean(h, last) \n c = Sub(h, a) \n q = Pow(c, two) {RMS} n = Div(c, d)"
+LAYER_NORMS = {
+    "operator": "y = LayerNormalization<epsilon=0.25>(h, w, b)",
+    "operator with no shift": "y = LayerNormalization(h, w)",
+    "decomposed": f"{CENTERED} \n u = Mul(n, w) \n y = Add(u, b)",
+    "decomposed with no shift": f"{CENTERED} \n y = Mul(w, n)",
+}
+
+
+@pytest.mark.parametrize("additions", ADDITIONS)
+@pytest.mark.parametrize("norm", LAYER_NORMS)
+def test_each_spelling_of_layer_norm_is_fused(tmp_path, additions, norm):
+    model = model_of(f"{SUM} \n {ADDITIONS[additions]} \n {LAYER_NORMS[norm]}")
+    assert op_types(fused_and_checked(tmp_path, model)) == ["AllReduceLayerNorm", "Neg"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("Sub(h, a)", "Sub(a, h)", "does not take the mean of h from it"),
+        ("Sub(h, a)", "Sub(r, a)", "does not take the mean of h from it"),
+        ("ReduceMean(h, last)", "ReduceMean(h, first)", "last axis"),
+        ("Div(c, d)", "Div(h, d)", "c is not just squared and divided"),
+        ("Div(c, d)", "Div(c, d) \n also = Neg(c)", "c is not just squared and divided"),
+        ("Add(u, b)", "Add(u, row)", "row is not a vector"),
+    ],
+)
+def test_what_only_resembles_layer_norm_is_left(tmp_path, old, new, reason):
+    body = f"{SUM} \n {ADD} \n {LAYER_NORMS['decomposed']}".replace(old, new)
+    assert reason in reason_not_fused(tmp_path, model_of(body))
+
+
+def test_layer_norm_is_fused_where_its_output_is_the_next_residual(tmp_path):
+    body = f"""{SUM} k = Add(s, r) \n n = LayerNormalization(k, w, b) \n p = Mul(n, x)
+        t = {ALL_REDUCE}(p) \n h = Add(t, n) \n y = LayerNormalization(h, b, w)"""
+    fused = fused_and_checked(tmp_path, model_of(body), sums=2)
+    assert op_types(fused).count("AllReduceLayerNorm") == 2
+
+
+@pytest.mark.parametrize(
+    ("weighting", "weight", "offset"),
+    [
+        ("k = Cast<to=1>(half) \n o = Add(one, k) \n u = Mul(n, o)", "half", 1),
+        ("o = Add(w, two) \n u = Mul(o, n)", "w", 2),
+        ("u = Mul(n, w)", "w", 0),
+    ],
+)
+def test_gemmas_weight_is_applied_in_float32(tmp_path, weighting, weight, offset):
+    body = WIDENED[: WIDENED.index("c = Cast")] + f"{weighting} \n y = Cast<to=10>(u)"
+    fused = fused_and_checked(tmp_path, model_of(body, "float16"), dtype=np.float16)
+    node = fused.graph.node[0]
+    assert (op_types(fused), node.input[2]) == (["AllReduceRmsNorm", "Neg"], weight)
+    assert attribute(node, "weight_offset", 0) == offset
+
+
+QUANTISED = f"""{SUM} {ADD} n = LayerNormalization(h, w, b)
+    k = QuantizeLinear<output_dtype=17>(n, eps) \n u = DequantizeLinear(k, eps)
+    zero = Constant<value=float8e4m3fn {{0}}>()
+    l = QuantizeLinear(n, eps, zero) \n v = DequantizeLinear(l, eps, zero) \n y = Add(u, v)"""
+
+
+def test_equal_quantisers_become_one_fp8_output(tmp_path):
+    fused = fused_and_checked(tmp_path, model_of(QUANTISED))
+    (node,) = (it for it in fused.graph.node if it.op_type == "AllReduceLayerNorm")
+    assert "QuantizeLinear" not in op_types(fused) and attribute(node, "out_scale", None) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("(n, eps, zero)", "(n, two, zero)"),
+        ("output_dtype=17", "output_dtype=19"),
+        ("output_dtype=17", "output_dtype=17, saturate=0"),
+        ("(n, eps)", "(n, w)"),
+        ("Add(u, v)", "Sum(u, v, n)"),
+    ],
+)
+def test_any_other_quantiser_stays_behind_the_fused_norm(tmp_path, old, new):
+    fused, report = rewritten(tmp_path, model_of(QUANTISED.replace(old, new)))
+    assert (report.epilogues, op_types(fused).count("QuantizeLinear")) == ({1: "LayerNorm"}, 2)
+
+
 def test_every_norm_is_fused_where_a_cast_that_changes_nothing_carries_the_residual(tmp_path):
     assert "Sqrt" not in op_types(fused_and_checked(tmp_path, decoder(3), sums=3))
 
@@ -271,10 +354,10 @@ def branch_on(node):
         ("ReduceMean(q, last)", "ReduceMean(q)", "last axis"),
         ("ReduceMean(", "ReduceMean<keepdims=0>(", "does not keep its axis"),
         ("Pow(h, two)", "Pow(h, one)", "exponent is not 2"),
-        ("Pow(h, two)", "Abs(h)", "no RMSNorm reads h"),
+        ("Pow(h, two)", "Abs(h)", "no norm reads h"),
         ("Sqrt(e)", "custom.Sqrt(e)", "e is read by custom.Sqrt, not Sqrt"),
         ("Reciprocal(d)", "Div(two, d)", "does not divide"),
-        ("Reciprocal(d)", "Div(d, one)", "does not divide"),
+        ("Reciprocal(d)", "Div(d, two)", "does not divide"),
         ("Mul(h, i)", "Mul(r, i)", "does not divide"),
         ("Mul(w, n)", "Mul(lone, n)", "the weight's length is 1"),
         ("Mul(w, n)", "Mul(row, n)", "row is not a vector"),
@@ -301,7 +384,7 @@ def branch_on(node):
         (ADD, f"{ADD} \n also = {branch_on('Neg(s)')}", "s has 2 readers"),
         (NORMS["reciprocal"], "y = RMSNormalization<axis=0>(h, w)", "last axis"),
         (NORMS["reciprocal"], "y = RMSNormalization<stash_type=11>(h, w)", "stash_type"),
-        (NORMS["reciprocal"], "y = custom.RMSNormalization(h, w)", "no RMSNorm reads h"),
+        (NORMS["reciprocal"], "y = custom.RMSNormalization(h, w)", "no norm reads h"),
     ],
 )
 def test_any_other_computation_is_left_with_its_reason(tmp_path, old, new, reason):

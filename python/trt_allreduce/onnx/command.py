@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for rewritten in report.rewritten:
         print(f"rewrote {rewritten.node}: tag {rewritten.tag}")
     for tag in report.fused:
-        print(f"fused tag {tag} with its residual and RMSNorm")
+        print(f"fused tag {tag} with its residual and {report.epilogues[tag]}")
     for unfused in report.not_fused:
         print(f"did not fuse tag {unfused.tag}: {unfused.reason}")
     for left in report.left_alone:
@@ -60,5 +60,5 @@ def _parser() -> argparse.ArgumentParser:
     add("--strategy", default="auto", help=f"{', '.join(plugin_node.STRATEGIES)} (default: auto)")
     add("--group", default="tp", help="the name that the communicator is bound to (default: tp)")
     add("--first-tag", type=int, default=1, metavar="N", help="where tags start (default: 1)")
-    add("--no-fuse", action="store_true", help="leave each residual and RMSNorm as it is")
+    add("--no-fuse", action="store_true", help="leave each residual and norm as it is")
     return parser

@@ -23,8 +23,8 @@ def require(condition: bool, reason: str) -> None:
 class Dataflow:
     """An index of a sorted graph as it was given. Replacements take effect at `commit`.
 
-    Exporters leave Identity nodes and casts to a tensor's own type anywhere. Their outputs are
-    aliases of their inputs, and every query looks through them.
+    Exporters leave Identity nodes, casts to a tensor's own type and divisions by 1 anywhere. Their
+    outputs are aliases of their inputs, and every query looks through them.
     """
 
     def __init__(self, model: ModelProto, folder: Path) -> None:
@@ -36,11 +36,12 @@ class Dataflow:
         self._types = element_types(typed) | {n: t.data_type for n, t in self._stored.items()}
         self._origins: dict[str, str] = {}
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
+        self._inputs = {value.name for value in model.graph.input}
         for node in self._nodes:
             self._index(node)
-        self._inputs = {value.name for value in model.graph.input}
         self._outputs = {self.origin(value.name) for value in model.graph.output}
-        self._replaced: dict[int, NodeProto | None] = {}
+        self._producers = {name: node for node in self._nodes for name in node.output if name}
+        self._replaced: dict[int, list[NodeProto]] = {}
 
     def _index(self, node: NodeProto) -> None:
         read = reads(node)
@@ -49,17 +50,24 @@ class Dataflow:
             if kind := self.type_of(result) or self._result_type(node):
                 self._types[result] = kind
             keeps_type = kind != TensorProto.UNDEFINED and kind == self.type_of(source)
-            if is_op(node, "Identity") or (is_op(node, "Cast", "CastLike") and keeps_type):
+            is_idle_cast = is_op(node, "Cast", "CastLike") and keeps_type
+            if is_op(node, "Identity") or is_idle_cast or self._divides_by_one(node):
                 self._origins[result] = self.origin(source)
                 read = set(node.input[1:])
         for name in set(map(self.origin, read)):
             self._readers[name].append(node)
 
+    def _divides_by_one(self, node: NodeProto) -> bool:
+        divisor = self.origin(node.input[-1])
+        if not is_op(node, "Div") or not self.is_scalar(divisor) or divisor in self._inputs:
+            return False
+        return constants.scalar(self._stored[divisor], self._folder) == 1
+
     def _result_type(self, node: NodeProto) -> int:
         """ONNX's inference loses the type after a custom operator. These nodes give it back."""
         if is_op(node, "Cast"):
             return int(attribute(node, "to", TensorProto.UNDEFINED))
-        if is_op(node, "Identity", "Add", "Mul", "Div"):
+        if is_op(node, "Identity", "Add", "Sub", "Mul", "Div"):
             return next(filter(None, map(self.type_of, node.input)), TensorProto.UNDEFINED)
         return TensorProto.UNDEFINED
 
@@ -73,6 +81,17 @@ class Dataflow:
     def readers(self, name: str) -> list[NodeProto]:
         """A node whose subgraph reads the tensor counts as a reader."""
         return self._readers[self.origin(name)]
+
+    def only_reader(self, name: str) -> NodeProto | None:
+        """None if the tensor has several, or is an output of the model."""
+        readers = self.readers(name)
+        return readers[0] if len(readers) == 1 and not self.is_output(name) else None
+
+    def producer(self, name: str) -> NodeProto | None:
+        return self._producers.get(self.origin(name))
+
+    def is_output(self, name: str) -> bool:
+        return self.origin(name) in self._outputs
 
     def follow(self, name: str, *op_types: str) -> tuple[NodeProto, str]:
         """The tensor's only reader, which must be of such a type, and its other input if any."""
@@ -89,6 +108,9 @@ class Dataflow:
 
     def is_stored(self, name: str) -> bool:
         return self.origin(name) in self._stored
+
+    def is_scalar(self, name: str) -> bool:
+        return self.is_stored(name) and self.shape_of(self.origin(name)) in ([], [1])
 
     def scalar(self, name: str, role: str) -> float:
         """A number that no run of the model can change. `role` names it in the reason if not."""
@@ -112,15 +134,15 @@ class Dataflow:
             return None
         return [axis.dim_value if axis.HasField("dim_value") else None for axis in tensor.shape.dim]
 
-    def replace(self, old: list[NodeProto], new: NodeProto, at: NodeProto) -> None:
-        """The new node takes the place of `at`, which is one of the old ones."""
-        self._replaced |= {id(node): new if node is at else None for node in old}
+    def replace(self, old: list[NodeProto], new: list[NodeProto], at: NodeProto) -> None:
+        """The new nodes take the place of `at`, which is one of the old ones."""
+        self._replaced |= {id(node): new if node is at else [] for node in old}
 
     def commit(self) -> None:
         if not self._replaced:
             return
-        kept = self._without_dead_copies(
-            [new for node in self._nodes if (new := self._replaced.get(id(node), node))]
+        kept = self._without_dead_nodes(
+            [new for node in self._nodes for new in self._replaced.get(id(node), [node])]
         )
         # A new node may stand before a Constant that only a later one of the old nodes read.
         kept.sort(key=lambda node: not is_op(node, "Constant"))
@@ -130,11 +152,12 @@ class Dataflow:
         _refill(self._graph.node, kept)
         _refill(self._graph.value_info, described)
 
-    def _without_dead_copies(self, nodes: list[NodeProto]) -> list[NodeProto]:
-        """Drops the aliases and casts that nothing reads, as those inside a replaced pattern."""
+    def _without_dead_nodes(self, nodes: list[NodeProto]) -> list[NodeProto]:
+        """Drops the aliases, casts and additions that nothing reads, as around a replacement."""
         live, kept = {value.name for value in self._graph.output}, []
         for node in reversed(nodes):
-            if not (is_op(node, "Identity", "Cast", "CastLike") and live.isdisjoint(node.output)):
+            is_dead = live.isdisjoint(node.output)
+            if not (is_dead and is_op(node, "Identity", "Cast", "CastLike", "Add", "Div")):
                 kept.append(node)
                 live |= reads(node)
         return kept[::-1]

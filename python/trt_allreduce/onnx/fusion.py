@@ -1,14 +1,15 @@
-"""Finds an all-reduce, an optional bias, the residual and RMSNorm, and makes them one node."""
+"""Finds an all-reduce, an optional bias, the residual and a norm, and makes them one node."""
 
 import math
 from pathlib import Path
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from . import rms_norm
+from . import fp8, norms
 from .dataflow import Dataflow, NoMatch, require
 from .graphs import attribute, label, nodes
-from .plugin_node import MAX_HIDDEN, is_ours, tag_of
+from .plugin_node import MAX_HIDDEN, NAMESPACE, is_ours, tag_of
 from .replication import rank_dependent
 from .report import NotFused, Report
 
@@ -23,7 +24,7 @@ def fuse(model: ModelProto, folder: Path, report: Report) -> None:
             continue
         try:
             require(id(node) in in_main_graph, "it is in a subgraph")
-            _fuse_one(flow, node, differing)
+            report.epilogues[tag_of(node)] = _fuse_one(flow, node, differing)
         except NoMatch as reason:
             report.not_fused.append(NotFused(label(node), tag_of(node), str(reason)))
         else:
@@ -31,25 +32,40 @@ def fuse(model: ModelProto, folder: Path, report: Report) -> None:
     flow.commit()
 
 
-def _fuse_one(flow: Dataflow, reduce: NodeProto, differing: dict[str, str]) -> None:
+def _fuse_one(flow: Dataflow, reduce: NodeProto, differing: dict[str, str]) -> str:
+    """Returns the epilogue's name."""
     require(len(reduce.input) == len(reduce.output) == 1, "it has not one input and one output")
     require(not attribute(reduce, "plan", ""), "it has an execution plan")
     additions, residual, bias = _match_additions(flow, reduce.output[0])
     term, new_residual = reduce.input[0], additions[-1].output[0]
-    norm = rms_norm.match(flow, new_residual)
-    normed, vectors = norm.nodes[-1].output[0], [norm.weight, *bias]
+    norm = norms.match(flow, new_residual)
+    parameters = [name for name in (norm.weight, norm.shift) if name]
 
     require(0 <= norm.eps < math.inf, f"the norm's eps is {norm.eps}")
-    _require_no_broadcast(flow, term, residual, vectors)
-    _require_one_type(flow, [term, residual, normed, *vectors])
+    require(math.isfinite(norm.weight_offset), f"the weight's offset is {norm.weight_offset}")
+    hidden = _require_no_broadcast(flow, term, residual, [*parameters, *bias])
+    _require_types(flow, [term, residual, new_residual, norm.result, *bias], parameters)
     # In a two-shot, each rank adds only its part of the residual, and gets the rest from its peers.
     if source := differing.get(residual):
         raise NoMatch(f"the residual may differ between ranks, as it depends on {source}")
 
-    inputs, outputs = [term, residual, *vectors], [normed, new_residual]
-    fused = helper.make_node("AllReduceRmsNorm", inputs, outputs, reduce.name, domain=reduce.domain)
-    fused.attribute.extend([*reduce.attribute, helper.make_attribute("eps", norm.eps)])
-    flow.replace([reduce, *additions, *norm.nodes], fused, at=additions[-1])
+    quantisers, out_scale = fp8.match(flow, norm.result)
+    normed, *copies = [it.output[0] for it in quantisers] or [norm.result]
+    new = []
+    if norm.is_layer_norm and not norm.shift:
+        zeros = np.zeros(hidden, helper.tensor_dtype_to_np_dtype(flow.type_of(norm.weight)))
+        parameters.append(f"{NAMESPACE}/{normed}/shift")
+        value = numpy_helper.from_array(zeros)
+        new.append(helper.make_node("Constant", [], parameters[-1:], value=value))
+    plugin = "AllReduceLayerNorm" if norm.is_layer_norm else "AllReduceRmsNorm"
+    inputs, outputs = [term, residual, *parameters, *bias], [normed, new_residual]
+    fields = {"eps": norm.eps, "weight_offset": norm.weight_offset or None, "out_scale": out_scale}
+    fused = helper.make_node(plugin, inputs, outputs, reduce.name, domain=reduce.domain)
+    fused.attribute.extend(reduce.attribute)
+    fused.attribute.extend(helper.make_attribute(*it) for it in fields.items() if it[1] is not None)
+    new += [fused, *(helper.make_node("Identity", [normed], [copy]) for copy in copies)]
+    flow.replace([reduce, *additions, *norm.nodes, *quantisers], new, at=additions[-1])
+    return ("LayerNorm" if norm.is_layer_norm else "RMSNorm") + (", in FP8" if quantisers else "")
 
 
 def _match_additions(flow: Dataflow, total: str) -> tuple[list[NodeProto], str, list[str]]:
@@ -62,11 +78,11 @@ def _match_additions(flow: Dataflow, total: str) -> tuple[list[NodeProto], str, 
     return [first, second], residual, [addend]
 
 
-def _require_no_broadcast(flow: Dataflow, term: str, residual: str, vectors: list[str]) -> None:
+def _require_no_broadcast(flow: Dataflow, term: str, residual: str, vectors: list[str]) -> int:
     """The plugin takes a residual of the term's shape, and vectors as long as its last axis.
 
     Exported graphs seldom prove two dynamic extents equal. Those are left to the plugin, which
-    refuses a call in which they differ.
+    refuses a call in which they differ. Returns the vectors' length.
     """
     hidden = (flow.shape_of(vectors[0]) or [0])[-1] or 0
     for name in vectors:
@@ -77,8 +93,12 @@ def _require_no_broadcast(flow: Dataflow, term: str, residual: str, vectors: lis
     fit = all(shape and shape[-1] in (None, hidden) for shape in shapes)
     alike = len({tuple(extent == 1 for extent in shape) for shape in shapes}) <= 1
     require(fit and alike, f"{term} and {residual} may be broadcast to each other or to the weight")
+    return hidden
 
 
-def _require_one_type(flow: Dataflow, names: list[str]) -> None:
-    types = set(map(flow.type_of, names)) - {TensorProto.UNDEFINED}
-    require(len(types) == 1, "the sum, the weight and the norm's output are not of one type")
+def _require_types(flow: Dataflow, tensors: list[str], parameters: list[str]) -> None:
+    types = set(map(flow.type_of, tensors)) - {TensorProto.UNDEFINED}
+    require(len(types) <= 1, "the sum, the residual and the norm's output are not of one type")
+    own = set(map(flow.type_of, parameters))
+    fits = len(own) == 1 and (own <= types or own == {TensorProto.FLOAT} or not types)
+    require(fits, "the norm's weight and shift are not both of the sum's type, or both float32")

@@ -50,5 +50,7 @@ def _substitute(node: NodeProto) -> None:
         # Inference does not look at the second input, the condition.
         axis = attribute(node, "axis", 0)
         node.CopyFrom(helper.make_node("Compress", first * 2, output, axis=axis))
+    elif attribute(node, "out_scale", None) is not None:
+        node.CopyFrom(helper.make_node("Cast", first, output, to=TensorProto.FLOAT8E4M3FN))
     else:
         node.CopyFrom(helper.make_node("Identity", first, output))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, OperatorSetIdProto, TensorProto, helper
 
-from .._arguments import parse_eps, signed
+from .._arguments import parse_eps, parse_out_scale, parse_weight_offset, signed
 from .graphs import attribute, label
 
 NAMESPACE = "trt_allreduce"
@@ -23,16 +23,18 @@ class Plugin(NamedTuple):
 
     inputs: tuple[int, ...] = (1,)
     outputs: int = 1
-    own_field: str | None = None
+    own_fields: tuple[str, ...] = ()
     strategies: tuple[str, ...] = STRATEGIES
     needs_world_size: bool = False
     sums: bool = True
 
 
-_EXCHANGE = Plugin(own_field="axis", strategies=("auto", "oneshot", "nccl"))
+_EXCHANGE = Plugin(own_fields=("axis",), strategies=("auto", "oneshot", "nccl"))
+_NORM = Plugin(outputs=2, own_fields=("eps", "weight_offset", "out_scale"))
 PLUGINS = {
     "AllReduce": Plugin(),
-    "AllReduceRmsNorm": Plugin(inputs=(3, 4), outputs=2, own_field="eps"),
+    "AllReduceRmsNorm": _NORM._replace(inputs=(3, 4)),
+    "AllReduceLayerNorm": _NORM._replace(inputs=(4, 5)),
     "AllGather": _EXCHANGE._replace(needs_world_size=True, sums=False),
     "ReduceScatter": _EXCHANGE._replace(needs_world_size=True),
     "AllToAll": _EXCHANGE._replace(sums=False),
@@ -53,8 +55,10 @@ def make_node(
     eps: float | None = None,
     plan: str | None = None,
     rank: int | None = None,
+    weight_offset: float | None = None,
+    out_scale: float | None = None,
 ) -> NodeProto:
-    """A node of one of the five plugins. Its model must import `make_opsetid()`.
+    """A node of one of the plugins. Its model must import `make_opsetid()`.
 
     `plan` is an execution plan's JSON, which only the builder or `Plan` checks.
     `rank` is the rank whose weights the model holds. The layer then fails on any other.
@@ -70,10 +74,11 @@ def make_node(
         )
     if (strategy := strategy_named(strategy)) not in kind.strategies:
         raise ValueError(f"{plugin} has no strategy {strategy}: use {', '.join(kind.strategies)}")
-    for field, value in ("axis", axis), ("eps", eps):
-        if value is not None and field != kind.own_field:
+    own = {"axis": axis, "eps": eps, "weight_offset": weight_offset, "out_scale": out_scale}
+    for field, value in own.items():
+        if value is not None and field not in kind.own_fields:
             raise ValueError(f"{plugin} has no {field}")
-    if plan is not None and (strategy != "auto" or kind.own_field == "eps"):
+    if plan is not None and (strategy != "auto" or "eps" in kind.own_fields):
         raise ValueError("a plan goes with no strategy, and with no norm")
     if world_size is None and plan is None and kind.needs_world_size:
         raise ValueError(f"{plugin} needs a world_size, as its output's shape depends on it")
@@ -88,6 +93,8 @@ def make_node(
         "tag": checked_tag(signed(tag, "tag", 64)),
         "axis": None if axis is None else signed(axis, "axis", 32),
         "eps": None if eps is None else parse_eps(eps),
+        "weight_offset": None if weight_offset is None else parse_weight_offset(weight_offset),
+        "out_scale": None if out_scale is None else parse_out_scale(out_scale),
         "plan": plan,
         "rank": None if rank is None else checked_rank(rank, world_size),
     }

@@ -7,9 +7,9 @@ from .dist_collective import is_collective
 from .graphs import is_op, label, nodes, reads, subgraphs
 from .plugin_node import is_ours
 
-_SUMS = ("AllReduce", "AllReduceRmsNorm")
+_SUMS = ("AllReduce", "AllReduceRmsNorm", "AllReduceLayerNorm")
 _REPLICATING = (*_SUMS, "AllGather")
-_RANDOM = (
+RANDOM = (
     "Bernoulli",
     "Multinomial",
     "RandomNormal",
@@ -45,4 +45,4 @@ def _diverges(node: NodeProto) -> bool:
     if is_ours(node):
         return node.op_type not in _REPLICATING
     # A collective that was left alone may scatter, have a root, or run on a sub-group.
-    return is_collective(node) or is_op(node, *_RANDOM)
+    return is_collective(node) or is_op(node, *RANDOM)
