@@ -124,6 +124,12 @@ trtar_status trtar_comm_create_from_all_gather(trtar_comm** comm, int device, in
 trtar_status trtar_comm_create_all(trtar_comm** comms, const int* devices, int world_size,
                                    const trtar_options* options);
 
+/* Makes a new group of the ranks that pass the same `color`, which is not negative, in the order of
+ * their `key` and then of their rank. Every rank must call this. One that passes TRTAR_NO_COLOR
+ * gets null. The new group has this one's device and options, and is destroyed separately. */
+#define TRTAR_NO_COLOR (-1)
+trtar_status trtar_comm_split(trtar_comm* comm, int color, int key, trtar_comm** part);
+
 /* Waits for the device. Execution contexts that use the communicator keep working. Null is fine. */
 void trtar_comm_destroy(trtar_comm* comm);
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 import numpy
 
-from . import _calls
+from . import _bound, _calls
 from ._arguments import (
     LAYER_NORM_EPS,
     NCCL,
@@ -24,6 +24,7 @@ from ._arguments import (
     parse_strategy,
     parse_stream,
     require_summable,
+    signed,
     unsigned,
 )
 from ._calls import Operands
@@ -33,7 +34,7 @@ from ._errors import InvalidArgumentError
 from ._fused import Epilogue, fused
 from ._handle import Handle, ProcessLocal
 from ._interrupt import interruptibly
-from ._library import TRANSPORTS, UNIQUE_ID_BYTES, Options, check, library
+from ._library import NO_COLOR, TRANSPORTS, UNIQUE_ID_BYTES, Options, check, library
 from ._memory import Memory, array_over
 from ._options import parse_options
 from ._plan import Plan, require_plan
@@ -132,9 +133,29 @@ class Communicator(ProcessLocal):
         def abort() -> None:
             aborted.value = 1
 
-        self._owned: Handle | None = interruptibly(join, abort)
+        self._adopt(interruptibly(join, abort), device)
+
+    def split(self, color: int | None, key: int | None = None) -> Communicator | None:
+        """A new group of the ranks that pass the same `color`, or None for a rank that passes None.
+
+        Every rank must call this. The new ranks are in the order of `key`, and then of `rank`.
+        """
+        code = NO_COLOR if color is None else unsigned(color, "color", 31)
+        order = self.rank if key is None else signed(key, "key", 32)
+        made = Handle(library().trtar_comm_destroy)
+        self._wait(
+            lambda handle: library().trtar_comm_split(handle, code, order, ctypes.byref(made))
+        )
+        if not made:
+            return None
+        part = Communicator.__new__(Communicator)
+        part._adopt(made, self._device)
+        return part
+
+    def _adopt(self, handle: Handle, device: Device) -> None:
+        self._owned: Handle | None = handle
         # A call on another thread keeps the handle alive past `close`, and `abort` must reach it.
-        self._abortable = weakref.ref(self._owned)
+        self._abortable = weakref.ref(handle)
         self._pid = os.getpid()
         self._device, self.device = device, device.name
         self._started_nccl = False
@@ -410,8 +431,12 @@ class Communicator(ProcessLocal):
         return CallCounts(total.value, direct.value)
 
     def bind(self, group: str = "tp") -> None:
-        """Has layers of `group` use this rank, in the execution contexts this thread then makes."""
+        """Has layers of `group` use this rank, in the execution contexts this thread then makes.
+
+        So do PyTorch's operators of that group.
+        """
         check(library().trtar_comm_bind(self._handle, c_string(group, "group")))
+        _bound.bind(group, self)
 
     def synchronize(self, stream: Any = None) -> None:
         """Waits for `stream`, or else for the whole device, and raises if the group has failed."""
@@ -445,6 +470,7 @@ class Communicator(ProcessLocal):
 
         A call that another thread has begun runs to its end first.
         """
+        _bound.unbind(self)
         handle, self._owned = self._owned, None
         try:
             # Destroying the handle waits for the GPU too, but Ctrl-C could not end that wait.

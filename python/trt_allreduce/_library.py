@@ -21,6 +21,7 @@ from ._errors import BY_STATUS, Error, UnavailableError
 from ._pip_tensorrt import load_pip_tensorrt
 
 DEVICE_CURRENT, DEVICE_HOST = -1, -2
+NO_COLOR = -1
 UNIQUE_ID_BYTES = 128
 TRANSPORTS = {"auto": 1, "p2p": 2, "shm": 3, "nccl": 4}
 PATTERNS = {"all_gather": 0, "reduce_scatter": 1, "all_to_all": 2}
@@ -88,6 +89,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "comm_destroy": [c_void_p],
     "comm_prepare_plan": [c_void_p, c_void_p],
     "comm_rank": [c_void_p],
+    "comm_split": [c_void_p, c_int, c_int, POINTER(c_void_p)],
     "comm_status": [c_void_p],
     "comm_synchronize": [c_void_p, c_void_p],
     "comm_transport": [c_void_p],

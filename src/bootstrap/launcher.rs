@@ -5,6 +5,7 @@ use std::os::unix::process::parent_id;
 use super::ancestors::{Ancestor, ancestors, uptime};
 use super::id::UniqueId;
 use super::member::{ADDRESS, Launch, Member};
+use super::subgroup::{self, GROUP_SIZE};
 use crate::error::{Result, bail, error};
 
 /// Our own variables, for any launcher that can set three.
@@ -157,12 +158,17 @@ pub(crate) struct Launcher {
 impl Launcher {
     /// `None` if no launcher started this process.
     pub fn detect() -> Result<Option<Self>> {
-        Self::read(|name| std::env::var(name).ok().filter(|it| !it.is_empty()), &ancestors())
+        Self::detect_for("")
+    }
+
+    /// The member is of the ranks that this group has, which may be a part of the job.
+    pub fn detect_for(group: &str) -> Result<Option<Self>> {
+        Self::read(group, |name| std::env::var(name).ok().filter(|it| !it.is_empty()), &ancestors())
     }
 
     /// This process's place in the launcher's group of that name.
     pub fn member_of(group: &str) -> Result<Member> {
-        let Some(Self { member, .. }) = Self::detect()? else {
+        let Some(Self { member, .. }) = Self::detect_for(group)? else {
             bail!(
                 InvalidArgument,
                 "no launcher's variables are set: start the ranks with mpirun, srun or torchrun, or \
@@ -172,7 +178,11 @@ impl Launcher {
         Ok(Member { launch: member.launch, ..member.in_group(group) })
     }
 
-    fn read(get: impl Fn(&str) -> Option<String>, ancestors: &[Ancestor]) -> Result<Option<Self>> {
+    fn read(
+        group: &str,
+        get: impl Fn(&str) -> Option<String>,
+        ancestors: &[Ancestor],
+    ) -> Result<Option<Self>> {
         let mut places = Vec::new();
         for convention in CONVENTIONS {
             match Place::read(convention, &get, ancestors) {
@@ -192,17 +202,23 @@ impl Launcher {
             );
         }
         let Some(place) = Place::choose(&places)? else { return Ok(None) };
-        let (name, address) = (place.convention.name, get(ADDRESS));
+        let members = subgroup::members(group, get(GROUP_SIZE), (place.rank, place.world_size))?;
+        // A part of a job lies within a node, since an address is that of the whole job's rank 0.
+        let (name, address) = (place.convention.name, get(ADDRESS).filter(|_| members.is_none()));
 
         // A wrapper script may have copied the rank and size from another launcher's variables, and
         // only those say whether the job spans nodes.
         let key = |it: &Place| (it.rank, it.world_size, it.depth);
         let mut alike = places.iter().filter(|other| key(other) == key(place));
-        if alike.find_map(|it| it.on_one_node) == Some(false) && address.is_none() {
+        if alike.find_map(|it| it.on_one_node) == Some(false)
+            && address.is_none()
+            && members.is_none()
+        {
             bail!(
                 Unavailable,
-                "this {name} job spans several nodes, and our kernels one: make a communicator \
-                 for each node from a unique id, or set {ADDRESS} to a host:port of rank 0 and use NCCL"
+                "this {name} job spans several nodes, and our kernels one: set {GROUP_SIZE} to \
+                 a node's ranks, make a communicator for each node from a unique id, or set \
+                 {ADDRESS} to a host:port of rank 0 and use NCCL"
             );
         }
 
@@ -231,8 +247,14 @@ impl Launcher {
             launcher_started: launcher.map(|launcher| launcher.started),
         });
         let id = address.map_or(Ok(id), |address| id.at(&address))?;
-        let member = Member { launch, ..Member::new(id, place.rank, place.world_size)? };
-        Ok(Some(Self { name, member }))
+        let member = match members {
+            None => Member::new(id, place.rank, place.world_size)?,
+            Some(members) => {
+                let rank = members.iter().take_while(|&&it| it != place.rank).count();
+                Member::new(id.derive(&format!("{members:?}")), rank, members.len())?
+            }
+        };
+        Ok(Some(Self { name, member: Member { launch, ..member } }))
     }
 }
 

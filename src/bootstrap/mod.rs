@@ -14,6 +14,7 @@ mod mesh;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod socket;
+mod subgroup;
 
 pub use id::UniqueId;
 pub(crate) use id::random;

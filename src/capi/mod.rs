@@ -23,6 +23,7 @@ use crate::fork::{self, ProcessMutex};
 use crate::{Communicator, DEFAULT_GROUP, Device, Options, RawStream, Stream, Transport, UniqueId};
 
 const DEVICE_CURRENT: c_int = -1;
+const NO_COLOR: c_int = -1;
 const DEVICE_HOST: c_int = -2;
 
 type AllGather = unsafe extern "C" fn(*mut c_void, *const c_void, *mut c_void, usize) -> c_int;
@@ -230,6 +231,24 @@ unsafe extern "C" fn trtar_comm_create_all(
             unsafe { with_options(options, |options| Communicator::new_all(&devices, options)) }?;
         for (rank, comm) in created.into_iter().enumerate() {
             unsafe { comms.add(rank).write(Box::into_raw(Box::new(comm))) };
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_comm_split(
+    comm: Option<&Communicator>,
+    color: c_int,
+    key: c_int,
+    part: Option<&mut *mut Communicator>,
+) -> c_int {
+    status(|| {
+        let part = required(part, "part")?;
+        *part = std::ptr::null_mut();
+        let color = (color != NO_COLOR).then(|| natural(color, "color")).transpose()?;
+        if let Some(made) = required(comm, "comm")?.split(color.map(|it| it as u32), Some(key))? {
+            *part = Box::into_raw(Box::new(made));
         }
         Ok(())
     })

@@ -107,6 +107,7 @@ impl Communicator {
             kernels,
             mesh,
             uploads: Default::default(),
+            splits: 0.into(),
         })));
         communicator.0.start_nccl_if_tuned(&limit)?;
         log!(INFO, "ready: {communicator:?}, through {}", communicator.transport());

@@ -16,12 +16,13 @@ mod plans;
 mod registered;
 mod rms_norm;
 mod self_test;
+mod split;
 mod status;
 mod tuning;
 mod watchdog;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub use self::all_reduce::AllReduce;
@@ -81,6 +82,8 @@ struct Inner {
     /// The sockets to the peers, in a group that has `kernels`.
     mesh: Option<Mutex<Mesh>>,
     uploads: Uploads,
+    /// How many times it has been split, which tells the ranks' meetings apart.
+    splits: AtomicU64,
 }
 
 impl Communicator {

@@ -46,6 +46,10 @@ impl Device {
         Ok(Self::new(Arc::new(Cuda::current()?)))
     }
 
+    pub(crate) fn current_cuda_index() -> Result<usize> {
+        Cuda::current_index()
+    }
+
     /// How many GPUs this process sees, or why it sees none.
     pub fn cuda_count() -> Result<usize> {
         cuda::gpu_count()

@@ -128,7 +128,7 @@ impl<P: Plugin> Instance<P> {
                 unsafe { poison_in_current_context(to, bytes, on.stream) }
             })
         };
-        let enqueued = match self.communicator.as_deref() {
+        let enqueued = match self.communicator.as_ref().map(Found::get) {
             // The builder runs layers to time them, with no peers alive, and ignores their output.
             // Filling it with NaN keeps anyone else from taking it for a sum.
             _ if self.building => {

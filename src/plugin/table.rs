@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char};
 
 use super::class::Plugin;
 use super::fields::Fields;
-use super::group;
+use super::group::{self, Found};
 use super::instance::{Instance, check_counts, logged};
 use super::tensor::{Operands, TrtType};
 use crate::abi::{
@@ -162,7 +162,9 @@ unsafe extern "C" fn attach<P: Plugin>(raw: *mut trtar_plugin) {
         let call = instance.plugin.call();
         instance.communicator = (!instance.building).then(|| group::find(call));
         // Now, so that `enqueue` need not allocate. If this fails, so will that.
-        if let (Some(Ok(comm)), Some(plan)) = (instance.communicator.as_deref(), &call.plan) {
+        if let (Some(Ok(comm)), Some(plan)) =
+            (instance.communicator.as_ref().map(Found::get), &call.plan)
+        {
             comm.prepare_plan(plan)?;
         }
         Ok(())

@@ -19,3 +19,4 @@ mod random_sequences;
 mod registered_memory;
 mod small_grids;
 mod streams;
+mod subgroups;

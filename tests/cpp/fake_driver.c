@@ -78,6 +78,7 @@ int cuDeviceGetP2PAttribute(int* value, int which, int a, int b) {
 int cuDevicePrimaryCtxRetain(intptr_t* retained, int gpu) { return *retained = gpu + 1, 0; }
 int cuCtxPushCurrent_v2(intptr_t pushed) { return context = pushed, 0; }
 int cuCtxPopCurrent_v2(void) { return context = 0, 0; }
+int cuCtxGetDevice(int* gpu) { return *gpu = context - 1, 0; }
 int cuStreamGetCtx(intptr_t stream, intptr_t* of) { return (void)stream, *of = context, 0; }
 int cuCtxGetId(intptr_t of, intptr_t* id) { return *id = of, 0; }
 int cuMemsetD8Async(void* to, int byte, size_t bytes) { return memset(to, byte, bytes), 0; }

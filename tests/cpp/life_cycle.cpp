@@ -2,6 +2,7 @@
 // would.
 #include <malloc.h>
 
+#include <cmath>
 #include <fstream>
 #include <iterator>
 #include <regex>
@@ -51,6 +52,44 @@ void ranked() {
   pair.check(first, 3);
   CHECK(enqueue(first[0], io[0][0], 3) && !enqueue(second[1], io[1][0], 3));
   CHECK(trtar_comm_synchronize(pair.comms[0], io[0][0].stream) == TRTAR_ABORTED);
+}
+
+// As Triton's multi-device mode does: one thread makes each GPU current in turn and creates its
+// context, and then a thread for each enqueues. TRTAR_GPUS lists the fake driver's GPUs as 1,0.
+void listed() {
+  driver_file = "libcuda.so";
+  auto attach_on = [](int gpu, int rank) {
+    void* context;
+    driver("cuDevicePrimaryCtxRetain", &context, gpu);
+    driver("cuCtxPushCurrent_v2", context);
+    return attach(built({integer("rank", rank), integer("world_size", 2)}));
+  };
+  for (int load = 0; load < 2; ++load) {
+    Plugin layers[2];
+    for (int gpu : {0, 1}) layers[1 - gpu] = attach_on(gpu, 1 - gpu);
+    fill(0);
+    std::thread other([&] { CHECK(enqueue(layers[1], io[1][0], 3)); });
+    CHECK(enqueue(layers[0], io[0][0], 3));
+    other.join();
+    for (Plugin& layer : layers) layer.reset();
+    for (int rank : {0, 1}) check_sum(rank, 0, 3);
+  }
+  CHECK(!enqueue(attach_on(2, 0), io[0][0], 3));
+}
+
+// One of a launcher's ranks, which sums a power of ten over each group in turn.
+void in_groups(char** groups) {
+  const int rank = std::atoi(std::getenv("OMPI_COMM_WORLD_RANK"));
+  std::vector<Plugin> layers;
+  for (int i = 0; i < 2; ++i) {
+    const char* name = groups[i ? 2 + rank % 2 : rank / 2];
+    layers.push_back(
+        attach(built({{"group", name, PluginFieldType::kCHAR, int(std::strlen(name))}})));
+    std::fill_n(io[0][i].tensor, kHidden, std::pow(10, rank));
+  }
+  for (int i = 0; i < 2; ++i) CHECK(enqueue(layers[i], io[0][i], 1));
+  layers.clear();
+  std::printf("rank %d: %g and %g\n", rank, io[0][0].tensor[0], io[0][1].tensor[0]);
 }
 
 // An engine straight from buildEngineWithConfig runs plugins that are still in their build phase.
@@ -165,6 +204,8 @@ int main(int, char** argv) {
   const std::string name = argv[2];
   if (name == "bound") return bound(), 0;
   if (name == "launched") return launched(), 0;
+  if (name == "listed") return listed(), 0;
+  if (name == "groups") return in_groups(argv + 3), 0;
   if (name == "ranked") return ranked(), 0;
   if (name == "never-serialised") return never_serialised(), 0;
   if (name == "alone") return alone(argv[3] == std::string("meant")), 0;

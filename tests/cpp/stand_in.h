@@ -28,11 +28,11 @@ struct Io {
   cudaStream_t stream;
 } io[2][2];  // by rank and context
 int device = TRTAR_DEVICE_HOST;
+const char* driver_file = "libcuda.so.1";
 
 template <typename... Args>
 void driver(const char* name, Args... args) {
-  CHECK(
-      !reinterpret_cast<int (*)(Args...)>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name))(args...));
+  CHECK(!reinterpret_cast<int (*)(Args...)>(dlsym(dlopen(driver_file, RTLD_LAZY), name))(args...));
 }
 
 void open_device(bool gpu) {

@@ -51,6 +51,33 @@ fn a_plugin_makes_its_own_communicator_under_a_launcher(kind: DeviceKind) {
     }
 }
 
+#[test]
+fn contexts_that_one_thread_creates_in_turn_take_the_ranks_of_their_gpus() {
+    let with = |gpus| {
+        let mut program = life_cycle(DeviceKind::Host, "listed");
+        run(with_fakes(&mut program, "").envs([("TRTAR_DEVICE", "host"), ("TRTAR_GPUS", gpus)]))
+    };
+    with(" 1, 0\r").exits(0).says("is on GPU 2, which TRTAR_GPUS=\"1, 0\" does not list");
+    with("0,1").says("holds the weights of rank");
+    with("0,0").says("not a list of distinct GPUs");
+}
+
+/// The rows are named by their ranks, or else cut by a size. The columns cross them.
+#[test]
+fn the_layers_of_four_ranks_sum_two_by_two_both_ways() {
+    if installed("mpirun", Need::Tools) {
+        for (rows, size) in [("tp[0,1] tp[2,3]", ""), ("tp tp", "2")] {
+            let program = life_cycle(DeviceKind::Host, &format!("groups {rows} tp[0,2] tp[3,1]"));
+            run(mpirun(4, &program).envs([("TRTAR_DEVICE", "host"), ("TRTAR_GROUP_SIZE", size)]))
+                .exits(0)
+                .says("rank 0: 11 and 101")
+                .says("rank 1: 11 and 1010")
+                .says("rank 2: 1100 and 101")
+                .says("rank 3: 1100 and 1010");
+        }
+    }
+}
+
 fn a_layer_built_for_one_rank_runs_on_no_other(kind: DeviceKind) {
     run(&mut life_cycle(kind, "ranked"))
         .exits(0)

@@ -2,6 +2,10 @@ use super::*;
 
 /// The environments of a process and then of its ancestors, with ` < ` between them.
 fn read(family: &str) -> Result<Option<Launcher>> {
+    read_for("tp", family)
+}
+
+fn read_for(group: &str, family: &str) -> Result<Option<Launcher>> {
     let mut environments = family.split(" < ");
     let own = environments.next().unwrap();
     let ancestor = |(environment, pid): (&str, u32)| Ancestor {
@@ -13,7 +17,7 @@ fn read(family: &str) -> Result<Option<Launcher>> {
         let mut pairs = own.split(' ').filter_map(|pair| pair.split_once('='));
         pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
     };
-    Launcher::read(get, &Vec::from_iter(environments.zip(1..).map(ancestor)))
+    Launcher::read(group, get, &Vec::from_iter(environments.zip(1..).map(ancestor)))
 }
 
 fn member(environment: &str) -> Member {
@@ -32,6 +36,33 @@ fn ranks_of_a_job_share_an_id_and_jobs_do_not() {
         assert_eq!((of("3", "1").rank, of("3", "1").world_size), (3, 4), "{template}");
         assert_eq!(of("0", "1").id, of("3", "1").id, "{template}");
         assert_ne!(of("0", "1").id, of("0", "2").id, "{template}");
+    }
+}
+
+#[test]
+fn a_job_of_two_nodes_is_cut_by_a_size_or_by_a_list_in_the_name() {
+    let place = |group, rank: usize, size: &str| {
+        let job = "WORLD_SIZE=16 LOCAL_WORLD_SIZE=8 MASTER_PORT=1";
+        let found = read_for(group, &format!("RANK={rank} {job} TRTAR_GROUP_SIZE={size}"));
+        found.map(|it| it.unwrap().member).map(|it| (it.id, it.rank, it.world_size))
+    };
+    let [(first, 1, 4), (same, 3, 4), (other, 0, 4)] =
+        [9, 11, 12].map(|it| place("tp", it, "4\r").unwrap())
+    else {
+        panic!("wrong ranks")
+    };
+    assert!(first == same && first != other);
+    assert!(matches!(place("tp[6, 2,4]", 2, "4"), Ok((_, 1, 3))));
+    for (group, size, cause) in [
+        ("tp", "5", "does not divide this job of 16"),
+        ("tp", "0", "does not divide"),
+        ("tp", "16", "spans several nodes"),
+        ("tp[0,1]", "", "rank 2 of the job is not in group"),
+        ("tp[2,2]", "", "distinct ranks"),
+        ("tp[2,16]", "", "of this job of 16"),
+    ] {
+        let message = place(group, 2, size).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
     }
 }
 

@@ -48,6 +48,11 @@ impl Cuda {
         Context::current()?.map_or_else(|| Self::primary(0), Self::new)
     }
 
+    /// The index of the GPU that [`current`](Self::current) would open.
+    pub fn current_index() -> Result<usize> {
+        Ok(Context::current()?.map_or(0, |context| context.gpu as usize))
+    }
+
     fn new(context: Arc<Context>) -> Result<Self> {
         let info = gpu::describe(context.gpu)?;
         Ok(Self { modules: Modules::of(&context)?, context, info })
