@@ -19,6 +19,8 @@ for variable in (
     "TRTAR_ALLOW_INEXACT",
     "TRTAR_MAX_BLOCKS",
     "TRTAR_TRANSPORT",
+    "TRTAR_GPUS",
+    "TRTAR_GROUP_SIZE",
 ):
     os.environ.pop(variable, None)
 
@@ -62,9 +64,6 @@ def account_for_skip(report):
     reason = report.longrepr[2].removeprefix("Skipped: ")
     if "gpu" in report.keywords or "GPU" in reason:
         need = "gpu"
-    elif reason == "needs torch":
-        # CI requires "tools" but lacks PyTorch, which is too large, so it is a need of its own.
-        need = "torch"
     else:
         need = "checkpoint" if "checkpoint" in report.keywords else "tools"
     if need in os.environ.get("TRTAR_REQUIRE", ""):

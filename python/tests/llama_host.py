@@ -1,11 +1,11 @@
 """The Llama example's model in ONNX's own evaluator, in place of a TensorRT engine."""
 
 import numpy as np
-from onnx_ranks import evaluator
 from support import terms
 
 from checkpoint import Shard
 from model import Llama
+from trt_allreduce.onnx import evaluator
 
 
 class HostDecoder:

@@ -146,16 +146,15 @@ def test_the_world_size_is_pinned_where_the_node_states_it(attributes, world_siz
     [
         ({"collective_operation": "broadcast"}, "is broadcast, not one of all_reduce"),
         ({"collective_operation": "all_gather", "nb_rank": 1}, "shape depends on it"),
-        ({"collective_operation": "all_to_all", "groups": [1, 0]}, "in the order [1, 0]"),
         ({"collective_operation": "reduce_scatter", "reduce_op": "avg"}, "is avg, not sum"),
         ({"collective_operation": "reduce_scatter", "reduce_op": "max", "nb_rank": 1}, "nb_rank"),
         ({"reduce_op": "max"}, "is max, not sum"),
         ({"reduce_op": None}, "reduce_op is missing"),
         ({"reduce_op": 0}, "reduce_op is not of type STRING"),
         ({"scale": 0.5}, "'scale' is unknown"),
-        ({"groups": [2, 3]}, "sub-group [2, 3]"),
-        ({"groups": [0, 1], "nb_rank": 4}, "sub-group [0, 1]"),
-        ({"groups": [0], "nb_rank": 1}, "cannot check"),
+        ({"groups": [2, 2]}, "[2, 2], are not distinct ranks"),
+        ({"groups": [2, 3], "group_size": 3}, "not the length of its groups"),
+        ({"groups": range(1, 10)}, "its sub-group has 9 ranks"),
         ({"group_size": 2, "nb_rank": 4}, "disagree (2 and 4)"),
     ],
 )
@@ -352,7 +351,7 @@ def test_tags_pass_over_those_in_use_and_a_second_rewrite_changes_nothing():
 
 def test_tags_do_not_depend_on_names_or_on_nodes_left_alone():
     first = model_of(collective("x", "a", name="z0"), collective("a", "y", name="a0"))
-    extra = collective("p", "q", groups=[1, 2])
+    extra = collective("p", "q", reduce_op="max")
     second = model_of(collective("x", "p", name="a1"), extra, collective("q", "y", name="z1"))
     assert tags(rewritten(first)[0]) == tags(rewritten(second)[0]) == [1, 2]
 

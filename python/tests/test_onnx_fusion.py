@@ -7,10 +7,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx_ranks import evaluator
 from support import ROOT, on_host, terms
 
-from trt_allreduce.onnx import rewrite
+from trt_allreduce.onnx import evaluator, rewrite
 from trt_allreduce.onnx.graphs import attribute
 
 EXPORT = ROOT.parent / "shared/onnx/mistral_legacy_fp32_tp2_rank0.onnx"

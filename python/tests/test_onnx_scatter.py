@@ -3,10 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_ranks import evaluator
 from support import on_host, terms
 
-from trt_allreduce.onnx import Rewritten, rewrite
+from trt_allreduce.onnx import Rewritten, evaluator, rewrite
 
 RANKS = 3
 

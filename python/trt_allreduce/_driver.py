@@ -21,7 +21,7 @@ def _driver() -> ctypes.CDLL:
         raise UnavailableError(f"found no CUDA driver: {cause}") from None
 
 
-def _call(function: str, *arguments: Any) -> None:
+def call(function: str, *arguments: Any) -> None:
     if result := getattr(_driver(), function)(*arguments):
         name = c_char_p()
         _driver().cuGetErrorName(result, byref(name))
@@ -32,8 +32,8 @@ def current_context() -> tuple[c_void_p, int] | None:
     """This thread's context and its GPU, if it has one."""
     context, gpu = c_void_p(), c_int()
     try:
-        _call("cuCtxGetCurrent", byref(context))
-        _call("cuCtxGetDevice", byref(gpu))
+        call("cuCtxGetCurrent", byref(context))
+        call("cuCtxGetDevice", byref(gpu))
     except Error:
         return None
     return context, gpu.value
@@ -42,27 +42,41 @@ def current_context() -> tuple[c_void_p, int] | None:
 def primary_context(gpu: int) -> c_void_p:
     """Released at once, so it is valid only while another owner, the communicator, retains it."""
     context, device = c_void_p(), c_int()
-    _call("cuDeviceGet", byref(device), gpu)
-    _call("cuDevicePrimaryCtxRetain", byref(context), device)
-    _call("cuDevicePrimaryCtxRelease_v2", device)
+    call("cuDeviceGet", byref(device), gpu)
+    call("cuDevicePrimaryCtxRetain", byref(context), device)
+    call("cuDevicePrimaryCtxRelease_v2", device)
     return context
 
 
 @contextlib.contextmanager
 def entered(context: c_void_p) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", context)
+    call("cuCtxPushCurrent_v2", context)
     try:
         yield
     finally:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
 def synchronize(context: c_void_p) -> None:
     with entered(context):
-        _call("cuCtxSynchronize")
+        call("cuCtxSynchronize")
+
+
+def gpu_names() -> list[str]:
+    """Empty if there is no driver, or no GPU."""
+    count, names = c_int(), []
+    try:
+        call("cuInit", 0)
+    except Error:
+        return []
+    call("cuDeviceGetCount", byref(count))
+    for gpu in range(count.value):
+        call("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), gpu)
+        names.append(name.value.decode())
+    return names
 
 
 def gpu_of(address: int) -> int:
     gpu = c_int()
-    _call("cuPointerGetAttribute", byref(gpu), _POINTER_ATTRIBUTE_DEVICE_ORDINAL, c_uint64(address))
+    call("cuPointerGetAttribute", byref(gpu), _POINTER_ATTRIBUTE_DEVICE_ORDINAL, c_uint64(address))
     return gpu.value

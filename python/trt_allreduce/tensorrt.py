@@ -1,8 +1,5 @@
 """The plugins in TensorRT's Python API: load them, add their layers, give them a communicator."""
 
-import importlib
-import sys
-import weakref
 from types import ModuleType
 from typing import Any
 
@@ -19,11 +16,9 @@ from ._arguments import (
     signed,
     unsigned,
 )
-from ._communicator import Communicator
-from ._errors import Error, InvalidArgumentError, UnavailableError
-from ._library import check, library
-from ._memory import Memory
+from ._errors import Error, InvalidArgumentError
 from ._plan import Plan, require_plan
+from ._trt_runtime import bindings, create_context, creator_of, has_v3
 
 __all__ = [
     "add_all_gather",
@@ -37,18 +32,12 @@ __all__ = [
     "load_plugin",
 ]
 
-_BINDINGS = ("tensorrt", "tensorrt_lean", "tensorrt_bindings", "tensorrt_lean_bindings")
-
 # A plugin's fields, each as the array that TensorRT will point at.
 _Fields = dict[str, Any]
 
-# An execution context stores only the address of its memory, so this keeps the memory alive.
-_MEMORY_OF_CONTEXT: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
-
-
 def load_plugin() -> Any:
     """Registers all plugins, and returns `AllReduce`'s creator. Call it before loading a model."""
-    return _creator("AllReduce")
+    return creator_of("AllReduce")
 
 
 def create_all_reduce(
@@ -188,46 +177,10 @@ def add_all_to_all(
     return _add(network, "AllToAll", [tensor], fields, tag)
 
 
-def create_context(
-    engine: Any, comm: Communicator, group: str = "tp", *, memory: Memory | None = None
-) -> Any:
-    """An execution context whose layers of `group` use `comm`.
-
-    With `memory` from `comm.allocate`, the engine's inner tensors are registered, and their
-    all-reduces need no staging copy. The context keeps that memory alive.
-    """
-    comm.bind(group)
-    if memory is None:
-        return _created(engine.create_execution_context())
-    trt = _bindings()
-    needed = getattr(engine, "device_memory_size_v2", None)
-    needed = engine.device_memory_size if needed is None else needed
-    if memory.nbytes < needed:
-        raise InvalidArgumentError(f"the engine needs {needed} bytes, not {memory.nbytes}")
-    if _has_v3(trt):
-        user_managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        context = _created(engine.create_execution_context(user_managed))
-    else:
-        context = _created(engine.create_execution_context_without_device_memory())
-    context.device_memory = memory.address
-    _MEMORY_OF_CONTEXT[context] = memory
-    return context
-
-
-def _creator(name: str) -> Any:
-    trt = _bindings()
-    check(library().trtar_register_plugins())
-    registry = trt.get_plugin_registry()
-    find = registry.get_creator if _has_v3(trt) else registry.get_plugin_creator
-    if (creator := find(name, "1", "trt_allreduce")) is None:
-        raise UnavailableError(f"this build of the plugin is not for TensorRT {trt.__version__}")
-    return creator
-
-
 def _create(name: str, values: _Fields) -> Any:
-    trt, creator = _bindings(), _creator(name)
+    trt, creator = bindings(), creator_of(name)
     fields = [trt.PluginField(field, value, _kind(trt, value)) for field, value in values.items()]
-    phase = [trt.TensorRTPhase.BUILD] if _has_v3(trt) else []
+    phase = [trt.TensorRTPhase.BUILD] if has_v3(trt) else []
     plugin = creator.create_plugin(name, trt.PluginFieldCollection(fields), *phase)
     if plugin is None:
         raise InvalidArgumentError("the plugin refused its fields: TensorRT's log says why")
@@ -236,7 +189,7 @@ def _create(name: str, values: _Fields) -> Any:
 
 def _add(network: Any, name: str, inputs: list[Any], fields: _Fields, tag: int | None) -> Any:
     plugin = _create(name, fields | _tag(network.num_layers if tag is None else tag))
-    if _has_v3(_bindings()):
+    if has_v3(bindings()):
         layer = network.add_plugin_v3(inputs, [], plugin)
     else:
         layer = network.add_plugin_v2(inputs, plugin)
@@ -278,20 +231,6 @@ def _axis(axis: int) -> _Fields:
     return {"axis": _integer(signed(axis, "axis", 32))}
 
 
-def _bindings() -> ModuleType:
-    """TensorRT's Python module: one that the program has imported, or else the first installed."""
-    for name in sorted(_BINDINGS, key=lambda name: name not in sys.modules):
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError:
-            continue
-    raise UnavailableError("found no TensorRT: install `tensorrt` or `tensorrt-lean`")
-
-
-def _has_v3(trt: ModuleType) -> bool:
-    return hasattr(trt, "IPluginV3")
-
-
 def _text(value: str, name: str) -> Any:
     return numpy.frombuffer(c_string(value, name) + b"\0", numpy.int8)
 
@@ -304,9 +243,3 @@ def _integer(value: int) -> Any:
 def _kind(trt: ModuleType, value: Any) -> Any:
     name = "CHAR" if value.dtype == numpy.int8 else value.dtype.name.upper()
     return getattr(trt.PluginFieldType, name)
-
-
-def _created(context: Any) -> Any:
-    if context is None:
-        raise Error("TensorRT made no execution context: its log says why")
-    return context

@@ -4,7 +4,7 @@ import re
 
 from onnx import AttributeProto, NodeProto, TensorProto
 
-from .plugin_node import ELEMENT_TYPES, MAX_WORLD_SIZE, PLUGINS
+from .plugin_node import ELEMENT_TYPES, MAX_NODE_RANKS, MAX_WORLD_SIZE, PLUGINS
 
 # TensorRT splits and joins on the first axis, as the plugins do by default.
 OPERATIONS = {
@@ -84,21 +84,41 @@ def obstacle(node: NodeProto, element_type: int) -> str | None:
 
 def world_size(node: NodeProto) -> int | None:
     """The rank count that the plugin should insist on, for a node with no obstacle."""
-    return next((count for count in _rank_counts(node) if count <= MAX_WORLD_SIZE), None)
+    return len(subgroup(node)) or next(
+        (it for it in _rank_counts(node) if it <= MAX_WORLD_SIZE), None
+    )
+
+
+def subgroup(node: NodeProto) -> list[int]:
+    """The ranks that it runs on, in their order. Empty for all of them, in the usual one.
+
+    A list of ranks 0 to `nb_rank` - 1 may still be a part of a larger job. The file cannot show
+    that, but `world_size` makes the plugin check it.
+    """
+    members, ranks = list(_attribute(node, "groups").ints), _attribute(node, "nb_rank").i
+    is_sum = _text(node, "collective_operation") == "all_reduce"
+    is_whole = (
+        ranks > 1
+        and len(members) == ranks
+        and (sorted(members) if is_sum else members) == list(range(ranks))
+    )
+    return [] if is_whole else members
 
 
 def _group_obstacle(node: NodeProto) -> str | None:
-    counts, members = _rank_counts(node), list(_attribute(node, "groups").ints)
-    # A list of ranks 0 to n - 1 may still be a sub-group of a larger job. The file cannot show
-    # that, so such a node is rewritten only if world_size makes the plugin check it when it runs.
-    if members and sorted(members) != list(range(_attribute(node, "nb_rank").i)):
-        return f"it runs on the sub-group {members}"
-    if members != sorted(members) and plugin_for(node) != "AllReduce":
-        return f"it takes the ranks in the order {members}"
-    if len(counts) > 1:
-        return f"its nb_rank and group_size disagree ({min(counts)} and {max(counts)})"
-    if members and world_size(node) != len(members):
-        return f"it may run on a sub-group, {members}, of a size that the plugin cannot check"
+    counts, members = _rank_counts(node), subgroup(node)
+    if not members:
+        return (
+            f"its nb_rank and group_size disagree ({min(counts)} and {max(counts)})"
+            if len(counts) > 1
+            else None
+        )
+    if len(set(members)) < len(members) or min(members) < 0:
+        return f"its groups, {members}, are not distinct ranks"
+    if _attribute(node, "group_size").i not in (0, len(members)):
+        return f"its group_size is not the length of its groups, {members}"
+    if len(members) > MAX_NODE_RANKS:
+        return f"its sub-group has {len(members)} ranks, and one has at most {MAX_NODE_RANKS}"
     return None
 
 

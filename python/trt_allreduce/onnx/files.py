@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,16 +44,55 @@ def load(source: Path) -> ModelProto:
 
 def save(model: ModelProto, source: Path, target: Path) -> None:
     """A target in the source's folder shares its data files. Any other gets a copy of the data."""
-    external = (t for t in tensors(model) if t.data_location == TensorProto.EXTERNAL)
-    extents = [_extent(tensor, source.parent) for tensor in external]
+    extents = _extents(model, source.parent)
     inputs = {source, *(extent.file for extent in extents)}
     with ExitStack() as outputs:
-        model_file = outputs.enter_context(_replacing(target, inputs))
+        model_file = outputs.enter_context(replacing(target, inputs))
         if extents and not target.parent.samefile(source.parent):
             # Named after the model, since the ranks' own data files often share one name.
             data = target.with_name(f"{target.name}.data")
-            _gather(extents, outputs.enter_context(_replacing(data, inputs)), data.name)
+            _gather(extents, outputs.enter_context(replacing(data, inputs)), data.name)
         model_file.write(model.SerializeToString())
+
+
+def paths_of(model: ModelProto, source: Path) -> set[Path]:
+    """The model's own file, and those of its external data."""
+    return {source, *(extent.file for extent in _extents(model, source.parent))}
+
+
+def check_replaceable(path: Path, inputs: set[Path]) -> None:
+    if path.exists() and any(map(path.samefile, inputs)):
+        raise ValueError(f"{path} is part of the input: choose another output")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is a folder or a device: name a file to write")
+
+
+def nearest_folder(path: Path) -> Path:
+    """The path, or the nearest above it that exists."""
+    nearest = next(it for it in (path, *path.absolute().parents) if it.exists())
+    if not nearest.is_dir():
+        raise ValueError(f"{nearest} is a file: name a folder to write")
+    return nearest
+
+
+def check_size(tensor: TensorProto, folder: Path) -> None:
+    """Refuses a tensor that has fewer bytes than its shape needs."""
+    if tensor.data_type not in helper.get_all_tensor_dtypes() or min(tensor.dims, default=0) < 0:
+        raise ValueError(f"the tensor {tensor.name!r} has a malformed type or shape")
+    name = TensorProto.DataType.Name(tensor.data_type)
+    size = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    narrow = re.fullmatch(r"(?:U?INT|FLOAT)([246])(?:E.*)?", name)
+    needed = math.ceil(math.prod(tensor.dims) * (int(narrow[1]) / 8 if narrow else size))
+    if tensor.data_location == TensorProto.EXTERNAL:
+        found = _extent(tensor, folder).length
+    elif tensor.HasField("raw_data"):
+        found = len(tensor.raw_data)
+    else:
+        found = needed * bool(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+    if found < needed:
+        raise ValueError(
+            f"the tensor {tensor.name!r} has {found} bytes, but its shape needs {needed}"
+        )
 
 
 def loaded(tensor: TensorProto, folder: Path) -> TensorProto:
@@ -86,6 +126,12 @@ def _read_model(source: Path) -> bytes:
         f"{source} is too large: an ONNX model is smaller than 2 GiB. "
         "If this is a model's external data, give the .onnx file instead"
     )
+
+
+def _extents(model: ModelProto, folder: Path) -> list[Extent]:
+    return [
+        _extent(it, folder) for it in tensors(model) if it.data_location == TensorProto.EXTERNAL
+    ]
 
 
 def _extent(tensor: TensorProto, folder: Path) -> Extent:
@@ -124,13 +170,10 @@ def _gather(extents: list[Extent], out: BinaryIO, location: str) -> None:
 
 
 @contextmanager
-def _replacing(path: Path, inputs: set[Path]) -> Iterator[BinaryIO]:
+def replacing(path: Path, inputs: set[Path]) -> Iterator[BinaryIO]:
     """Writes `path` atomically, and refuses to overwrite an input."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.exists() and any(map(path.samefile, inputs)):
-        raise ValueError(f"{path} is part of the input: choose another output")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is a folder or a device: name a file to write")
+    check_replaceable(path, inputs)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with partial.open("wb") as file:

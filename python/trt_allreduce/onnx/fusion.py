@@ -1,5 +1,6 @@
 """Finds an all-reduce, an optional bias, the residual and a norm, and makes them one node."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from . import fp8, norms
 from .dataflow import Dataflow, NoMatch, require
 from .graphs import attribute, label, nodes
-from .plugin_node import MAX_HIDDEN, NAMESPACE, is_ours, tag_of
+from .plugin_node import MAX_HIDDEN, NAMESPACE, group_of, is_ours, tag_of
 from .replication import rank_dependent
 from .report import NotFused, Report
 
@@ -17,14 +18,14 @@ from .report import NotFused, Report
 def fuse(model: ModelProto, folder: Path, report: Report) -> None:
     """Fuses in the main graph of a sorted model, and reports on every all-reduce."""
     flow = Dataflow(model, folder)
-    differing = rank_dependent(model.graph, flow)
+    differing = functools.cache(lambda group: rank_dependent(model.graph, flow, group))
     in_main_graph = {id(node): node for node in model.graph.node}
     for node in nodes(model.graph):
         if node.op_type != "AllReduce" or not is_ours(node):
             continue
         try:
             require(id(node) in in_main_graph, "it is in a subgraph")
-            report.epilogues[tag_of(node)] = _fuse_one(flow, node, differing)
+            report.epilogues[tag_of(node)] = _fuse_one(flow, node, differing(group_of(node)))
         except NoMatch as reason:
             report.not_fused.append(NotFused(label(node), tag_of(node), str(reason)))
         else:

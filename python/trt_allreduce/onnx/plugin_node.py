@@ -1,5 +1,6 @@
 """The plugins' nodes, as TensorRT's parser wants them."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from .graphs import attribute, label
 NAMESPACE = "trt_allreduce"
 STRATEGIES = ("auto", "oneshot", "twoshot", "ring", "nccl")
 ELEMENT_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT)
-MAX_WORLD_SIZE = 64
+MAX_NODE_RANKS, MAX_WORLD_SIZE = 8, 64
 MAX_GROUP_BYTES = 128
 MAX_HIDDEN = 32768
 # TensorRT's ONNX parser narrows every integer to int32.
@@ -139,8 +140,20 @@ def is_ours(node: NodeProto) -> bool:
     return any(a.name == "plugin_namespace" and a.s == NAMESPACE.encode() for a in node.attribute)
 
 
-def is_of_group(node: NodeProto, group: str) -> bool:
-    return is_ours(node) and bool(attribute(node, "group", b"tp") == group.encode())
+def group_of(node: NodeProto) -> str:
+    given = attribute(node, "group", b"tp")
+    return given.decode(errors="replace") if isinstance(given, bytes) else ""
+
+
+def subgroup_name(group: str, members: list[int]) -> str:
+    """By such a name, a layer finds its part of a launcher's job."""
+    return checked_group(f"{group}[{','.join(map(str, members))}]") if members else group
+
+
+def split_name(name: str) -> tuple[str, list[int]]:
+    """The inverse of `subgroup_name`."""
+    found = re.fullmatch(r"(.*)\[( *\d+ *(?:, *\d+ *)*)\]", name)
+    return (found[1], list(map(int, found[2].split(",")))) if found else (name, [])
 
 
 def tag_of(node: NodeProto) -> int:

@@ -1,4 +1,4 @@
-"""What a rewrite, a split or a comparison found. A node with no name goes by the name of its output."""
+"""What a rewrite, a split or a comparison found. A node with no name goes by its output's."""
 
 from dataclasses import dataclass, field
 

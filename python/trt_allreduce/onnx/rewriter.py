@@ -7,7 +7,14 @@ from pathlib import Path
 from onnx import ModelProto, NodeProto
 
 from . import files, fusion, plugin_node, scatter
-from .dist_collective import is_collective, local_reduction, obstacle, plugin_for, world_size
+from .dist_collective import (
+    is_collective,
+    local_reduction,
+    obstacle,
+    plugin_for,
+    subgroup,
+    world_size,
+)
 from .functions import check_expansion, inline_holders
 from .graphs import label, nodes, owners
 from .inference import infer_input_types
@@ -80,8 +87,9 @@ def _replace_collectives(
         tag, plugin, reduction = next(free_tags), plugin_for(node), local_reduction(node)
         report.rewritten.append(Rewritten(label(node), tag))
         offered = strategy if strategy in plugin_node.PLUGINS[plugin].strategies else "auto"
+        name = plugin_node.subgroup_name(group, subgroup(node))
         plugin_node.become(
-            node, plugin, strategy=offered, group=group, world_size=world_size(node), tag=tag
+            node, plugin, strategy=offered, group=name, world_size=world_size(node), tag=tag
         )
         plugin_node.import_domain(model)
         if reduction:
@@ -94,8 +102,17 @@ def _replace_collectives(
 
 def _set_rank(model: ModelProto, group: str, rank: int, report: Report) -> None:
     # A process has a different rank in each of its groups, so other groups' nodes are left alone.
-    members = [node for node in nodes(model.graph) if plugin_node.is_of_group(node, group)]
-    for node in members:
-        plugin_node.set_rank(node, rank)
-    if not members:
+    was_set = False
+    for node in filter(is_ours, nodes(model.graph)):
+        name = plugin_node.group_of(node)
+        stem, members = (name, []) if name == group else plugin_node.split_name(name)
+        if stem != group:
+            continue
+        if members and rank not in members:
+            raise ValueError(
+                f"the node {label(node)} runs on the ranks {members}, and not on {rank}"
+            )
+        plugin_node.set_rank(node, members.index(rank) if members else rank)
+        was_set = True
+    if not was_set:
         report.warnings.append(f"the rank was not set: no plugin node is of the group {group!r}")

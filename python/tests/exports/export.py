@@ -1,0 +1,170 @@
+"""export.py [NAME...]: writes this folder's models, with the exporters that users have.
+
+It needs the packages of requirements.txt. Each model is tiny, and is stored without the values of
+its weights, which `support_onnx.stock_export` draws. So the tests need no exporter.
+"""
+
+import inspect
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+import diffusers
+import onnx
+import torch
+import transformers
+from optimum.exporters.onnx import onnx_export_from_model
+
+SIZES = dict(hidden_size=48, intermediate_size=80, num_hidden_layers=2, vocab_size=101)
+SIZES |= dict(num_attention_heads=4, max_position_embeddings=64, pad_token_id=0)
+GROUPED = SIZES | dict(num_key_value_heads=2)
+TOKENS = {"input_ids": (torch.ones(2, 5, dtype=torch.int64), {0: "batch", 1: "length"})}
+MASKED = TOKENS | {"attention_mask": (torch.ones(2, 5, dtype=torch.int64), TOKENS["input_ids"][1])}
+IMAGES = {"pixel_values": (torch.ones(2, 3, 8, 8), {0: "batch"})}
+
+
+def hugging_face(head, model_type, **settings):
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    return getattr(transformers, f"AutoModel{head}").from_config(config)
+
+
+def decoder(model_type, **settings):
+    return lambda: hugging_face("ForCausalLM", model_type, **settings)
+
+
+def encoder(model_type, **settings):
+    return lambda: hugging_face("", model_type, **settings)
+
+
+def pixart():
+    sizes = dict(num_attention_heads=4, attention_head_dim=12, cross_attention_dim=48)
+    return diffusers.PixArtTransformer2DModel(
+        **sizes, num_layers=2, sample_size=8, caption_channels=24, use_additional_conditions=False
+    )
+
+
+CAPTIONED = {
+    "hidden_states": (torch.ones(2, 4, 8, 8), {0: "batch"}),
+    "encoder_hidden_states": (torch.ones(2, 5, 24), {0: "batch", 1: "length"}),
+    "timestep": (torch.ones(2), {0: "batch"}),
+}
+MODELS = {
+    "llama": (decoder("llama", **GROUPED), MASKED),
+    # Three groups of three heads, as in SmolLM2.
+    "llama_3_groups": (
+        decoder(
+            "llama", **SIZES | dict(hidden_size=72, num_attention_heads=9), num_key_value_heads=3
+        ),
+        MASKED,
+    ),
+    "qwen2": (decoder("qwen2", **GROUPED), MASKED),
+    "qwen3": (decoder("qwen3", **GROUPED, head_dim=16), MASKED),
+    "gemma": (decoder("gemma", **SIZES, num_key_value_heads=1, head_dim=16), MASKED),
+    "phi3": (decoder("phi3", **GROUPED), MASKED),
+    "gpt2": (decoder("gpt2", **SIZES), MASKED),
+    "bert": (encoder("bert", **SIZES), MASKED),
+    "vit": (encoder("vit", **SIZES, image_size=8, patch_size=4), IMAGES),
+    "gpt_neox": (decoder("gpt_neox", **SIZES, rotary_pct=0.5), MASKED),
+    "falcon": (decoder("falcon", **SIZES), MASKED),
+    "bloom": (decoder("bloom", **SIZES), MASKED),
+    "olmo2": (decoder("olmo2", **GROUPED), MASKED),
+    "t5": (
+        lambda: hugging_face(
+            "ForSeq2SeqLM", "t5", **SIZES, d_kv=16, d_ff=80, decoder_start_token_id=0
+        ),
+        MASKED | {"decoder_input_ids": (TOKENS["input_ids"][0], {0: "batch", 1: "target"})},
+    ),
+    "pixart": (pixart, CAPTIONED),
+}
+# MODEL-EXPORTER, and then an opset or a type where it is not the default.
+NAMES = [
+    *(
+        f"{it}-optimum"
+        for it in ("llama", "llama_3_groups", "qwen2", "qwen3", "gemma", "phi3", "gpt2", "bert")
+    ),
+    *(f"{it}-dynamo" for it in ("llama", "qwen3", "gemma", "phi3", "gpt2", "bert", "vit")),
+    *(f"{it}-torchscript" for it in ("vit", "pixart")),
+    *(f"{it}-optimum" for it in ("gpt_neox", "falcon", "bloom", "olmo2")),
+    "t5-torchscript",
+    "bert-torchscript-14",
+    "llama-dynamo-23",
+    "gemma-dynamo-float16",
+    "llama-dynamo-bfloat16",
+]
+
+
+class FirstOutput(torch.nn.Module):
+    """Takes the inputs by position, as TorchScript needs."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+        self.extra = (
+            {"use_cache": False}
+            if "use_cache" in inspect.signature(model.forward).parameters
+            else {}
+        )
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=True)), **self.extra)[0]
+
+
+def export(name, path):
+    kind, exporter, variant = [*name.split("-"), ""][:3]
+    make, inputs = MODELS[kind]
+    model = make().eval()
+    # Exporters merge equal weights, such as biases that all start as zeros.
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    model = model.to(getattr(torch, variant, torch.float32))
+    opset = int(variant) if variant.isdigit() else 18 if exporter == "dynamo" else 17
+    if exporter == "optimum":
+        task = "text-generation-with-past" if model.can_generate() else "feature-extraction"
+        onnx_export_from_model(model, path.parent, opset, task=task, do_validation=False)
+        return
+    axes = {name: axes for name, (_, axes) in inputs.items()}
+    shapes = (
+        {"dynamic_shapes": (tuple(axes.values()),)}
+        if exporter == "dynamo"
+        else {"dynamic_axes": axes}
+    )
+    torch.onnx.export(
+        FirstOutput(model, list(inputs)).eval(),
+        tuple(example for example, _ in inputs.values()),
+        path,
+        input_names=list(inputs),
+        output_names=["output"],
+        opset_version=opset,
+        dynamo=exporter == "dynamo",
+        **shapes,
+    )
+
+
+def stripped(model):
+    """Without the weights' values, and without the stack traces and paths that exporters record."""
+    graph = model.graph
+    for tensor in graph.initializer:
+        is_real = "FLOAT" in onnx.TensorProto.DataType.Name(tensor.data_type)
+        if is_real and math.prod(tensor.dims) > 8:
+            tensor.ClearField("raw_data")
+    for part in (
+        model,
+        graph,
+        *graph.node,
+        *graph.input,
+        *graph.output,
+        *graph.value_info,
+        *graph.initializer,
+    ):
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
+    return model
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or NAMES:
+        with tempfile.TemporaryDirectory() as folder:
+            export(name, path := Path(folder, "model.onnx"))
+            model = stripped(onnx.load(path))
+        Path(__file__).with_name(f"{name}.onnx").write_bytes(model.SerializeToString())

@@ -1,0 +1,116 @@
+"""Has TensorRT build one rank's engine, with the settings that the plugins need."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from onnx import ModelProto, TensorProto
+
+from .._errors import Error, UnavailableError
+from .._trt_runtime import bindings, creator_of, logger
+from .dataflow import Dataflow
+
+# For each dynamic input: its least, optimum and largest shapes.
+Profile = dict[str, list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: Profile
+    level: int
+    tf32: bool
+
+
+def builder_version() -> str:
+    trt = bindings()
+    if not hasattr(trt, "OnnxParser"):
+        raise UnavailableError(f"{trt.__name__} cannot build engines: install `tensorrt`")
+    return str(trt.__version__)
+
+
+def build(
+    model: ModelProto, path: Path, settings: Settings, cache: bytes, say: Callable[[str], None]
+) -> tuple[Any, Any]:
+    """The engine, and the timing cache with what its build has added."""
+    trt = bindings()
+    creator_of("AllReduce")
+    builder, major = trt.Builder(logger()), int(builder_version().partition(".")[0])
+    # Ranks build apart, and must end up with the same type for each collective. A strongly typed
+    # network keeps the model's types. TensorRT 8.6 has none, and 11 has no other kind.
+    flag = {8: "EXPLICIT_BATCH", 10: "STRONGLY_TYPED"}.get(major)
+    network = builder.create_network(
+        1 << int(getattr(trt.NetworkDefinitionCreationFlag, flag)) if flag else 0
+    )
+    parser = trt.OnnxParser(network, logger())
+    if not parser.parse_from_file(str(path)):
+        raise Error(f"TensorRT cannot parse {path}: {parser.get_error(0)}")
+
+    config = builder.create_builder_config()
+    # A communicator runs one call at a time, and with auxiliary streams TensorRT may start two.
+    config.max_aux_streams = 0
+    config.builder_optimization_level = settings.level
+    if not settings.tf32:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if settings.profile:
+        profile = builder.create_optimization_profile()
+        for name, bounds in settings.profile.items():
+            profile.set_shape(name, *bounds)
+        config.add_optimization_profile(profile)
+    timings = config.create_timing_cache(cache)
+    # It is only a cache, so one that is damaged, or is of another version or GPU, is replaced.
+    if timings is None or not config.set_timing_cache(timings, False):
+        config.set_timing_cache(timings := config.create_timing_cache(b""), False)
+    if major == 8:
+        _configure_version_8(trt, network, config, Dataflow(model, path.parent))
+    else:
+        config.progress_monitor = _monitor(trt, say)
+    if (serialized := builder.build_serialized_network(network, config)) is None:
+        raise Error(f"TensorRT cannot build {path}: its log says why")
+    return serialized, timings.serialize()
+
+
+def _configure_version_8(trt: ModuleType, network: Any, config: Any, flow: Dataflow) -> None:
+    # With its default tactics, it would need all of cuDNN and cuBLAS.
+    config.set_tactic_sources(0)
+    # A `Session` has an execution context for each of its graphs.
+    config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
+    # It reports float32 for the inner tensors of a float16 model, so the types come from the model.
+    types = {layer: flow.type_of(layer.get_output(0).name) for layer in network}
+    if TensorProto.FLOAT16 not in types.values():
+        return
+    # Left to itself, it would also compute a norm's squares in float16, where they overflow.
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    kinds, pins = trt.LayerType, {TensorProto.FLOAT16: trt.float16, TensorProto.FLOAT: trt.float32}
+    for layer, element_type in types.items():
+        is_pinned = layer.type in (kinds.PLUGIN_V2, kinds.ELEMENTWISE, kinds.REDUCE, kinds.UNARY)
+        if is_pinned and (dtype := pins.get(element_type)) is not None:  # type: ignore[call-overload]
+            layer.precision = dtype
+            for index in range(layer.num_outputs):
+                layer.set_output_type(index, dtype)
+
+
+def _monitor(trt: Any, say: Callable[[str], None]) -> Any:
+    """Reports each tenth of the builder's outer phases."""
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self._depths: dict[str, int] = {}
+            self._steps: dict[str, int] = {}
+
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+            self._depths[name], self._steps[name] = self._depths.get(parent or "", 0) + 1, steps
+
+        def step_complete(self, name: str, step: int) -> bool:
+            steps = max(self._steps.get(name, 1), 1)
+            if self._depths.get(name, 0) <= 2 and 10 * (step + 1) // steps > 10 * step // steps:
+                say(f"  {name}: {step + 1} of {steps}")
+            return True
+
+        def phase_finish(self, name: str) -> None:
+            del self._steps[name]
+
+    return Monitor()

@@ -1,0 +1,101 @@
+"""`shard`, from a model's file to a folder of ranks."""
+
+import tempfile
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+
+from onnx import ModelProto
+
+from .._arguments import signed
+from .._folder import LAYOUT_FILE, model_path
+from . import files, fusion, plugin_node
+from .dist_collective import is_collective
+from .functions import check_expansion
+from .graphs import is_op, label, nodes
+from .ordering import sort_topologically
+from .replication import RANDOM
+from .report import Report, ShardReport
+
+
+def shard(
+    source: str | PathLike[str],
+    target: str | PathLike[str],
+    ranks: int,
+    *,
+    fuse: bool = True,
+    strategy: str = "auto",
+    group: str = "tp",
+    first_tag: int = 1,
+) -> ShardReport:
+    """Splits the model at `source` over `ranks` ranks, and writes their files into `target`.
+
+    Raises ValueError for a bad model or argument, or if nothing can be split, and OSError if a
+    file cannot be read or written. The folder then stays as it was.
+    """
+    source, target = Path(source), Path(target)
+    if not 2 <= signed(ranks, "ranks", 64) <= plugin_node.MAX_WORLD_SIZE:
+        raise ValueError(f"cannot split over {ranks} ranks: use 2 to {plugin_node.MAX_WORLD_SIZE}")
+    fields = {
+        "strategy": plugin_node.strategy_named(strategy),
+        "group": plugin_node.checked_group(group),
+    }
+    plugin_node.checked_tag(first_tag)
+    model = _read_whole(source)
+    models = [model_path(target, rank).name for rank in range(ranks)]
+    names = [*(f"{name}.data" for name in models), *models, LAYOUT_FILE]
+    inputs = files.paths_of(model, source)
+    for name in names:
+        files.check_replaceable(target / name, inputs)
+
+    if not find_spec("onnx_ir"):
+        raise ModuleNotFoundError(
+            "splitting a model needs the package onnx-ir: pip install onnx-ir"
+        )
+    # Only this command needs onnx-ir, and SymPy takes half a second to import.
+    from .sharding.ranks import Sharding
+
+    try:
+        sharding = Sharding(model, source.parent, int(ranks))
+    except ValueError as error:
+        raise ValueError(f"cannot split {source}: {error}") from None
+    report = sharding.report(first_tag)
+    if not report.blocks:
+        why = "its main graph has no MatMul or Gemm with a weight"
+        why = next((f"for {it.node}, {it.reason}" for it in report.left_whole[::-1]), why)
+        raise ValueError(f"nothing in {source} can be split over {ranks} ranks: {why}")
+
+    # Beside the folder's files, so that moving them there cannot run out of space.
+    with tempfile.TemporaryDirectory(prefix=".", dir=files.nearest_folder(target)) as temporary:
+        staged = Path(temporary)
+        for rank, name in enumerate(models):
+            report.weight_shares.append(sharding.write(rank, staged / name, first_tag, fields))
+            if fuse:
+                _fuse(staged / name, report.fusion if rank == 0 else Report())
+        sharding.layout().save(staged)
+        target.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            (staged / name).replace(target / name)
+    return report
+
+
+def _read_whole(source: Path) -> ModelProto:
+    model = files.load(source)
+    check_expansion(model)
+    if any(is_collective(node) or plugin_node.is_ours(node) for node in nodes(model.graph)):
+        raise ValueError(
+            f"{source} has collectives, so it is one rank of a model that is split already"
+        )
+    if random := next((node for node in nodes(model.graph) if is_op(node, *RANDOM)), None):
+        raise ValueError(
+            f"each rank would draw other numbers in the {random.op_type} {label(random)}: make "
+            "them an input"
+        )
+    sort_topologically(model)
+    return model
+
+
+def _fuse(path: Path, report: Report) -> None:
+    model = files.load(path)
+    fusion.fuse(model, path.parent, report)
+    path.write_bytes(model.SerializeToString())

@@ -1,0 +1,295 @@
+"""Finds the blocks that can be split, and each rank's part of every tensor in them.
+
+A block ends in a product with a weight, whose inner axis the ranks share. From there, the part that
+a rank needs is followed backwards, until it reaches the columns of earlier weights.
+"""
+
+import heapq
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from .partitions import partitions
+from .rules import inputs_for
+from .selection import Selection, Stop, hull, require, within
+from .shapes import Shapes, is_op
+
+
+@dataclass
+class Part:
+    """One rank's part of a block."""
+
+    # What each node reads of its inputs.
+    reads: dict[ir.Node, list[Selection]] = field(default_factory=dict)
+    # What the rank has of each value that is not whole.
+    holds: dict[ir.Value, Selection] = field(default_factory=dict)
+
+
+@dataclass
+class Block:
+    last: ir.Node
+    parts: list[Part]
+    # An output head is split by columns and gathered. Any other block ends in a sum.
+    is_head: bool = False
+
+
+class Stopped(Exception):
+    def __init__(self, node: ir.Node, reason: str, progress: int) -> None:
+        self.node, self.reason, self.progress = node, reason, progress
+
+
+class Finder:
+    def __init__(self, graph: ir.Graph, shapes: Shapes) -> None:
+        self._graph, self._shapes = graph, shapes
+        self._places = {node: place for place, node in enumerate(graph)}
+        self._taken: set[ir.Node] = set()
+        # Values that no input affects, and those that depend on the result of a product.
+        self._constant = set(graph.initializers.values())
+        self._computed: set[ir.Value] = set()
+        self.products: list[ir.Node] = []
+        for node in graph:
+            self._classify(node)
+
+    def _classify(self, node: ir.Node) -> None:
+        inputs = [value for value in node.inputs if value is not None]
+        has_subgraph = any(it.type == ir.AttributeType.GRAPH for it in node.attributes.values())
+        if inputs and self._constant.issuperset(inputs) and not has_subgraph:
+            self._constant.update(node.outputs)
+            return
+        weight = self._shapes.of(inputs[1]) if is_op(node, "MatMul", "Gemm") else None
+        if weight and inputs[1] in self._constant and len(weight) == 2:
+            self.products += [node] * all(extent.is_Integer for extent in weight)
+            self._computed.update(node.outputs)
+        elif has_subgraph or not (
+            is_op(node, "Shape", "Size") or self._computed.isdisjoint(inputs)
+        ):
+            self._computed.update(node.outputs)
+
+    def find(self, ranks: int) -> tuple[list[Block], list[tuple[ir.Node, Stopped]]]:
+        """The blocks in the graph's order, and each product that stays whole, with the reason."""
+        blocks, whole, feeds_a_product = [], [], self._feeding_products()
+        shared: dict[ir.Node, ir.Node] = {}
+        for product in reversed(self.products):
+            if product in self._taken:
+                continue
+            if product in shared:
+                reason = "every rank needs all of that product, as of a single key or value head"
+                whole.append((product, Stopped(shared[product], reason, 0)))
+                continue
+            inner, outer = self.extents(product)
+            # A gather costs a few microseconds, which a head no wider than its input never repays.
+            is_head = outer >= 2 * inner and product.outputs[0] not in feeds_a_product
+            try:
+                blocks.append((self._head if is_head else self._block)(product, ranks))
+            except Stopped as stopped:
+                whole.append((product, stopped))
+            else:
+                self._taken.update(node for part in blocks[-1].parts for node in part.reads)
+                shared |= self._products_read_whole(blocks[-1].parts[0])
+        return blocks[::-1], whole[::-1]
+
+    def extents(self, product: ir.Node) -> tuple[int, int]:
+        """The weight's inner extent, and its number of columns."""
+        rows, columns = map(int, self._shapes.of(product.inputs[1]) or ())
+        return (columns, rows) if product.attributes.get_int("transB") else (rows, columns)
+
+    def _feeding_products(self) -> set[ir.Value | None]:
+        feeding = {product.inputs[0] for product in self.products}
+        for node in reversed(self._graph):
+            if not feeding.isdisjoint(node.outputs) and not is_op(node, "Shape", "Size"):
+                feeding.update(node.inputs)
+        return feeding
+
+    def _products_read_whole(self, part: Part) -> dict[ir.Node, ir.Node]:
+        """Each with the node of the block that reads what is made of it."""
+        found, seen = {}, set()
+        waiting = [
+            (value, node)
+            for node, reads in part.reads.items()
+            for value, want in zip(node.inputs, reads, strict=False)
+            if not want and not self._is_column_product(node, reads)
+        ]
+        while waiting:
+            value, reader = waiting.pop()
+            if value not in self._computed or (node := value.producer()) is None or node in seen:
+                continue
+            seen.add(node)
+            if is_op(node, "MatMul", "Gemm"):
+                found[node] = reader
+            else:
+                waiting += [(it, reader) for it in node.inputs]
+        return found
+
+    def _head(self, product: ir.Node, ranks: int) -> Block:
+        """An all-gather needs equal parts, so only the last rank's is short, and it is padded."""
+        columns, result = self.extents(product)[1], self._shapes.of(product.outputs[0])
+        owners = np.arange(columns) // -(-columns // ranks)
+        try:
+            require(result and owners[-1] == ranks - 1, "its columns do not go round the ranks")
+            wants = [{len(result or ()) - 1: owners == rank} for rank in range(ranks)]
+            reads = [inputs_for(product, [want], self._shapes) for want in wants]
+        except Stop as stop:
+            raise Stopped(product, str(stop), 0) from None
+        return Block(product, [self._trace(product, it) for it in reads], is_head=True)
+
+    def _block(self, product: ir.Node, ranks: int) -> Block:
+        inner, shape = self.extents(product)[0], self._shapes.of(product.inputs[0])
+        if not shape:
+            raise Stopped(product, "the shape of its input cannot be inferred", 0)
+        swapped = [product.attributes.get_int(name, 0) for name in ("transA", "transB")]
+        axes, failures = (len(shape) - 1 - swapped[0], swapped[1]), []
+
+        def part(start: int, end: int) -> Part:
+            mask = np.zeros(inner, bool)
+            mask[start:end] = True
+            traced = self._trace(product, [{axis: mask} for axis in axes] + [{}])
+            if not any(
+                self._is_column_product(*it) for it in traced.reads.items() if it[0] is not product
+            ):
+                raise Stopped(product, "no product before it can be split to match", 0)
+            return traced
+
+        for offsets in partitions(inner, ranks):
+            try:
+                return Block(product, list(map(part, offsets, offsets[1:])))
+            except Stopped as stopped:
+                failures.append(stopped)
+        if ranks > 2:
+            # If two ranks can split it, only their number is in the way.
+            self._block(product, 2)
+        if ranks > 2 or not failures:
+            raise Stopped(product, f"its heads or columns do not go round {ranks} ranks", 0)
+        raise max(failures, key=lambda stopped: stopped.progress)
+
+    def _is_column_product(self, node: ir.Node, reads: list[Selection]) -> bool:
+        return is_op(node, "MatMul", "Gemm") and node.inputs[1] in self._constant and bool(reads[1])
+
+    def _trace(self, last: ir.Node, reads: list[Selection]) -> Part:
+        """Nodes are visited from the last to the first, so each knows what all its readers want."""
+        part, waiting, queued = Part(), list[tuple[int, ir.Node]](), {last}
+        sources: set[ir.Value] = set()
+
+        def accept(node: ir.Node, reads: list[Selection]) -> None:
+            part.reads[node] = reads
+            for value in (it for it, want in zip(node.inputs, reads, strict=False) if it and want):
+                if (producer := value.producer()) is None:
+                    sources.add(value)
+                elif producer not in queued:
+                    queued.add(producer)
+                    heapq.heappush(waiting, (-self._places[producer], producer))
+
+        accept(last, reads)
+        while waiting:
+            node = heapq.heappop(waiting)[1]
+            try:
+                wants = [self._wanted(output, part) for output in node.outputs]
+                require(any(wants), self._why_whole(node, part))
+                require(node not in self._taken, "it is a part of another block")
+                reads = inputs_for(node, wants, self._shapes)
+            except Stop as stop:
+                # A mask or a position bias is cheap, so it is computed whole and then cut.
+                is_weight = any(wants) and not self._constant.isdisjoint(node.outputs)
+                if is_weight or not self._computed.isdisjoint(node.outputs):
+                    raise Stopped(node, str(stop), len(part.reads)) from None
+            else:
+                part.holds |= {
+                    value: want for value, want in zip(node.outputs, wants, strict=True) if want
+                }
+                accept(node, reads)
+        for value in sources:
+            if value.is_graph_input() and (want := self._wanted(value, part)):
+                part.holds[value] = want
+        self._check_cuts(part)
+        return part
+
+    def _wanted(self, value: ir.Value, part: Part) -> Selection | None:
+        """What the value's readers need of it, or None if nothing reads it.
+
+        An output of the model, such as a cache, needs only what the block does.
+        """
+        readers = self._readers(value)
+        wants = [part.reads[node][index] for node, index in readers if node in part.reads]
+        if not wants:
+            return {} if readers or value.is_graph_output() else None
+        outside = [node for node, _ in readers if node not in part.reads]
+        slices = {node: self._slice_of(node, hull(wants)) for node in outside}
+        if not all(slices.values()):
+            return {}
+        want = hull([*wants, *(reads[0] for reads in slices.values() if reads)])
+        if value.is_graph_input() or value.is_graph_output():
+            shape = self._shapes.of(value) or ()
+            if len(want) != 1 or not shape[min(want)].is_Integer:
+                return {}
+        if want:
+            part.reads |= {node: reads for node, reads in slices.items() if reads}
+        return want
+
+    def _readers(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
+        """Without those that need only its shape or its type."""
+        return [
+            (node, index) for node, index in value.uses() if not self._needs_no_data(node, index)
+        ]
+
+    def _needs_no_data(self, node: ir.Node, index: int) -> bool:
+        if node not in self._places:
+            return False
+        # TorchScript may transpose a tensor a second time, only to take its shape.
+        if is_op(node, "Transpose"):
+            return not node.outputs[0].is_graph_output() and not self._readers(node.outputs[0])
+        return is_op(node, "Shape") or (is_op(node, "CastLike") and index == 1)
+
+    def _slice_of(self, node: ir.Node, want: Selection) -> list[Selection] | None:
+        """What a reader outside the block needs, if it slices the split axis.
+
+        Every rank needs all of the one key and value that a fused product holds beside the queries.
+        """
+        if (
+            not is_op(node, "Slice", "Gather")
+            or len(want) != 1
+            or node not in self._places
+            or node in self._taken
+        ):
+            return None
+        axis, shape = min(want), self._shapes.of(node.outputs[0])
+        if (
+            not shape
+            or len(shape) != len(self._shapes.of(node.inputs[0]) or ())
+            or not shape[axis].is_Integer
+        ):
+            return None
+        try:
+            reads = inputs_for(node, [{axis: np.ones(int(shape[axis]), bool)}], self._shapes)
+        except Stop:
+            return None
+        return reads if axis in reads[0] and not reads[0][axis].all() else None
+
+    def _why_whole(self, node: ir.Node, part: Part) -> str:
+        readers = (it for output in node.outputs for it in self._readers(output))
+        needing = (it for it, index in readers if it not in part.reads or not part.reads[it][index])
+        reader = next(needing, None)
+        return (
+            f"{describe(reader)} needs all of its output"
+            if reader
+            else "all of its output is needed"
+        )
+
+    def _check_cuts(self, part: Part) -> None:
+        """A node that needs less than a rank has gets a Slice, a Gather or a cut weight."""
+        for node, reads in part.reads.items():
+            for value, want in zip(node.inputs, reads, strict=False):
+                if value is None or not (cut := within(part.holds.get(value, {}), want)):
+                    continue
+                shape, element_type = self._shapes.of(value), self._shapes.type_of(value)
+                if not shape or not all(shape[axis].is_Integer for axis in cut):
+                    raise Stopped(
+                        node, f"it needs a part of a dynamic axis of {value.name}", len(part.reads)
+                    )
+                if element_type and element_type.bitwidth < 8:
+                    raise Stopped(
+                        node, f"{value.name} has elements of less than a byte", len(part.reads)
+                    )
+
+
+def describe(node: ir.Node) -> str:
+    return f"the {node.op_type} {node.name}"
