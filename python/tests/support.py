@@ -135,6 +135,17 @@ def lean_tensorrt(major):
     return list(map(str, folders))
 
 
+def python_with_torch(folder):
+    """A Python that has PyTorch, and the variables with which it imports our package."""
+    python = ROOT / ".tools/torch/bin/python"
+    if not python.exists():
+        need_module("torch")
+        return sys.executable, {}
+    (folder / "site").mkdir()
+    (folder / "site/trt_allreduce").symlink_to(Path(ta.__file__).parent)
+    return python, {"PYTHONPATH": folder / "site"}
+
+
 @functools.cache
 def private_network():
     """The start of a command line whose rest sees no network but loopback."""

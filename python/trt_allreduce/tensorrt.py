@@ -18,9 +18,13 @@ from ._arguments import (
 )
 from ._errors import Error, InvalidArgumentError
 from ._plan import Plan, require_plan
+from ._session import Resident, Session, TensorSpec
 from ._trt_runtime import bindings, create_context, creator_of, has_v3
 
 __all__ = [
+    "Resident",
+    "Session",
+    "TensorSpec",
     "add_all_gather",
     "add_all_reduce",
     "add_all_reduce_layer_norm",
@@ -34,6 +38,7 @@ __all__ = [
 
 # A plugin's fields, each as the array that TensorRT will point at.
 _Fields = dict[str, Any]
+
 
 def load_plugin() -> Any:
     """Registers all plugins, and returns `AllReduce`'s creator. Call it before loading a model."""

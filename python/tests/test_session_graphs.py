@@ -1,0 +1,158 @@
+"""When a `Session` on GPUs captures and replays, with a fake driver and fake engines.
+
+Each engine doubles its input. test_session_engine.py has the real ones.
+"""
+
+import ctypes
+import itertools
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import trt_allreduce as ta
+from trt_allreduce import _driver, _group
+from trt_allreduce._session import cuda, gpu, session
+
+
+class Driver:
+    """Its memory is the host's, and a graph is a list of functions."""
+
+    def __init__(self):
+        self.counts, self.live, self.captured, self.handles = (
+            Counter(),
+            {},
+            None,
+            itertools.count(1),
+        )
+
+    def __call__(self, function, *arguments):
+        self.counts[function] += 1
+        values = [getattr(it, "value", it) for it in arguments]
+        if function == "cuMemAllocAsync":
+            memory = ctypes.create_string_buffer(values[1])
+            self.give(arguments[0], memory, ctypes.addressof(memory))
+        elif function == "cuGraphInstantiateWithFlags":
+            self.give(arguments[0], self.captured, next(self.handles))
+            self.captured = None
+        elif function in ("cuMemFreeAsync", "cuGraphExecDestroy"):
+            del self.live[values[0]]
+        elif function == "cuMemcpyAsync":
+            ctypes.memmove(*values[:3])
+        elif function == "cuStreamBeginCapture_v2":
+            self.captured = []
+        elif function == "cuGraphLaunch":
+            self.live[values[0]][0]()
+
+    def give(self, reference, thing, handle):
+        reference._obj.value, self.live[handle] = handle, thing
+
+
+class Context:
+    def __init__(self, driver):
+        self.driver, self.addresses = driver, {}
+        self.set_tensor_address = self.addresses.__setitem__
+
+    def set_input_shape(self, name, shape):
+        self.shape = shape
+        return True
+
+    def get_tensor_shape(self, name):
+        return self.shape
+
+    def execute_async_v3(self, stream):
+        addresses, count = dict(self.addresses), self.shape[0]
+
+        def double():
+            assert all(it in self.driver.live for it in addresses.values())
+            x, y = (
+                np.ctypeslib.as_array((ctypes.c_float * count).from_address(addresses[it]))
+                for it in "xy"
+            )
+            y[:] = 2 * x
+
+        double() if self.driver.captured is None else self.driver.captured.append(double)
+        return True
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    driver = Driver()
+    engine = SimpleNamespace(
+        num_io_tensors=2,
+        device_memory_size=0,
+        get_tensor_name="xy".__getitem__,
+        get_tensor_dtype=lambda _: SimpleNamespace(name="FLOAT"),
+        get_tensor_shape=lambda _: (-1,),
+        get_tensor_mode=lambda name: name,
+        get_tensor_profile_shape=lambda *_: [(1,), (8,), (100,)],
+    )
+    runtime = SimpleNamespace(deserialize_cuda_engine=lambda _: engine)
+    trt = SimpleNamespace(Runtime=lambda _: runtime, TensorIOMode=SimpleNamespace(INPUT="x"))
+    for module, name, fake in [
+        (_driver, "call", driver),
+        (cuda, "call", driver),
+        (gpu, "bindings", lambda: trt),
+        (gpu, "logger", lambda: None),
+        (gpu, "creator_of", lambda _: None),
+        (gpu, "create_context", lambda *_, memory: Context(driver)),
+        (session, "Group", lambda *_, name: _group.Group(["host"] * 2, workspace_bytes=1 << 20)),
+    ]:
+        monkeypatch.setattr(module, name, fake)
+    return driver
+
+
+@pytest.fixture
+def served(driver, tmp_path):
+    for rank in 0, 1:
+        (tmp_path / f"rank{rank}.plan").touch()
+    with ta.tensorrt.Session(tmp_path, [0, 1]) as made:
+        yield made
+
+
+def replays_of(served, driver, lengths):
+    """Whether each call was a replay."""
+    replayed = []
+    for number, length in enumerate(lengths):
+        x, before = np.arange(length) + number, driver.counts["cuGraphLaunch"]
+        np.testing.assert_array_equal(served.run({"x": x})["y"], np.float32(2 * x), strict=True)
+        replayed.append(driver.counts["cuGraphLaunch"] - before == 2)
+    return replayed
+
+
+def test_shapes_are_replayed_from_their_third_call_until_a_tensor_moves(served, driver):
+    assert replays_of(served, driver, [8, 3, 8, 3, 8, 3, 5, 8]) == [0, 0, 0, 0, 1, 1, 0, 1]
+    assert replays_of(served, driver, [50, 8, 8]) == [0, 0, 1]
+
+
+def test_the_graph_that_was_used_longest_ago_gives_way(served, driver):
+    replays_of(
+        served, driver, [100, *(length for length in range(1, gpu.MAX_GRAPHS + 2) for _ in "ab")]
+    )
+    assert replays_of(served, driver, [2, 1]) == [1, 0]
+    assert (
+        driver.counts["cuGraphInstantiateWithFlags"] - driver.counts["cuGraphExecDestroy"]
+        == 2 * gpu.MAX_GRAPHS
+    )
+
+
+def test_a_replay_reports_a_failed_group_and_the_next_call_has_a_new_one(served, driver):
+    replays_of(served, driver, [8, 8])
+    served.abort()
+    with pytest.raises(ta.AbortedError):
+        replays_of(served, driver, [8])
+    assert replays_of(served, driver, [8, 8]) == [0, 1]
+
+
+def test_a_kept_output_is_an_input_and_is_freed_with_its_handle(served, driver):
+    kept = served.run({"x": [1, 2]}, keep="y")["y"]
+    assert served.run({"x": kept})["y"].tolist() == [4, 8]
+    before = len(driver.live)
+    del kept
+    assert len(driver.live) == before - 2
+
+
+def test_a_shape_beyond_the_profile_is_refused(served):
+    with pytest.raises(ta.InvalidArgumentError, match=r"\(101,\), but .* \(1,\) to \(100,\)"):
+        served.run({"x": np.zeros(101)})

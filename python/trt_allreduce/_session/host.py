@@ -1,0 +1,71 @@
+"""Runs the ranks' ONNX models on the CPU, with their collectives on the host device."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from onnx import ValueInfoProto, helper
+
+from .._communicator import Communicator
+from .._errors import Error
+from .._folder import model_path
+from .._group import Group
+from ..onnx import evaluation, input_shapes
+from . import tensors
+from .tensors import TensorSpec
+
+
+class HostRunner:
+    def __init__(self, folder: Path, ranks: int) -> None:
+        models = [evaluation.load(model_path(folder, rank)) for rank in range(ranks)]
+        self.inputs = _specs(input_shapes.inputs_of(models[0].graph))
+        self.outputs = _specs(models[0].graph.output)
+        self._comms: list[Communicator] = []
+        self._evaluators = [
+            evaluation.evaluator(model, partial(self._comm_of, rank))
+            for rank, model in enumerate(models)
+        ]
+        self._results: list[dict[str, Any]] = []
+
+    def _comm_of(self, rank: int) -> Communicator:
+        return self._comms[rank]
+
+    def check(self, inputs: dict[str, Any]) -> None:
+        """A model has no bounds on its dynamic extents."""
+
+    def run(self, group: Group, inputs: list[dict[str, Any]]) -> None:
+        def run_rank(comm: Communicator) -> dict[str, Any]:
+            arrays = {
+                name: tensors.to_numpy(it, self.inputs[name].dtype)
+                for name, it in inputs[comm.rank].items()
+            }
+            try:
+                return evaluation.run(self._evaluators[comm.rank], arrays)
+            except Error:
+                raise
+            except ValueError as error:
+                raise Error(str(error)) from error
+
+        self._comms = group.comms
+        self._results = group.run(run_rank)
+
+    def read(self, rank: int, name: str, like: Any) -> Any:
+        return tensors.from_numpy(self.keep(rank, name), like)
+
+    def keep(self, rank: int, name: str) -> Any:
+        # The evaluator may give a view of an input or of a weight.
+        return self._results[rank][name].copy()
+
+    def detach(self) -> None:
+        self._comms, self._results = [], []
+
+
+def _specs(values: Iterable[ValueInfoProto]) -> dict[str, TensorSpec]:
+    return {
+        value.name: TensorSpec(
+            helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name,
+            tuple(it if isinstance(it, int) else -1 for it in input_shapes.declared(value)),
+        )
+        for value in values
+    }
