@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import host_group, need_module, run_python, swap_plan
+from support import host_group, python_with_torch, run, swap_plan
 
 import trt_allreduce as ta
 
@@ -95,9 +95,9 @@ print(layer(x)[0].item(), compiled(x)[0].item(), compiled(2 * x)[0].item())
 """
 
 
-def test_pytorchs_own_tracers_are_refused_and_torch_compile_still_calls():
-    need_module("torch")
-    assert run_python(REAL_TRACERS) == [
+def test_pytorchs_own_tracers_are_refused_and_torch_compile_still_calls(tmp_path):
+    python, variables = python_with_torch(tmp_path)
+    assert run(python, "-c", REAL_TRACERS, **variables).splitlines() == [
         *["torch.jit.trace or torch.onnx.export"] * 2,
         "torch.fx.symbolic_trace",
         *["torch.export or make_fx"] * 2,

@@ -24,7 +24,8 @@ def refuse_if_tracing() -> None:
 
 def untraceable(tracer: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"{tracer} would leave this collective out of its graph. For TensorRT, add a layer with "
+        f"{tracer} would leave this collective out of its graph. Import trt_allreduce.torch, and "
+        "call torch.ops.trt_allreduce. For TensorRT, you can also add a layer with "
         "trt_allreduce.tensorrt, or a node with trt_allreduce.onnx.make_node. To replay calls in "
         "PyTorch, capture them with torch.cuda.graph"
     )

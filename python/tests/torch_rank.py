@@ -1,0 +1,219 @@
+"""torch_rank.py DEVICE FOLDER RANK: one of the two ranks of test_torch.py."""
+
+import json
+import os
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+import trt_allreduce as ta
+import trt_allreduce.torch
+
+DEVICE, FOLDER, RANK = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+ops = torch.ops.trt_allreduce
+CHECKS = []
+
+
+def listed(check):
+    CHECKS.append(check)
+
+
+def drawn(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+class Mlp(nn.Module):
+    """An MLP, its residual and norm, and an output head: whole, or one rank's part of them."""
+
+    def __init__(self, rank=None):
+        super().__init__()
+        self.is_whole = rank is None
+        weights = [(drawn(1, 16, 32), 1), (drawn(2, 32, 16), 0), (drawn(3, 16, 10), 1)]
+        self.up, self.down, self.head = (
+            nn.Parameter(it if rank is None else it.chunk(2, axis)[rank].clone())
+            for it, axis in weights
+        )
+        self.weight, self.shift = nn.Parameter(drawn(4, 16)), nn.Parameter(drawn(5, 16))
+
+    def forward(self, x):
+        term = torch.relu(x @ self.up) @ self.down
+        if self.is_whole:
+            total = term + x
+            normed = nn.functional.layer_norm(total, [16], self.weight, self.shift)
+            return (normed + total + term) @ self.head
+        normed, total = ops.all_reduce_layer_norm(term, x, self.weight, self.shift, tag=1)
+        return ops.all_gather(
+            (normed + total + ops.all_reduce(term, tag=2)) @ self.head, 2, -1, tag=3
+        )
+
+
+def near(found, wanted):
+    assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+def on_gpu_in_a_graph(run, x):
+    """What a replay gives after `x` has doubled."""
+    graph = torch.cuda.CUDAGraph()
+    dist.barrier()
+    with torch.cuda.graph(graph):
+        y = run(x)
+    x += x
+    dist.barrier()
+    graph.replay()
+    return y
+
+
+@listed
+def every_operator_is_right_and_has_a_true_fake():
+    terms = [drawn(rank, 4, 6) for rank in (0, 1)]
+    x, total, residual, weight = terms[RANK], sum(terms), drawn(7, 4, 6), drawn(8, 6)
+    normed = nn.functional.rms_norm(total + residual, [6], 1 + weight, 1e-6)
+    for name, arguments, wanted in [
+        ("all_reduce", [x.T], total.T),
+        ("all_gather", [x, 2, 1], torch.cat(terms, 1)),
+        ("reduce_scatter", [x, 2, -1], total.chunk(2, -1)[RANK]),
+        ("all_to_all", [x], torch.cat([it.chunk(2)[RANK] for it in terms])),
+        ("all_reduce_rms_norm", [x, residual, weight, None, 1e-6, 1.0], (normed, total + residual)),
+    ]:
+        near(getattr(ops, name)(*arguments), wanted)
+        torch.library.opcheck(
+            getattr(ops, f"_{name}"),
+            tuple(arguments),
+            test_utils=["test_schema", "test_faketensor"],
+        )
+    quantised, _ = ops.all_reduce_rms_norm(x, residual, weight, weight_offset=1.0, out_scale=0.5)
+    assert_close(quantised.float() / 2, normed, rtol=0.07, atol=0.01)
+
+
+@listed
+def it_compiles_with_no_graph_break():
+    compiled = torch.compile(
+        Mlp(RANK), fullgraph=True, dynamic=True, backend=os.environ["COMPILER"]
+    )
+    for tokens in 3, 5:
+        near(compiled(x := drawn(0, tokens, 16)), Mlp()(x))
+    if DEVICE == "cuda":
+        near(on_gpu_in_a_graph(Mlp(RANK), x), Mlp()(x))
+
+
+@listed
+def torch_export_keeps_the_collectives():
+    program = torch.export.export(
+        Mlp(RANK), (drawn(0, 3, 16),), dynamic_shapes=[{0: torch.export.Dim("tokens")}]
+    )
+    near(program.module()(x := drawn(0, 7, 16)), Mlp()(x))
+
+
+@listed
+def both_onnx_exporters_write_the_models():
+    x, names = (drawn(0, 3, 16),), dict(input_names=["x"], output_names=["y"], verbose=False)
+    for exporter in "dynamo", "torchscript":
+        (FOLDER / exporter).mkdir(exist_ok=True)
+        shapes = (
+            {"dynamic_shapes": [{0: "tokens"}]}
+            if exporter == "dynamo"
+            else {"dynamic_axes": {"x": {0: "tokens"}}}
+        )
+        torch.onnx.export(
+            Mlp(RANK).eval(),
+            x,
+            FOLDER / exporter / f"rank{RANK}.onnx",
+            dynamo=exporter == "dynamo",
+            **names,
+            **shapes,
+        )
+    if RANK == 0:
+        torch.onnx.export(Mlp().eval(), x, FOLDER / "whole.onnx", dynamo=False, **names, **shapes)
+
+
+@listed
+def the_backend_does_what_it_can_and_hands_on_the_rest():
+    group, other = dist.new_group(), "nccl" if DEVICE == "cuda" else "gloo"
+    terms = [drawn(rank, 4, 6) for rank in (0, 1)]
+    x, total = terms[RANK], sum(terms)
+    dist.all_reduce(strided := x.clone().T, group=group)
+    dist.all_gather(parts := [torch.empty_like(x) for _ in terms], x, group=group)
+    dist.reduce_scatter_tensor(half := torch.empty_like(x[:2]), x, group=group)
+    dist.all_to_all_single(swapped := torch.empty_like(x), x, group=group)
+    near(
+        [strided, parts, half, swapped],
+        [total.T, terms, total.chunk(2)[RANK], torch.cat([it.chunk(2)[RANK] for it in terms])],
+    )
+    assert {library for _, library in group.counts} == {"trt_allreduce"}
+    if DEVICE == "cuda" and torch.cuda.device_count() < 2:
+        return  # NCCL refuses two ranks on one GPU.
+    dist.all_reduce(largest := x.clone(), dist.ReduceOp.MAX, group=group)
+    dist.all_reduce(integers := torch.full([3], RANK + 1, device=DEVICE), group=group)
+    dist.broadcast(copy := x.clone(), 1, group=group)
+    dist.barrier(group)
+    near([largest, integers.tolist(), copy], [torch.maximum(*terms), [3] * 3, terms[1]])
+    assert [
+        group.counts[it] for it in [("allreduce", other), ("broadcast", other), ("barrier", "gloo")]
+    ] == [2, 1, 1]
+
+
+@listed
+def dtensor_runs_on_our_kernels():
+    torch.manual_seed(0)
+    model, x = (
+        nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).to(DEVICE),
+        drawn(0, 5, 16),
+    )
+    wanted, mesh = model(x), init_device_mesh(DEVICE, (2,))
+    parallelize_module(
+        model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}, src_data_rank=None
+    )
+    mesh.get_group().counts.clear()
+    near(model(x), wanted)
+    assert mesh.get_group().counts == {("allreduce", "trt_allreduce"): 1}
+
+
+@listed
+def a_llama_under_tp_plan_auto_matches_the_whole():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2)
+    whole = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=100)).eval()
+    whole.save_pretrained(FOLDER / "llama")
+    dist.barrier()
+    split = LlamaForCausalLM.from_pretrained(FOLDER / "llama", tp_plan="auto")
+    ids, counts = torch.arange(10, device=DEVICE).view(2, 5), dist.group.WORLD.counts
+    counts.clear()
+    near(split(ids).logits, whole.to(DEVICE)(ids).logits)
+    # Two in each layer, and one behind the embedding.
+    assert counts["allreduce", "trt_allreduce"] == 5, counts
+    assert {library for _, library in counts} == {"trt_allreduce"}, counts
+    if DEVICE == "cuda":
+        near(
+            on_gpu_in_a_graph(lambda it: split(it, use_cache=False).logits, ids), whole(ids).logits
+        )
+
+
+if DEVICE == "cuda":
+    torch.cuda.set_device(RANK % torch.cuda.device_count())
+os.environ.update(
+    RANK=str(RANK),
+    WORLD_SIZE="2",
+    LOCAL_RANK=str(torch.cuda.current_device() if DEVICE == "cuda" else RANK),
+)
+dist.init_process_group("trt_allreduce", f"file://{FOLDER}/store", timedelta(seconds=120), 2, RANK)
+outcomes = {}
+with ta.torch.communicator_of(device=DEVICE, timeout=120) as comm, torch.no_grad():
+    comm.bind()
+    for check in CHECKS:
+        try:
+            check()
+            outcomes[check.__name__] = "passed"
+        except Exception:
+            outcomes[check.__name__] = traceback.format_exc()
+dist.destroy_process_group()
+(FOLDER / f"outcomes{RANK}.json").write_text(json.dumps(outcomes))

@@ -1,0 +1,90 @@
+"""The public operators, which run a kernel, or under an ONNX exporter become a plugin's node.
+
+The exporter that is built on torch.export has no public registry of operators. So each of ours is
+a composite, which that exporter decomposes into a symbolic node.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.onnx import symbolic_helper
+
+from .._bound import bound_to
+from ._kernels import KERNELS, SCHEMAS, by_name, outputs_of
+
+_DOMAIN = "trt_allreduce"
+_LIBRARY = torch.library.Library(_DOMAIN, "FRAGMENT")
+
+
+def register() -> None:
+    for name, schema in SCHEMAS.items():
+        _LIBRARY.define(name + schema)
+        _LIBRARY.impl(name, _composite(name), "CompositeImplicitAutograd")
+        torch.onnx.register_custom_op_symbolic(f"{_DOMAIN}::{name}", _for_torchscript(name), 9)
+
+
+def _plugin_of(name: str) -> str:
+    return f"{_DOMAIN}::{name.title().replace('_', '')}"
+
+
+def _attributes(fields: dict[str, Any]) -> dict[str, Any]:
+    """With a communicator bound, the node says whose weights the model holds."""
+    comm = bound_to(fields["group"])
+    place = {} if comm is None else {"world_size": comm.world_size, "rank": comm.rank}
+    given = {name: value for name, value in fields.items() if value is not None}
+    return {"plugin_namespace": _DOMAIN, "plugin_version": "1"} | place | given
+
+
+def _composite(name: str) -> Callable[..., Any]:
+    def run(*given: Any) -> Any:
+        # The TorchScript exporter runs the model on real tensors, and translates its trace later.
+        if not torch.onnx.is_in_onnx_export() or type(given[0]) in (
+            torch.Tensor,
+            torch.nn.Parameter,
+        ):
+            return KERNELS[name](*given)
+        tensors, fields = by_name(name, given)
+        shapes, dtypes = zip(*outputs_of(name, tensors[0], fields), strict=True)
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            _plugin_of(name), tensors, _attributes(fields), dtypes=dtypes, shapes=shapes, version=1
+        )
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    return run
+
+
+def _constant(value: Any) -> Any:
+    """The exporter has turned numbers into tensors by now."""
+    if value is None:
+        return None
+    node = value.node()
+    held = getattr(node, node.kindOf("value"))("value")
+    return held.item() if isinstance(held, torch.Tensor) else held
+
+
+def _describe(outputs: Any, like: Any, fields: dict[str, Any]) -> None:
+    """Without their types, the exporter could not translate what follows."""
+    for output in outputs:
+        output.setType(like)
+    if fields.get("out_scale") is not None:
+        outputs[0].setType(like.with_dtype(torch.float8_e4m3fn))
+    if "world_size" in fields and (sizes := like.varyingSizes()):
+        sizes[fields["axis"]] = None
+        outputs[0].setType(like.with_sizes(sizes))
+
+
+def _for_torchscript(name: str) -> Callable[..., Any]:
+    def symbolic(graph: Any, *given: Any) -> Any:
+        values = tuple(None if symbolic_helper._is_none(it) else it for it in given)
+        tensors, fields = by_name(name, values)
+        fields = {field: _constant(it) for field, it in fields.items()}
+        suffixes = {str: "s", int: "i", float: "f"}
+        attributes = {
+            f"{field}_{suffixes[type(it)]}": it for field, it in _attributes(fields).items()
+        }
+        outputs = graph.op(_plugin_of(name), *tensors, outputs=1 + ("eps" in fields), **attributes)
+        _describe(outputs if "eps" in fields else [outputs], tensors[0].type(), fields)
+        return outputs
+
+    return symbolic

@@ -1,0 +1,91 @@
+"""The operators that run a collective. They take the arguments of the public ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._bound import bound_to
+from .._communicator import Communicator
+from .._errors import InvalidArgumentError
+
+_CALL = 'str group="tp", int tag=0'
+_FUSED = "Tensor x, Tensor residual, Tensor weight"
+_NORM = f"float weight_offset=0.0, float? out_scale=None, {_CALL}) -> (Tensor, Tensor)"
+SCHEMAS = {
+    "all_reduce": f"(Tensor x, {_CALL}) -> Tensor",
+    "all_gather": f"(Tensor x, int world_size, int axis=0, {_CALL}) -> Tensor",
+    "reduce_scatter": f"(Tensor x, int world_size, int axis=0, {_CALL}) -> Tensor",
+    "all_to_all": f"(Tensor x, int axis=0, {_CALL}) -> Tensor",
+    "all_reduce_rms_norm": f"({_FUSED}, Tensor? bias=None, float eps=1e-06, {_NORM}",
+    "all_reduce_layer_norm": (
+        f"({_FUSED}, Tensor shift, Tensor? bias=None, float eps=1e-05, {_NORM}"
+    ),
+}
+_TENSORS = "x", "residual", "weight", "shift", "bias"
+_PARSED = {name: torch._C.parse_schema(name + schema) for name, schema in SCHEMAS.items()}
+
+
+def by_name(name: str, given: tuple[Any, ...]) -> tuple[list[Any], dict[str, Any]]:
+    """An operator's tensors and its other arguments. The dispatcher omits trailing defaults."""
+    named = {
+        it.name: given[at] if at < len(given) else it.default_value
+        for at, it in enumerate(_PARSED[name].arguments)
+    }
+    return [tensor for it in _TENSORS if (tensor := named.pop(it, None)) is not None], named
+
+
+def outputs_of(name: str, x: Tensor, fields: dict[str, Any]) -> list[tuple[list[Any], torch.dtype]]:
+    """The shape and the type of each."""
+    shape = list(x.shape)
+    if "eps" in fields:
+        return [
+            (shape, x.dtype if fields["out_scale"] is None else torch.float8_e4m3fn),
+            (shape, x.dtype),
+        ]
+    if "world_size" in fields:
+        axis, ranks = fields["axis"], fields["world_size"]
+        if ranks < 1 or not -len(shape) <= axis < len(shape):
+            raise InvalidArgumentError(
+                f"{name} cannot take axis {axis} of {shape} on {ranks} ranks"
+            )
+        shape[axis] = shape[axis] * ranks if name == "all_gather" else shape[axis] // ranks
+    return [(shape, x.dtype)]
+
+
+def _communicator(group: str, world_size: int | None) -> Communicator:
+    comm: Communicator | None = bound_to(group)
+    if comm is None:
+        raise InvalidArgumentError(f"no communicator for group {group!r}: call its `bind` first")
+    if world_size not in (None, comm.world_size):
+        raise InvalidArgumentError(
+            f"`world_size` is {world_size}, but group {group!r} has {comm.world_size} ranks"
+        )
+    return comm
+
+
+def _kernel(name: str, is_fake: bool) -> Callable[..., Any]:
+    def run(*given: Any) -> Any:
+        tensors, fields = by_name(name, given)
+        outputs = [
+            tensors[0].new_empty(shape, dtype=dtype)
+            for shape, dtype in outputs_of(name, tensors[0], fields)
+        ]
+        if not is_fake:
+            comm = _communicator(fields.pop("group"), fields.pop("world_size", None))
+            targets = dict(zip(["out", "residual_out"], outputs, strict=False))
+            getattr(comm, name)(*(it.contiguous() for it in tensors), **targets, **fields)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    return run
+
+
+KERNELS = {
+    name: torch.library.custom_op(
+        f"trt_allreduce::_{name}", _kernel(name, False), mutates_args=(), schema=schema
+    )
+    for name, schema in SCHEMAS.items()
+}
+for _name, _operator in KERNELS.items():
+    _operator.register_fake(_kernel(_name, True))
