@@ -54,12 +54,12 @@ def follow_tutorial(folder, with_gpu):
 
 
 def test_the_tutorial_without_its_gpu_steps(tmp_path):
-    assert follow_tutorial(tmp_path, with_gpu=False) == 12
+    assert follow_tutorial(tmp_path, with_gpu=False) == 13
 
 
 @pytest.mark.gpu
-def test_the_whole_tutorial(tmp_path):
+def test_the_whole_tutorial(tmp_path, with_builder):
     need_program("nvcc")
     if not os.environ.get("TENSORRT"):
         pytest.skip("needs TensorRT: set TENSORRT to the folder of its include and lib")
-    assert follow_tutorial(tmp_path, with_gpu=True) == 15
+    assert follow_tutorial(tmp_path, with_gpu=True) == 17
