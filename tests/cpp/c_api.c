@@ -58,6 +58,19 @@ static void ids_with_addresses(void) {
         trtar_main(0, NULL) == 2);
 }
 
+static void sub_groups(void) {
+  trtar_comm *comm, *part;
+  OK(trtar_comm_create_all(&comm, (const int[]){TRTAR_DEVICE_HOST}, 1, &options));
+  OK(trtar_comm_split(comm, 7, 0, &part));
+  CHECK(trtar_comm_rank(part) == 0 && trtar_comm_world_size(part) == 1);
+  trtar_comm_destroy(part);
+  OK(trtar_comm_split(comm, TRTAR_NO_COLOR, 0, &part));
+  CHECK(part == NULL);
+  FAILS(trtar_comm_split(comm, -2, 0, &part), TRTAR_INVALID_ARGUMENT, "-2");
+  FAILS(trtar_comm_split(comm, 0, 0, NULL), TRTAR_INVALID_ARGUMENT, "null");
+  trtar_comm_destroy(comm);
+}
+
 static void across_processes(void) {
   trtar_unique_id id;
   OK(trtar_unique_id_create(&id));
@@ -283,6 +296,7 @@ static void settings_from_the_environment(void) {
 
 int main(void) {
   across_processes();
+  sub_groups();
   abort_set_up();
   ids_with_addresses();
   through_a_callback();
