@@ -57,7 +57,7 @@ def test_the_rewriter_names_each_sub_group_by_its_ranks(tmp_path):
         [onnx.helper.get_node_attr_value(it, name) for name in ("group", "rank", "world_size")]
         for it in ours
     ]
-    assert fields == [[b"tp[0,1]", 1, 2], [b"tp[3,1]", 1, 2], [b"tp[3,1]", 1, 2]]
+    assert fields == [[b"tp:ranks=0,1", 1, 2], [b"tp:ranks=3,1", 1, 2], [b"tp:ranks=3,1", 1, 2]]
 
     def run(comm):
         h, _, g = evaluator(models[comm.rank], comm).run(

@@ -7,21 +7,19 @@ pub(super) const GROUP_SIZE: &str = "TRTAR_GROUP_SIZE";
 
 /// The job's ranks that are in this one's group, in the group's order. `None` for all of them.
 ///
-/// A name such as `tp[0,2]` lists them. For any other, `size` is the value of [`GROUP_SIZE`].
+/// A name such as `tp:ranks=0,2` lists them. For any other, `size` is the value of [`GROUP_SIZE`].
 pub(super) fn members(
     name: &str,
     size: Option<String>,
     (rank, world_size): (usize, usize),
 ) -> Result<Option<Vec<usize>>> {
-    if let Some(listed) = listed_in(name) {
-        let is_sound =
-            |(at, member): (usize, &usize)| *member < world_size && !listed[..at].contains(member);
-        if !listed.iter().enumerate().all(is_sound) {
+    if let Some((_, list)) = name.rsplit_once(":ranks=") {
+        let Some(listed) = distinct_ranks(list, world_size) else {
             bail!(
                 InvalidArgument,
-                "group {name:?} must list distinct ranks of this job of {world_size}"
+                "group {name:?} must list distinct ranks of this job of {world_size}, with commas"
             );
-        }
+        };
         if !listed.contains(&rank) {
             bail!(
                 InvalidArgument,
@@ -42,7 +40,9 @@ pub(super) fn members(
     Ok((size < world_size).then(|| (first..first + size).collect()))
 }
 
-fn listed_in(name: &str) -> Option<Vec<usize>> {
-    let (_, list) = name.strip_suffix(']')?.rsplit_once('[')?;
-    list.split(',').map(|rank| rank.trim().parse().ok()).collect()
+fn distinct_ranks(list: &str, world_size: usize) -> Option<Vec<usize>> {
+    let ranks: Vec<usize> =
+        list.split(',').map(|it| it.trim().parse().ok()).collect::<Option<_>>()?;
+    let is_sound = |(at, rank): (usize, &usize)| *rank < world_size && !ranks[..at].contains(rank);
+    ranks.iter().enumerate().all(is_sound).then_some(ranks)
 }

@@ -66,8 +66,9 @@ fn contexts_that_one_thread_creates_in_turn_take_the_ranks_of_their_gpus() {
 #[test]
 fn the_layers_of_four_ranks_sum_two_by_two_both_ways() {
     if installed("mpirun", Need::Tools) {
-        for (rows, size) in [("tp[0,1] tp[2,3]", ""), ("tp tp", "2")] {
-            let program = life_cycle(DeviceKind::Host, &format!("groups {rows} tp[0,2] tp[3,1]"));
+        for (rows, size) in [("tp:ranks=0,1 tp:ranks=2,3", ""), ("tp tp", "2")] {
+            let program =
+                life_cycle(DeviceKind::Host, &format!("groups {rows} tp:ranks=0,2 tp:ranks=3,1"));
             run(mpirun(4, &program).envs([("TRTAR_DEVICE", "host"), ("TRTAR_GROUP_SIZE", size)]))
                 .exits(0)
                 .says("rank 0: 11 and 101")

@@ -147,12 +147,12 @@ def group_of(node: NodeProto) -> str:
 
 def subgroup_name(group: str, members: list[int]) -> str:
     """By such a name, a layer finds its part of a launcher's job."""
-    return checked_group(f"{group}[{','.join(map(str, members))}]") if members else group
+    return checked_group(f"{group}:ranks={','.join(map(str, members))}") if members else group
 
 
 def split_name(name: str) -> tuple[str, list[int]]:
     """The inverse of `subgroup_name`."""
-    found = re.fullmatch(r"(.*)\[( *\d+ *(?:, *\d+ *)*)\]", name)
+    found = re.fullmatch(r"(.*):ranks=( *\d+ *(?:, *\d+ *)*)", name)
     return (found[1], list(map(int, found[2].split(",")))) if found else (name, [])
 
 

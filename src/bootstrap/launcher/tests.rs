@@ -52,14 +52,15 @@ fn a_job_of_two_nodes_is_cut_by_a_size_or_by_a_list_in_the_name() {
         panic!("wrong ranks")
     };
     assert!(first == same && first != other);
-    assert!(matches!(place("tp[6, 2,4]", 2, "4"), Ok((_, 1, 3))));
+    assert!(matches!(place("tp:ranks=6, 2,4", 2, "4"), Ok((_, 1, 3))));
     for (group, size, cause) in [
         ("tp", "5", "does not divide this job of 16"),
         ("tp", "0", "does not divide"),
         ("tp", "16", "spans several nodes"),
-        ("tp[0,1]", "", "rank 2 of the job is not in group"),
-        ("tp[2,2]", "", "distinct ranks"),
-        ("tp[2,16]", "", "of this job of 16"),
+        ("tp:ranks=0,1", "", "rank 2 of the job is not in group"),
+        ("tp:ranks=0-3", "", "with commas"),
+        ("tp:ranks=2,2", "", "distinct ranks"),
+        ("tp:ranks=2,16", "", "of this job of 16"),
     ] {
         let message = place(group, 2, size).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
