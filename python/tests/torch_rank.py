@@ -161,6 +161,20 @@ def the_backend_does_what_it_can_and_hands_on_the_rest():
 
 
 @listed
+def a_first_send_needs_no_other_call_of_the_peer():
+    """In a larger group, the ranks that only look on would not come to make Gloo's."""
+    group, x = dist.new_group(), torch.full([2], RANK)
+    if RANK == 0:
+        sending = dist.isend(x, 1, group)
+    dist.barrier()
+    if RANK == 0:
+        sending.wait()
+    else:
+        dist.recv(x, 0, group)
+    assert x.tolist() == [0, 0]
+
+
+@listed
 def dtensor_runs_on_our_kernels():
     torch.manual_seed(0)
     model, x = (

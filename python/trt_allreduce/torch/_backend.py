@@ -30,7 +30,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.counts: Counter[tuple[str, str]] = Counter()
         self._store, self._timeout, self._name = store, timeout, ""
         self._comms: dict[str, Communicator] = {}
-        self._others: dict[str, Any] = {}
+        # Every rank must help to make Gloo's group, and its first call may be a send between two.
+        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        self._others: dict[str, Any] = {"gloo": gloo}
         store.set(f"host {rank}", socket.gethostname())
         self._is_a_node = (
             size <= _MAX_RANKS and len({store.get(f"host {it}") for it in range(size)}) == 1
@@ -93,7 +95,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, output: Tensor, input: Tensor, output_sizes: Any, input_sizes: Any, opts: Any = None
     ) -> Any:
         # Sizes that are equal on this rank need not be on the others.
-        if output_sizes or input_sizes or not self._is_a_node:
+        if output_sizes or input_sizes or len(input) % self.size() or not self._is_a_node:
             return self._hand_on("alltoall_base", output, input, output_sizes, input_sizes, opts)
         return self._run("all_to_all_single", "all_to_all", [input], [output])
 
@@ -175,8 +177,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         library = "nccl" if on_gpu else "gloo"
         if library not in self._others:
             store = dist.PrefixStore(library, self._store)
-            make = dist.ProcessGroupNCCL if library == "nccl" else dist.ProcessGroupGloo
-            self._others[library] = make(store, self.rank(), self.size(), self._timeout)
+            self._others[library] = dist.ProcessGroupNCCL(
+                store, self.rank(), self.size(), self._timeout
+            )
         self.counts[method, library] += 1
         return getattr(self._others[library], method)(*(it for it in arguments if it is not None))
 

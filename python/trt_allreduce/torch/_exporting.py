@@ -49,6 +49,8 @@ def _composite(name: str) -> Callable[..., Any]:
         outputs = torch.onnx.ops.symbolic_multi_out(
             _plugin_of(name), tensors, _attributes(fields), dtypes=dtypes, shapes=shapes, version=1
         )
+        # A symbolic node's outputs are on the CPU, where the next product's weight may not be.
+        outputs = [it.to(tensors[0].device) for it in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return run
