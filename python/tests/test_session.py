@@ -83,9 +83,10 @@ def test_calls_from_many_threads_get_their_own_answers(session, whole):
 
 
 def test_an_abort_fails_one_call(session, whole):
-    session.abort()
-    with pytest.raises(ta.AbortedError):
-        session.run(request([1]))
+    for _ in range(2):
+        session.abort()
+        with pytest.raises(ta.AbortedError):
+            session.run(request([1]))
     assert_near(session.run(request([1])), whole(request([1])))
     session.close()
     with pytest.raises(ta.InvalidArgumentError, match="closed"):
@@ -98,6 +99,7 @@ def test_an_abort_fails_one_call(session, whole):
         ({"ids": [[1]]}, (), "takes input_ids, attention_mask.* but got .*ids$"),
         ({"input_ids": [1]}, (), r"has the shape \(1,\), but the model takes \(-1, -1\)"),
         ({"input_ids": [[1.5]]}, (), "input_ids is float64, but the model takes int64"),
+        ({"input_ids": [[2**63]]}, (), f"input_ids has {2**63}, but the model takes int64"),
         ({"input_ids": [["a"]]}, (), "but the model takes int64"),
         ({"past_key_values.0.key": np.zeros((1, 1, 0, 12))}, (), r"takes \(-1, 2, -1, 12\)"),
         ({}, ["cache"], "there is no output cache"),
@@ -106,6 +108,11 @@ def test_an_abort_fails_one_call(session, whole):
 def test_a_bad_request_is_refused(session, change, keep, message):
     with pytest.raises(ta.InvalidArgumentError, match=message):
         session.run(request([1]) | change, keep=keep)
+
+
+def test_inputs_without_names_are_refused(session):
+    with pytest.raises(ta.InvalidArgumentError, match="a dictionary of input_ids"):
+        session.run([[1]])
 
 
 def test_a_kept_tensor_fits_only_its_own_session_and_split(folder, session):

@@ -66,11 +66,12 @@ def test_a_decoder_keeps_its_cache_on_the_gpus(tmp_path, name):
 
         def request(start, end):
             ids = np.arange(start, end)[None]
-            return {
+            inputs = {
                 "input_ids": ids + 5,
                 "position_ids": ids,
                 "attention_mask": np.ones((1, end), int),
             }
+            return {name: it for name, it in inputs.items() if name in session.inputs}
 
         first = session.run(request(0, 3) | empty, keep="present*")
         kept = {it: first[it.replace("past_key_values", "present")] for it in caches}

@@ -34,9 +34,11 @@ class Driver:
             memory = ctypes.create_string_buffer(values[1])
             self.give(arguments[0], memory, ctypes.addressof(memory))
         elif function == "cuGraphInstantiateWithFlags":
-            self.give(arguments[0], self.captured, next(self.handles))
-            self.captured = None
+            self.give(arguments[0], self.ended, next(self.handles))
+        elif function == "cuStreamEndCapture":
+            self.ended, self.captured = self.captured, None
         elif function in ("cuMemFreeAsync", "cuGraphExecDestroy"):
+            self.counts["frees in a capture"] += self.captured is not None
             del self.live[values[0]]
         elif function == "cuMemcpyAsync":
             ctypes.memmove(*values[:3])
@@ -50,6 +52,8 @@ class Driver:
 
 
 class Context:
+    active_optimization_profile = 0
+
     def __init__(self, driver):
         self.driver, self.addresses = driver, {}
         self.set_tensor_address = self.addresses.__setitem__
@@ -156,3 +160,33 @@ def test_a_kept_output_is_an_input_and_is_freed_with_its_handle(served, driver):
 def test_a_shape_beyond_the_profile_is_refused(served):
     with pytest.raises(ta.InvalidArgumentError, match=r"\(101,\), but .* \(1,\) to \(100,\)"):
         served.run({"x": np.zeros(101)})
+
+
+def test_an_engine_whose_contexts_cannot_share_a_profile_runs_eagerly(served, driver, monkeypatch):
+    monkeypatch.setattr(Context, "active_optimization_profile", -1)
+    monkeypatch.setattr(Context, "set_optimization_profile_async", lambda *_: False, raising=False)
+    assert replays_of(served, driver, [8] * 4) == [0] * 4
+
+
+def test_a_free_waits_for_the_end_of_a_capture(served, driver, monkeypatch):
+    kept, execute = [served.run({"x": [1, 2]}, keep="y")], Context.execute_async_v3
+
+    def dropping(context, stream):
+        if driver.captured is not None:
+            kept.clear()
+        return execute(context, stream)
+
+    monkeypatch.setattr(Context, "execute_async_v3", dropping)
+    frees = driver.counts["cuMemFreeAsync"]
+    replays_of(served, driver, [2])
+    assert driver.counts["cuMemFreeAsync"] == frees + 2
+    # The fake has one capture for both streams, so only the other rank's free may fall into it.
+    assert driver.counts["frees in a capture"] == 1
+
+
+def test_a_failure_destroys_the_graphs_though_its_traceback_lives(served, driver):
+    replays_of(served, driver, [8, 8])
+    served.abort()
+    with pytest.raises(ta.AbortedError) as raised:
+        replays_of(served, driver, [8])
+    assert raised.traceback and driver.counts["cuGraphExecDestroy"] == 2

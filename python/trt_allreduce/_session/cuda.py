@@ -1,8 +1,9 @@
 """A rank's stream, and memory and graphs on it, through the CUDA driver."""
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 from .. import _driver
@@ -10,6 +11,8 @@ from .._driver import call
 from .._errors import Error
 
 _NON_BLOCKING, _CAPTURE_THREAD_LOCAL = 1, 1
+# The name of a function of the driver, and its arguments.
+Call = tuple[object, ...]
 
 
 class Stream:
@@ -22,11 +25,10 @@ class Stream:
         call("cuDevicePrimaryCtxRetain", byref(self._context), device)
         with self.entered():
             call("cuStreamCreate", byref(self.handle), _NON_BLOCKING)
-        _free_with(
-            self,
-            self._context,
-            [("cuStreamDestroy_v2", self.handle), ("cuDevicePrimaryCtxRelease_v2", device)],
-        )
+        ends = ("cuStreamDestroy_v2", self.handle), ("cuDevicePrimaryCtxRelease_v2", device)
+        _finalize(self, _free, self._context, *ends)
+        self._lock = threading.RLock()
+        self._after_capture: list[Call] | None = None
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
         """The other methods need it, as TensorRT does."""
@@ -37,7 +39,7 @@ class Stream:
         address = c_uint64()
         # TensorRT takes no null address, even for an empty tensor.
         call("cuMemAllocAsync", byref(address), c_size_t(max(nbytes, 1)), self.handle)
-        _free_with(owner, self._context, [("cuMemFreeAsync", address, self.handle)], self)
+        _finalize(owner, self._release, ("cuMemFreeAsync", address, self.handle))
         return address.value
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -45,18 +47,23 @@ class Stream:
         if nbytes:
             call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(nbytes), self.handle)
 
-    def capture(self, owner: object, enqueue: Callable[[], None]) -> c_void_p:
+    def capture(self, enqueue: Callable[[], None]) -> c_void_p:
+        """A graph, which is destroyed with the returned object."""
         graph, runnable = c_void_p(), c_void_p()
-        call("cuStreamBeginCapture_v2", self.handle, _CAPTURE_THREAD_LOCAL)
-        try:
-            enqueue()
-        finally:
-            call("cuStreamEndCapture", self.handle, byref(graph))
+        with self._deferring_frees():
+            call("cuStreamBeginCapture_v2", self.handle, _CAPTURE_THREAD_LOCAL)
+            try:
+                enqueue()
+            finally:
+                call("cuStreamEndCapture", self.handle, byref(graph))
         try:
             call("cuGraphInstantiateWithFlags", byref(runnable), graph, c_uint64(0))
         finally:
             call("cuGraphDestroy", graph)
-        _free_with(owner, self._context, [("cuGraphExecDestroy", runnable)], self)
+        _finalize(runnable, self._release, ("cuGraphExecDestroy", c_void_p(runnable.value)))
+        # Otherwise the first launch would upload it, while a peer's kernel already waits.
+        call("cuGraphUpload", runnable, self.handle)
+        self.synchronize()
         return runnable
 
     def launch(self, graph: c_void_p) -> None:
@@ -65,14 +72,31 @@ class Stream:
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.handle)
 
+    @contextlib.contextmanager
+    def _deferring_frees(self) -> Iterator[None]:
+        """A capture would record a free, and any thread or the garbage collector may start one."""
+        with self._lock:
+            self._after_capture = []
+            try:
+                yield
+            finally:
+                deferred, self._after_capture = self._after_capture, None
+                _free(self._context, *deferred)
 
-def _free_with(
-    owner: object, context: c_void_p, calls: list[tuple[object, ...]], *kept: object
-) -> None:
-    def free(*_: object) -> None:
-        # After a fault of the GPU every call fails, and nothing is left to free.
-        with contextlib.suppress(Error), _driver.entered(context):
-            for function, *arguments in calls:
-                call(str(function), *arguments)
+    def _release(self, free: Call) -> None:
+        with self._lock:
+            if self._after_capture is None:
+                _free(self._context, free)
+            else:
+                self._after_capture.append(free)
 
-    weakref.finalize(owner, free, *kept).atexit = False  # type: ignore[misc]
+
+def _finalize(owner: object, function: Callable[..., None], *arguments: object) -> None:
+    weakref.finalize(owner, function, *arguments).atexit = False  # type: ignore[misc]
+
+
+def _free(context: c_void_p, *calls: Call) -> None:
+    # After a fault of the GPU every call fails, and nothing is left to free.
+    with contextlib.suppress(Error), _driver.entered(context):
+        for function, *arguments in calls:
+            call(str(function), *arguments)

@@ -69,6 +69,14 @@ class _Rank:
     def nbytes(self, name: str, execution: _Execution) -> int:
         return math.prod(execution.shapes[name]) * self._sizes[name]
 
+    def take_profile(self, execution: _Execution) -> bool:
+        if execution.context.active_optimization_profile >= 0:
+            return True
+        with self.stream.entered():
+            return bool(
+                execution.context.set_optimization_profile_async(0, self.stream.handle.value)
+            )
+
     def reshape(self, execution: _Execution, inputs: dict[str, Any]) -> bool:
         """Returns whether a tensor had to move, which leaves the graphs with its old address."""
         context, has_moved = execution.context, False
@@ -117,6 +125,7 @@ class GpuRunner:
         self._last: list[_Execution] = []
         self._graphs: OrderedDict[Shapes, list[_Execution]] = OrderedDict()
         self._seen: set[Shapes] = set()
+        self._can_capture = True
 
     def check(self, inputs: dict[str, Any]) -> None:
         for name, (least, _, most) in self._bounds.items():
@@ -140,9 +149,9 @@ class GpuRunner:
             self._attach(group)
         is_repeated = key in self._seen
         self._seen = (self._seen if len(self._seen) < _MAX_SEEN else set()) | {key}
-        self._last = self._new_executions(group) if is_repeated else self._eager
+        self._last = (self._executions_for_graph(group) if is_repeated else []) or self._eager
         self._run_eagerly(group, inputs, addresses)
-        if is_repeated:
+        if self._last is not self._eager:
             self._capture(group)
             self._graphs[key] = self._last
             if len(self._graphs) > MAX_GRAPHS:
@@ -188,9 +197,7 @@ class GpuRunner:
         """TensorRT can be captured only after a run with the same shapes."""
         for rank, execution, comm in zip(self._ranks, self._last, group.comms, strict=True):
             with rank.stream.entered():
-                execution.graph = rank.stream.capture(
-                    execution, partial(rank.enqueue, execution, comm)
-                )
+                execution.graph = rank.stream.capture(partial(rank.enqueue, execution, comm))
 
     def _attach(self, group: Group) -> None:
         """Peers can address this memory, so a large sum between layers needs no staging copy."""
@@ -210,12 +217,20 @@ class GpuRunner:
                 )
         return made
 
+    def _executions_for_graph(self, group: Group) -> list[_Execution]:
+        """Empty for an engine of TensorRT 8.6 whose contexts cannot share its profile."""
+        made = self._new_executions(group) if self._can_capture else []
+        if self._bounds and not all(map(_Rank.take_profile, self._ranks, made)):
+            self._can_capture = False
+            self._drop(made)
+        return made
+
     def read(self, rank: int, name: str, like: Any) -> Any:
         array = tensors.empty(self._last[rank].shapes[name], self.outputs[name].dtype, like)
-        own = self._ranks[rank]
+        own, address = self._ranks[rank], _address_when_idle(array)
         with own.stream.entered():
             own.stream.copy(
-                view_of(array, None).address,
+                address,
                 own.buffers[name].address,
                 own.nbytes(name, self._last[rank]),
             )
@@ -244,18 +259,24 @@ class GpuRunner:
         """TensorRT frees a context's resources on the GPU that is current."""
         while executions:
             with self._ranks[len(executions) - 1].stream.entered():
-                executions.pop()
+                # A traceback may keep the execution until a collection, which could then destroy
+                # these on a rank's thread, and wait there for the whole GPU.
+                dropped = executions.pop()
+                dropped.graph = dropped.context = None
 
 
 def _addresses(inputs: list[dict[str, Any]]) -> list[dict[str, int]]:
-    """It also waits for the work that writes a GPU array, since our streams do not follow it."""
-    found: dict[int, int] = {}
-    for array in (it for own in inputs for it in own.values() if id(it) not in found):
-        view = array if isinstance(array, DeviceArray) else view_of(array, None)
-        found[id(array)] = view.address
-        if not isinstance(view, DeviceArray) and tensors.is_on_gpu(array):
-            with _driver.entered(
-                _driver.primary_context(_driver.gpu_of(view.address) if view.address else 0)
-            ):
-                _driver.call("cuStreamSynchronize", c_void_p(view.stream))
+    arrays = {id(it): it for own in inputs for it in own.values()}
+    found = {key: _address_when_idle(it) for key, it in arrays.items()}
     return [{name: found[id(it)] for name, it in own.items()} for own in inputs]
+
+
+def _address_when_idle(array: Any) -> int:
+    """Our streams do not follow the caller's, whose work may use even a new array's memory."""
+    if isinstance(array, DeviceArray):
+        return array.address
+    view = view_of(array, None)
+    if view.address and tensors.is_on_gpu(array):
+        with _driver.entered(_driver.primary_context(_driver.gpu_of(view.address))):
+            _driver.call("cuStreamSynchronize", c_void_p(view.stream))
+    return view.address

@@ -76,25 +76,21 @@ class Session(ProcessLocal):
             }
             for specs in (self._runner.inputs, self._runner.outputs)
         )
-        self._settings, self._lock, self._is_closed = (
-            {"name": group} | settings,
-            threading.Lock(),
-            False,
-        )
+        self._settings = {"name": group} | settings
+        self._lock, self._is_closed, self._is_aborted = threading.Lock(), False, False
         self._identity = object()
         self._group: Group | None = Group(self.devices, **self._settings)
 
-    def run(self, inputs: Mapping[str, Any], *, keep: Iterable[str] | str = ()) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], *, keep: Iterable[str] | str | None = None
+    ) -> dict[str, Any]:
         """The whole model's outputs, in the library and on the device of the first input array.
 
         The outputs that `keep` names, in which * stands for any text, stay on the ranks' devices.
 
         After an error of the ranks, the next call makes a new group.
         """
-        kept, whole = (
-            self._outputs_named([keep] if isinstance(keep, str) else keep),
-            self._checked(inputs),
-        )
+        kept, whole = self._outputs_named(keep), self._checked(inputs)
         like = next((it for it in whole.values() if not isinstance(it, Resident)), None)
         splits = self._layout.splits
         by_rank = [
@@ -111,6 +107,8 @@ class Session(ProcessLocal):
             if self._is_closed:
                 raise InvalidArgumentError("the session is closed")
             self._group = self._group or Group(self.devices, **self._settings)
+            if self._is_aborted:
+                self._group.abort()
             try:
                 self._runner.run(self._group, by_rank)
                 return {
@@ -123,6 +121,8 @@ class Session(ProcessLocal):
 
     def abort(self) -> None:
         """Fails the call that is running, or else the next one. Any thread may call it."""
+        # After a failure there is no group, so the next one must be told.
+        self._is_aborted = True
         if group := self._group:
             group.abort()
 
@@ -139,15 +139,15 @@ class Session(ProcessLocal):
         self.close()
 
     def _leave(self) -> None:
-        group, self._group = self._group, None
+        group, self._group, self._is_aborted = self._group, None, False
         if group:
             group.abort()
             self._runner.detach()
             group.close()
 
-    def _outputs_named(self, patterns: Iterable[str]) -> set[str]:
+    def _outputs_named(self, patterns: Iterable[str] | str | None) -> set[str]:
         named = set()
-        for pattern in patterns:
+        for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
             found = {name for name in self.outputs if name == pattern or fnmatchcase(name, pattern)}
             if not found:
                 raise InvalidArgumentError(
@@ -157,6 +157,10 @@ class Session(ProcessLocal):
         return named
 
     def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping):
+            raise InvalidArgumentError(
+                f"the inputs must be a dictionary of {', '.join(self.inputs)}"
+            )
         if inputs.keys() != self.inputs.keys():
             raise InvalidArgumentError(
                 f"the model takes {', '.join(self.inputs)}, but got {', '.join(map(str, inputs))}"
@@ -200,8 +204,8 @@ class Session(ProcessLocal):
 
 def _place(folder: Path, devices: Sequence[int | str] | str | None) -> tuple[Layout, list[str]]:
     """The folder's layout, and the name of each rank's device."""
-    if isinstance(devices, str):
-        devices = devices.replace(",", " ").split() or None
+    if isinstance(devices, str | int):
+        devices = str(devices).replace(",", " ").split() or None
     names = [Device(it).name for it in devices or ()]
     on_host = names[0] == HOST if names else not _driver.gpu_names()
     try:

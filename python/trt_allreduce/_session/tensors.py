@@ -1,5 +1,6 @@
 """What a session takes and gives, whichever library its caller uses."""
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -59,6 +60,15 @@ def converted(name: str, array: Any, dtype: str) -> Any:
         "float" in given and "float" not in dtype
     ):
         raise InvalidArgumentError(f"the input {name} is {given}, but the model takes {dtype}")
+    if given != dtype and "float" not in dtype and math.prod(array.shape):
+        least, most = (
+            (0, 1) if dtype == "bool" else (numpy.iinfo(dtype).min, numpy.iinfo(dtype).max)
+        )
+        for value in map(int, (array.min(), array.max())):
+            if not least <= value <= most:
+                raise InvalidArgumentError(
+                    f"the input {name} has {value}, but the model takes {dtype}"
+                )
     if is_torch:
         return array.to(getattr(library, dtype)).contiguous()
     return array.astype(numpy_dtype(dtype), order="C", copy=False)
