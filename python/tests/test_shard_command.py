@@ -222,3 +222,10 @@ def test_external_data_is_streamed_even_behind_a_link(tmp_path):
     )
     share, growth = map(float, printed.split())
     assert share == 0.5 and growth < 2 * size
+
+
+def test_the_engines_of_the_earlier_ranks_are_removed(folder):
+    for name in "rank0.plan", "rank0.stamp", "rank3.plan", "mine.plan":
+        (folder / "ranks" / name).touch()
+    shard("model.onnx", "ranks", 2)
+    assert [it.name for it in folder.glob("ranks/*.[ps]*")] == ["mine.plan"]

@@ -177,3 +177,28 @@ def test_weights_of_four_bits_stay_whole(tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     with pytest.raises(ValueError, match="packed has elements of less than a byte"):
         shard(tmp_path / "model.onnx", tmp_path, 2)
+
+
+def test_a_type_that_cannot_be_summed_stays_whole(tmp_path):
+    body = "w = Cast<to=11>(x) \n a = MatMul(w, up) \n z = MatMul(a, down) \n y = Cast<to=1>(z)"
+    model = saved(tmp_path, body, up=np.ones((8, 12)), down=np.ones((12, 8)))
+    with pytest.raises(ValueError, match="it is of the type DOUBLE"):
+        shard(model, tmp_path, 2)
+
+
+def test_a_residual_of_another_shape_fails_and_is_right_unfused(tmp_path):
+    model = onnx.load(
+        saved(
+            tmp_path,
+            "a = MatMul(x, up) \n s = MatMul(a, down) \n h = Add(s, r) \n"
+            "y = LayerNormalization(h, bias)",
+        )
+    )
+    for values, name in (model.graph.input, "x"), (model.graph.output, "y"):
+        values[0].CopyFrom(helper.make_tensor_value_info(name, 1, [f"{name}0", f"{name}1", 8]))
+    model.graph.input.append(helper.make_tensor_value_info("r", 1, ["r0", "r1", 8]))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    shard(path, tmp_path, 2)
+    assert "--no-fuse" in verify(path, tmp_path, shapes="x:2x1x8,r:1x2x8").failure
+    shard(path, tmp_path, 2, fuse=False)
+    assert verify(path, tmp_path, shapes="x:2x1x8,r:1x2x8").passed

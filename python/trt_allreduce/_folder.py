@@ -22,6 +22,10 @@ def engine_path(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.plan"
 
 
+def stamp_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.stamp"
+
+
 @dataclass(frozen=True)
 class Split:
     axis: int

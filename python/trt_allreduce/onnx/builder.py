@@ -10,7 +10,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from .. import _driver
-from .._folder import Layout, engine_path, model_path
+from .._folder import Layout, engine_path, model_path, stamp_path
 from .._library import version
 from . import engine, files
 from .input_shapes import InputShapes, by_input, declared, inputs_of
@@ -43,7 +43,7 @@ def build(
         model = files.load(source)
         profile = _profile(model, layout, rank, [min_shapes, opt_shapes, max_shapes])
         settings, inputs = engine.Settings(profile, level, tf32), files.paths_of(model, source)
-        stamp, key = target.with_suffix(".stamp"), _key(source, inputs, settings)
+        stamp, key = stamp_path(folder, rank), _key(source, inputs, settings)
         if target.exists() and stamp.exists() and stamp.read_bytes() == _stamp(key, target):
             say(f"{target} is up to date")
             continue

@@ -80,12 +80,13 @@ def _configure_version_8(trt: ModuleType, network: Any, config: Any, flow: Dataf
     types = {layer: flow.type_of(layer.get_output(0).name) for layer in network}
     if TensorProto.FLOAT16 not in types.values():
         return
-    # Left to itself, it would also compute a norm's squares in float16, where they overflow.
+    # Left to itself, it would also compute a norm's squares and rotary angles in float16.
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     kinds, pins = trt.LayerType, {TensorProto.FLOAT16: trt.float16, TensorProto.FLOAT: trt.float32}
+    computing = kinds.MATRIX_MULTIPLY, kinds.SOFTMAX, kinds.ELEMENTWISE, kinds.REDUCE, kinds.UNARY
     for layer, element_type in types.items():
-        is_pinned = layer.type in (kinds.PLUGIN_V2, kinds.ELEMENTWISE, kinds.REDUCE, kinds.UNARY)
+        is_pinned = layer.type in (kinds.PLUGIN_V2, *computing)
         if is_pinned and (dtype := pins.get(element_type)) is not None:  # type: ignore[call-overload]
             layer.precision = dtype
             for index in range(layer.num_outputs):

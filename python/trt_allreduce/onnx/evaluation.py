@@ -121,6 +121,12 @@ def _run(
     x = inputs[0]
     if "eps" in PLUGINS[plugin].own_fields:
         call |= {name: float(fields[name]) for name in PLUGINS[plugin].own_fields if name in fields}
+        # As the plugin does. The communicator would take any residual of the same size.
+        if inputs[1].shape != x.shape:
+            raise InvalidArgumentError(
+                f"a fused norm cannot broadcast its sum, {x.shape}, with its residual, "
+                f"{inputs[1].shape}: shard or rewrite the model with --no-fuse"
+            )
         if "out_scale" in call:
             call["out"] = np.empty(x.shape, ml_dtypes.float8_e4m3fn)
         norm = comm.all_reduce_layer_norm if "Layer" in plugin else comm.all_reduce_rms_norm

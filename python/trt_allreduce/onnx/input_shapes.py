@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 
 from onnx import GraphProto, ValueInfoProto
 
-# By an input's name, or by a pattern in which * stands for any text.
-InputShapes = Mapping[str, Sequence[int]]
+# By an input's name, or by a pattern in which * stands for any text. Text is as in the flags.
+InputShapes = Mapping[str, Sequence[int]] | str
 
 
-def parse(text: str) -> InputShapes:
+def parse(text: str) -> dict[str, list[int]]:
     """From NAME:1x2,OTHER:3. A name that holds a colon may be in single quotes."""
     shapes = {}
     for entry in filter(None, map(str.strip, text.split(","))):
@@ -39,7 +39,7 @@ def by_input(
     shapes: InputShapes, inputs: Mapping[str, Sequence[int | str]]
 ) -> dict[str, list[int]]:
     """Gives each shape to the inputs that it names, and checks it against their declared shapes."""
-    found = {}
+    found, shapes = {}, parse(shapes) if isinstance(shapes, str) else shapes
     # An input's own name overrides a pattern.
     for pattern, shape in sorted(shapes.items(), key=lambda it: it[0] in inputs):
         names = (

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from .._arguments import signed
-from .._folder import LAYOUT_FILE, model_path
+from .._folder import LAYOUT_FILE, engine_path, model_path, stamp_path
 from . import files, fusion, plugin_node
 from .dist_collective import is_collective
 from .functions import check_expansion
@@ -74,6 +74,10 @@ def shard(
                 _fuse(staged / name, report.fusion if rank == 0 else Report())
         sharding.layout().save(staged)
         target.mkdir(parents=True, exist_ok=True)
+        # A session would serve those engines, though `verify` had passed for the new ranks.
+        for rank in range(plugin_node.MAX_WORLD_SIZE):
+            for path in engine_path(target, rank), stamp_path(target, rank):
+                path.unlink(missing_ok=True)
         for name in names:
             (staged / name).replace(target / name)
     return report

@@ -100,6 +100,8 @@ def _run_whole(
 
 def _as_declared(model: ModelProto, inputs: Mapping[str, Any]) -> dict[str, Any]:
     values = {value.name: value for value in inputs_of(model.graph)}
+    if not isinstance(inputs, Mapping):
+        raise ValueError(f"the inputs must be a dictionary of {', '.join(values)}")
     if missing := values.keys() - inputs.keys():
         raise ValueError(f"the inputs lack {', '.join(sorted(missing))}")
     by_input(

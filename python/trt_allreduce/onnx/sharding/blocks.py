@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from ..plugin_node import ELEMENT_TYPES
 from .partitions import partitions
 from .rules import inputs_for
 from .selection import Selection, Stop, hull, require, within
@@ -77,8 +78,13 @@ class Finder:
                 reason = "every rank needs all of that product, as of a single key or value head"
                 whole.append((product, Stopped(shared[product], reason, 0)))
                 continue
+            if (
+                kind := self._shapes.type_of(product.outputs[0])
+            ) and kind.value not in ELEMENT_TYPES:
+                whole.append((product, Stopped(product, f"it is of the type {kind}", 0)))
+                continue
             inner, outer = self.extents(product)
-            # A gather costs a few microseconds, which a head no wider than its input never repays.
+            # A gather costs a few microseconds, which only a head much wider than its input repays.
             is_head = outer >= 2 * inner and product.outputs[0] not in feeds_a_product
             try:
                 blocks.append((self._head if is_head else self._block)(product, ranks))
