@@ -140,12 +140,12 @@ class RowPhases {
   }
 
   TRTAR_FN void gather(uint32_t round) const {
-    writer_.write(
-        tile_of(round), [&](uint32_t row, uint32_t count, uint32_t column, Packet(&sums)[kBatch]) {
-          Source from[kBatch];
-          unrolled<kBatch>([&](uint32_t i) { from[i] = place_of(i < count, row + i, column); });
-          carrier_.take_sums(round, from, sums);
-        });
+    writer_.write(tile_of(afresh(round)), [&](uint32_t row, uint32_t count, uint32_t column,
+                                              Packet(&sums)[kBatch]) {
+      Source from[kBatch];
+      unrolled<kBatch>([&](uint32_t i) { from[i] = place_of(i < count, row + i, column); });
+      carrier_.take_sums(round, from, sums);
+    });
   }
 
  private:
@@ -191,7 +191,7 @@ struct FusedTwoShot : Collective {
       phases.scatter(round);
       phases.reduce(round);
       if (round > 0) block_sync();
-      phases.gather(afresh(round));
+      phases.gather(round);
     });
   }
 };
