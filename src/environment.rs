@@ -54,3 +54,10 @@ pub(crate) fn set_unless_threaded(name: &str, value: &str) {
         eprintln!("warning: a preloaded library has started a thread: set {name}={value} yourself");
     }
 }
+
+/// A list such as `0, 2` of ranks or GPUs. `None` if it is malformed or repeats one.
+pub(crate) fn distinct_numbers(list: &str) -> Option<Vec<usize>> {
+    let all: Vec<usize> =
+        list.split(',').map(|it| it.trim().parse().ok()).collect::<Option<_>>()?;
+    all.iter().enumerate().all(|(at, it)| !all[..at].contains(it)).then_some(all)
+}

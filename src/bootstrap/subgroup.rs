@@ -1,5 +1,6 @@
 //! Which of a launcher's ranks make up a group.
 
+use crate::environment::distinct_numbers;
 use crate::error::{Result, bail, error};
 
 /// Cuts the job into groups of so many consecutive ranks.
@@ -14,7 +15,8 @@ pub(super) fn members(
     (rank, world_size): (usize, usize),
 ) -> Result<Option<Vec<usize>>> {
     if let Some((_, list)) = name.rsplit_once(":ranks=") {
-        let Some(listed) = distinct_ranks(list, world_size) else {
+        let in_job = |ranks: &Vec<usize>| ranks.iter().all(|&it| it < world_size);
+        let Some(listed) = distinct_numbers(list).filter(in_job) else {
             bail!(
                 InvalidArgument,
                 "group {name:?} must list distinct ranks of this job of {world_size}, with commas"
@@ -38,11 +40,4 @@ pub(super) fn members(
     })?;
     let first = rank / size * size;
     Ok((size < world_size).then(|| (first..first + size).collect()))
-}
-
-fn distinct_ranks(list: &str, world_size: usize) -> Option<Vec<usize>> {
-    let ranks: Vec<usize> =
-        list.split(',').map(|it| it.trim().parse().ok()).collect::<Option<_>>()?;
-    let is_sound = |(at, rank): (usize, &usize)| *rank < world_size && !ranks[..at].contains(rank);
-    ranks.iter().enumerate().all(is_sound).then_some(ranks)
 }

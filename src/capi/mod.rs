@@ -23,8 +23,8 @@ use crate::fork::{self, ProcessMutex};
 use crate::{Communicator, DEFAULT_GROUP, Device, Options, RawStream, Stream, Transport, UniqueId};
 
 const DEVICE_CURRENT: c_int = -1;
-const NO_COLOR: c_int = -1;
 const DEVICE_HOST: c_int = -2;
+const NO_COLOR: c_int = -1;
 
 type AllGather = unsafe extern "C" fn(*mut c_void, *const c_void, *mut c_void, usize) -> c_int;
 type IdBytes = [u8; UniqueId::BYTES];

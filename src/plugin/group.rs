@@ -83,11 +83,8 @@ pub(super) fn find(layer: &CallFields) -> Found {
 /// The GPUs that [`GPUS`] lists, if it is set, and the place among them of this thread's.
 fn listed_gpus() -> Result<Option<(Vec<usize>, usize)>> {
     let Some(text) = environment::text(GPUS)? else { return Ok(None) };
-    let gpus: Option<Vec<usize>> = text.split(',').map(|gpu| gpu.trim().parse().ok()).collect();
     // Nothing but its GPU says which rank a context is for.
-    let are_distinct =
-        |gpus: &Vec<_>| gpus.iter().enumerate().all(|(at, it)| !gpus[..at].contains(it));
-    let gpus = gpus.filter(are_distinct).ok_or_else(|| {
+    let gpus = environment::distinct_numbers(&text).ok_or_else(|| {
         error!(InvalidArgument, "{GPUS}={text:?} is not a list of distinct GPUs, such as 0,1")
     })?;
     let current = Device::current_cuda_index()?;
