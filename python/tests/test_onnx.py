@@ -1,110 +1,31 @@
-"""The rewriter and its command, with no GPU and no native library."""
+"""What the rewriter makes of each node, with no GPU and no native library."""
 
 import os
-import shutil
-import tracemalloc
-from itertools import pairwise
 
 import numpy as np
 import onnx
 import pytest
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
+from onnx import TensorProto, helper, numpy_helper
+from support_rewrite import (
+    call,
+    collective,
+    fields,
+    function,
+    model_of,
+    ours,
+    output_for_identity,
+    rewritten,
+    tags,
+    value,
+)
 
-from trt_allreduce.onnx import files, make_node, rewrite
+from trt_allreduce.onnx import make_node, rewrite
 from trt_allreduce.onnx.command import main
-from trt_allreduce.onnx.graphs import nodes
-
-OPSETS = [helper.make_opsetid("", 17), helper.make_opsetid("local", 1)]
-
-
-def collective(source="x", target="y", *, groups=(), **changes):
-    """As Polygraphy's sharder writes it. A change to None drops the attribute."""
-    attributes = dict(
-        collective_operation="all_reduce", reduce_op="sum", nb_rank=2, group_size=0, root=-1
-    )
-    node = helper.make_node("DistCollective", [source], [target], **attributes | changes)
-    node.attribute.append(helper.make_attribute("groups", groups, attr_type=AttributeProto.INTS))
-    return node
-
-
-def ours(source, target, tag):
-    return helper.make_node(
-        "AllReduce", [source], [target], plugin_namespace="trt_allreduce", tag=tag
-    )
-
-
-def call(function, source, target, **attributes):
-    return helper.make_node(function, [source], [target], domain="local", **attributes)
-
-
-def function(name, *body, opsets=OPSETS, **more):
-    return helper.make_function("local", name, ["x"], ["y"], body, opsets, **more)
-
-
-def value(name, kind=TensorProto.FLOAT):
-    return helper.make_tensor_value_info(name, kind, ["tokens", 4])
-
-
-def model_of(*body, kind=TensorProto.FLOAT, weights=(), functions=()):
-    graph = helper.make_graph(body, "shard", [value("x", kind)], [value("y", kind)], weights)
-    return helper.make_model(graph, opset_imports=OPSETS, functions=functions)
-
-
-def fields(node):
-    return {a.name: helper.get_attribute_value(a) for a in node.attribute}
-
-
-def tags(model):
-    return [fields(node)["tag"] for node in nodes(model.graph) if node.op_type == "AllReduce"]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def rewritten(model, **options):
-    onnx.save(model, "in.onnx")
-    report = rewrite("in.onnx", "out.onnx", **options)
-    return onnx.load("out.onnx"), report
-
-
-def save_shard(path, scale=1, **how):
-    """Two products and all-reduces, with one weight an initializer and one a Constant."""
-    first, second = np.arange(32, dtype=np.float32).reshape(2, 4, 4) * scale
-    model = model_of(
-        helper.make_node("MatMul", ["x", "first"], ["a"]),
-        collective("a", "b"),
-        helper.make_node("Constant", [], ["second"], value=numpy_helper.from_array(second, "k")),
-        helper.make_node("MatMul", ["b", "second"], ["c"]),
-        collective("c", "y"),
-        weights=[numpy_helper.from_array(first, "first")],
-    )
-    path.parent.mkdir(exist_ok=True)
-    how = dict(location="weights", size_threshold=0, convert_attribute=True) | how
-    onnx.save(model, path, save_as_external_data=True, **how)
-    return (2 * first) @ (2 * second)
-
-
-class AllReduce(OpRun):
-    """For a group whose ranks all hold the same."""
-
-    op_domain = "trt_allreduce"
-
-    def _run(self, x, world_size, **_):
-        return (x * np.float32(world_size),)
-
-
-def output_for_identity(path):
-    onnx.checker.check_model(path)
-    evaluator = ReferenceEvaluator(onnx.load(path), new_ops=[AllReduce])
-    return evaluator.run(None, {"x": np.eye(4, dtype=np.float32)})[0]
 
 
 @pytest.mark.parametrize("kind", [TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT])
@@ -372,214 +293,3 @@ def test_subgraphs_are_rewritten_by_the_types_of_the_outer_scope(kind, count, or
     model, report = rewritten(model_of(choice, kind=kind, weights=[condition]))
     assert [node.node for node in report.rewritten] == ["else_branch", "then_branch"][:count]
     assert (tags(model), len(report.left_alone)) == ([1, 2][:count], 2 - count)
-
-
-def test_each_call_of_a_function_gets_its_own_tag():
-    functions = [
-        function("Block", call("Sum", "x", "a"), call("Negate", "a", "y")),
-        function("Sum", collective()),
-        function("Negate", helper.make_node("Neg", ["x"], ["y"])),
-    ]
-    calls = [call("Block", "x", "a"), call("Block", "a", "b"), call("Block", "b", "y")]
-    model, report = rewritten(model_of(*calls, functions=functions))
-    assert (tags(model), report.left_alone) == ([1, 2, 3], [])
-    assert [kept.name for kept in model.functions] == ["Negate"]
-    np.testing.assert_array_equal(output_for_identity("out.onnx"), -8 * np.eye(4))
-
-
-def test_attributes_come_from_the_caller_or_the_functions_default():
-    node = collective(reduce_op=None)
-    node.attribute.add(name="reduce_op", ref_attr_name="op", type=AttributeProto.STRING)
-    reduce = function("Reduce", node, attribute_protos=[helper.make_attribute("op", "sum")])
-    inner = call("Reduce", "x", "y")
-    inner.attribute.add(name="op", ref_attr_name="how", type=AttributeProto.STRING)
-    outer = function("Outer", inner, attributes=["how"])
-    calls = [call("Outer", "x", "a", how="max"), call("Outer", "a", "y")]
-    model, report = rewritten(model_of(*calls, functions=[reduce, outer]))
-    assert tags(model) == [1]
-    assert [left.reason for left in report.left_alone] == ["its reduce_op is max, not sum"]
-
-
-def test_a_function_of_another_opset_is_refused():
-    old = function("Old", collective(), opsets=[helper.make_opsetid("", 13)])
-    with pytest.raises(ValueError, match="cannot inline the local functions Old"):
-        rewritten(model_of(call("Old", "x", "y"), functions=[old]))
-
-
-def test_a_recursive_function_is_refused():
-    endless = function("Endless", collective("x", "a"), call("Endless", "a", "y"))
-    with pytest.raises(ValueError, match="Endless calls itself"):
-        rewritten(model_of(call("Endless", "x", "y"), functions=[endless]))
-
-
-def nested_calls(levels, calls, *innermost):
-    """A model of functions that each call the one before, once or twice."""
-    functions = [function("F0", *innermost)]
-    for level in range(1, levels):
-        path = ["x", "a", "y"] if calls == 2 else ["x", "y"]
-        body = [call(f"F{level - 1}", *ends) for ends in pairwise(path)]
-        functions.append(function(f"F{level}", *body))
-    return model_of(call(functions[-1].name, "x", "y"), functions=functions)
-
-
-@pytest.mark.parametrize("innermost", [collective(), helper.make_node("Neg", ["x"], ["y"])])
-def test_functions_that_expand_to_too_many_nodes_are_refused(innermost):
-    with pytest.raises(ValueError, match="1,610,612,735 nodes, beyond the limit of 1,000,000"):
-        rewritten(nested_calls(30, 2, innermost))
-
-
-def test_functions_that_expand_to_too_many_bytes_are_refused():
-    mebibyte = numpy_helper.from_array(np.zeros(2**20, np.int8))
-    constant = helper.make_node("Constant", [], ["unused"], value=mebibyte)
-    with pytest.raises(ValueError, match="bytes, beyond the limit of 2 GiB"):
-        rewritten(nested_calls(13, 2, constant, collective()))
-
-
-def test_functions_may_nest_a_hundred_deep_and_no_deeper():
-    assert tags(rewritten(nested_calls(100, 1, collective()))[0]) == [1]
-    with pytest.raises(ValueError, match="nest deeper than the limit of 100"):
-        rewritten(nested_calls(101, 1, collective()))
-
-
-def test_a_data_file_given_as_the_model_is_refused_unread(capsys):
-    with open("model.onnx.data", "wb") as sparse:
-        sparse.truncate(6 * 10**9)
-    tracemalloc.start()
-    try:
-        status = main(["model.onnx.data", "out.onnx"])
-        _, peak_bytes = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-        os.remove("model.onnx.data")
-    assert status == 1
-    assert "an ONNX model is smaller than 2 GiB" in capsys.readouterr().err
-    assert peak_bytes < 2**20
-
-
-def test_a_pipe_is_read_up_to_the_same_limit(monkeypatch):
-    content = model_of(collective()).SerializeToString()
-
-    def rewrite_from_pipe():
-        reader, writer = os.pipe()
-        with open(reader, "rb"):
-            with open(writer, "wb") as pipe:
-                pipe.write(content)
-            return rewrite(f"/dev/fd/{reader}", "out.onnx")
-
-    monkeypatch.setattr(files, "MAX_MODEL_BYTES", len(content))
-    assert len(rewrite_from_pipe().rewritten) == 1
-    monkeypatch.setattr(files, "MAX_MODEL_BYTES", len(content) - 1)
-    with pytest.raises(ValueError, match="too large"):
-        rewrite_from_pipe()
-
-
-def test_beside_its_input_a_model_shares_the_data(tmp_path):
-    expected = save_shard(tmp_path / "in.onnx")
-    before = contents(tmp_path)
-    rewrite("in.onnx", tmp_path / "out.onnx")
-    np.testing.assert_array_equal(output_for_identity("out.onnx"), expected)
-    os.remove("out.onnx")
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize("one_file", [True, False])
-def test_ranks_whose_data_files_share_a_name_can_share_a_folder(tmp_path, one_file):
-    expected = {}
-    for rank in 1, 2:
-        source = tmp_path / f"rank{rank}/model.onnx"
-        expected[rank] = save_shard(source, rank, all_tensors_to_one_file=one_file)
-        before = contents(source.parent)
-        rewrite(source, f"new/folder/{rank}.onnx")
-        assert contents(source.parent) == before
-        shutil.rmtree(source.parent)
-    for rank, y in expected.items():
-        np.testing.assert_array_equal(output_for_identity(f"new/folder/{rank}.onnx"), y)
-
-
-def external_model(**entries):
-    weight = TensorProto(name="w", data_type=TensorProto.UINT8, data_location=TensorProto.EXTERNAL)
-    for key, entry in entries.items():
-        weight.external_data.add(key=key, value=str(entry))
-    return model_of(collective(), weights=[weight]).SerializeToString()
-
-
-def test_data_beyond_two_gigabytes_is_carried(tmp_path):
-    (tmp_path / "in.onnx").write_bytes(external_model(location="weights", offset=2**31))
-    with open("weights", "wb") as sparse:
-        sparse.seek(2**31)
-        sparse.write(b"last")
-    try:
-        rewrite("in.onnx", "other/out.onnx")
-        assert onnx.load("other/out.onnx").graph.initializer[0].raw_data == b"last"
-    finally:
-        shutil.rmtree("other")
-
-
-@pytest.mark.parametrize(
-    "output", ["in/model.onnx", "in/weights", "in/new/../model.onnx", "link", "twin", "via", "in"]
-)
-def test_no_output_replaces_a_part_of_the_input(tmp_path, output):
-    save_shard(tmp_path / "in/model.onnx")
-    os.symlink("in/model.onnx", "link")
-    os.link("in/model.onnx", "twin")
-    os.symlink("in/weights", "via.data")
-    before = contents(tmp_path)
-    with pytest.raises(ValueError, match="is a folder" if output == "in" else "part of the input"):
-        rewrite("in/model.onnx", output)
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (None, "No such file"),
-        (b"", "no graph"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not a binary ONNX model"),
-        (model_of(collective()).SerializeToString()[:60], "cut short"),
-        (external_model(location="absent"), "there is no file absent"),
-        (external_model(location="../weights"), "outside the model's folder"),
-        (external_model(location="weights", offset=2, length=4), "ends at byte 6"),
-        (external_model(location="weights", offset=-1), "malformed offset"),
-        (external_model(location="weights").replace(b"weights", b"weight\xff"), "is missing"),
-    ],
-    ids=lambda given: given if isinstance(given, str) else "",
-)
-def test_a_bad_file_is_named_and_nothing_is_written(tmp_path, capsys, content, message):
-    (tmp_path / "weights").write_bytes(b"four")
-    if content is not None:
-        (tmp_path / "in.onnx").write_bytes(content)
-    before = contents(tmp_path)
-    assert main(["in.onnx", "other/out.onnx"]) == 1
-    assert message in capsys.readouterr().err
-    assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize(
-    ("usage", "message"),
-    [
-        ("a", "required: output"),
-        ("a b --strategy tree", "unknown strategy 'tree'"),
-        ("a b --group=", "a group's name has 1 to"),
-        ("a b --first-tag -1", "the tag -1 is out of range"),
-        ("a b --first-tag x", "invalid int value"),
-        ("a b --rank 64", "the rank 64 is out of range"),
-    ],
-)
-def test_bad_usage_is_named_and_exits_with_2(capsys, usage, message):
-    with pytest.raises(SystemExit) as ended:
-        main(usage.split())
-    assert ended.value.code == 2
-    assert message in capsys.readouterr().err
-
-
-def test_the_command_lists_every_node(capsys):
-    body = [collective("x", "a", name="mlp"), collective("a", "y", name="peak", reduce_op="max")]
-    onnx.save(model_of(*body), "in.onnx")
-    assert main(["in.onnx", "out.onnx", "--strategy", "nccl", "--first-tag", "100"]) == 0
-    assert capsys.readouterr().out.splitlines() == [
-        "rewrote mlp: tag 100",
-        "did not fuse tag 100: a is read by DistCollective, not Add",
-        "left peak: its reduce_op is max, not sum",
-        "out.onnx: 1 rewritten, 1 left alone",
-    ]
-    assert fields(onnx.load("out.onnx").graph.node[0])["strategy"] == b"nccl"
