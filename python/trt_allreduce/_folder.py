@@ -55,22 +55,19 @@ class Layout:
     def _parse(cls, path: Path) -> Layout:
         try:
             stored = json.loads(path.read_bytes())
-            if stored["format"] > _FORMAT:
-                raise NotImplementedError
-            splits = {name: Split(**split) for name, split in stored["splits"].items()}
-            is_sound = isinstance(stored["ranks"], int) and all(
-                len(it.indices) == stored["ranks"] and it.extent > 0 <= it.axis
-                for it in splits.values()
-            )
-        except NotImplementedError:
-            raise ValueError(
-                f"{path} has a newer format than {_FORMAT}: upgrade trt-allreduce"
-            ) from None
+            if stored["format"] <= _FORMAT:
+                splits = {name: Split(**split) for name, split in stored["splits"].items()}
+                return cls(stored["ranks"], splits)._checked()
         except (AttributeError, KeyError, TypeError, ValueError):
-            is_sound = False
-        if not is_sound:
-            raise ValueError(f"{path} is damaged: shard the model again")
-        return cls(stored["ranks"], splits)
+            raise ValueError(f"{path} is damaged: shard the model again") from None
+        raise ValueError(f"{path} has a newer format than {_FORMAT}: upgrade trt-allreduce")
+
+    def _checked(self) -> Layout:
+        splits = self.splits.values()
+        fit = all(len(it.indices) == self.ranks and it.extent > 0 and it.axis >= 0 for it in splits)
+        if not (isinstance(self.ranks, int) and fit):
+            raise ValueError("its splits do not fit its ranks")
+        return self
 
     def save(self, folder: Path) -> None:
         (folder / LAYOUT_FILE).write_text(json.dumps({"format": _FORMAT, **asdict(self)}) + "\n")

@@ -39,7 +39,9 @@ def fused(epilogue: Epilogue, arrays: dict[str, Any], device: str, stream: int |
     stream = x.stream if stream is None else stream
     require_summable(x.dtype)
     views = {
-        name: view_of(it, stream) for name, it in arrays.items() if it is not None or name != "bias"
+        name: x if name == "x" else view_of(it, stream)
+        for name, it in arrays.items()
+        if it is not None or name != "bias"
     }
     weight, scale = views["weight"], epilogue.out_scale
     hidden = x.shape[-1] if x.shape else weight.count

@@ -22,7 +22,8 @@ from .tensors import TensorSpec
 # A graph is valid only while its execution context keeps its shapes, so each has a context of its
 # own. All share one block of memory, but each still takes some of the host's.
 MAX_GRAPHS = 16
-# Shapes get a graph when they come a second time. Those of a growing cache never do.
+# Shapes get a graph when they come a second time. Those of a growing cache never come again, so the
+# record of shapes is emptied when it has this many.
 _MAX_SEEN = 1024
 _TYPES = dict(FLOAT="float32", HALF="float16", BF16="bfloat16", FP8="float8_e4m3fn")
 
@@ -148,7 +149,9 @@ class GpuRunner:
         if not self._eager:
             self._attach(group)
         is_repeated = key in self._seen
-        self._seen = (self._seen if len(self._seen) < _MAX_SEEN else set()) | {key}
+        if len(self._seen) >= _MAX_SEEN:
+            self._seen.clear()
+        self._seen.add(key)
         self._last = (self._executions_for_graph(group) if is_repeated else []) or self._eager
         self._run_eagerly(group, inputs, addresses)
         if self._last is not self._eager:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import LAYER_NORM_EPS, RMS_NORM_EPS
 from .._bound import bound_to
 from .._communicator import Communicator
 from .._errors import InvalidArgumentError
@@ -18,9 +19,9 @@ SCHEMAS = {
     "all_gather": f"(Tensor x, int world_size, int axis=0, {_CALL}) -> Tensor",
     "reduce_scatter": f"(Tensor x, int world_size, int axis=0, {_CALL}) -> Tensor",
     "all_to_all": f"(Tensor x, int axis=0, {_CALL}) -> Tensor",
-    "all_reduce_rms_norm": f"({_FUSED}, Tensor? bias=None, float eps=1e-06, {_NORM}",
+    "all_reduce_rms_norm": f"({_FUSED}, Tensor? bias=None, float eps={RMS_NORM_EPS}, {_NORM}",
     "all_reduce_layer_norm": (
-        f"({_FUSED}, Tensor shift, Tensor? bias=None, float eps=1e-05, {_NORM}"
+        f"({_FUSED}, Tensor shift, Tensor? bias=None, float eps={LAYER_NORM_EPS}, {_NORM}"
     ),
 }
 _TENSORS = "x", "residual", "weight", "shift", "bias"

@@ -60,7 +60,8 @@ class Finder:
             return
         weight = self._shapes.of(inputs[1]) if is_op(node, "MatMul", "Gemm") else None
         if weight and inputs[1] in self._constant and len(weight) == 2:
-            self.products += [node] * all(extent.is_Integer for extent in weight)
+            if all(extent.is_Integer for extent in weight):
+                self.products.append(node)
             self._computed.update(node.outputs)
         elif has_subgraph or not (
             is_op(node, "Shape", "Size") or self._computed.isdisjoint(inputs)

@@ -87,19 +87,21 @@ class RankModel:
     def _recut(self, node: ir.Node, part: Part) -> None:
         """The input holds just what the outputs need, one after another."""
         own = self._nodes[node]
-        if node.op_type != "Split":
-            sizes, axis = [], 0
-        else:
-            shapes = [self._shapes.of(output) or () for output in node.outputs]
-            axis = node.attributes.get_int("axis", 0) % len(shapes[0])
-            ends = np.cumsum([int(shape[axis]) for shape in shapes])
-            sizes = [int(it.sum()) for it in np.split(part.reads[node][0][axis], ends[:-1])]
-        for index, output in enumerate(own.outputs):
-            if sizes and not sizes[index]:
-                continue
-            mask = np.repeat(np.arange(len(sizes)) == index, sizes)
-            piece = self._cut(own.inputs[0], {axis: mask} if sizes else {}, own)
+
+        def replace(output: ir.Value, masks: Selection) -> None:
+            piece = self._cut(own.inputs[0], masks, own)
             self._take_over(output, self._add("Identity", [piece], {}, before=own))
+
+        if node.op_type != "Split":
+            replace(own.outputs[0], {})
+            return
+        shapes = [self._shapes.of(output) or () for output in node.outputs]
+        axis = node.attributes.get_int("axis", 0) % len(shapes[0])
+        ends = np.cumsum([int(shape[axis]) for shape in shapes])
+        sizes = [int(it.sum()) for it in np.split(part.reads[node][0][axis], ends[:-1])]
+        for index, output in enumerate(own.outputs):
+            if sizes[index]:
+                replace(output, {axis: np.repeat(np.arange(len(sizes)) == index, sizes)})
 
     def _retarget(self, node: ir.Node, made: Selection, read: Selection) -> None:
         own, shape = self._nodes[node], self._shapes.of(node.outputs[0]) or ()
@@ -160,7 +162,7 @@ class RankModel:
             steps.append(("Add", [bias], {}))
         readers = [node for node, _ in last.outputs[0].uses()]
         if len(readers) == 1 and is_op(readers[0], "Reshape") and readers[0] in self._nodes:
-            is_row = bias is None or len(self._shapes.of(last.inputs[2]) or "??") == 1
+            is_row = bias is None or len(self._shapes.of(last.inputs[2]) or ()) == 1
             keeps_rows = shape and (self._shapes.of(readers[0].outputs[0]) or ())[-1:] == shape[-1:]
             if is_row and keeps_rows and not last.outputs[0].is_graph_output():
                 last = readers[0]

@@ -88,14 +88,9 @@ def _elementwise(op: Operation) -> list[Selection]:
     return [op.broadcast(index) for index in range(len(op.node.inputs))]
 
 
-@rule("Expand")
+@rule("Expand Tile")
 def _expand(op: Operation) -> list[Selection]:
     """A rank needs only one copy of a key-value head, however many of its queries share it."""
-    return [op.broadcast(0)]
-
-
-@rule("Tile")
-def _tile(op: Operation) -> list[Selection]:
     return [op.broadcast(0)]
 
 

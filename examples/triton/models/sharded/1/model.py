@@ -26,7 +26,7 @@ class TritonPythonModel:
         except ta.Error as error:
             if len(requests) == 1:
                 return [triton.InferenceResponse(error=triton.TritonError(str(error)))]
-        # The session has a new group by now. One bad request must not fail the others of its batch.
+        # The next call gets a new group. One bad request must not fail the others of its batch.
         return [response for request in requests for response in self.execute([request])]
 
     def run(self, requests: list[Any]) -> list[Any]:
