@@ -203,8 +203,9 @@ def a_llama_under_tp_plan_auto_matches_the_whole():
     ids, counts = torch.arange(10, device=DEVICE).view(2, 5), dist.group.WORLD.counts
     counts.clear()
     near(split(ids).logits, whole.to(DEVICE)(ids).logits)
-    # Two in each layer, and one behind the embedding.
-    assert counts["allreduce", "trt_allreduce"] == 5, counts
+    # Two in each layer, and one behind the embedding in the versions of Transformers that split it.
+    splits_embedding = any("embed_tokens" in name for name in split.tp_plan)
+    assert counts["allreduce", "trt_allreduce"] == 4 + splits_embedding, counts
     assert {library for _, library in counts} == {"trt_allreduce"}, counts
     if DEVICE == "cuda":
         near(
