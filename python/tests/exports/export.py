@@ -58,6 +58,7 @@ MODELS = {
         ),
         MASKED,
     ),
+    "mistral": (decoder("mistral", **GROUPED, sliding_window=6), MASKED),
     "qwen2": (decoder("qwen2", **GROUPED), MASKED),
     "qwen3": (decoder("qwen3", **GROUPED, head_dim=16), MASKED),
     "gemma": (decoder("gemma", **SIZES, num_key_value_heads=1, head_dim=16), MASKED),
@@ -85,11 +86,12 @@ NAMES = [
     ),
     *(f"{it}-dynamo" for it in ("llama", "qwen3", "gemma", "phi3", "gpt2", "bert", "vit")),
     *(f"{it}-torchscript" for it in ("vit", "pixart")),
-    *(f"{it}-optimum" for it in ("gpt_neox", "falcon", "bloom", "olmo2")),
+    *(f"{it}-optimum" for it in ("mistral", "gpt_neox", "falcon", "bloom", "olmo2")),
     "t5-torchscript",
     "bert-torchscript-14",
     "llama-dynamo-23",
     "gemma-dynamo-float16",
+    "llama-optimum-float16",
     "llama-dynamo-bfloat16",
 ]
 
