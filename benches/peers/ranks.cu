@@ -50,6 +50,26 @@ Ranks::Launch last_launch_in(cudaGraph_t graph) {
   return {};
 }
 
+__global__ void do_nothing() {}
+
+// After a process's first few copies and memsets between kernels, every kernel of its graphs takes
+// about 0.17 us longer, for good (driver 580). Any server is long past that point. Without this, it
+// would come during some library's set-up, and favour those that were timed before.
+void age_the_process(const std::vector<cudaStream_t>& streams) {
+  constexpr size_t kBytes = 32 << 20;
+  std::vector<char> on_host(16 << 10);
+  char* on_gpu;
+  CUDA(cudaMalloc(&on_gpu, kBytes));
+  for (size_t turn = 0; turn < 64; ++turn) {
+    cudaStream_t stream = streams[turn % streams.size()];
+    CUDA(cudaMemsetAsync(on_gpu, 0, kBytes, stream));
+    CUDA(cudaMemcpyAsync(on_gpu, on_host.data(), on_host.size(), cudaMemcpyDefault, stream));
+    do_nothing<<<1, 1, 0, stream>>>();
+    CUDA(cudaMemcpyAsync(on_host.data(), on_gpu, on_host.size(), cudaMemcpyDefault, stream));
+  }
+  CUDA(cudaFree(on_gpu));
+}
+
 }  // namespace
 
 Ranks::Ranks(int count, bool partitioned)
@@ -65,6 +85,7 @@ Ranks::Ranks(int count, bool partitioned)
   }
   for (cudaEvent_t& event : starts_) CUDA(cudaEventCreate(&event));
   for (cudaEvent_t& event : stops_) CUDA(cudaEventCreate(&event));
+  age_the_process(streams_);
 }
 
 // All ranks capture at once, because NCCL takes their calls as a group.

@@ -123,15 +123,15 @@ typedef struct trtar_group {
   uint32_t rank;
   uint32_t world_size;
   uint32_t lamport_bank_packets;
-  uint32_t stage_place_packets;
+  // Whether the controls, the Lamport buffers and staging lie in host memory: the transport shm.
+  uint32_t in_host_memory;
   // Indexed by distance around the ring: 0 is this rank, and 1 the next. An unrolled loop over the
   // peers then indexes with constants, and no two ranks start on the same peer.
   void* lamport[TRTAR_MAX_RANKS];
-  // Whether the controls, the Lamport buffers and staging lie in host memory: the transport shm.
-  uint32_t in_host_memory;
   trtar_control* own;                        // `controls[rank]`, without the registers to index it
   trtar_control* controls[TRTAR_MAX_RANKS];  // by rank
   void* stage[TRTAR_MAX_RANKS];              // by distance
+  uint32_t stage_place_packets;
   trtar_report* report;
   uint64_t timeout_ns;
 } trtar_group;

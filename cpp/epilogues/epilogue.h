@@ -7,7 +7,7 @@
 //      may do that for all.
 //   2. `reduce_chunk` turns a chunk of those into a few floats, the partials.
 //   3. `reduce_row` turns all of a row's partials into its statistics.
-//   4. `finish` writes a packet's part of the output.
+//   4. `finish` writes a column of the output.
 //
 // The algorithm carries the partials from step 2 to step 3, and never looks inside them. Every
 // thread of a call takes the same branch for the kind of epilogue, so all kinds share one kernel.
@@ -27,7 +27,7 @@ class Epilogue {
  public:
   using Index = typename Tensor::Index;
 
-  // What `finish` needs of a column. An algorithm loads it before a wait, which hides its latency.
+  // What `finish` needs of a column. An algorithm loads it well before, which hides its latency.
   struct Parameters {
     Packet weight, shift;
   };
@@ -36,8 +36,12 @@ class Epilogue {
 
   TRTAR_FN Tensor residual(Index row) const { return rows_.of(own_.residual, row); }
 
+  // A missing shift is a negative zero, which changes no bit of a sum.
   TRTAR_FN Parameters parameters(uint32_t column) const {
-    return {packet_of(own_.weight, column), own_.shift ? packet_of(own_.shift, column) : Packet{}};
+    constexpr uint32_t kZeros = T::kPerWord > 1 ? 0x80008000 : 0x80000000;
+    Parameters loaded{packet_of(own_.weight, column), {{kZeros, kZeros, kZeros, kZeros}}};
+    if (own_.shift) loaded.shift = packet_of(own_.shift, column);
+    return loaded;
   }
 
   // A missing bias is not added as zero, which would lose the sign of a negative zero.
@@ -62,28 +66,37 @@ class Epilogue {
     return statistics;
   }
 
-  // Does nothing past the row's end.
-  TRTAR_FN void finish(Index row, uint32_t column, const Packet& new_residual,
-                       const Statistics& statistics, const Parameters& loaded) const {
-    Widened<T> wide(new_residual);
-    // Four elements at a time, which takes fewer registers.
-    TRTAR_UNROLL
-    for (uint32_t part = 0; part < T::kPerWord; ++part) {
-      float* values = wide.values + 4 * part;
-      const Floats weight = floats_of(own_.weight, loaded.weight, column, part);
-      TRTAR_UNROLL
-      for (int i = 0; i < 4; ++i)
-        values[i] = statistics.normalised(values[i]) * (weight.values[i] + own_.weight_offset);
-      if (!own_.shift) continue;
-      const Floats shift = floats_of(own_.shift, loaded.shift, column, part);
-      TRTAR_UNROLL
-      for (int i = 0; i < 4; ++i) values[i] += shift.values[i];
+  // `batch` has the new residual's packets in `count` rows from `first_row`, and is overwritten.
+  template <uint32_t kRows, typename StatisticsOf>
+  TRTAR_FN void finish(Index first_row, uint32_t count, uint32_t column, Packet (&batch)[kRows],
+                       StatisticsOf statistics_of, const Parameters& loaded) const {
+    void* output = rows_.args.call.output;
+    if (own_.out_scale.value == 0) {
+      normalise(count, column, batch, statistics_of, loaded,
+                [](Packet& to, int part, const float* values) {
+                  TRTAR_UNROLL
+                  for (int i = 0; i < kWordsAPart; ++i)
+                    to.words[part * kWordsAPart + i] = T::narrow(values + i * T::kPerWord);
+                });
+      return each_of<kRows>(
+          count, [&](uint32_t i) { rows_.of(output, first_row + i).store(column, batch[i]); });
     }
-    store(row, column, wide);
+    normalise(count, column, batch, statistics_of, loaded,
+              [&](Packet& to, int part, const float* values) {
+                to.words[part] = to_fp8(values, own_.out_scale);
+              });
+    const uint32_t first = column * kCount;
+    each_of<kRows>(count, [&](uint32_t i) {
+      const uint64_t at = uint64_t{first_row + i} * own_.hidden + first;
+      store_fp8<kWhole, kCount>(static_cast<uint8_t*>(output) + at, batch[i],
+                                smaller(own_.hidden - first, kCount));
+    });
   }
 
  private:
   static constexpr int kCount = Widened<T>::kCount;
+  // A part is four elements, of which a packet has one or two.
+  static constexpr int kWordsAPart = 4 / T::kPerWord;
   static constexpr bool kWhole = !std::is_same_v<Tensor, AnyTensor>;
   using Floats = Widened<Float32>;
   // Every row reads the parameters, so their loads are not streaming ones.
@@ -99,26 +112,44 @@ class Epilogue {
     return Parameter(parameter, rows_.args.row_bytes).load(column);
   }
 
-  // Four of a parameter's elements in a column. A float32 one beside 16-bit tensors takes two
-  // packets. There are no registers to hold those through a wait, so they are loaded only here.
-  TRTAR_FN Floats floats_of(const void* parameter, const Packet& loaded, uint32_t column,
-                            uint32_t part) const {
-    if (T::kPerWord > 1 && own_.wide_parameters)
-      return Floats(Parameter(parameter, 2 * rows_.args.row_bytes).load(2 * column + part));
-    const Widened<T> wide(loaded);
+  // Calls `put(packet, part, values)` for each part of each packet, after that part has been read.
+  // Taking a part through all rows widens its parameters once, and holds only four of each.
+  template <uint32_t kRows, typename StatisticsOf, typename Put>
+  TRTAR_FN void normalise(uint32_t count, uint32_t column, Packet (&batch)[kRows],
+                          StatisticsOf statistics_of, const Parameters& loaded, Put put) const {
+    TRTAR_UNROLL
+    for (int part = 0; part < T::kPerWord; ++part) {
+      const Floats weight = floats_of(own_.weight, loaded.weight, column, part);
+      const Floats shift = floats_of(own_.shift, loaded.shift, column, part);
+      each_of<kRows>(count, [&](uint32_t row) {
+        const Statistics statistics = statistics_of(row);
+        Floats x = part_of(batch[row], part);
+        TRTAR_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const float normalised = statistics.normalised(x.values[i]);
+          x.values[i] = normalised * (weight.values[i] + own_.weight_offset) + shift.values[i];
+        }
+        put(batch[row], part, x.values);
+      });
+    }
+  }
+
+  static TRTAR_FN Floats part_of(const Packet& packet, int part) {
     Floats floats(Packet{});
     TRTAR_UNROLL
-    for (int i = 0; i < 4; ++i) floats.values[i] = wide.values[4 * part + i];
+    for (int i = 0; i < kWordsAPart; ++i)
+      T::widen(packet.words[part * kWordsAPart + i], floats.values + i * T::kPerWord);
     return floats;
   }
 
-  TRTAR_FN void store(Index row, uint32_t column, const Widened<T>& wide) const {
-    void* output = rows_.args.call.output;
-    if (own_.out_scale.value == 0) return rows_.of(output, row).store(column, wide.rounded());
-    if (!rows_.has_column(column)) return;
-    const uint32_t first = column * kCount;
-    store_fp8<kWhole>(static_cast<uint8_t*>(output) + (uint64_t{row} * own_.hidden + first),
-                      wide.values, smaller(own_.hidden - first, kCount), own_.out_scale);
+  // A float32 parameter beside 16-bit tensors takes two packets a column. There are no registers to
+  // hold those through a wait, so they are loaded only here.
+  TRTAR_FN Floats floats_of(const void* parameter, const Packet& loaded, uint32_t column,
+                            int part) const {
+    Floats floats = part_of(loaded, part);
+    if (T::kPerWord > 1 && own_.wide_parameters && parameter)
+      floats = Floats(Parameter(parameter, 2 * rows_.args.row_bytes).load(2 * column + part));
+    return floats;
   }
 
   const Rows<Tensor> rows_;

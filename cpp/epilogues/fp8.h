@@ -21,18 +21,22 @@ TRTAR_FN float divided(float x, const trtar_divisor& by) {
   return fabsf(estimate) < 512 ? fmaf(-excess, by.inverse, estimate) : estimate;
 }
 
-// Stores the first `count` values. With `kWhole` that is all of them, and `to` is aligned for them.
+// Four values as the bytes of a word.
+TRTAR_FN uint32_t to_fp8(const float* values, const trtar_divisor& scale) {
+  auto pair = [&](int i) -> uint32_t {
+    const float2 quotients{divided(values[i], scale), divided(values[i + 1], scale)};
+    return __nv_cvt_float2_to_fp8x2(quotients, __NV_SATFINITE, __NV_E4M3);
+  };
+  return pair(0) | pair(2) << 16;
+}
+
+// Stores the first `count` bytes. With `kWhole` that is `kCount`, and `to` is aligned for them.
 template <bool kWhole, int kCount>
-TRTAR_FN void store_fp8(uint8_t* to, const float (&values)[kCount], uint32_t count,
-                        const trtar_divisor& scale) {
-  std::conditional_t<kCount == 8, uint64_t, uint32_t> bytes = 0;
-  TRTAR_UNROLL
-  for (int i = kCount - 2; i >= 0; i -= 2) {
-    const float2 pair{divided(values[i], scale), divided(values[i + 1], scale)};
-    bytes = bytes << 16 | __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
-  }
+TRTAR_FN void store_fp8(uint8_t* to, const Packet& packet, uint32_t count) {
+  using Bytes = std::conditional_t<kCount == 8, uint64_t, uint32_t>;
+  Bytes bytes = static_cast<Bytes>(uint64_t{packet.words[1]} << 32 | packet.words[0]);
   if constexpr (kWhole) {
-    *reinterpret_cast<decltype(bytes)*>(to) = bytes;
+    *reinterpret_cast<Bytes*>(to) = bytes;
   } else {
     TRTAR_NO_UNROLL
     for (uint32_t i = 0; i < count; ++i, bytes >>= 8) to[i] = bytes;

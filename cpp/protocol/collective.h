@@ -22,6 +22,8 @@ struct Collective {
   static constexpr bool kSharded = true;
   // Whether to compile a second path with no loops, for a call with one packet for each thread.
   static constexpr bool kHasOnePass = false;
+  // False if every call is such a one, so that a specialised kernel needs only that path.
+  static constexpr bool kHasLoops = true;
 };
 
 }  // namespace trtar

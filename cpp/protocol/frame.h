@@ -21,9 +21,12 @@ TRTAR_FN void run_block(const trtar_call_args& args, const More&... more) {
 template <typename Algorithm, int kRanks, typename... More>
 TRTAR_FN void run_call(const trtar_call_args& args, const More&... more) {
   if constexpr (Algorithm::kHasOnePass && kRanks != kAnyRanks) {
-    if (args.one_pass) return run_block<Algorithm, BasicCall<kRanks, true>>(args, more...);
+    if (!Algorithm::kHasLoops || args.one_pass)
+      return run_block<Algorithm, BasicCall<kRanks, true>>(args, more...);
   }
-  run_block<Algorithm, BasicCall<kRanks, false>>(args, more...);
+  if constexpr (Algorithm::kHasLoops || kRanks == kAnyRanks) {
+    run_block<Algorithm, BasicCall<kRanks, false>>(args, more...);
+  }
 }
 
 // `Args` is `trtar_call_args`, or a struct that holds one as `call`.

@@ -36,12 +36,6 @@ struct Sanitised {
   Packet packet;
 };
 
-// Where one packet of a batch comes from, if it is wanted at all.
-struct Source {
-  bool wanted;
-  uint32_t sender, at;
-};
-
 struct Nothing {
   TRTAR_FN void operator()() const {}
 };
@@ -195,35 +189,6 @@ class LamportBuffer {
     call_.wait(reset, ready, late);
     each_peer([&](uint32_t i) { use(i, row[i]); });
     each_peer([&](uint32_t i) { store_system(slots + i * TRTAR_SPAN_GRANULE, poison()); });
-  }
-
-  // Fills each wanted packet from slot `first_slot + sender`, and the rest with zeros.
-  template <uint32_t kCount>
-  TRTAR_FN void receive_batch(uint32_t first_slot, const Source (&sources)[kCount],
-                              Packet (&packets)[kCount]) {
-    auto slot = [&](uint32_t i) {
-      return local_slot(first_slot + sources[i].sender, sources[i].at);
-    };
-    auto missing = [&](uint32_t i) { return largest_word(packets[i]) == kSentinel; };
-    auto reset = [&] {
-      unrolled<kCount>([&](uint32_t i) { packets[i] = sources[i].wanted ? poison() : Packet{}; });
-    };
-    auto ready = [&] {
-      unrolled<kCount>(
-          [&](uint32_t i) { load_system_if(call_.healthy & missing(i), slot(i), packets[i]); });
-      bool all = true;
-      unrolled<kCount>([&](uint32_t i) { all &= !missing(i); });
-      return all;
-    };
-    auto late = [&] {
-      uint32_t found = 0;
-      unrolled<kCount>([&](uint32_t i) { found = missing(i) ? sources[i].sender : found; });
-      return found;
-    };
-    call_.wait(reset, ready, late);
-    unrolled<kCount>([&](uint32_t i) {
-      if (sources[i].wanted) store_system(slot(i), poison());
-    });
   }
 
  private:

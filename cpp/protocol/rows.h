@@ -6,14 +6,22 @@
 
 namespace trtar {
 
+// Calls `body(i)` for the `count` rows of a batch, which has from one to `kBatch`. The loop is
+// unrolled, so that the batch stays in registers.
+template <uint32_t kBatch, typename Body>
+TRTAR_FN void each_of(uint32_t count, Body body) {
+  TRTAR_UNROLL
+  for (uint32_t i = 0; i < kBatch; ++i) {
+    if (i == 0 || i < count) body(i);
+  }
+}
+
 // `Tensor` views one row.
 template <typename Tensor>
 struct Rows {
   using Index = typename Tensor::Index;
 
-  TRTAR_FN bool has_column(uint32_t column) const {
-    return column * uint32_t{sizeof(Packet)} < args.row_bytes;
-  }
+  TRTAR_FN bool has_column(uint32_t column) const { return of(nullptr, 0).has(column); }
 
   TRTAR_FN Tensor input(Index row) const { return of(args.call.input, row); }
   TRTAR_FN Tensor new_residual(Index row) const { return of(args.new_residual, row); }

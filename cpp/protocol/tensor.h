@@ -16,14 +16,16 @@ class WholeTensor {
   TRTAR_FN WholeTensor(const void* data, uint64_t bytes)
       : packets_(static_cast<Packet*>(const_cast<void*>(data))), count_(bytes / sizeof(Packet)) {}
 
+  TRTAR_FN bool has(Index index) const { return index < count_; }
+
   TRTAR_FN Packet load(Index index) const { return load_if(true, index); }
 
   TRTAR_FN Packet load_if(bool wanted, Index index) const {
-    return wanted & (index < count_) ? load_tensor<kStreaming>(packets_ + index) : Packet{};
+    return wanted & has(index) ? load_tensor<kStreaming>(packets_ + index) : Packet{};
   }
 
   TRTAR_FN void store(Index index, const Packet& p) const {
-    if (index < count_) store_tensor<kStreaming>(packets_ + index, p);
+    if (has(index)) store_tensor<kStreaming>(packets_ + index, p);
   }
 
  private:
@@ -43,6 +45,8 @@ class RaggedTensor {
         bytes_(bytes),
         whole_packets_(
             reinterpret_cast<uintptr_t>(data) % sizeof(Packet) ? 0 : bytes / sizeof(Packet)) {}
+
+  TRTAR_FN bool has(uint64_t index) const { return index * sizeof(Packet) < bytes_; }
 
   TRTAR_FN Packet load(uint64_t index) const {
     if (__builtin_expect(index < whole_packets_, 1)) return load_tensor<false>(packets() + index);

@@ -291,12 +291,12 @@ pub struct trtar_group {
     pub rank: u32,
     pub world_size: u32,
     pub lamport_bank_packets: u32,
-    pub stage_place_packets: u32,
-    pub lamport: [*mut ::std::os::raw::c_void; 8usize],
     pub in_host_memory: u32,
+    pub lamport: [*mut ::std::os::raw::c_void; 8usize],
     pub own: *mut trtar_control,
     pub controls: [*mut trtar_control; 8usize],
     pub stage: [*mut ::std::os::raw::c_void; 8usize],
+    pub stage_place_packets: u32,
     pub report: *mut trtar_report,
     pub timeout_ns: u64,
 }
@@ -310,16 +310,16 @@ const _: () = {
         [::std::mem::offset_of!(trtar_group, world_size) - 12usize];
     ["Offset of field: trtar_group::lamport_bank_packets"]
         [::std::mem::offset_of!(trtar_group, lamport_bank_packets) - 16usize];
-    ["Offset of field: trtar_group::stage_place_packets"]
-        [::std::mem::offset_of!(trtar_group, stage_place_packets) - 20usize];
+    ["Offset of field: trtar_group::in_host_memory"]
+        [::std::mem::offset_of!(trtar_group, in_host_memory) - 20usize];
     ["Offset of field: trtar_group::lamport"]
         [::std::mem::offset_of!(trtar_group, lamport) - 24usize];
-    ["Offset of field: trtar_group::in_host_memory"]
-        [::std::mem::offset_of!(trtar_group, in_host_memory) - 88usize];
-    ["Offset of field: trtar_group::own"][::std::mem::offset_of!(trtar_group, own) - 96usize];
+    ["Offset of field: trtar_group::own"][::std::mem::offset_of!(trtar_group, own) - 88usize];
     ["Offset of field: trtar_group::controls"]
-        [::std::mem::offset_of!(trtar_group, controls) - 104usize];
-    ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 168usize];
+        [::std::mem::offset_of!(trtar_group, controls) - 96usize];
+    ["Offset of field: trtar_group::stage"][::std::mem::offset_of!(trtar_group, stage) - 160usize];
+    ["Offset of field: trtar_group::stage_place_packets"]
+        [::std::mem::offset_of!(trtar_group, stage_place_packets) - 224usize];
     ["Offset of field: trtar_group::report"]
         [::std::mem::offset_of!(trtar_group, report) - 232usize];
     ["Offset of field: trtar_group::timeout_ns"]

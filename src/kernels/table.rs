@@ -16,10 +16,10 @@ kernels! {
     // PCIe bounds it, so kernels that are specialised for a world size would gain nothing.
     PAIRWISE: trtar_call_args, FLOATS, Some(&[]),
         "DirectTwoShot<T, Pairwise<T>>" in "algorithms/pairwise.h" "algorithms/direct.h";
-    RING: trtar_call_args, FLOATS, Some(ALL_SIZES), "Ring<T>" in "algorithms/ring.h";
+    RING: trtar_call_args, FLOATS, Some(COMMON_SIZES), "Ring<T>" in "algorithms/ring.h";
 
-    FUSED_SPREAD: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
-        "FusedSpread<T>" in "algorithms/fused/spread.h";
+    FUSED_SHORT: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
+        "FusedShort<T>" in "algorithms/fused/short.h";
     FUSED_ONESHOT: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
         "FusedOneShot<T>" in "algorithms/fused/oneshot.h";
     FUSED_TWOSHOT: trtar_fused_args, FLOATS, Some(COMMON_SIZES),

@@ -121,13 +121,9 @@ impl Thresholds {
         }
     }
 
-    /// In a fused call one block polls the slots of whole rows, and one-shot has a slot for every
-    /// rank. On more than four ranks it therefore loses to two-shot at half the usual size. It has
-    /// no pairwise form.
+    /// A fused call has no pairwise form.
     pub fn fused_algorithm(&self, strategy: Strategy, world_size: u32, bytes: u64) -> Algorithm {
-        let one_shot_up_to = self.one_shot_up_to / if world_size > 4 { 2 } else { 1 };
-        Self { one_shot_up_to, pairwise_above: None, ..*self }
-            .algorithm(strategy, world_size, bytes)
+        Self { pairwise_above: None, ..*self }.algorithm(strategy, world_size, bytes)
     }
 
     /// An exchange moves the bytes of one half of a two-shot all-reduce of its larger tensor, but

@@ -3,7 +3,7 @@
 use super::schedule::{Footprint, LaunchLimits, PACKETS_A_ROUND, Schedule, split_evenly};
 use super::thresholds::Algorithm;
 use crate::abi::{TRTAR_CHUNK_PACKETS, TRTAR_MAX_SPREAD_CHUNKS, trtar_fused_args};
-use crate::kernels::{FUSED_ONESHOT, FUSED_SPREAD, FUSED_STAGED, FUSED_TWOSHOT, Family, ONESHOT};
+use crate::kernels::{FUSED_ONESHOT, FUSED_SHORT, FUSED_STAGED, FUSED_TWOSHOT, Family, ONESHOT};
 
 const LANES: u64 = TRTAR_CHUNK_PACKETS as u64;
 /// Narrower blocks would put so many on a multiprocessor that their shared memory would not fit.
@@ -33,7 +33,7 @@ pub(crate) fn tiling(limits: &LaunchLimits, algorithm: Algorithm, rows: Rows) ->
     // check, so they must still choose the same form.
     let rows = if rows.count == 0 { Rows { count: 1, chunks: 1 } } else { rows };
     let holding = |form| (most_rows(limits, form, rows, 1) > 0).then(|| tiles(limits, form, rows));
-    let one_shot = || spread(limits, rows).or_else(|| holding(&FUSED_ONESHOT));
+    let one_shot = || short(limits, rows).or_else(|| holding(&FUSED_ONESHOT));
     let mut by_lamport = (algorithm == &ONESHOT).then(one_shot).flatten();
     if !algorithm.is_staged() {
         by_lamport = by_lamport.or_else(|| holding(&FUSED_TWOSHOT));
@@ -41,25 +41,32 @@ pub(crate) fn tiling(limits: &LaunchLimits, algorithm: Algorithm, rows: Rows) ->
     by_lamport.unwrap_or_else(|| tiles(limits, &FUSED_STAGED, rows))
 }
 
-/// One-shot with each row spread over many blocks: a warp for each chunk, in the narrow blocks of a
-/// short all-reduce.
-fn spread(limits: &LaunchLimits, rows: Rows) -> Option<Tiling> {
-    let Footprint { slots, max_span, .. } = limits.footprint(&FUSED_SPREAD);
+/// One-shot with a warp for each chunk, if the call is short enough for that.
+fn short(limits: &LaunchLimits, rows: Rows) -> Option<Tiling> {
+    let Footprint { slots, max_span, .. } = limits.footprint(&FUSED_SHORT);
     let chunks = rows.count * rows.chunks;
-    // The blocks of a row must then exchange their partials. As measured, that pays only for
-    // one or two rows, each of which would leave a single block with many slots to poll.
-    if rows.count > 2 || rows.chunks * slots <= 64 {
-        return None;
-    }
-    let (most, threads) = limits.short(LaunchLimits::narrow_threads(chunks * LANES, slots));
-    let warps = threads / limits.warp_threads();
-    let workers = chunks.div_ceil(warps);
-    let span = workers * warps * LANES;
-    let fits = chunks <= TRTAR_MAX_SPREAD_CHUNKS.into() && span <= max_span;
-    (fits && workers <= most).then(|| {
+    let in_blocks_of = |wanted, is_spread: bool| {
+        let (most, threads) = limits.short(wanted);
+        let warps = threads / limits.warp_threads();
+        let (workers, fits) = match is_spread {
+            true => (chunks.div_ceil(warps), chunks <= TRTAR_MAX_SPREAD_CHUNKS.into()),
+            false => (rows.count, rows.chunks <= warps),
+        };
+        let span = workers * warps * LANES;
         let schedule = Schedule { early_trigger: true, ..Schedule::new(workers, threads, span, 1) };
-        Tiling { form: &FUSED_SPREAD, schedule, tile_rows: 0 }
-    })
+        let tiling = Tiling { form: &FUSED_SHORT, schedule, tile_rows: (!is_spread).into() };
+        (fits && span <= max_span && workers <= most).then_some(tiling)
+    };
+    // The blocks of a spread row must exchange their partials through L2. As measured, that pays only
+    // for a few rows, each of which would leave a single block with many slots to poll.
+    let pays = rows.count <= 8 && rows.chunks * slots > 64;
+    let spread = || in_blocks_of(LaunchLimits::narrow_threads(chunks * LANES, slots), true);
+    pays.then(spread).flatten().or_else(|| in_blocks_of(row_threads(limits, rows), false))
+}
+
+/// A block is as wide as a row, so that the row stays in registers between the sum and the norm.
+fn row_threads(limits: &LaunchLimits, rows: Rows) -> u32 {
+    (rows.chunks * limits.warp_threads()).max(LEAST_TILE_THREADS).next_power_of_two() as u32
 }
 
 /// The most rows that a tile has room for, if there are so many workers.
@@ -68,12 +75,10 @@ fn most_rows(limits: &LaunchLimits, form: Form, rows: Rows, workers: u64) -> u64
     max_span / LANES / workers * shards / rows.chunks
 }
 
-/// Each worker takes a tile of whole rows. A block is as wide as a row, so that the row stays in
-/// registers between the sum and the norm.
+/// Each worker takes a tile of whole rows.
 fn tiles(limits: &LaunchLimits, form: Form, rows: Rows) -> Tiling {
     let Footprint { shards: owners, max_span, .. } = limits.footprint(form);
-    let wanted =
-        (rows.chunks * limits.warp_threads()).max(LEAST_TILE_THREADS).next_power_of_two() as u32;
+    let wanted = row_threads(limits, rows);
     let short = limits.short(wanted);
     let early_trigger =
         !form.is_staged() && rows.count <= short.0 && short.1 == limits.long(wanted).1;
@@ -126,7 +131,10 @@ mod tests {
             return assert_eq!((form, schedule), (shortest.form, shortest.schedule), "{case}");
         }
         let (covered, used) = match form {
-            _ if form == &FUSED_SPREAD => (span / 32 / chunks, rows.count as u32 * chunks),
+            _ if form == &FUSED_SHORT && tile_rows == 0 => {
+                (span / 32 / chunks, rows.count as u32 * chunks)
+            }
+            _ if form == &FUSED_SHORT => (workers, workers * chunks),
             _ if form == &FUSED_ONESHOT => (workers * tile_rows, workers * tile_rows * chunks),
             _ => (workers * tile_rows, workers * (tile_rows * chunks).div_ceil(world_size)),
         };

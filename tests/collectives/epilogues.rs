@@ -66,17 +66,22 @@ fn a_row_has_the_same_bits_in_any_batch(kind: DeviceKind) {
     }
 }
 
-/// An ordinary row, one with the few huge channels of a large model, one with a mean of 1000, and
-/// one whose mean drifts along it.
+const HARD_ROWS: usize = 5;
+
+/// An ordinary row, one with the few huge channels of a large model, one with a mean of 1000, one
+/// whose mean drifts along it, and one whose mean is about where LayerNorm takes a second pass.
 fn hard_rows(hidden: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(hidden as u64);
     let center = |row, i| match row {
         1 if i % 1000 == 7 => 20_000.0,
         2 => 1000.0,
         3 => 1000.0 + (i / 100) as f32,
+        4 => 0.85,
         _ => 0.0,
     };
-    (0..4 * hidden).map(|at| center(at / hidden, at % hidden) + 8.0 * random.f32() - 4.0).collect()
+    (0..HARD_ROWS * hidden)
+        .map(|at| center(at / hidden, at % hidden) + 8.0 * random.f32() - 4.0)
+        .collect()
 }
 
 /// `unit` is the relative error of one rounding to `T`. The arithmetic before it is in float32, whose
@@ -90,7 +95,7 @@ fn compare_with_float64<T: Element, W: Element>(
     let values = Vec::from_iter(hard_rows(hidden).into_iter().map(T::from_f32));
     let parameters = random_inputs::<W>(2, hidden, 5);
     let offset = if T::DTYPE == W::DTYPE { 0.0 } else { 1.0 };
-    let call = AllReduceNorm::new(norm, 4, hidden, T::DTYPE).weight_dtype(W::DTYPE);
+    let call = AllReduceNorm::new(norm, HARD_ROWS, hidden, T::DTYPE).weight_dtype(W::DTYPE);
     let call = call.weight_offset(offset);
     let got = normed::<_, _, T>(ranks, call, &values, [&parameters[0], &parameters[1]]);
     for (row, got) in values.chunks(hidden).zip(got.chunks(hidden)) {
@@ -139,7 +144,7 @@ fn fp8_is_the_float32_output_divided_and_saturated(kind: DeviceKind) {
     let (values, parameters) = (hard_rows(4096), random_inputs::<f32>(2, 4096, 5));
     let parameters = [&parameters[0][..], &parameters[1]];
     for &norm in Norm::ALL {
-        let call = AllReduceNorm::new(norm, 4, 4096, DType::Float32);
+        let call = AllReduceNorm::new(norm, HARD_ROWS, 4096, DType::Float32);
         let floats = normed::<_, _, f32>(&ranks, call, &values, parameters);
         let bytes = normed::<_, _, u8>(&ranks, call.out_scale(0.3), &values, parameters);
         assert!(floats.iter().map(|it| to_fp8(it / 0.3)).eq(bytes.iter().copied()), "{call}");

@@ -48,31 +48,38 @@ fn rms_scale(row: &[f32], packet: usize, eps: f32) -> f32 {
     1.0 / total.mul_add(1.0 / row.len() as f32, eps).sqrt()
 }
 
-/// The count of some values, their center, and the sums of their deviations from it and of the squares.
-type Moments = [f32; 4];
-
-fn about([count, center, sum, squares]: Moments, other: f32) -> Moments {
-    let moved = count.mul_add(center - other, sum);
-    [count, other, moved, (center - other).mul_add(sum + moved, squares)]
+/// The center, and the sums of the deviations from it and of their squares, which `about` gives.
+fn centered(count: usize, about: impl Fn(f32) -> [f32; 2]) -> [f32; 3] {
+    let [sum, squares] = about(0.0);
+    let mean = sum * (1.0 / count as f32);
+    let center = if 8.0 * mean * sum < squares { 0.0 } else { mean };
+    let [sum, squares] = about(center);
+    [center, sum, squares]
 }
 
 fn layer_statistics(row: &[f32], packet: usize, eps: f32) -> (f32, f32, f32) {
-    let mut lanes = [Moments::default(); 32];
-    for (index, chunk) in row.chunks(32 * packet).enumerate() {
-        let center = over_chunk(chunk, packet, |sum, x| sum + x) * (1.0 / chunk.len() as f32);
-        let [count, _, sum, squares] = about(lanes[index % 32], center);
-        lanes[index % 32] = [
-            count + chunk.len() as f32,
-            center,
-            sum + over_chunk(chunk, packet, |sum, x| sum + (x - center)),
-            squares + over_chunk(chunk, packet, |sum, x| (x - center).mul_add(x - center, sum)),
-        ];
-    }
+    let of_chunk = |chunk: &[f32]| {
+        let moments = centered(chunk.len(), |center| {
+            let square = |sum, x: f32| (x - center).mul_add(x - center, sum);
+            [
+                over_chunk(chunk, packet, |sum, x| sum + (x - center)),
+                over_chunk(chunk, packet, square),
+            ]
+        });
+        (chunk.len() as f32, moments)
+    };
+    let chunks: Vec<_> = row.chunks(32 * packet).map(of_chunk).collect();
+    let [center, sum, squares] = centered(row.len(), |center| {
+        let mut lanes = [[0.0; 2]; 32];
+        for (index, &(count, [own, sum, squares])) in chunks.iter().enumerate() {
+            let moved = count.mul_add(own - center, sum);
+            lanes[index % 32][0] += moved;
+            lanes[index % 32][1] += (own - center).mul_add(sum + moved, squares);
+        }
+        [0, 1].map(|i| tree(lanes.map(|lane| lane[i])))
+    });
     let inverse = 1.0 / row.len() as f32;
-    let center = inverse * tree(lanes.map(|[count, center, ..]| center * count));
-    let lanes = lanes.map(|lane| about(lane, center));
-    let rest = inverse * tree(lanes.map(|lane| lane[2]));
-    let variance = (-rest).mul_add(rest, tree(lanes.map(|lane| lane[3])) * inverse);
-    let scale = 1.0 / (variance.max(0.0) + eps).sqrt();
+    let rest = inverse * sum;
+    let scale = 1.0 / ((-rest).mul_add(rest, squares * inverse).max(0.0) + eps).sqrt();
     (center, scale, -rest * scale)
 }

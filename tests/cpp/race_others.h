@@ -7,7 +7,7 @@
 #include "algorithms/exchange.h"
 #include "algorithms/fused/direct.h"
 #include "algorithms/fused/oneshot.h"
-#include "algorithms/fused/spread.h"
+#include "algorithms/fused/short.h"
 #include "algorithms/fused/twoshot.h"
 #include "race_group.h"
 
@@ -32,8 +32,12 @@ void norm(const Turn& turn) {
   auto& [rank, group, pool, number, agreed, mine] = turn;
   const uint32_t form = agreed() % 4, hidden = 4 * (1 + agreed() % 96) - (agreed() % 4 == 0);
   const uint32_t rows = agreed() % (form == 0 ? 4 : 15), chunks = rounded_up(hidden, 4 * kLanes);
-  const uint32_t workers = form == 0 ? 1 + rows * chunks / kThreads : 1 + agreed() % kMaxWorkers;
-  const uint32_t tile_rows = 1 + agreed() % (4 / chunks);
+  // A short call gives each block a row, if that fits, or else spreads the rows.
+  const uint32_t tile_rows =
+      form == 0 ? agreed() % 2 && chunks <= kThreads : 1 + agreed() % (4 / chunks);
+  const uint32_t workers = form > 0    ? 1 + agreed() % kMaxWorkers
+                           : tile_rows ? std::max(rows, 1u)
+                                       : 1 + rows * chunks / kThreads;
   const bool is_layer = agreed() % 2, is_fp8 = agreed() % 4 == 0, offsets = agreed() % 2;
 
   float *input = rank.input + (mine() % 4 == 0),
@@ -59,7 +63,7 @@ void norm(const Turn& turn) {
   for (trtar_addresses& addresses : args.call.addresses) {
     if (registered) addresses = {uintptr_t(input) / 2, uintptr_t(new_residual) / 2};
   }
-  turn.run(one_of<trtar_fused_args, kRanks, FusedSpread<Float32>, FusedOneShot<Float32>,
+  turn.run(one_of<trtar_fused_args, kRanks, FusedShort<Float32>, FusedOneShot<Float32>,
                   FusedDirect<Float32, FusedTwoShot<Float32>>,
                   FusedDirect<Float32, FusedStaged<Float32>>>(form, whole && !registered),
            args.call, workers);

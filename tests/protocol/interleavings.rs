@@ -113,7 +113,7 @@ fn chaos_catches_every_mutant() {
     }
 }
 
-/// The sanitizer sees the first. What peers write is all atomics to it, so the others may show only as
+/// The sanitizer sees the first three. What peers write is all atomics to it, so the others may show only as
 /// wrong data.
 #[test]
 fn a_dropped_barrier_in_the_norm_or_in_an_exchange_is_caught() {
@@ -122,7 +122,17 @@ fn a_dropped_barrier_in_the_norm_or_in_an_exchange_is_caught() {
         in_file(
             "no barrier before the partials are read",
             "algorithms/fused/tile.h",
-            "block_sync();",
+            "block_sync();  // after the partials",
+        ),
+        in_file(
+            "no barrier before the statistics are read",
+            "algorithms/fused/tile.h",
+            "block_sync();  // after the statistics",
+        ),
+        in_file(
+            "no barrier in a short call",
+            "algorithms/fused/short.h",
+            "if (!kSpread) block_sync();",
         ),
         in_file(
             "no barrier before the new residual is read",

@@ -16,11 +16,12 @@ struct FusedOneShot : Collective {
   static TRTAR_FN void work(Call& call, const trtar_fused_args& args) {
     using Index = typename Call::Index;
     // With up to four ranks' terms there are registers to spare, so the residual and the parameters
-    // can be loaded before the wait, which hides their latency.
+    // can be loaded before the wait, which hides their latency. With two, a second row fits too.
     constexpr bool kHasRoom = Call::kWidth <= 4;
+    constexpr uint32_t kBatch = Call::kWidth == 2 ? 2 : 1;
     const Rows<typename Call::Tensor> rows{args};
     const Epilogue<T, typename Call::Tensor> epilogue(args);
-    const TileWriter<T, typename Call::Tensor, 1, kHasRoom> writer(args);
+    const TileWriter<T, typename Call::Tensor, kBatch, kHasRoom> writer(args);
     LamportBuffer lamport(call, kSlotsPerRank);
     auto offset = [&](uint32_t row, uint32_t column) {
       return (call.worker() * args.tile_rows + row) * args.row_chunks * kLanes + column;
@@ -40,16 +41,18 @@ struct FusedOneShot : Collective {
           }
         });
       });
-      if (round > 0) block_sync();
-      writer.write(tile, [&](uint32_t row, uint32_t, uint32_t column, Packet(&total)[1]) {
-        const Sanitised own(rows.input(tile.first_row + row).load(column));
-        Packet residual = epilogue.residual(tile.first_row + row).load_if(kHasRoom, column);
-        Packet terms[Call::kWidth];
-        lamport.receive_from_all(0, offset(row, column), own, terms);
-        pdl_trigger();
-        const Widened<T> summed = wide_sum<T>(terms, call.world_size());
-        if (!kHasRoom) residual = epilogue.residual(tile.first_row + row).load(column);
-        total[0] = epilogue.add(summed, column, residual);
+      writer.write(tile, [&](uint32_t first, uint32_t count, uint32_t column, auto& totals) {
+        each_of<kBatch>(count, [&](uint32_t i) {
+          const Index row = tile.first_row + first + i;
+          const Sanitised own(rows.input(row).load(column));
+          Packet residual = epilogue.residual(row).load_if(kHasRoom, column);
+          Packet terms[Call::kWidth];
+          lamport.receive_from_all(0, offset(first + i, column), own, terms);
+          pdl_trigger();
+          const Widened<T> summed = wide_sum<T>(terms, call.world_size());
+          if (!kHasRoom) residual = epilogue.residual(row).load(column);
+          totals[i] = epilogue.add(summed, column, residual);
+        });
       });
     });
   }

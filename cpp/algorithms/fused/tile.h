@@ -2,6 +2,7 @@
 // side by side.
 #pragma once
 
+#include "algorithms/fused/partials.h"
 #include "epilogues/epilogue.h"
 #include "protocol/call.h"
 
@@ -45,14 +46,8 @@ TRTAR_FN uint32_t owner_of(const Call& call, uint32_t chunk) {
   return (chunk + call.worker()) % call.world_size();
 }
 
-// Two banks save a second barrier: a fast warp fills one while a slow one still reads the other.
-struct SharedPartials {
-  float banks[2][TRTAR_MAX_PARTIALS][TRTAR_MAX_ROW_CHUNKS];
-};
-
-// Takes a block's tiles through the epilogue, with one block barrier for up to `kBatch` rows. With
-// `kEarly`, the parameters are loaded before the fetch, which hides their latency but takes
-// registers.
+// Takes a block's tiles through the epilogue, `kBatch` rows at a time. With `kEarly`, the
+// parameters are loaded before the fetch, which hides their latency but takes registers.
 template <typename T, typename Tensor, uint32_t kBatch, bool kEarly = true>
 class TileWriter {
  public:
@@ -63,98 +58,96 @@ class TileWriter {
 
   // `fetch(row, count, column, batch)` gives the new residual's packets of one column, in `count`
   // rows from that row of the tile. They are stored too, unless they are `kInPlace` already.
-  //
-  // Every tile starts in the same bank, so a block barrier must lie between two. Carrying the bank
-  // from one to the next would take a register while the terms are polled.
   template <bool kInPlace = false, typename Fetch>
   TRTAR_FN void write(Tile<Index> tile, Fetch fetch) const {
     const uint32_t chunks = rows_.args.row_chunks;
     const uint32_t step = chunks * kBatch <= TRTAR_MAX_ROW_CHUNKS ? kBatch : 1;
     TRTAR_NO_UNROLL
-    for (uint32_t row = 0, bank = 0; row < tile.rows; row += step, bank ^= 1) {
+    for (uint32_t row = 0; row < tile.rows; row += step) {
       const uint32_t count = smaller(step, tile.rows - row);
       PerLane<Batch> held{};
       PerLane<Parameters> parameters{};
-      if (kEarly) load(parameters, warp());
+      if (kEarly) load(parameters);
 
       each_chunk(rows_.args, [&](uint32_t chunk) {
         each_lane([&](uint32_t lane) {
           const uint32_t column = chunk * kLanes + lane;
           unrolled<kBatch>([&](uint32_t i) { held[lane][i] = {}; });
-          if (rows_.has_column(column)) fetch(row, count, column, held[lane]);
+          if (!rows_.has_column(column)) return;
+          fetch(row, count, column, held[lane]);
           if (kInPlace) return;
-          each_of(count, [&](uint32_t i) {
+          each_of<kBatch>(count, [&](uint32_t i) {
             rows_.new_residual(tile.first_row + row + i).store(column, held[lane][i]);
           });
         });
-        each_of(count, [&](uint32_t i) {
+        each_of<kBatch>(count, [&](uint32_t i) {
           epilogue_.reduce_chunk(
               chunk, [&](uint32_t lane) { return held[lane][i]; },
-              [&](const auto& partials) { put(bank, i * chunks + chunk, partials); });
+              [&](const auto& partials) { shared().partials.put(i * chunks + chunk, partials); });
         });
       });
-      if (!kEarly) load(parameters, warp());
-      block_sync();
-      finish(bank, tile.first_row + row, count, held, parameters);
+      if (!kEarly) load(parameters);
+      reduce_rows(count);
+      finish(tile.first_row + row, count, held, parameters);
     }
   }
 
  private:
   using Parameters = typename Epilogue<T, Tensor>::Parameters;
 
-  template <typename Body>
-  static TRTAR_FN void each_of(uint32_t count, Body body) {
-    unrolled<kBatch>([&](uint32_t i) {
-      if (i == 0 || i < count) body(i);
-    });
-  }
+  struct Shared {
+    SharedPartials partials;
+    Statistics statistics[kBatch];
+  };
 
-  template <uint32_t kCount>
-  static TRTAR_FN void put(uint32_t bank, uint32_t chunk, const float (&partials)[kCount]) {
-    auto& shared = block_shared<SharedPartials>().banks[bank];
-    if (leads_warp()) unrolled<kCount>([&](uint32_t i) { shared[i][chunk] = partials[i]; });
-  }
+  static TRTAR_FN Shared& shared() { return block_shared<Shared>(); }
 
-  template <uint32_t kCount>
-  static TRTAR_FN void get(uint32_t bank, uint32_t chunk, float (&partials)[kCount]) {
-    const auto& shared = block_shared<SharedPartials>().banks[bank];
-    unrolled<kCount>([&](uint32_t i) { partials[i] = shared[i][chunk]; });
-  }
-
-  TRTAR_FN void load(PerLane<Parameters>& parameters, uint32_t chunk) const {
+  TRTAR_FN void load(PerLane<Parameters>& parameters) const {
     each_lane(
-        [&](uint32_t lane) { parameters[lane] = epilogue_.parameters(chunk * kLanes + lane); });
+        [&](uint32_t lane) { parameters[lane] = epilogue_.parameters(warp() * kLanes + lane); });
+  }
+
+  // One warp reduces each row, which costs a second barrier but spares all the others that work.
+  // Each barrier also keeps the next batch from overwriting what is read before it.
+  TRTAR_FN void reduce_rows(uint32_t count) const {
+    block_sync();  // after the partials
+    TRTAR_NO_UNROLL
+    for (uint32_t i = warp(); i < count; i += warps()) {
+      const Statistics statistics = epilogue_.reduce_row([&](uint32_t chunk, auto& partials) {
+        shared().partials.get(i * rows_.args.row_chunks + chunk, partials);
+      });
+      if (leads_warp()) shared().statistics[i] = statistics;
+    }
+    block_sync();  // after the statistics
+  }
+
+  // Volatile, since the compiler would otherwise keep those of a whole batch in registers.
+  static TRTAR_FN Statistics statistics_of(uint32_t i) {
+    const volatile Statistics& stored = shared().statistics[i];
+    return {stored.center, stored.scale, stored.offset};
   }
 
   // A row with no more chunks than the block has warps is still in `held`. For a longer one, each
   // thread reads back what it has fetched itself, which needs no barrier.
-  //
-  // Three things here save registers. Rows and chunks share one loop, since out of a loop over rows
-  // the compiler would hoist every address of a column. The parameters are loaded again for each
-  // row, from L1. And the batch moves down by a row, since a variable index would put it on the
-  // stack.
-  TRTAR_FN void finish(uint32_t bank, Index first_row, uint32_t count, PerLane<Batch>& held,
+  TRTAR_FN void finish(Index first_row, uint32_t count, PerLane<Batch>& held,
                        PerLane<Parameters>& parameters) const {
-    const uint32_t chunks = rows_.args.row_chunks;
-    if (warp() >= chunks) return;
-    Statistics statistics{};
-    TRTAR_NO_UNROLL
-    for (uint32_t i = 0, chunk = warp();; load(parameters, chunk)) {
-      if (afresh(chunk) < warps()) {
-        statistics = epilogue_.reduce_row(
-            [&](uint32_t other, auto& partials) { get(bank, i * chunks + other, partials); });
-      }
+    each_chunk(rows_.args, [&](uint32_t chunk) {
       each_lane([&](uint32_t lane) {
         const uint32_t column = chunk * kLanes + lane;
-        if (chunks > warps()) held[lane][0] = rows_.new_residual(first_row + i).load(column);
-        epilogue_.finish(first_row + i, column, held[lane][0], statistics, parameters[lane]);
-        TRTAR_UNROLL
-        for (uint32_t next = 1; next < kBatch; ++next) held[lane][next - 1] = held[lane][next];
+        if (!rows_.has_column(column)) return;
+        // Out of this loop, the compiler would hoist the address of every row.
+        const Index first = afresh(first_row);
+        if (rows_.args.row_chunks > warps()) {
+          parameters[lane] = epilogue_.parameters(column);
+          each_of<kBatch>(count, [&](uint32_t i) {
+            held[lane][i] = rows_.new_residual(first + i).load(column);
+          });
+        }
+        epilogue_.finish(
+            first, count, column, held[lane], [](uint32_t i) { return statistics_of(i); },
+            parameters[lane]);
       });
-      const bool ends_row = chunk + warps() >= chunks;
-      chunk = ends_row ? warp() : chunk + warps();
-      if ((i += ends_row) == count) return;
-    }
+    });
   }
 
   const Rows<Tensor> rows_;

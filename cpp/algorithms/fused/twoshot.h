@@ -9,11 +9,18 @@
 
 namespace trtar {
 
+// Where one packet of a batch is summed, if it is wanted at all.
+struct Place {
+  bool wanted;
+  uint32_t owner, at;
+};
+
 // `ByLamport` and `ByStaging` move the terms and the sums for `RowPhases`. In the first, slot r
 // holds rank r's terms, and slot N + r its sums.
 template <typename Call>
 struct ByLamport {
-  static constexpr uint32_t kBatch = 2;
+  // Most tiles have one row, and code for a second made those calls 5% slower.
+  static constexpr uint32_t kBatch = 1;
 
   TRTAR_FN void send_term(uint32_t, uint32_t owner, uint32_t at, const Packet& term) const {
     call.clear_to_send();
@@ -36,9 +43,8 @@ struct ByLamport {
     });
   }
 
-  template <uint32_t kCount>
-  TRTAR_FN void take_sums(uint32_t, const Source (&sources)[kCount], Packet (&sums)[kCount]) const {
-    lamport.receive_batch(call.world_size(), sources, sums);
+  TRTAR_FN void take_sums(uint32_t, const Place (&places)[1], Packet (&sums)[1]) const {
+    sums[0] = lamport.receive(places[0].owner, call.world_size() + places[0].owner, places[0].at);
   }
 
   Call& call;
@@ -74,10 +80,10 @@ struct ByStaging {
   }
 
   template <uint32_t kCount>
-  TRTAR_FN void take_sums(uint32_t round, const Source (&sources)[kCount],
+  TRTAR_FN void take_sums(uint32_t round, const Place (&places)[kCount],
                           Packet (&sums)[kCount]) const {
     unrolled<kCount>([&](uint32_t i) {
-      const auto [wanted, owner, at] = sources[i];
+      const auto [wanted, owner, at] = places[i];
       sums[i] = poison();
       load_system_if(wanted & call.healthy, staged(call, call.distance_to(owner), round, owner, at),
                      sums[i]);
@@ -105,15 +111,15 @@ class RowPhases {
         const uint32_t column = chunk * kLanes + lane;
         TRTAR_NO_UNROLL
         for (uint32_t row = 0; row < tile.rows && rows_.has_column(column); row += kBatch) {
-          Source to[kBatch];
+          Place to[kBatch];
           Packet terms[kBatch];
           unrolled<kBatch>([&](uint32_t i) {
             to[i] = place_of(row + i < tile.rows, row + i, column);
-            to[i].wanted &= to[i].sender != call_.rank();
+            to[i].wanted &= to[i].owner != call_.rank();
             terms[i] = rows_.input(tile.first_row + row + i).load_if(to[i].wanted, column);
           });
           unrolled<kBatch>([&](uint32_t i) {
-            if (to[i].wanted) carrier_.send_term(round, to[i].sender, to[i].at, terms[i]);
+            if (to[i].wanted) carrier_.send_term(round, to[i].owner, to[i].at, terms[i]);
           });
         }
       });
@@ -142,7 +148,7 @@ class RowPhases {
   TRTAR_FN void gather(uint32_t round) const {
     writer_.write(tile_of(afresh(round)), [&](uint32_t row, uint32_t count, uint32_t column,
                                               Packet(&sums)[kBatch]) {
-      Source from[kBatch];
+      Place from[kBatch];
       unrolled<kBatch>([&](uint32_t i) { from[i] = place_of(i < count, row + i, column); });
       carrier_.take_sums(round, from, sums);
     });
@@ -157,7 +163,7 @@ class RowPhases {
     return {args_, round * call_.workers() + call_.worker()};
   }
 
-  TRTAR_FN Source place_of(bool wanted, uint32_t row, uint32_t column) const {
+  TRTAR_FN Place place_of(bool wanted, uint32_t row, uint32_t column) const {
     const uint32_t chunk = row * args_.row_chunks + column / kLanes;
     return {wanted, owner_of(call_, chunk), offset(chunk, column % kLanes)};
   }
@@ -173,7 +179,7 @@ class RowPhases {
   const trtar_fused_args& args_;
   const Rows<typename Call::Tensor> rows_;
   const Epilogue<T, typename Call::Tensor> epilogue_;
-  const TileWriter<T, typename Call::Tensor, kBatch, false> writer_;
+  const TileWriter<T, typename Call::Tensor, kBatch, kBatch == 1> writer_;
 };
 
 // A chunk has the same owner in every round. So a rank that writes to a bank again has heard from
@@ -190,7 +196,6 @@ struct FusedTwoShot : Collective {
     lamport.each_round([&](uint32_t round) {
       phases.scatter(round);
       phases.reduce(round);
-      if (round > 0) block_sync();
       phases.gather(round);
     });
   }

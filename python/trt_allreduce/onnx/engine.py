@@ -58,14 +58,14 @@ def build(
         for name, bounds in settings.profile.items():
             profile.set_shape(name, *bounds)
         config.add_optimization_profile(profile)
-    timings = config.create_timing_cache(cache)
-    # It is only a cache, so one that is damaged, or is of another version or GPU, is replaced.
-    if timings is None or not config.set_timing_cache(timings, False):
-        config.set_timing_cache(timings := config.create_timing_cache(b""), False)
     if major == 8:
         _configure_version_8(trt, network, config, Dataflow(model, path.parent))
     else:
         config.progress_monitor = _monitor(trt, say)
+    timings = config.create_timing_cache(cache)
+    # It is only a cache, so one that is damaged, or is of another version or GPU, is replaced.
+    if timings is None or not config.set_timing_cache(timings, False):
+        config.set_timing_cache(timings := config.create_timing_cache(b""), False)
     if (serialized := builder.build_serialized_network(network, config)) is None:
         raise Error(f"TensorRT cannot build {path}: its log says why")
     return serialized, timings.serialize()
