@@ -1,4 +1,4 @@
-// The host device, which runs a kernel with a CPU thread for each GPU thread.
+// The host device, which runs a kernel on the CPU.
 #pragma once
 
 #include <stdbool.h>

@@ -1,7 +1,5 @@
-// The platform on the host device, where a CPU thread stands in for each GPU thread.
+// The platform on the host device, where a fiber or a CPU thread stands in for each GPU thread.
 #pragma once
-
-#include <sched.h>
 
 #include <chrono>
 #include <cstring>
@@ -130,10 +128,9 @@ inline uint64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// There are far more threads than cores, so a poll must yield to the thread that it waits for.
 inline void relax() {
   if (host::current.chaos) host::current.chaos->relax();
-  sched_yield();
+  host::yield();
 }
 
 inline void pdl_wait() {}

@@ -56,7 +56,7 @@ pub(crate) fn replicate(
     let widths =
         [1024, 512, 256, 128].into_iter().skip(if replica.staged_chunks > 0 { 0 } else { 2 });
     let fitting = widths.map(|threads| limits.long(threads)).find(|it| it.0 >= replica.blocks);
-    // The host device's blocks are CPU threads, of which any number can run at once.
+    // The host device's blocks are fibers or CPU threads, of which any number can run at once.
     let on_host =
         (limits.warp_threads() == 1).then_some((replica.blocks, limits.max_threads.into()));
     let (workers, threads) = fitting.or(on_host).ok_or_else(|| {

@@ -1,93 +1,31 @@
-// The CPU threads that run one host stream's kernels. They are kept between launches, since
-// starting threads costs more than a small call does.
-#include <condition_variable>
-#include <deque>
-#include <mutex>
+// What runs one host stream's kernels.
 #include <new>
-#include <random>
-#include <thread>
 
 #include "abi/host.h"
-#include "platform/host/thread.h"
+#include "platform/host/fibers.h"
+#include "platform/host/threads.h"
 
-using trtar::host::BlockState;
-using trtar::host::Chaos;
-using trtar::host::ThreadContext;
+using trtar::host::Fibers;
+using trtar::host::Threads;
 
+#ifdef __SANITIZE_THREAD__
+constexpr bool kIsSanitized = true;
+#else
+constexpr bool kIsSanitized = false;
+#endif
+
+// With a dozen threads a rank, most of a call's time goes on switching between them. So only the
+// checks that look for races within a rank take threads.
 struct trtar_host_pool {
-  explicit trtar_host_pool(uint64_t chaos_seed) : chaotic_(chaos_seed), seeds_(chaos_seed) {}
+  explicit trtar_host_pool(uint64_t chaos_seed)
+      : looks_for_races(kIsSanitized || chaos_seed != 0), threads(chaos_seed) {}
 
-  ~trtar_host_pool() {
-    {
-      std::lock_guard lock(mutex_);
-      closing_ = true;
-    }
-    for (Worker& worker : workers_) {
-      worker.wake.notify_one();
-      if (worker.thread.joinable()) worker.thread.join();
-    }
-  }
-
-  void run(trtar_host_kernel kernel, const void* args, uint32_t blocks, uint32_t threads) {
-    std::deque<BlockState> states(blocks);
-    std::deque<Chaos> chaos;
-    while (chaotic_ && chaos.size() < blocks) chaos.emplace_back(seeds_());
-    std::unique_lock lock(mutex_);
-    grow(blocks * threads);
-    kernel_ = kernel;
-    args_ = args;
-    busy_ = blocks * threads;
-    for (uint32_t i = 0; i < busy_; ++i) {
-      const uint32_t block = i / threads;
-      workers_[i].role = {i % threads, threads,        block,
-                          blocks,      &states[block], chaotic_ ? &chaos[block] : nullptr};
-      workers_[i].wake.notify_one();
-    }
-    done_.wait(lock, [&] { return busy_ == 0; });
-  }
-
- private:
-  struct Worker {
-    ThreadContext role{};  // idle while it has no block
-    std::condition_variable wake;
-    std::thread thread;
-  };
-
-  void grow(size_t threads) {
-    if (workers_.size() < threads) workers_.resize(threads);
-    for (Worker& worker : workers_) {
-      if (!worker.thread.joinable())
-        worker.thread = std::thread([this, &worker] { serve(worker); });
-    }
-  }
-
-  void serve(Worker& worker) {
-    std::unique_lock lock(mutex_);
-    for (;;) {
-      worker.wake.wait(lock, [&] { return worker.role.state || closing_; });
-      if (closing_) return;
-      trtar::host::current = worker.role;
-      lock.unlock();
-      Chaos* chaos = trtar::host::current.chaos;
-      if (chaos) chaos->begin();
-      kernel_(args_);
-      if (chaos) chaos->flush();
-      lock.lock();
-      worker.role = {};
-      if (--busy_ == 0) done_.notify_one();
-    }
-  }
-
-  const bool chaotic_;
-  std::mt19937_64 seeds_;
-  std::mutex mutex_;
-  std::condition_variable done_;
-  std::deque<Worker> workers_;
-  trtar_host_kernel kernel_ = nullptr;
-  const void* args_ = nullptr;
-  uint32_t busy_ = 0;
-  bool closing_ = false;
+  const bool looks_for_races;
+  Threads threads;
+  Fibers fibers;
 };
+
+void trtar::host::yield() { Fibers::active ? Fibers::active->suspend() : void(sched_yield()); }
 
 trtar_host_pool* trtar_host_pool_create(uint64_t chaos_seed) try {
   return new trtar_host_pool(chaos_seed);
@@ -99,7 +37,8 @@ void trtar_host_pool_destroy(trtar_host_pool* pool) { delete pool; }
 
 bool trtar_host_pool_run(trtar_host_pool* pool, trtar_host_kernel kernel, const void* args,
                          uint32_t blocks, uint32_t threads) try {
-  pool->run(kernel, args, blocks, threads);
+  pool->looks_for_races ? pool->threads.run(kernel, args, blocks, threads)
+                        : pool->fibers.run(kernel, args, blocks, threads);
   return true;
 } catch (const std::exception&) {
   return false;

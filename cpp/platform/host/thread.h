@@ -1,7 +1,5 @@
-// What a CPU thread knows of the GPU thread that it stands in for.
+// What a fiber or a CPU thread knows of the GPU thread that it stands in for.
 #pragma once
-
-#include <sched.h>
 
 #include <atomic>
 #include <cstdint>
@@ -9,6 +7,9 @@
 #include "platform/host/chaos.h"
 
 namespace trtar::host {
+
+// Lets the others run, since there are far more GPU threads than cores.
+void yield();
 
 struct BlockState {
   // A barrier that says whether every thread voted yes.
@@ -18,12 +19,12 @@ struct BlockState {
     if (arrivals.fetch_add(1, std::memory_order_acq_rel) % threads == threads - 1) {
       passed.store(barrier + 1, std::memory_order_release);
     }
-    while (passed.load(std::memory_order_acquire) == barrier) sched_yield();
+    while (passed.load(std::memory_order_acquire) == barrier) yield();
     return vetoed[barrier % 2].load(std::memory_order_relaxed) != barrier + 1;
   }
 
   std::atomic<uint64_t> arrivals{0}, passed{0}, vetoed[2]{};
-  alignas(16) unsigned char shared[16 + 128 + 6144];
+  alignas(16) unsigned char shared[16 + 128 + 4096];
 };
 
 struct ThreadContext {
