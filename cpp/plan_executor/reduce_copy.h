@@ -147,7 +147,8 @@ class ReduceCopy {
       unrolled<kWidth>([&](uint32_t i) { found = missing(i) ? item(i).from.rank : found; });
       return found;
     };
-    if (!call_.wait([] {}, ready, late))
+    // The registers that a real call reserves would make the fast path spill.
+    if (!call_.template wait<kFast>([] {}, ready, late))
       unrolled<kWidth>([&](uint32_t i) { packets[i] = poison(); });
     unrolled<kWidth>([&](uint32_t i) {
       if (is_lamport[i]) store_system(addresses[i], poison());

@@ -32,7 +32,7 @@ class Barrier {
     if (thread() < call_.world_size() && call_.healthy) {
       fence_system();
       call_.each_peer_of_thread([&](uint32_t i, uint32_t) { store_system(theirs[i], reached_); });
-      if (thread() == 0) store_system(&call_.state.barriers_reached[call_.worker()], reached_);
+      if (thread() == 0) store_system(&call_.state.barriers_reached[worker()], reached_);
       call_.each_peer_of_thread([&](uint32_t, uint32_t peer) {
         call_.wait_for(peer, [&] { return has_arrived(peer); });
       });
@@ -48,9 +48,10 @@ class Barrier {
     return (acquire_system(&counts(call_.control())[peer]) >= reached_) & !gave_up;
   }
 
-  TRTAR_FN uint64_t* counts(trtar_control& control) const {
-    return control.barriers[call_.worker()];
-  }
+  // The addresses that follow from it would be held in registers from one barrier to the next.
+  TRTAR_FN uint32_t worker() const { return afresh(call_.worker()); }
+
+  TRTAR_FN uint64_t* counts(trtar_control& control) const { return control.barriers[worker()]; }
 
   Call& call_;
   uint64_t reached_;

@@ -130,7 +130,10 @@ class BasicCall {
   //
   // The deadline check takes many registers. `reset` rebuilds the polling state after each such
   // check, so that this state need not be spilled across it.
-  template <typename Reset, typename Ready, typename Late>
+  //
+  // With `kInline` that check is no real call, which measured up to 9% slower where a short call
+  // polls many ranks.
+  template <bool kInline = kOnePass && (kWidth > 4), typename Reset, typename Ready, typename Late>
   TRTAR_FN bool wait(Reset reset, Ready ready, Late late) {
     for (uint64_t since = 0;;) {
       reset();
@@ -139,7 +142,11 @@ class BasicCall {
         if (__builtin_expect(ready() | !healthy, 1)) return healthy;
         relax();
       }
-      since = check_deadline(args, late(), since);
+      if constexpr (kInline) {
+        since = check_deadline(args, late(), since);
+      } else {
+        since = call_check_deadline(args, late(), since);
+      }
       healthy = since != 0;
     }
   }

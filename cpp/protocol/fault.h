@@ -116,8 +116,7 @@ TRTAR_FN bool claim_check_in(trtar_state& state, uint32_t peer, uint64_t now) {
 }
 
 // Checks a wait's deadline. Pass 0 for `since` at first, and then what this last returned. It
-// returns 0 when it is time to give up. It is inlined, since the registers that a real call
-// reserves would make the polling loops spill.
+// returns 0 when it is time to give up.
 TRTAR_FN uint64_t check_deadline(const trtar_call_args& args, uint32_t peer, uint64_t since) {
   trtar_state& state = *args.group.state;
   if (load_system(&state.failed)) return 0;
@@ -143,6 +142,12 @@ TRTAR_FN uint64_t check_deadline(const trtar_call_args& args, uint32_t peer, uin
   if (now < began + kDiagnosisNs) return since;
   announce_fault(args, TRTAR_FAULT_TIMEOUT, silent_ranks(args.group, peer));
   return 0;
+}
+
+// Inlined into every wait, the check would be a fifth of a kernel's code.
+TRTAR_COLD uint64_t call_check_deadline(const trtar_call_args& args, uint32_t peer,
+                                        uint64_t since) {
+  return check_deadline(args, peer, since);
 }
 
 }  // namespace trtar

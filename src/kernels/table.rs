@@ -20,7 +20,8 @@ kernels! {
 
     FUSED_SHORT: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
         "FusedShort<T>" in "algorithms/fused/short.h";
-    FUSED_ONESHOT: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
+    // On more ranks, `auto` takes one-shot only for calls that are short.
+    FUSED_ONESHOT: trtar_fused_args, FLOATS, Some(&[2, 4]),
         "FusedOneShot<T>" in "algorithms/fused/oneshot.h";
     FUSED_TWOSHOT: trtar_fused_args, FLOATS, Some(COMMON_SIZES),
         "FusedDirect<T, FusedTwoShot<T>>" in "algorithms/fused/twoshot.h" "algorithms/fused/direct.h";

@@ -26,7 +26,8 @@ fn lies_in(access: &Instruction, base: Base, part: std::ops::Range<usize>) -> bo
 fn broken_rule(access: &Instruction) -> Option<&'static str> {
     let shared =
         touches(access, &[Base::Lamport, Base::Stage, Base::PeerControl, Base::OwnControl]);
-    let private = touches(access, &[Base::State]) && !shared;
+    // No peer can address a block's shared memory.
+    let private = access.is("shared") || (touches(access, &[Base::State]) && !shared);
     let flags = lies_in(access, Base::Report, 0..offset_of!(trtar_report, culprits));
     let narrow_scope =
         ["cta", "cluster", "gpu", "gl", "volatile"].iter().any(|scope| access.is(scope));

@@ -52,7 +52,8 @@ pub fn functions(ptx: &str) -> Vec<Function<'_>> {
             .rev()
             .find_map(|line| line.split_once(".entry ").or(line.split_once(".func ")))?
             .1;
-        let name = name.trim_end_matches('(');
+        // A function that returns a value declares that before its name.
+        let name = name.trim_end_matches('(').rsplit(' ').next()?;
         let others = ["soak_", "chain_step", "trtar_empty", "mark_progress"];
         (!others.iter().any(|other| name.contains(other))).then(|| trace(name, body))
     }
@@ -154,10 +155,10 @@ fn pointer_at(offset: i64, group_at: i64) -> Option<Base> {
     let fields = [
         (offset_of!(trtar_group, timeout_ns), None),
         (offset_of!(trtar_group, report), Some(Base::Report)),
+        (offset_of!(trtar_group, stage_place_packets), None),
         (offset_of!(trtar_group, stage), Some(Base::Stage)),
         (offset_of!(trtar_group, controls), Some(Base::PeerControl)),
         (offset_of!(trtar_group, own), Some(Base::OwnControl)),
-        (offset_of!(trtar_group, in_host_memory), None),
         (offset_of!(trtar_group, lamport), Some(Base::Lamport)),
         (offset_of!(trtar_group, rank), None),
         (offset_of!(trtar_group, state), Some(Base::State)),
