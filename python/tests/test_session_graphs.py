@@ -14,6 +14,7 @@ import pytest
 import trt_allreduce as ta
 from trt_allreduce import _driver, _group
 from trt_allreduce._session import cuda, gpu, session
+from trt_allreduce._session.graph_cache import HALF_LIFE, MAX_GRAPHS, GraphCache
 
 
 class Driver:
@@ -130,15 +131,32 @@ def test_shapes_are_replayed_from_their_third_call_until_a_tensor_moves(served, 
     assert replays_of(served, driver, [50, 8, 8]) == [0, 0, 1]
 
 
-def test_the_graph_that_was_used_longest_ago_gives_way(served, driver):
-    replays_of(
-        served, driver, [100, *(length for length in range(1, gpu.MAX_GRAPHS + 2) for _ in "ab")]
-    )
-    assert replays_of(served, driver, [2, 1]) == [1, 0]
-    assert (
-        driver.counts["cuGraphInstantiateWithFlags"] - driver.counts["cuGraphExecDestroy"]
-        == 2 * gpu.MAX_GRAPHS
-    )
+def test_texts_that_pass_through_the_same_lengths_make_no_further_graphs(served, driver):
+    text = range(1, 3 * MAX_GRAPHS)
+    replays_of(served, driver, [100, *text, *text])
+    for _ in range(5):
+        assert replays_of(served, driver, text) == [int(it <= MAX_GRAPHS) for it in text]
+    assert driver.counts["cuGraphInstantiateWithFlags"] == 2 * MAX_GRAPHS
+
+
+def test_the_rarest_shape_gives_way_to_one_that_is_far_more_frequent(served, driver):
+    kept = range(1, MAX_GRAPHS)
+    replays_of(served, driver, [100, 60, 60, *kept, *kept, *kept])
+    assert replays_of(served, driver, [50] * 10) == [0] * 9 + [1]
+    assert replays_of(served, driver, [60, *kept]) == [0] + [1] * len(kept)
+    assert driver.counts["cuGraphExecDestroy"] == 2
+
+
+def test_old_traffic_is_forgotten():
+    cache = GraphCache()
+    for shapes in [*range(MAX_GRAPHS)] * 500:
+        if cache.look_up(shapes) is None:
+            cache.add(shapes, "graph")
+    for length in range(10 * HALF_LIFE):
+        cache.look_up((length,))
+    for _ in range(5):
+        cache.look_up("new")
+    assert cache.admits("new") and len(cache._counts) <= HALF_LIFE
 
 
 def test_a_replay_reports_a_failed_group_and_the_next_call_has_a_new_one(served, driver):

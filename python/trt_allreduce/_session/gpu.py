@@ -1,7 +1,6 @@
 """Runs the ranks' engines, and replays a CUDA graph for shapes that have come before."""
 
 import math
-from collections import OrderedDict
 from ctypes import c_void_p
 from functools import partial
 from pathlib import Path
@@ -17,17 +16,10 @@ from .._memory import Memory
 from .._trt_runtime import bindings, context_bytes, create_context, creator_of, logger
 from . import tensors
 from .cuda import Stream
+from .graph_cache import GraphCache
 from .tensors import TensorSpec
 
-# A graph is valid only while its execution context keeps its shapes, so each has a context of its
-# own. All share one block of memory, but each still takes some of the host's.
-MAX_GRAPHS = 16
-# Shapes get a graph when they come a second time. Those of a growing cache never come again, so the
-# record of shapes is emptied when it has this many.
-_MAX_SEEN = 1024
 _TYPES = dict(FLOAT="float32", HALF="float16", BF16="bfloat16", FP8="float8_e4m3fn")
-
-Shapes = tuple[tuple[int, ...], ...]
 
 
 class DeviceArray:
@@ -124,8 +116,7 @@ class GpuRunner:
         }
         self._eager: list[_Execution] = []
         self._last: list[_Execution] = []
-        self._graphs: OrderedDict[Shapes, list[_Execution]] = OrderedDict()
-        self._seen: set[Shapes] = set()
+        self._cache: GraphCache[list[_Execution]] = GraphCache()
         self._can_capture = True
 
     def check(self, inputs: dict[str, Any]) -> None:
@@ -141,24 +132,18 @@ class GpuRunner:
     def run(self, group: Group, inputs: list[dict[str, Any]]) -> None:
         key = tuple(tuple(inputs[0][name].shape) for name in self.inputs)
         addresses = _addresses(inputs)
-        if key in self._graphs:
-            self._graphs.move_to_end(key)
-            self._last = self._graphs[key]
+        if captured := self._cache.look_up(key):
+            self._last = captured
             self._replay(group, addresses)
             return
         if not self._eager:
             self._attach(group)
-        is_repeated = key in self._seen
-        if len(self._seen) >= _MAX_SEEN:
-            self._seen.clear()
-        self._seen.add(key)
-        self._last = (self._executions_for_graph(group) if is_repeated else []) or self._eager
+        for_graph = self._executions_for_graph(group) if self._cache.admits(key) else []
+        self._last = for_graph or self._eager
         self._run_eagerly(group, inputs, addresses)
-        if self._last is not self._eager:
+        if for_graph:
             self._capture(group)
-            self._graphs[key] = self._last
-            if len(self._graphs) > MAX_GRAPHS:
-                self._drop(self._graphs.popitem(last=False)[1])
+            self._drop(self._cache.add(key, for_graph) or [])
 
     def _replay(self, group: Group, addresses: list[dict[str, int]]) -> None:
         """A graph's launch never waits, so this thread starts every rank, and no other is woken."""
@@ -255,8 +240,8 @@ class GpuRunner:
             rank.memory = None
 
     def _drop_graphs(self) -> None:
-        while self._graphs:
-            self._drop(self._graphs.popitem()[1])
+        while self._cache.graphs:
+            self._drop(self._cache.graphs.popitem()[1])
 
     def _drop(self, executions: list[_Execution]) -> None:
         """TensorRT frees a context's resources on the GPU that is current."""
