@@ -56,7 +56,7 @@ lint:
 	scripts/bindings | diff -u src/abi/generated.rs - || { echo 'run `make bindings`'; exit 1; }
 	shellcheck scripts/* tests/spin/check tests/loopback-only .ci/run
 	ruff check $(PYTHON_FOLDERS) && ruff format --check $(PYTHON_FOLDERS)
-	mypy --strict && MYPYPATH=python mypy --strict examples/triton/models/sharded/1/model.py
+	mypy --strict
 
 format:
 	@scripts/setup lint

@@ -55,6 +55,11 @@ def norm_series(results: Results, setting: str) -> dict[str, Cells]:
         "**Fused**": results.ours(setting, "auto", "norm"),
         "All-reduce, then a norm kernel": results.ours(setting, "unfused", "norm"),
         "TensorRT-LLM, fused": results.times(setting, ["tensorrt-llm"], operation="norm"),
+        "**Fused**, LayerNorm": results.ours(setting, "auto", "layer-norm"),
+        "**Fused**, to FP8": results.ours(setting, "auto", "fp8-norm"),
+        "TensorRT-LLM, fused, to FP8": results.times(
+            setting, ["tensorrt-llm"], operation="fp8-norm"
+        ),
     }
 
 

@@ -1,38 +1,82 @@
-"""Generates text with a Llama that is split over the ranks.
+"""Generates text with a Llama, Mistral, Qwen or Gemma that is split over several GPUs.
 
-mpirun -n 2 python generate.py HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
+python generate.py HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --devices 0,1
 """
 
 import argparse
+import json
 import os
 import statistics
+import sys
 import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
-from cuda.bindings import runtime as cuda
+import numpy as np
 from tokenizers import Tokenizer
 
 import trt_allreduce as ta
-from checkpoint import Shard, locate
-from engine import Decoder, build, checked
-from model import Llama
+from prepare import PAST, PRESENT, build_engines, exported, split
 
-LOCAL_RANKS = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"
+LOCAL_RANKS = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID", "PMI_RANK", "TRTAR_RANK"
+# Engines serve any text up to their context. Longer texts get the next power of two.
+LEAST_CONTEXT = 1024
 
 
-def generate(
-    decoder: Decoder, prompt: list[int], count: int, vocabulary: int, stop: list[int]
-) -> tuple[list[int], float]:
-    """Greedy tokens, and the median seconds of a step. Ranks get the same bits, and so agree."""
-    tokens, new, times = list(prompt), prompt, []
-    for _ in range(count):
-        start = time.perf_counter()
-        logits = decoder.step(new, len(tokens) - len(new))
-        times.append(time.perf_counter() - start)
-        new = [int(logits[:vocabulary].argmax())]
-        tokens += new
-        if new[0] in stop:
+def greedy_tokens(session: Any, prompt: list[int]) -> Iterator[int]:
+    """Each rank's part of the cache stays on its GPU from one step to the next."""
+    cache = {
+        name: np.zeros((1, it.shape[1], 0, it.shape[3]))
+        for name, it in session.inputs.items()
+        if name.startswith(PAST)
+    }
+    new, length = prompt, len(prompt)
+    while True:
+        inputs = {
+            "input_ids": np.array([new]),
+            "position_ids": np.arange(length - len(new), length)[None],
+            "attention_mask": np.ones((1, length), np.int64),
+        }
+        # Some exports compute the positions themselves.
+        inputs = {name: it for name, it in inputs.items() if name in session.inputs}
+        outputs = session.run(inputs | cache, keep=f"{PRESENT}*")
+        cache = {name: outputs[name.replace(PAST, PRESENT)] for name in cache}
+        new, length = [int(outputs["logits"][0, -1].argmax())], length + 1
+        yield new[0]
+
+
+def generate(session: Any, prompt: list[int], count: int, stop: Any) -> tuple[list[int], float]:
+    """The new tokens, and the median seconds of a step."""
+    tokens, times = [], [time.perf_counter()]
+    for token in greedy_tokens(session, prompt):
+        tokens.append(token)
+        times.append(time.perf_counter())
+        if len(tokens) == count or token in stop:
             break
-    return tokens[len(prompt) :], statistics.median(times)
+    return tokens, statistics.median(np.diff(times))
+
+
+def devices_for(listed: str | None) -> list[str]:
+    """A launcher only gives the number of ranks. Its first process runs them all."""
+    devices, ranks = (listed or "").replace(",", " ").split(), 2
+    if any(name in os.environ for name in LOCAL_RANKS):
+        with ta.Communicator.from_env("host") as job:
+            if job.rank > 0:
+                sys.exit()
+            ranks = job.world_size
+    if not devices or len(set(devices)) < len(devices):
+        # Ranks that share a GPU need these, and CUDA reads them when it starts.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")
+    if devices:
+        return devices
+    from cuda.bindings import runtime as cuda
+
+    if not (gpus := cuda.cudaGetDeviceCount()[1]):
+        sys.exit("found no GPU: pass --devices host,host to run on the CPU")
+    return [str(rank % gpus) for rank in range(ranks)]
 
 
 def main() -> None:
@@ -40,35 +84,35 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    add("model", help="a folder, or a name on the Hugging Face Hub")
+    add("model", help="a name on the Hugging Face Hub, a checkpoint's folder, or Optimum's export")
     add("prompt")
+    add("--devices", help="each rank's GPU, or host,host (default: two ranks, or a launcher's)")
     add("--tokens", type=int, default=32, help="the most to generate (default: 32)")
-    add("--dtype", choices=["float16", "float32"], default="float16")
+    add("--dtype", choices=["float16", "float32"], default="float16", help="of a new export")
     add("--unfused", action="store_true", help="leave the residual and the norm to TensorRT")
     add("--level", type=int, default=3, help="how hard the builder tries, 0 to 5 (default: 3)")
+    add("--keep", type=Path, default=Path("engines"), help="for what it makes (default: engines)")
     args = parser.parse_args()
 
-    folder = locate(args.model)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    devices = devices_for(args.devices)
+    name = os.path.abspath(args.model) if os.path.isdir(args.model) else args.model
+    kept = args.keep / quote(name, safe="") / args.dtype
+    export = exported(args.model, args.dtype, kept)
+    tokenizer = Tokenizer.from_file(str(export / "tokenizer.json"))
     prompt = tokenizer.encode(args.prompt).ids
     if not prompt or args.tokens < 1:
         parser.error("the prompt and --tokens must not be empty")
-    context = len(prompt) + args.tokens
-    local_rank = next((os.environ[name] for name in LOCAL_RANKS if name in os.environ), 0)
-    gpu = int(local_rank) % checked(cuda.cudaGetDeviceCount())
-    checked(cuda.cudaSetDevice(gpu))
+    stop = np.ravel(json.loads((export / "config.json").read_bytes()).get("eos_token_id"))
 
-    # The deadline also covers the wait for the slowest rank's builder.
-    with ta.Communicator.from_env(gpu, timeout=600) as comm:
-        shard = Shard(folder, comm.rank, comm.world_size)
-        model = Llama(shard, args.dtype, context, not args.unfused).to_onnx()
-        decoder = Decoder(build(model, context, args.level), comm)
-        stop = shard.config.get("eos_token_id")
-        stop = stop if isinstance(stop, list) else [stop]
-        tokens, seconds = generate(decoder, prompt, args.tokens, shard.config["vocab_size"], stop)
-        if comm.rank == 0:
-            print(tokenizer.decode(prompt + tokens))
-            print(f"{seconds * 1e3:.2f} ms a token on {comm.world_size} ranks")
+    context = max(LEAST_CONTEXT, 1 << (len(prompt) + args.tokens - 1).bit_length())
+    folder = kept / f"{len(devices)}-ranks-{'unfused' if args.unfused else 'fused'}-{context}"
+    split(export, folder, len(devices), not args.unfused)
+    if "host" not in devices:
+        build_engines(export, folder, context, args.level)
+    with ta.tensorrt.Session(folder, devices) as session:
+        tokens, seconds = generate(session, prompt, args.tokens, stop)
+    print(tokenizer.decode(prompt + tokens))
+    print(f"{seconds * 1e3:.2f} ms a token on {len(devices)} ranks")
 
 
 if __name__ == "__main__":

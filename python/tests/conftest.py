@@ -9,8 +9,6 @@ import subprocess
 import pytest
 from support import need_program
 
-pytest.register_assert_rewrite("llama_check")
-
 # The user's own settings must not reach the tests.
 os.environ["TRTAR_TUNING"] = ""
 for variable in (

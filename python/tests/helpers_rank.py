@@ -5,7 +5,6 @@ import tensorrt as trt
 from cuda.bindings import runtime as cuda
 
 import trt_allreduce as ta
-from engine import checked
 
 HIDDEN = 24
 logger = trt.Logger(trt.Logger.ERROR)
@@ -44,19 +43,23 @@ def every_plugin(network, x, residual, weight, bias, ids):
     }
 
 
+def copy(to, source, nbytes):
+    """CUDA infers the direction from the two addresses."""
+    (status,) = cuda.cudaMemcpy(to, source, nbytes, cuda.cudaMemcpyKind.cudaMemcpyDefault)
+    assert status == cuda.cudaError_t.cudaSuccess
+
+
 def run(context, inputs, wanted):
     for name, array in (inputs | wanted).items():
         context.set_tensor_address(name, memory[name].address)
         if name in inputs:
             context.set_input_shape(name, array.shape)
-            checked(
-                cuda.cudaMemcpy(memory[name].address, array.ctypes.data, array.nbytes, BY_ADDRESS)
-            )
+            copy(memory[name].address, array.ctypes.data, array.nbytes)
     assert context.execute_async_v3(0)
     comm.synchronize()
     for name, array in wanted.items():
         got = np.empty(context.get_tensor_shape(name), array.dtype)
-        checked(cuda.cudaMemcpy(got.ctypes.data, memory[name].address, got.nbytes, BY_ADDRESS))
+        copy(got.ctypes.data, memory[name].address, got.nbytes)
         np.testing.assert_allclose(got, array, rtol=1e-6 * (name == "normed"), err_msg=name)
 
 
@@ -86,8 +89,6 @@ def scatter_alone(network, x):
     return {"y": ta.tensorrt.add_reduce_scatter(network, x, world_size=5, axis=1).get_output(0)}
 
 
-# CUDA infers the direction of such a copy from the two addresses.
-BY_ADDRESS = cuda.cudaMemcpyKind.cudaMemcpyDefault
 rows, row = (trt.float32, (-1, HIDDEN)), (trt.float32, (HIDDEN,))
 with ta.Communicator.from_env(0, timeout=60) as comm:
     rank, ranks = comm.rank, comm.world_size

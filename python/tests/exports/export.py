@@ -116,6 +116,9 @@ def export(name, path):
     kind, exporter, variant = [*name.split("-"), ""][:3]
     make, inputs = MODELS[kind]
     model = make().eval()
+    if (exporter, variant) == ("optimum", "float16"):
+        # As in examples/llama, which says why.
+        model.set_attn_implementation("eager")
     # Exporters merge equal weights, such as biases that all start as zeros.
     for parameter in model.parameters():
         parameter.data.normal_()

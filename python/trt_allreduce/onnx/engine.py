@@ -43,7 +43,9 @@ def build(
     network = builder.create_network(
         1 << int(getattr(trt.NetworkDefinitionCreationFlag, flag)) if flag else 0
     )
-    parser = trt.OnnxParser(network, logger())
+    # It would warn of every optional field that a node of ours leaves out.
+    errors_only = trt.Logger(trt.Logger.ERROR)
+    parser = trt.OnnxParser(network, errors_only)
     if not parser.parse_from_file(str(path)):
         raise Error(f"TensorRT cannot parse {path}: {parser.get_error(0)}")
 
