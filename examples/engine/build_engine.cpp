@@ -34,7 +34,9 @@ void build(const char* model_path, const char* engine_path) {
   require(builder != nullptr, "TensorRT made no builder");
   std::unique_ptr<INetworkDefinition> network(builder->createNetworkV2(kNetworkFlags));
   require(network != nullptr, "TensorRT made no network");
-  std::unique_ptr<nvonnxparser::IParser> parser(nvonnxparser::createParser(*network, logger));
+  // It is never deleted. The header of 8.6 EA puts its destructor in another slot of the vtable
+  // than the library on PyPI does, so that would crash.
+  nvonnxparser::IParser* parser = nvonnxparser::createParser(*network, logger);
   require(parser && parser->parseFromFile(model_path, int(ILogger::Severity::kWARNING)),
           std::string("cannot parse ") + model_path);
 
