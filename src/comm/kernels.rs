@@ -1,7 +1,7 @@
 //! Calls that run on our own kernels: chooses how, and launches them.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use super::norm::AllReduceNorm;
@@ -24,12 +24,17 @@ use crate::select::{
 };
 use crate::workspace::{Sharing, Workspace, sharing};
 
+/// Stands for the kernel before the first call. No grid has this width, so only a call that fits
+/// behind any narrow one is launched early.
+const UNKNOWN_WIDTH: u32 = 1;
+
 pub(super) struct Kernels {
     group: trtar_group,
     limits: LaunchLimits,
     /// Whether another rank runs on the same device.
     shares_gpu: bool,
-    last_was_short: AtomicBool,
+    /// The `waiting_width` of the last call on a shared GPU, or 0 for none.
+    last_width: AtomicU32,
     pub link: Link,
     pub thresholds: Thresholds,
     report: Report,
@@ -60,8 +65,7 @@ impl Kernels {
             group: workspace.group(),
             limits: workspace.limits(link, options.max_blocks),
             shares_gpu: sharing(workspace.peers()) != Sharing::Dedicated,
-            // The kernel before the first call is unknown, and waiting for it is always safe.
-            last_was_short: true.into(),
+            last_width: UNKNOWN_WIDTH.into(),
             // SAFETY: the view and the workspace live and die together.
             report: unsafe { Report::new(workspace.report()) },
             test_tensor: mesh.all_succeed("allocating workspaces", test_tensor)?,
@@ -72,7 +76,7 @@ impl Kernels {
         kernels.set_timeout(self_test::deadline(options.timeout));
         self_test::run(&kernels, &kernels.test_tensor, mesh)?;
         kernels.set_timeout(options.timeout);
-        kernels.last_was_short = true.into();
+        kernels.last_width = UNKNOWN_WIDTH.into();
         Ok(kernels)
     }
 
@@ -234,11 +238,6 @@ impl Kernels {
         unsafe { self.launch(kernel, schedule, &args, stream) }
     }
 
-    /// On a shared GPU, a long call that follows a short one is launched without PDL. Launched
-    /// early, that call would wait beside the short one. The GPU has threads enough for both, but a
-    /// wide block needs its room on one multiprocessor, and may not find it. A GPU starts no later
-    /// kernel while one is only partly resident, so a late rank's short call would never start, and
-    /// the ranks would wait for each other.
     unsafe fn launch<Args: Copy>(
         &self,
         kernel: Kernel<Args>,
@@ -246,17 +245,20 @@ impl Kernels {
         args: &Args,
         stream: RawStream,
     ) -> Result<()> {
-        let is_short = schedule.early_trigger;
-        let follows_short =
-            self.shares_gpu && self.last_was_short.swap(is_short, Ordering::Relaxed);
-        let pdl = match (is_short, follows_short) {
-            (true, _) => Pdl::IfUseful,
-            (false, true) => Pdl::Never,
-            (false, false) => Pdl::Always,
-        };
-        let grid = Grid { pdl, ..schedule.grid };
+        let grid = Grid { pdl: self.pdl_for(schedule), ..schedule.grid };
         // SAFETY: the caller's promise.
         unsafe { self.workspace.device().launch(kernel, grid, args, stream) }
+    }
+
+    fn pdl_for(&self, schedule: &Schedule) -> Pdl {
+        if self.shares_gpu {
+            let width = select::waiting_width(schedule).unwrap_or(0);
+            let last = self.last_width.swap(width, Ordering::Relaxed);
+            if last != 0 && !select::fits_behind(&self.limits, last, schedule) {
+                return Pdl::Never;
+            }
+        }
+        if schedule.early_trigger { Pdl::IfUseful } else { Pdl::Always }
     }
 
     fn call_args(

@@ -3,17 +3,19 @@
 
 use std::time::Duration;
 
-use trt_allreduce::{DeviceKind, Strategy, Stream, f16};
+use trt_allreduce::{AllReduceNorm, DType, DeviceKind, Norm, Strategy, Stream, f16};
 
 use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
 use crate::common::process::{cli, run};
+use crate::common::test_case::{Call, Placement, TestCase};
 use crate::common::user_kernel::UserKernel;
 
 on_both_devices!(
     eight_ranks_finish_at_the_largest_grid,
     a_fresh_process_needs_no_warm_up;
     gpu: a_late_rank_finds_room_behind_its_peers_long_calls,
+    a_late_rank_finds_room_among_blocks_of_two_widths,
     a_late_ranks_own_kernel_runs_beside_its_waiting_peers,
 );
 
@@ -57,6 +59,26 @@ fn a_late_rank_finds_room_behind_its_peers_long_calls(kind: DeviceKind) {
                 std::thread::sleep(Duration::from_millis(3));
             }
         });
+    }
+}
+
+/// Many short rows put a narrow block on every multiprocessor, and a long row needs a whole one. Rank
+/// 0 enqueues both calls before rank 1 enqueues either.
+fn a_late_rank_finds_room_among_blocks_of_two_widths(kind: DeviceKind) {
+    let ranks = group_with(kind, 2, &within(1.0));
+    let [narrow, wide] = [(166, 24), (1, 4631)].map(|(rows, hidden)| {
+        let call = AllReduceNorm::new(Norm::Rms, rows, hidden, DType::BFloat16);
+        TestCase::new(Call::Norm { call, biased: false }, 2, 1, |_| Placement::default())
+    });
+    for cases in [[&narrow, &wide], [&wide, &narrow]] {
+        let loaded: Vec<_> = ranks.iter().map(|rank| cases.map(|it| (it, it.load(rank)))).collect();
+        for (rank, calls) in ranks.iter().zip(&loaded) {
+            calls.iter().for_each(|(case, tensors)| case.enqueue(rank, tensors).unwrap());
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        for (rank, calls) in ranks.iter().zip(&loaded) {
+            calls.iter().for_each(|(case, tensors)| case.check(rank, tensors).unwrap());
+        }
     }
 }
 
