@@ -5,8 +5,6 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 # For builds that never reach a GPU.
 QUICK := TRTAR_CUDA_ARCHS=none
-TEST_MPI := $(QUICK) CARGO_PROFILE_RELEASE_OPT_LEVEL=0 \
-  cargo test --release --locked --features mpi --target-dir target/mpi --test interfaces
 NATIVE := $(shell find include cpp tests benches examples -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
 PYTHON_FOLDERS := python examples benches
 SKIPPED := $(CURDIR)/target/skipped.txt
@@ -31,13 +29,9 @@ test:
 	cargo test --release --locked --no-fail-fast
 	@# pytest leaves a core idle, which the build for MPI takes meanwhile. `cargo test` refreshes
 	@# the library only in `deps`.
-	scripts/setup has-mpi && nice env $(TEST_MPI) --no-run --quiet & \
-	  scripts/test-wheel target/release/deps/libtrt_allreduce.so; status=$$?; wait; exit $$status
-	@if scripts/setup has-mpi; then \
-	  set -x; $(TEST_MPI) through_mpi; \
-	else \
-	  echo 'SKIPPED joins_mpirun_through_mpi: needs mpicc and libclang' >>$(SKIPPED); \
-	fi
+	nice scripts/test-mpi >target/mpi.log 2>&1 & \
+	  scripts/test-wheel target/release/deps/libtrt_allreduce.so; python=$$?; \
+	  wait $$!; mpi=$$?; cat target/mpi.log; [ $$python = 0 ] && [ $$mpi = 0 ]
 	@echo "$$(wc -l <$(SKIPPED)) skipped:" && sort $(SKIPPED)
 
 test-python: build

@@ -88,10 +88,17 @@ impl Trio {
     }
 }
 
-/// The two others are processes, as on a GPU a thread's allocations would wait for their calls.
+/// The test mostly sleeps, so on the host device several groups share the steps.
 fn a_rank_may_be_late_at_any_step(kind: DeviceKind) {
-    let processes = RankProcess::start(2);
-    for at in 0.. {
+    let groups = if kind == DeviceKind::Host { 8 } else { 1 };
+    in_parallel(RankProcess::start(2 * groups).chunks_mut(2).zip(0..), |(peers, first)| {
+        be_late_at(kind, peers, (first..).step_by(groups))
+    });
+}
+
+/// The two others are processes, as on a GPU a thread's allocations would wait for their calls.
+fn be_late_at(kind: DeviceKind, processes: &[RankProcess], steps: impl Iterator<Item = usize>) {
+    for at in steps {
         let (id, next) = (UniqueId::new().unwrap(), Arc::new(AtomicUsize::new(0)));
         for (rank, process) in processes.iter().enumerate() {
             process
@@ -108,7 +115,7 @@ fn a_rank_may_be_late_at_any_step(kind: DeviceKind) {
         });
         // Step 0 is the rank's own stream, before it has met anyone.
         let rank = Place::new(id, 0, 3, 20.0).join(&late.device()).unwrap();
-        let was_the_last = taken.load(Ordering::Relaxed) == at + 1;
+        let was_the_last = taken.load(Ordering::Relaxed) <= at + 1;
         reduce_once(&rank, 1).unwrap();
         drop(rank);
         processes.iter().for_each(|process| (0..3).for_each(|_| process.done()));
