@@ -24,17 +24,17 @@ use crate::select::{
 };
 use crate::workspace::{Sharing, Workspace, sharing};
 
-/// Stands for the kernel before the first call. No grid has this width, so only a call that fits
-/// behind any narrow one is launched early.
-const UNKNOWN_WIDTH: u32 = 1;
+/// The kernel before the first call is unknown, so it counts as a short call with blocks of one thread.
+/// No real grid matches that, so a first call with wide blocks waits for it.
+const UNKNOWN_THREADS: u32 = 1;
 
 pub(super) struct Kernels {
     group: trtar_group,
     limits: LaunchLimits,
     /// Whether another rank runs on the same device.
     shares_gpu: bool,
-    /// The `waiting_width` of the last call on a shared GPU, or 0 for none.
-    last_width: AtomicU32,
+    /// On a shared GPU, the threads in a block of the last call, or 0 if that call was long.
+    last_short_threads: AtomicU32,
     pub link: Link,
     pub thresholds: Thresholds,
     report: Report,
@@ -65,7 +65,7 @@ impl Kernels {
             group: workspace.group(),
             limits: workspace.limits(link, options.max_blocks),
             shares_gpu: sharing(workspace.peers()) != Sharing::Dedicated,
-            last_width: UNKNOWN_WIDTH.into(),
+            last_short_threads: UNKNOWN_THREADS.into(),
             // SAFETY: the view and the workspace live and die together.
             report: unsafe { Report::new(workspace.report()) },
             test_tensor: mesh.all_succeed("allocating workspaces", test_tensor)?,
@@ -76,7 +76,7 @@ impl Kernels {
         kernels.set_timeout(self_test::deadline(options.timeout));
         self_test::run(&kernels, &kernels.test_tensor, mesh)?;
         kernels.set_timeout(options.timeout);
-        kernels.last_width = UNKNOWN_WIDTH.into();
+        kernels.last_short_threads = UNKNOWN_THREADS.into();
         Ok(kernels)
     }
 
@@ -252,8 +252,8 @@ impl Kernels {
 
     fn pdl_for(&self, schedule: &Schedule) -> Pdl {
         if self.shares_gpu {
-            let width = select::waiting_width(schedule).unwrap_or(0);
-            let last = self.last_width.swap(width, Ordering::Relaxed);
+            let threads = select::threads_if_short(schedule).unwrap_or(0);
+            let last = self.last_short_threads.swap(threads, Ordering::Relaxed);
             if last != 0 && !select::fits_behind(&self.limits, last, schedule) {
                 return Pdl::Never;
             }

@@ -11,7 +11,7 @@ mod tiles;
 
 pub(crate) use budget::Budget;
 pub(crate) use replicas::{Replica, replicate};
-pub(crate) use residency::{fits_behind, waiting_width};
+pub(crate) use residency::{fits_behind, threads_if_short};
 pub(crate) use schedule::{Grid, LaunchLimits, Pdl, Schedule, schedule};
 pub(crate) use table::{Entry, Table};
 pub(crate) use thresholds::{Algorithm, Link, Thresholds};

@@ -6,19 +6,20 @@
 
 use super::schedule::{LaunchLimits, Schedule};
 
-/// The width of a short call's blocks. A long call has `None`: it triggers the next launch only once
-/// its peers' blocks are running, so nothing can keep those out.
-pub(crate) fn waiting_width(schedule: &Schedule) -> Option<u32> {
+/// The threads in a block of a short call, which triggers the next launch before its peers have
+/// started. A long call triggers only once their blocks are running, so nothing can keep those out.
+pub(crate) fn threads_if_short(schedule: &Schedule) -> Option<u32> {
     schedule.early_trigger.then_some(schedule.grid.threads)
 }
 
-/// Whether `next` and the late rank's call always find room beside a short call of that width.
+/// Whether `next` may use PDL behind a short call whose blocks have `width` threads.
 ///
-/// Blocks of one width leave no gaps. Two short calls of every rank, less the late rank's second,
-/// take (2N - 1) / N^2 of the GPU, which is 3/4 at most. Some multiprocessor therefore has a quarter
-/// free.
+/// A long call may not: its blocks are wide, and take the rank's whole share. Two short calls may, if
+/// their blocks have one width and so leave no gaps, or need at most a quarter of a multiprocessor.
+/// On N ranks a short call takes at most 1/N^2 of the GPU, and at most 2N - 1 of them must be resident
+/// while a rank is late. That is 3/4 of the GPU at most, so some multiprocessor has a quarter free.
 pub(crate) fn fits_behind(limits: &LaunchLimits, width: u32, next: &Schedule) -> bool {
-    waiting_width(next)
+    threads_if_short(next)
         .is_some_and(|next| next == width || next.max(width) <= limits.max_threads / 4)
 }
 
@@ -60,8 +61,8 @@ mod tests {
         let (narrow, wide) = (fused(&limits, 166, 1), fused(&limits, 1, 19));
         for (first, second) in [(narrow, wide), (wide, narrow)] {
             assert!(!late_rank_starts(2, &first, &second));
-            assert!(!fits_behind(&limits, waiting_width(&first).unwrap(), &second));
-            assert!(fits_behind(&limits, waiting_width(&first).unwrap(), &first));
+            assert!(!fits_behind(&limits, threads_if_short(&first).unwrap(), &second));
+            assert!(fits_behind(&limits, threads_if_short(&first).unwrap(), &first));
         }
     }
 
@@ -74,8 +75,8 @@ mod tests {
             let fused = rows.flat_map(|count| [1, 8, 16, 32].map(|it| fused(&limits, count, it)));
             let calls: Vec<_> = plain.chain(fused).collect();
             for (first, second) in calls.iter().flat_map(|a| calls.iter().map(move |b| (a, b))) {
-                let overlaps =
-                    waiting_width(first).is_some_and(|width| fits_behind(&limits, width, second));
+                let overlaps = threads_if_short(first)
+                    .is_some_and(|width| fits_behind(&limits, width, second));
                 assert!(
                     !overlaps || late_rank_starts(ranks, first, second),
                     "{ranks} ranks: {first:?}, {second:?}"
