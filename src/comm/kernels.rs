@@ -33,8 +33,10 @@ pub(super) struct Kernels {
     limits: LaunchLimits,
     /// Whether another rank runs on the same device.
     shares_gpu: bool,
-    /// On a shared GPU, the threads in a block of the last call, or 0 if that call was long.
-    last_short_threads: AtomicU32,
+    /// On a shared GPU, the threads in a block of the last call, or 0 if that call was long. Eager and
+    /// captured calls are kept apart, since a captured call does not run where it is enqueued.
+    last_eager_threads: AtomicU32,
+    last_captured_threads: AtomicU32,
     pub link: Link,
     pub thresholds: Thresholds,
     report: Report,
@@ -65,7 +67,8 @@ impl Kernels {
             group: workspace.group(),
             limits: workspace.limits(link, options.max_blocks),
             shares_gpu: sharing(workspace.peers()) != Sharing::Dedicated,
-            last_short_threads: UNKNOWN_THREADS.into(),
+            last_eager_threads: UNKNOWN_THREADS.into(),
+            last_captured_threads: UNKNOWN_THREADS.into(),
             // SAFETY: the view and the workspace live and die together.
             report: unsafe { Report::new(workspace.report()) },
             test_tensor: mesh.all_succeed("allocating workspaces", test_tensor)?,
@@ -76,7 +79,7 @@ impl Kernels {
         kernels.set_timeout(self_test::deadline(options.timeout));
         self_test::run(&kernels, &kernels.test_tensor, mesh)?;
         kernels.set_timeout(options.timeout);
-        kernels.last_short_threads = UNKNOWN_THREADS.into();
+        kernels.last_eager_threads = UNKNOWN_THREADS.into();
         Ok(kernels)
     }
 
@@ -245,20 +248,23 @@ impl Kernels {
         args: &Args,
         stream: RawStream,
     ) -> Result<()> {
-        let grid = Grid { pdl: self.pdl_for(schedule), ..schedule.grid };
+        let grid = Grid { pdl: self.pdl_for(schedule, stream)?, ..schedule.grid };
         // SAFETY: the caller's promise.
         unsafe { self.workspace.device().launch(kernel, grid, args, stream) }
     }
 
-    fn pdl_for(&self, schedule: &Schedule) -> Pdl {
+    fn pdl_for(&self, schedule: &Schedule, stream: RawStream) -> Result<Pdl> {
         if self.shares_gpu {
+            let captured = self.workspace.device().is_capturing(stream)?;
+            let last =
+                if captured { &self.last_captured_threads } else { &self.last_eager_threads };
             let threads = select::threads_if_short(schedule).unwrap_or(0);
-            let last = self.last_short_threads.swap(threads, Ordering::Relaxed);
+            let last = last.swap(threads, Ordering::Relaxed);
             if last != 0 && !select::fits_behind(&self.limits, last, schedule) {
-                return Pdl::Never;
+                return Ok(Pdl::Never);
             }
         }
-        if schedule.early_trigger { Pdl::IfUseful } else { Pdl::Always }
+        Ok(if schedule.early_trigger { Pdl::IfUseful } else { Pdl::Always })
     }
 
     fn call_args(

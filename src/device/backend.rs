@@ -137,6 +137,7 @@ pub(super) trait Backend: Any + Send + Sync {
     unsafe fn fill(&self, to: usize, byte: u8, bytes: usize, on: RawStream) -> Result<()>;
 
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
+    fn is_capturing(&self, stream: RawStream) -> Result<bool>;
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>>;
     fn stopwatch(&self) -> Result<Box<dyn Stopwatch>>;
 }

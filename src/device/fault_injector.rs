@@ -140,6 +140,10 @@ impl Backend for FaultInjector {
         self.inner.backend().unwrap().begin_capture(stream)
     }
 
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        self.inner.is_capturing(stream)
+    }
+
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
         self.inner.backend().unwrap().end_capture(stream)
     }

@@ -111,6 +111,10 @@ impl Device {
         self.backend()?.wait_for_all()
     }
 
+    pub(crate) fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        self.backend()?.is_capturing(stream)
+    }
+
     /// [`wait_for_all`](Self::wait_for_all) does not wait for a graph in a green context. If the
     /// stream is being captured into one, the graph gets the value that `owner` gives, and holds it
     /// until the graph is destroyed.

@@ -3,7 +3,9 @@
 
 use std::time::Duration;
 
-use trt_allreduce::{AllReduceNorm, DType, DeviceKind, Norm, Strategy, Stream, f16};
+use trt_allreduce::{
+    AllReduce, AllReduceNorm, DType, DeviceKind, Norm, Result, Strategy, Stream, f16,
+};
 
 use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
@@ -16,6 +18,9 @@ on_both_devices!(
     a_fresh_process_needs_no_warm_up;
     gpu: a_late_rank_finds_room_behind_its_peers_long_calls,
     a_late_rank_finds_room_among_blocks_of_two_widths,
+    a_late_rank_finds_room_when_a_capture_lies_between_two_calls,
+    a_late_rank_finds_room_when_a_call_follows_a_replay,
+    a_late_rank_finds_room_within_a_replay,
     a_late_ranks_own_kernel_runs_beside_its_waiting_peers,
 );
 
@@ -62,24 +67,80 @@ fn a_late_rank_finds_room_behind_its_peers_long_calls(kind: DeviceKind) {
     }
 }
 
-/// Many short rows put a narrow block on every multiprocessor, and a long row needs a whole one. Rank
-/// 0 enqueues both calls before rank 1 enqueues either.
-fn a_late_rank_finds_room_among_blocks_of_two_widths(kind: DeviceKind) {
-    let ranks = group_with(kind, 2, &within(1.0));
-    let [narrow, wide] = [(166, 24), (1, 4631)].map(|(rows, hidden)| {
+/// Many short rows put a narrow block on every multiprocessor, and a long row needs a whole one.
+fn narrow_and_wide() -> [TestCase; 2] {
+    [(166, 24), (1, 4631)].map(|(rows, hidden)| {
         let call = AllReduceNorm::new(Norm::Rms, rows, hidden, DType::BFloat16);
         TestCase::new(Call::Norm { call, biased: false }, 2, 1, |_| Placement::default())
-    });
+    })
+}
+
+/// A small workspace has room for too few blocks to cover the GPU.
+fn two_ranks_with_a_large_workspace(kind: DeviceKind) -> Vec<Rank> {
+    let mut options = within(1.0);
+    options.workspace_bytes = 64 << 20;
+    group_with(kind, 2, &options)
+}
+
+/// Rank 0 enqueues both calls before rank 1 enqueues either. `enqueue` is given a function that makes
+/// the first call or the second. What it returns is kept until the calls have ended.
+fn with_a_late_rank<T>(
+    ranks: &[Rank],
+    enqueue: impl Fn(&Rank, &dyn Fn(usize) -> Result<()>) -> Result<T>,
+) {
+    let [narrow, wide] = narrow_and_wide();
     for cases in [[&narrow, &wide], [&wide, &narrow]] {
-        let loaded: Vec<_> = ranks.iter().map(|rank| cases.map(|it| (it, it.load(rank)))).collect();
-        for (rank, calls) in ranks.iter().zip(&loaded) {
-            calls.iter().for_each(|(case, tensors)| case.enqueue(rank, tensors).unwrap());
+        // A communicator that overlooks the first call then takes the second for a mere repeat.
+        cases[1].run(ranks);
+        let loaded: Vec<_> = ranks.iter().map(|rank| cases.map(|it| it.load(rank))).collect();
+        let mut kept = Vec::new();
+        for (rank, tensors) in ranks.iter().zip(&loaded) {
+            let call = |which: usize| cases[which].enqueue(rank, &tensors[which]);
+            kept.push(enqueue(rank, &call).unwrap());
             std::thread::sleep(Duration::from_millis(20));
         }
-        for (rank, calls) in ranks.iter().zip(&loaded) {
-            calls.iter().for_each(|(case, tensors)| case.check(rank, tensors).unwrap());
+        for (rank, tensors) in ranks.iter().zip(&loaded) {
+            cases.iter().zip(tensors).for_each(|(case, it)| case.check(rank, it).unwrap());
         }
     }
+}
+
+fn a_late_rank_finds_room_among_blocks_of_two_widths(kind: DeviceKind) {
+    with_a_late_rank(&two_ranks_with_a_large_workspace(kind), |_, call| (0..2).try_for_each(call));
+}
+
+/// A captured call does not run, so the eager calls on either side of it are neighbours on the GPU.
+/// The capture is on a stream of its own, as PyTorch's are.
+fn a_late_rank_finds_room_when_a_capture_lies_between_two_calls(kind: DeviceKind) {
+    let ranks = two_ranks_with_a_large_workspace(kind);
+    let side = Stream::new(ranks[0].comm.device()).unwrap();
+    let tensor = ranks[0].buffer(&vec![0f32; 1 << 21]);
+    let (long, at) = (AllReduce::new(tensor.len(), DType::Float32), tensor.as_ptr());
+    with_a_late_rank(&ranks, |Rank { comm, .. }, call| {
+        call(0)?;
+        // SAFETY: the graph is never launched.
+        let unused = side.capture(|| unsafe { comm.enqueue(long, at, at, side.raw()) })?;
+        call(1).map(|()| unused)
+    });
+}
+
+/// The communicator does not see a replay, so this relies on CUDA overlapping no graph with the
+/// kernel behind it.
+fn a_late_rank_finds_room_when_a_call_follows_a_replay(kind: DeviceKind) {
+    with_a_late_rank(&two_ranks_with_a_large_workspace(kind), |Rank { stream, .. }, call| {
+        let graph = stream.capture(|| call(0))?;
+        // SAFETY: the tensors and the communicator live until the calls have been checked.
+        unsafe { graph.launch(stream) }?;
+        call(1).map(|()| graph)
+    });
+}
+
+fn a_late_rank_finds_room_within_a_replay(kind: DeviceKind) {
+    with_a_late_rank(&two_ranks_with_a_large_workspace(kind), |Rank { stream, .. }, call| {
+        let graph = stream.capture(|| (0..2).try_for_each(call))?;
+        // SAFETY: as above.
+        unsafe { graph.launch(stream) }.map(|()| graph)
+    });
 }
 
 /// The waiting ranks have blocks on every multiprocessor, and a multiprocessor changes its

@@ -229,6 +229,11 @@ impl Backend for Cuda {
         unsafe { cu!(cuStreamBeginCapture_v2(native(stream), mode)) }
     }
 
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let _entered = self.enter()?;
+        Ok(unsafe { Capture::of(native(stream)) }?.is_some())
+    }
+
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
         Ok(Box::new(Graph::end_capture(&self.context, native(stream))?))
     }

@@ -187,6 +187,10 @@ impl Backend for Host {
         self.streams.get(stream)?.begin_capture()
     }
 
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        Ok(self.streams.get(stream)?.is_capturing())
+    }
+
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
         let tasks = self.streams.get(stream)?.end_capture();
         Ok(Box::new(Recording { streams: self.streams.clone(), tasks }))
