@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Communicator, Inner};
 use crate::device::{Buffer, Memory, Stream};
 use crate::dtype::Scalar;
-use crate::error::{Result, lock};
+use crate::error::{ErrorKind, Result, lock};
 use crate::transport::Transport;
 
 /// Which path a communicator's calls took. Replays of a graph count too.
@@ -58,7 +58,11 @@ impl Communicator {
             // Running out of memory leaves the ranks in step, but a rank that is silent or gone
             // fails the group, as it would in a call.
             self.0.host_failure.get_or_init(|| error.clone());
-            self.abort();
+            // A peer that has aborted tells every rank itself. A second abort could overtake that one,
+            // and errors would then name this rank.
+            if error.kind() != ErrorKind::Aborted {
+                self.abort();
+            }
         }
         self.status().and(allocated)
     }

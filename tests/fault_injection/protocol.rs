@@ -1,4 +1,4 @@
-//! Counters that wrap, peers that speak another protocol, and what a failed call leaves alone.
+//! Counters that wrap, peers that speak another protocol, and what a failure leaves behind.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
@@ -12,6 +12,7 @@ use crate::common::call_sequence::CallSequence;
 use crate::common::group::*;
 use crate::common::plans;
 use crate::device::FaultInjector;
+use crate::error::bail;
 use crate::kernels;
 use crate::workspace::meet;
 use crate::{Communicator, DeviceKind, ErrorKind, Plan, Strategy, UniqueId, f16};
@@ -22,6 +23,7 @@ on_both_devices!(
     another_version_is_a_mismatch,
     pairwise_two_shot_is_exact_among_other_calls,
     a_plan_that_has_not_heard_from_its_peers_leaves_staging_alone,
+    a_rank_that_hears_of_an_abort_is_not_blamed_for_it,
 );
 
 /// The tiny calls are enough to bring the headers' stamp round to the first large call's.
@@ -154,5 +156,29 @@ fn a_plan_that_has_not_heard_from_its_peers_leaves_staging_alone(kind: DeviceKin
         comm.run_plan(&plan, &mut input, Some(&mut output), stream).unwrap();
         assert_error(comm.synchronize(stream).unwrap_err(), ErrorKind::Timeout, "rank 1");
         assert!(staged() == before);
+    }
+}
+
+/// Rank 1's abort is lost on its way to the workspaces, as if it were slow, so rank 0 hears of it over
+/// the sockets first. Rank 1's replay then reads whatever rank 0 has announced.
+fn a_rank_that_hears_of_an_abort_is_not_blamed_for_it(kind: DeviceKind) {
+    let aborter = FaultInjector::new(device(kind, 1), |step| {
+        if argument(step, &kernels::SPREAD_ABORT).is_some() {
+            bail!(System, "the launch is lost");
+        }
+        Ok(())
+    });
+    let devices = [device(kind, 0), aborter.device()];
+    let ranks = group_on(&devices, &options_for(kind));
+    let (Rank { comm, stream }, mut tensor) = (&ranks[1], ranks[1].buffer(&[1f32; 8]));
+    let sum = || comm.all_reduce_in_place(&mut tensor, Strategy::Auto, stream);
+    let graph = stream.capture(sum).unwrap();
+    comm.abort();
+    let heard = ranks[0].comm.allocate::<f32>(8, &ranks[0].stream).err().unwrap();
+    devices[0].wait_for_all().unwrap();
+    // SAFETY: the tensor and the communicator live.
+    unsafe { graph.launch(stream) }.unwrap();
+    for error in [heard, comm.synchronize(stream).unwrap_err()] {
+        assert_error(error, ErrorKind::Aborted, "rank 1 aborted");
     }
 }
