@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use trt_allreduce::{
-    AllReduce, AllReduceNorm, DType, DeviceKind, Norm, Result, Strategy, Stream, f16,
+    AllReduce, AllReduceNorm, DType, DeviceKind, Norm, Options, Result, Strategy, Stream, f16,
 };
 
 use crate::common::call_sequence::CallSequence;
@@ -24,12 +24,16 @@ on_both_devices!(
     a_late_ranks_own_kernel_runs_beside_its_waiting_peers,
 );
 
+/// The tests' usual workspace has room for too few blocks to cover the GPU.
+fn group_with_large_workspace(kind: DeviceKind, ranks: usize, mut options: Options) -> Vec<Rank> {
+    options.workspace_bytes = 64 << 20;
+    group_with(kind, ranks, &options)
+}
+
 /// Blocks spin while they wait for their peers, so ranks that share a GPU deadlock unless all their
 /// grids fit on it together. On a GPU this also runs beside a kernel that holds most of it.
 fn eight_ranks_finish_at_the_largest_grid(kind: DeviceKind) {
-    let mut options = options_for(kind);
-    options.workspace_bytes = 64 << 20;
-    let ranks = group_with(kind, 8, &options);
+    let ranks = group_with_large_workspace(kind, 8, options_for(kind));
     let large = if kind == DeviceKind::Cuda { 1 << 21 } else { 1 << 19 };
     let calls = [large, 16_384, large / 8]
         .into_iter()
@@ -50,10 +54,8 @@ fn eight_ranks_finish_at_the_largest_grid(kind: DeviceKind) {
 /// While rank 1 is late, its peers wait in a short call with a long one queued behind it. If
 /// dependent launch let the long calls' blocks fill the shared GPU, rank 1 could never start.
 fn a_late_rank_finds_room_behind_its_peers_long_calls(kind: DeviceKind) {
-    let mut options = within(1.0);
-    options.workspace_bytes = 64 << 20;
     for world_size in [2, 3, 4, 8] {
-        let ranks = group_with(kind, world_size, &options);
+        let ranks = group_with_large_workspace(kind, world_size, within(1.0));
         let (one, two) = (Strategy::OneShot, Strategy::TwoShot);
         let seconds = [(1_200_000, two), (1_200_001, two), (300_000, one), (8000, one)];
         let firsts = [8, 961, 4096, 131_072 / world_size.pow(2) * 4].repeat(4);
@@ -75,13 +77,6 @@ fn narrow_and_wide() -> [TestCase; 2] {
     })
 }
 
-/// A small workspace has room for too few blocks to cover the GPU.
-fn two_ranks_with_a_large_workspace(kind: DeviceKind) -> Vec<Rank> {
-    let mut options = within(1.0);
-    options.workspace_bytes = 64 << 20;
-    group_with(kind, 2, &options)
-}
-
 /// Rank 0 enqueues both calls before rank 1 enqueues either. `enqueue` is given a function that makes
 /// the first call or the second. What it returns is kept until the calls have ended.
 fn with_a_late_rank<T>(
@@ -90,7 +85,8 @@ fn with_a_late_rank<T>(
 ) {
     let [narrow, wide] = narrow_and_wide();
     for cases in [[&narrow, &wide], [&wide, &narrow]] {
-        // A communicator that overlooks the first call then takes the second for a mere repeat.
+        // This leaves the second call's block width as the last that the communicator has seen. If it
+        // then misses the first call, as it does a replay, it launches the second with PDL.
         cases[1].run(ranks);
         let loaded: Vec<_> = ranks.iter().map(|rank| cases.map(|it| it.load(rank))).collect();
         let mut kept = Vec::new();
@@ -106,13 +102,14 @@ fn with_a_late_rank<T>(
 }
 
 fn a_late_rank_finds_room_among_blocks_of_two_widths(kind: DeviceKind) {
-    with_a_late_rank(&two_ranks_with_a_large_workspace(kind), |_, call| (0..2).try_for_each(call));
+    let ranks = group_with_large_workspace(kind, 2, within(1.0));
+    with_a_late_rank(&ranks, |_, call| (0..2).try_for_each(call));
 }
 
 /// A captured call does not run, so the eager calls on either side of it are neighbours on the GPU.
 /// The capture is on a stream of its own, as PyTorch's are.
 fn a_late_rank_finds_room_when_a_capture_lies_between_two_calls(kind: DeviceKind) {
-    let ranks = two_ranks_with_a_large_workspace(kind);
+    let ranks = group_with_large_workspace(kind, 2, within(1.0));
     let side = Stream::new(ranks[0].comm.device()).unwrap();
     let tensor = ranks[0].buffer(&vec![0f32; 1 << 21]);
     let (long, at) = (AllReduce::new(tensor.len(), DType::Float32), tensor.as_ptr());
@@ -127,7 +124,8 @@ fn a_late_rank_finds_room_when_a_capture_lies_between_two_calls(kind: DeviceKind
 /// The communicator does not see a replay, so this relies on CUDA overlapping no graph with the
 /// kernel behind it.
 fn a_late_rank_finds_room_when_a_call_follows_a_replay(kind: DeviceKind) {
-    with_a_late_rank(&two_ranks_with_a_large_workspace(kind), |Rank { stream, .. }, call| {
+    let ranks = group_with_large_workspace(kind, 2, within(1.0));
+    with_a_late_rank(&ranks, |Rank { stream, .. }, call| {
         let graph = stream.capture(|| call(0))?;
         // SAFETY: the tensors and the communicator live until the calls have been checked.
         unsafe { graph.launch(stream) }?;
@@ -136,7 +134,8 @@ fn a_late_rank_finds_room_when_a_call_follows_a_replay(kind: DeviceKind) {
 }
 
 fn a_late_rank_finds_room_within_a_replay(kind: DeviceKind) {
-    with_a_late_rank(&two_ranks_with_a_large_workspace(kind), |Rank { stream, .. }, call| {
+    let ranks = group_with_large_workspace(kind, 2, within(1.0));
+    with_a_late_rank(&ranks, |Rank { stream, .. }, call| {
         let graph = stream.capture(|| (0..2).try_for_each(call))?;
         // SAFETY: as above.
         unsafe { graph.launch(stream) }.map(|()| graph)
@@ -147,10 +146,9 @@ fn a_late_rank_finds_room_within_a_replay(kind: DeviceKind) {
 /// shared-memory carve-out only when idle. The late rank's own kernel must still be able to run,
 /// whatever carve-out it needs.
 fn a_late_ranks_own_kernel_runs_beside_its_waiting_peers(kind: DeviceKind) {
-    let mut options = within(1.0);
-    options.workspace_bytes = 64 << 20;
     for world_size in [3, 8] {
-        let (ranks, kernel) = (group_with(kind, world_size, &options), UserKernel::load(0));
+        let ranks = group_with_large_workspace(kind, world_size, within(1.0));
+        let kernel = UserKernel::load(0);
         let counts = [12_800, 128_000, 256_000, 1 << 21].repeat(3);
         let calls = counts.into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));
         let sequence = CallSequence::<f32>::new(calls, world_size, 1);
