@@ -12,6 +12,7 @@ pub const PROTOCOL: &[&str] = &[
     "cpp/epilogues",
     "cpp/plan_executor",
     "cpp/platform",
+    "cpp/products",
     "cpp/protocol",
     "src/bootstrap",
     "src/comm",

@@ -7,6 +7,7 @@ type Type = (&'static str, i32);
 
 const FLOATS_AND_BYTES: &[Type] = &[("Float16", 0), ("BFloat16", 1), ("Float32", 2), ("Bytes", -1)];
 const FLOATS: &[Type] = FLOATS_AND_BYTES.split_at(3).0;
+const HALVES: &[Type] = FLOATS.split_at(2).0;
 const UNTYPED: &[Type] = &[("", -1)];
 
 const ALL_SIZES: &[u32] = &[2, 3, 4, 5, 6, 7, 8];

@@ -208,6 +208,59 @@ typedef struct trtar_norm {
 trtar_status trtar_all_reduce_norm(trtar_comm* comm, const trtar_norm* norm,
                                    trtar_strategy strategy, uint32_t tag, void* stream);
 
+/* A row-parallel product: output = sum over the ranks of (input x weight^T) + bias + residual. The
+ * ranks compare all but the depth, and a sample of the residual and of the bias. */
+typedef struct trtar_row_parallel {
+  size_t struct_size; /* sizeof(trtar_row_parallel) */
+  trtar_dtype dtype;  /* float16 or bfloat16 */
+  size_t tokens;
+  size_t depth;
+  size_t width;
+  const void* input;    /* [tokens, depth] */
+  const void* weight;   /* [width, depth] */
+  const void* bias;     /* [width], or null */
+  const void* residual; /* [tokens, width], or null */
+  void* output;         /* [tokens, width], which may be `residual` */
+} trtar_row_parallel;
+
+/* The strategy is auto, one-shot or two-shot. `product` is read before it returns. */
+trtar_status trtar_matmul_all_reduce(trtar_comm* comm, const trtar_row_parallel* product,
+                                     trtar_strategy strategy, uint32_t tag, void* stream);
+
+typedef enum trtar_activation {
+  TRTAR_IDENTITY = 0,
+  TRTAR_SILU = 1,
+  TRTAR_GELU = 2,
+  TRTAR_GELU_TANH = 3
+} trtar_activation;
+
+/* A norm and a column-parallel product. With n = norm(input) and y = n x weight^T + bias, the
+ * output is activation(y), or with a gate activation(n x gate^T + gate_bias) * y. */
+typedef struct trtar_column_parallel {
+  size_t struct_size; /* sizeof(trtar_column_parallel) */
+  trtar_dtype dtype;  /* float16 or bfloat16 */
+  trtar_norm_kind norm;
+  trtar_dtype norm_dtype; /* of `norm_weight` and `shift`: `dtype`, or TRTAR_FLOAT32 */
+  trtar_activation activation;
+  float eps;
+  float weight_offset; /* added to `norm_weight` in float32 */
+  size_t tokens;
+  size_t depth;
+  size_t width;
+  const void* input;       /* [tokens, depth] */
+  const void* norm_weight; /* [depth] */
+  const void* shift;       /* [depth] for LayerNorm, and null for RMSNorm */
+  const void* weight;      /* [width, depth] */
+  const void* bias;        /* [width], or null */
+  const void* gate;        /* [width, depth], or null */
+  const void* gate_bias;   /* [width], or null */
+  void* output;            /* [tokens, width] */
+} trtar_column_parallel;
+
+/* No peer takes part. `product` is read before it returns. */
+trtar_status trtar_norm_matmul(trtar_comm* comm, const trtar_column_parallel* product,
+                               void* stream);
+
 /* In these three, `count` is of one shard, and the strategy is auto, one-shot or NCCL. */
 
 /* One shard in, and every rank's out. `input` may be this rank's shard of `output`. */

@@ -31,6 +31,7 @@
 // Each module imports only from those above it.
 mod error;
 
+mod activation;
 mod dtype;
 mod environment;
 mod fork;
@@ -81,10 +82,12 @@ mod common;
 #[path = "../tests/fault_injection/mod.rs"]
 mod fault_injection;
 
+pub use activation::Activation;
 pub use bootstrap::UniqueId;
 pub use comm::{
     AllReduce, AllReduceNorm, AllReduceRmsNorm, Call, CallCounts, Communicator, DEFAULT_GROUP,
-    Exchange, NormOperands, NormTensors, Options, RunPlan,
+    Exchange, MatMulAllReduce, MatMulOperands, NormMatMul, NormMatMulOperands, NormOperands,
+    NormTensors, Options, RunPlan,
 };
 pub use cudarc;
 pub use device::{

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::error::{Result, bail};
+
 /// How each row of the new residual is normalised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -27,6 +29,14 @@ impl Norm {
     /// Whether it adds a shift after the weight.
     pub const fn has_shift(self) -> bool {
         matches!(self, Self::Layer)
+    }
+
+    pub(crate) fn check_shift(self, is_given: bool) -> Result<()> {
+        if is_given != self.has_shift() {
+            let rule = if self.has_shift() { "needs a" } else { "takes no" };
+            bail!(InvalidArgument, "{self} {rule} shift");
+        }
+        Ok(())
     }
 }
 

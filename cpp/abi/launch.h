@@ -209,6 +209,63 @@ typedef struct trtar_exchange_args {
   uint32_t gathers;
 } trtar_exchange_args;
 
+// The rows of a weight that a warp takes at once, and the most tokens that it takes with them.
+enum { TRTAR_PRODUCT_TILE_ROWS = 32, TRTAR_PRODUCT_TOKENS = 32 };
+// The threads of a product's block on a GPU. Two such blocks fit on a multiprocessor, so the next
+// kernel can start beside this one.
+enum { TRTAR_PRODUCT_THREADS = 256 };
+
+// An input of `tokens` x `depth`, times the transpose of a weight of `width` x `depth`.
+typedef struct trtar_product {
+  const void* input;
+  const void* weight;
+  const void* gate;  // a second weight, or null
+  uint32_t tokens;
+  uint32_t depth;
+  uint32_t width;
+  // A launch takes at most TRTAR_PRODUCT_TOKENS tokens, and each of its blocks 2^log_tiles tiles.
+  // A larger product takes several launches.
+  uint32_t first_tile;
+  uint32_t log_tiles;
+  // Whether the rows of the input and the weights are aligned to a packet.
+  uint32_t is_whole;
+  // How much of its part of each row a warp prefetches while the previous kernel runs.
+  uint32_t prefetched_packets;
+  uint32_t prefetch_mode;
+} trtar_product;
+
+typedef struct trtar_matmul_args {
+  trtar_product product;
+  const void* bias;        // or null
+  const void* residual;    // or null
+  uint32_t block_offsets;  // in the Lamport buffer
+  uint32_t two_shot;
+  trtar_call_args call;
+} trtar_matmul_args;
+
+enum {
+  TRTAR_ACTIVATION_IDENTITY,
+  TRTAR_ACTIVATION_SILU,
+  TRTAR_ACTIVATION_GELU,
+  TRTAR_ACTIVATION_GELU_TANH
+};
+
+typedef struct trtar_norm_matmul_args {
+  trtar_product product;
+  uint32_t kind;  // of epilogue
+  // Whether the norm's weight and shift are float32.
+  uint32_t wide_parameters;
+  uint32_t activation;
+  float inverse_depth;
+  float eps;
+  float weight_offset;
+  const void* norm_weight;
+  const void* shift;      // or null
+  const void* bias;       // or null
+  const void* gate_bias;  // or null
+  void* output;
+} trtar_norm_matmul_args;
+
 enum {
   TRTAR_PLAN_INPUT,
   TRTAR_PLAN_OUTPUT,

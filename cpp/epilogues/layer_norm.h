@@ -18,6 +18,11 @@ struct Moments {
     return {other, moved, fmaf(distance, sum + moved, squares)};
   }
 
+  // Whether the center is so near the mean that the variance loses less than one bit by it.
+  TRTAR_FN bool is_centered(float inverse_count) const {
+    return 8 * (sum * inverse_count) * sum < squares;
+  }
+
   float center, sum, squares;
 };
 
@@ -34,9 +39,15 @@ TRTAR_FN Moments centered_moments(float inverse, About about) {
                    sum_over_lanes([&](uint32_t lane) { return own[lane].squares; })};
   };
   const Moments first = of_warp(0);
-  const float mean = first.sum * inverse;
-  if (__builtin_expect(8 * mean * first.sum < first.squares, 1)) return first;
-  return of_warp(mean);
+  if (__builtin_expect(first.is_centered(inverse), 1)) return first;
+  return of_warp(first.sum * inverse);
+}
+
+TRTAR_FN Statistics layer_norm_statistics(Moments row, float inverse, float eps) {
+  // Rounding may leave a constant row's variance just below zero. `fmaxf` would also hide a NaN.
+  const float rest = inverse * row.sum, variance = fmaf(-rest, rest, row.squares * inverse);
+  const float scale = 1 / sqrtf((variance < 0 ? 0 : variance) + eps);
+  return {row.center, scale, -rest * scale};
 }
 
 // With `kWhole`, a row ends with a whole packet.
@@ -79,10 +90,7 @@ struct LayerNorm {
       });
       return own;
     });
-    // Rounding may leave a constant row's variance just below zero. `fmaxf` would also hide a NaN.
-    const float rest = inverse * row.sum, variance = fmaf(-rest, rest, row.squares * inverse);
-    const float scale = 1 / sqrtf((variance < 0 ? 0 : variance) + args.epilogue.eps);
-    return {row.center, scale, -rest * scale};
+    return layer_norm_statistics(row, inverse, args.epilogue.eps);
   }
 
   TRTAR_FN uint32_t elements_in(uint32_t chunk) const {

@@ -6,6 +6,10 @@
 
 namespace trtar {
 
+TRTAR_FN Statistics rms_norm_statistics(float squares, float inverse_count, float eps) {
+  return {0, 1 / sqrtf(fmaf(squares, inverse_count, eps)), -0.f};
+}
+
 template <typename T>
 struct RmsNorm {
   template <typename PacketOf, typename Put>
@@ -22,8 +26,8 @@ struct RmsNorm {
 
   template <typename Get>
   TRTAR_FN Statistics reduce_row(Get get) const {
-    const float total = sum_of_partials(args, get);
-    return {0, 1 / sqrtf(fmaf(total, args.epilogue.inverse_hidden, args.epilogue.eps)), -0.f};
+    const float squares = sum_of_partials(args, get);
+    return rms_norm_statistics(squares, args.epilogue.inverse_hidden, args.epilogue.eps);
   }
 
   const trtar_fused_args& args;

@@ -1,11 +1,14 @@
 // The platform on a GPU. All PTX is here.
 #pragma once
 
+#include <type_traits>
+
 #include "platform/packet.h"
 
-#define TRTAR_KERNEL(symbol, Args)                           \
-  extern "C" __global__ __launch_bounds__(TRTAR_MAX_THREADS, \
-                                          1) void symbol(const __grid_constant__ Args args)
+#define TRTAR_KERNEL(symbol, Args)                                         \
+  extern "C" __global__ __launch_bounds__(                                 \
+      trtar::kIsProduct<Args> ? TRTAR_PRODUCT_THREADS : TRTAR_MAX_THREADS, \
+      trtar::kIsProduct<Args> ? 2 : 1) void symbol(const __grid_constant__ Args args)
 #define TRTAR_FN __device__ __forceinline__
 #define TRTAR_COLD static __device__ __noinline__
 #define TRTAR_UNROLL _Pragma("unroll")
@@ -18,6 +21,12 @@ namespace trtar {
 // therefore looks at the clock at least every few milliseconds.
 constexpr uint32_t kPollsPerCheck = 256;
 constexpr uint32_t kWarpThreads = 32, kFewestThreads = 32;
+constexpr uint32_t kProductWarps = TRTAR_PRODUCT_THREADS / kWarpThreads;
+
+// A product's threads have twice the registers of other kernels', for the loads in flight.
+template <typename Args>
+constexpr bool kIsProduct =
+    std::is_same_v<Args, trtar_matmul_args> || std::is_same_v<Args, trtar_norm_matmul_args>;
 
 TRTAR_FN uint32_t thread() { return threadIdx.x; }
 TRTAR_FN uint32_t threads() { return blockDim.x; }
@@ -30,6 +39,24 @@ TRTAR_FN bool block_all(bool vote) { return __syncthreads_and(vote); }
 
 // The value of the lane whose index differs by `bits`. The whole warp must call it.
 TRTAR_FN float shuffle_xor(float value, uint32_t bits) { return __shfl_xor_sync(~0u, value, bits); }
+
+TRTAR_FN float shuffle(float value, uint32_t lane) { return __shfl_sync(~0u, value, lane); }
+
+// D += A B for an A of 16 x 16 and a B of 16 x 8. Each pointer is to two words.
+template <bool kIsBFloat16>
+TRTAR_FN void mma(float (&d)[4], const uint32_t* upper, const uint32_t* lower, const uint32_t* b) {
+#define TRTAR_MMA(type)                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(b[0]), "r"(b[1]))
+  if (kIsBFloat16) {
+    TRTAR_MMA("bf16");
+  } else {
+    TRTAR_MMA("f16");
+  }
+#undef TRTAR_MMA
+}
 
 template <typename T>
 TRTAR_FN T& block_shared() {
@@ -192,6 +219,48 @@ TRTAR_FN void store_tensor(Packet* to, const Packet& p) {
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), TRTAR_WORDS("r", p)
                  : "memory");
   }
+}
+
+// An operand of a product. A weight is read once and in long runs, so it skips L1, and a miss in L2
+// fetches 256 bytes.
+template <bool kIsWeight>
+TRTAR_FN void load_operand_if(bool wanted, const Packet* from, Packet& p) {
+#define TRTAR_LOAD(hints)                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hints \
+               ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                        \
+               : TRTAR_WORDS("+r", p)                                     \
+               : "l"(from), "r"(uint32_t{wanted}))
+  if (kIsWeight) {
+    TRTAR_LOAD(".L1::no_allocate.L2::256B");
+  } else {
+    TRTAR_LOAD("");
+  }
+#undef TRTAR_LOAD
+}
+
+// The bits of an element of 16 bits, or with `is_wide` of 32. Zero if it is not wanted.
+TRTAR_FN uint32_t load_element_if(bool wanted, const void* row, uint32_t index, bool is_wide) {
+  uint32_t bits = 0;
+  asm volatile(
+      "{ .reg .pred narrow, wide; setp.ne.u32 narrow, %2, 0; setp.ne.u32 wide, %3, 0;"
+      "  @narrow ld.global.u16 %0, [%1]; @wide ld.global.u32 %0, [%1]; }"
+      : "+r"(bits)
+      : "l"(static_cast<const char*>(row) + (uint64_t{index} << (1 + is_wide))),
+        "r"(uint32_t{wanted && !is_wide}), "r"(uint32_t{wanted && is_wide}));
+  return bits;
+}
+
+// Only under PDL is there time to gain, so code for earlier GPUs does without.
+TRTAR_FN void prefetch_to_l2(const Packet* from, uint32_t packets, uint32_t mode) {
+#if __CUDA_ARCH__ >= 900
+  if (mode == 0 && packets) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(packets * 16));
+  } else {
+    TRTAR_NO_UNROLL
+    for (uint32_t i = 0; i < packets; i += mode)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(from + i));
+  }
+#endif
 }
 
 // Declares that a warp's 32 consecutive packets will not be read again, so that L2 drops them

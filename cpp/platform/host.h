@@ -16,7 +16,7 @@
 namespace trtar {
 
 constexpr uint32_t kPollsPerCheck = 16;
-constexpr uint32_t kWarpThreads = 1, kFewestThreads = 2;
+constexpr uint32_t kWarpThreads = 1, kFewestThreads = 2, kProductWarps = 2;
 
 inline uint32_t thread() { return host::current.thread; }
 inline uint32_t threads() { return host::current.threads; }
@@ -25,8 +25,11 @@ inline uint32_t blocks() { return host::current.blocks; }
 inline bool block_all(bool vote) { return host::current.state->all(threads(), vote); }
 inline void block_sync() { block_all(true); }
 inline void warp_sync() {}
-// Declared only: a host warp is one thread, so nothing calls it.
+// Declared only: a host warp is one thread, so nothing calls these.
 float shuffle_xor(float value, uint32_t bits);
+float shuffle(float value, uint32_t lane);
+template <bool kIsBFloat16>
+void mma(float (&d)[4], const uint32_t* upper, const uint32_t* lower, const uint32_t* b);
 
 template <typename T>
 T& block_shared() {
@@ -118,6 +121,19 @@ template <bool kStreaming>
 void store_tensor(Packet* to, const Packet& p) {
   *to = p;
 }
+
+template <bool kIsWeight>
+void load_operand_if(bool wanted, const Packet* from, Packet& p) {
+  if (wanted) p = *from;
+}
+
+inline uint32_t load_element_if(bool wanted, const void* row, uint32_t index, bool is_wide) {
+  if (!wanted) return 0;
+  return is_wide ? static_cast<const uint32_t*>(row)[index]
+                 : static_cast<const uint16_t*>(row)[index];
+}
+
+inline void prefetch_to_l2(const Packet*, uint32_t, uint32_t) {}
 
 inline void discard(Packet* packet) { store_system(packet, Packet{{0xbad, 0xbad, 0xbad, 0xbad}}); }
 

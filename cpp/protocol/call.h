@@ -89,7 +89,7 @@ class BasicCall {
   TRTAR_FN uint32_t rank_at(uint32_t distance) const {
     uint32_t sum = rank() + distance;
     // In a kernel with loops, the compiler would hoist each of these into a register.
-    if constexpr (kOnePass && (kRanks & (kRanks - 1)) == 0) return sum % kRanks;
+    if constexpr (kOnePass && kWhole && (kRanks & (kRanks - 1)) == 0) return sum % kRanks;
     return sum < world_size() ? sum : sum - world_size();
   }
 

@@ -24,6 +24,8 @@ struct Collective {
   static constexpr bool kHasOnePass = false;
   // False if every call is such a one, so that a specialised kernel needs only that path.
   static constexpr bool kHasLoops = true;
+  // Whether the general kernel too has only that path.
+  static constexpr bool kIsAlwaysOnePass = false;
 
   // What block 0 compares among the ranks once it has compared their headers.
   template <typename Call, typename... Args>

@@ -21,11 +21,13 @@ TRTAR_FN void run_block(const trtar_call_args& args, const More&... more) {
 
 template <typename Algorithm, int kRanks, typename... More>
 TRTAR_FN void run_call(const trtar_call_args& args, const More&... more) {
-  if constexpr (Algorithm::kHasOnePass && kRanks != kAnyRanks) {
+  if constexpr (Algorithm::kIsAlwaysOnePass) {
+    run_block<Algorithm, BasicCall<kRanks, true>>(args, more...);
+  } else if constexpr (Algorithm::kHasOnePass && kRanks != kAnyRanks) {
     if (!Algorithm::kHasLoops || args.one_pass)
       return run_block<Algorithm, BasicCall<kRanks, true>>(args, more...);
   }
-  if constexpr (Algorithm::kHasLoops || kRanks == kAnyRanks) {
+  if constexpr (!Algorithm::kIsAlwaysOnePass && (Algorithm::kHasLoops || kRanks == kAnyRanks)) {
     run_block<Algorithm, BasicCall<kRanks, false>>(args, more...);
   }
 }

@@ -39,6 +39,14 @@ struct BFloat16 {
   }
 };
 
+// The element of a 16-bit type in the lower half of a word.
+template <typename T>
+TRTAR_FN float widen(uint32_t word) {
+  float values[2];
+  T::widen(word, values);
+  return values[0];
+}
+
 // A packet's elements as floats.
 template <typename T>
 struct Widened {

@@ -534,20 +534,171 @@ impl Default for trtar_exchange_args {
         }
     }
 }
-pub const TRTAR_PLAN_INPUT: _bindgen_ty_4 = 0;
-pub const TRTAR_PLAN_OUTPUT: _bindgen_ty_4 = 1;
-pub const TRTAR_PLAN_SCRATCH: _bindgen_ty_4 = 2;
-pub const TRTAR_PLAN_SEND_SLOTS: _bindgen_ty_4 = 3;
-pub const TRTAR_PLAN_RECEIVE_SLOTS: _bindgen_ty_4 = 4;
-pub const TRTAR_PLAN_SPACES: _bindgen_ty_4 = 5;
+pub const TRTAR_PRODUCT_TILE_ROWS: _bindgen_ty_4 = 32;
+pub const TRTAR_PRODUCT_TOKENS: _bindgen_ty_4 = 32;
 pub type _bindgen_ty_4 = ::std::os::raw::c_uint;
-pub const TRTAR_PLAN_REDUCE_COPY: _bindgen_ty_5 = 0;
-pub const TRTAR_PLAN_SIGNAL: _bindgen_ty_5 = 1;
-pub const TRTAR_PLAN_WAIT: _bindgen_ty_5 = 2;
+pub const TRTAR_PRODUCT_THREADS: _bindgen_ty_5 = 256;
 pub type _bindgen_ty_5 = ::std::os::raw::c_uint;
-pub const TRTAR_FAST_PLAN_STEPS: _bindgen_ty_6 = 32;
-pub const TRTAR_FAST_PLAN_OPERANDS: _bindgen_ty_6 = 72;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_product {
+    pub input: *const ::std::os::raw::c_void,
+    pub weight: *const ::std::os::raw::c_void,
+    pub gate: *const ::std::os::raw::c_void,
+    pub tokens: u32,
+    pub depth: u32,
+    pub width: u32,
+    pub first_tile: u32,
+    pub log_tiles: u32,
+    pub is_whole: u32,
+    pub prefetched_packets: u32,
+    pub prefetch_mode: u32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_product"][::std::mem::size_of::<trtar_product>() - 56usize];
+    ["Alignment of trtar_product"][::std::mem::align_of::<trtar_product>() - 8usize];
+    ["Offset of field: trtar_product::input"]
+        [::std::mem::offset_of!(trtar_product, input) - 0usize];
+    ["Offset of field: trtar_product::weight"]
+        [::std::mem::offset_of!(trtar_product, weight) - 8usize];
+    ["Offset of field: trtar_product::gate"][::std::mem::offset_of!(trtar_product, gate) - 16usize];
+    ["Offset of field: trtar_product::tokens"]
+        [::std::mem::offset_of!(trtar_product, tokens) - 24usize];
+    ["Offset of field: trtar_product::depth"]
+        [::std::mem::offset_of!(trtar_product, depth) - 28usize];
+    ["Offset of field: trtar_product::width"]
+        [::std::mem::offset_of!(trtar_product, width) - 32usize];
+    ["Offset of field: trtar_product::first_tile"]
+        [::std::mem::offset_of!(trtar_product, first_tile) - 36usize];
+    ["Offset of field: trtar_product::log_tiles"]
+        [::std::mem::offset_of!(trtar_product, log_tiles) - 40usize];
+    ["Offset of field: trtar_product::is_whole"]
+        [::std::mem::offset_of!(trtar_product, is_whole) - 44usize];
+    ["Offset of field: trtar_product::prefetched_packets"]
+        [::std::mem::offset_of!(trtar_product, prefetched_packets) - 48usize];
+    ["Offset of field: trtar_product::prefetch_mode"]
+        [::std::mem::offset_of!(trtar_product, prefetch_mode) - 52usize];
+};
+impl Default for trtar_product {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_matmul_args {
+    pub product: trtar_product,
+    pub bias: *const ::std::os::raw::c_void,
+    pub residual: *const ::std::os::raw::c_void,
+    pub block_offsets: u32,
+    pub two_shot: u32,
+    pub call: trtar_call_args,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_matmul_args"][::std::mem::size_of::<trtar_matmul_args>() - 536usize];
+    ["Alignment of trtar_matmul_args"][::std::mem::align_of::<trtar_matmul_args>() - 8usize];
+    ["Offset of field: trtar_matmul_args::product"]
+        [::std::mem::offset_of!(trtar_matmul_args, product) - 0usize];
+    ["Offset of field: trtar_matmul_args::bias"]
+        [::std::mem::offset_of!(trtar_matmul_args, bias) - 56usize];
+    ["Offset of field: trtar_matmul_args::residual"]
+        [::std::mem::offset_of!(trtar_matmul_args, residual) - 64usize];
+    ["Offset of field: trtar_matmul_args::block_offsets"]
+        [::std::mem::offset_of!(trtar_matmul_args, block_offsets) - 72usize];
+    ["Offset of field: trtar_matmul_args::two_shot"]
+        [::std::mem::offset_of!(trtar_matmul_args, two_shot) - 76usize];
+    ["Offset of field: trtar_matmul_args::call"]
+        [::std::mem::offset_of!(trtar_matmul_args, call) - 80usize];
+};
+impl Default for trtar_matmul_args {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const TRTAR_ACTIVATION_IDENTITY: _bindgen_ty_6 = 0;
+pub const TRTAR_ACTIVATION_SILU: _bindgen_ty_6 = 1;
+pub const TRTAR_ACTIVATION_GELU: _bindgen_ty_6 = 2;
+pub const TRTAR_ACTIVATION_GELU_TANH: _bindgen_ty_6 = 3;
 pub type _bindgen_ty_6 = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_norm_matmul_args {
+    pub product: trtar_product,
+    pub kind: u32,
+    pub wide_parameters: u32,
+    pub activation: u32,
+    pub inverse_depth: f32,
+    pub eps: f32,
+    pub weight_offset: f32,
+    pub norm_weight: *const ::std::os::raw::c_void,
+    pub shift: *const ::std::os::raw::c_void,
+    pub bias: *const ::std::os::raw::c_void,
+    pub gate_bias: *const ::std::os::raw::c_void,
+    pub output: *mut ::std::os::raw::c_void,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_norm_matmul_args"][::std::mem::size_of::<trtar_norm_matmul_args>() - 120usize];
+    ["Alignment of trtar_norm_matmul_args"]
+        [::std::mem::align_of::<trtar_norm_matmul_args>() - 8usize];
+    ["Offset of field: trtar_norm_matmul_args::product"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, product) - 0usize];
+    ["Offset of field: trtar_norm_matmul_args::kind"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, kind) - 56usize];
+    ["Offset of field: trtar_norm_matmul_args::wide_parameters"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, wide_parameters) - 60usize];
+    ["Offset of field: trtar_norm_matmul_args::activation"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, activation) - 64usize];
+    ["Offset of field: trtar_norm_matmul_args::inverse_depth"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, inverse_depth) - 68usize];
+    ["Offset of field: trtar_norm_matmul_args::eps"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, eps) - 72usize];
+    ["Offset of field: trtar_norm_matmul_args::weight_offset"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, weight_offset) - 76usize];
+    ["Offset of field: trtar_norm_matmul_args::norm_weight"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, norm_weight) - 80usize];
+    ["Offset of field: trtar_norm_matmul_args::shift"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, shift) - 88usize];
+    ["Offset of field: trtar_norm_matmul_args::bias"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, bias) - 96usize];
+    ["Offset of field: trtar_norm_matmul_args::gate_bias"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, gate_bias) - 104usize];
+    ["Offset of field: trtar_norm_matmul_args::output"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, output) - 112usize];
+};
+impl Default for trtar_norm_matmul_args {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const TRTAR_PLAN_INPUT: _bindgen_ty_7 = 0;
+pub const TRTAR_PLAN_OUTPUT: _bindgen_ty_7 = 1;
+pub const TRTAR_PLAN_SCRATCH: _bindgen_ty_7 = 2;
+pub const TRTAR_PLAN_SEND_SLOTS: _bindgen_ty_7 = 3;
+pub const TRTAR_PLAN_RECEIVE_SLOTS: _bindgen_ty_7 = 4;
+pub const TRTAR_PLAN_SPACES: _bindgen_ty_7 = 5;
+pub type _bindgen_ty_7 = ::std::os::raw::c_uint;
+pub const TRTAR_PLAN_REDUCE_COPY: _bindgen_ty_8 = 0;
+pub const TRTAR_PLAN_SIGNAL: _bindgen_ty_8 = 1;
+pub const TRTAR_PLAN_WAIT: _bindgen_ty_8 = 2;
+pub type _bindgen_ty_8 = ::std::os::raw::c_uint;
+pub const TRTAR_FAST_PLAN_STEPS: _bindgen_ty_9 = 32;
+pub const TRTAR_FAST_PLAN_OPERANDS: _bindgen_ty_9 = 72;
+pub type _bindgen_ty_9 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[repr(align(4))]
 #[derive(Debug, Default, Copy, Clone)]
@@ -720,14 +871,14 @@ impl Default for trtar_step_args {
         }
     }
 }
-pub const TRTAR_SOAK_FLOAT16: _bindgen_ty_7 = 0;
-pub const TRTAR_SOAK_BFLOAT16: _bindgen_ty_7 = 1;
-pub const TRTAR_SOAK_FLOAT32: _bindgen_ty_7 = 2;
-pub type _bindgen_ty_7 = ::std::os::raw::c_uint;
-pub const TRTAR_SOAK_SHARED: _bindgen_ty_8 = 253;
-pub const TRTAR_SOAK_SUM: _bindgen_ty_8 = 254;
-pub const TRTAR_SOAK_NEW_RESIDUAL: _bindgen_ty_8 = 255;
-pub type _bindgen_ty_8 = ::std::os::raw::c_uint;
+pub const TRTAR_SOAK_FLOAT16: _bindgen_ty_10 = 0;
+pub const TRTAR_SOAK_BFLOAT16: _bindgen_ty_10 = 1;
+pub const TRTAR_SOAK_FLOAT32: _bindgen_ty_10 = 2;
+pub type _bindgen_ty_10 = ::std::os::raw::c_uint;
+pub const TRTAR_SOAK_SHARED: _bindgen_ty_11 = 253;
+pub const TRTAR_SOAK_SUM: _bindgen_ty_11 = 254;
+pub const TRTAR_SOAK_NEW_RESIDUAL: _bindgen_ty_11 = 255;
+pub type _bindgen_ty_11 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_soak_piece {
@@ -911,25 +1062,25 @@ impl Default for trtar_progress_args {
         }
     }
 }
-pub const TRTAR_TRT_FLOAT32: _bindgen_ty_9 = 0;
-pub const TRTAR_TRT_FLOAT16: _bindgen_ty_9 = 1;
-pub const TRTAR_TRT_FP8: _bindgen_ty_9 = 6;
-pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_9 = 7;
-pub type _bindgen_ty_9 = ::std::os::raw::c_uint;
-pub const TRTAR_FIELD_FLOAT32: _bindgen_ty_10 = 1;
-pub const TRTAR_FIELD_FLOAT64: _bindgen_ty_10 = 2;
-pub const TRTAR_FIELD_INT8: _bindgen_ty_10 = 3;
-pub const TRTAR_FIELD_INT16: _bindgen_ty_10 = 4;
-pub const TRTAR_FIELD_INT32: _bindgen_ty_10 = 5;
-pub const TRTAR_FIELD_CHAR: _bindgen_ty_10 = 6;
-pub const TRTAR_FIELD_BYTES: _bindgen_ty_10 = 8;
-pub const TRTAR_FIELD_INT64: _bindgen_ty_10 = 10;
-pub type _bindgen_ty_10 = ::std::os::raw::c_uint;
-pub const TRTAR_LOG_ERROR: _bindgen_ty_11 = 1;
-pub const TRTAR_LOG_WARNING: _bindgen_ty_11 = 2;
-pub const TRTAR_LOG_INFO: _bindgen_ty_11 = 3;
-pub const TRTAR_LOG_VERBOSE: _bindgen_ty_11 = 4;
-pub type _bindgen_ty_11 = ::std::os::raw::c_uint;
+pub const TRTAR_TRT_FLOAT32: _bindgen_ty_12 = 0;
+pub const TRTAR_TRT_FLOAT16: _bindgen_ty_12 = 1;
+pub const TRTAR_TRT_FP8: _bindgen_ty_12 = 6;
+pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_12 = 7;
+pub type _bindgen_ty_12 = ::std::os::raw::c_uint;
+pub const TRTAR_FIELD_FLOAT32: _bindgen_ty_13 = 1;
+pub const TRTAR_FIELD_FLOAT64: _bindgen_ty_13 = 2;
+pub const TRTAR_FIELD_INT8: _bindgen_ty_13 = 3;
+pub const TRTAR_FIELD_INT16: _bindgen_ty_13 = 4;
+pub const TRTAR_FIELD_INT32: _bindgen_ty_13 = 5;
+pub const TRTAR_FIELD_CHAR: _bindgen_ty_13 = 6;
+pub const TRTAR_FIELD_BYTES: _bindgen_ty_13 = 8;
+pub const TRTAR_FIELD_INT64: _bindgen_ty_13 = 10;
+pub type _bindgen_ty_13 = ::std::os::raw::c_uint;
+pub const TRTAR_LOG_ERROR: _bindgen_ty_14 = 1;
+pub const TRTAR_LOG_WARNING: _bindgen_ty_14 = 2;
+pub const TRTAR_LOG_INFO: _bindgen_ty_14 = 3;
+pub const TRTAR_LOG_VERBOSE: _bindgen_ty_14 = 4;
+pub type _bindgen_ty_14 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_field {
@@ -996,9 +1147,9 @@ const _: () = {
     ["Offset of field: trtar_tensor::axes"][::std::mem::offset_of!(trtar_tensor, axes) - 8usize];
     ["Offset of field: trtar_tensor::shape"][::std::mem::offset_of!(trtar_tensor, shape) - 16usize];
 };
-pub const TRTAR_MAX_INPUTS: _bindgen_ty_12 = 5;
-pub const TRTAR_MAX_OUTPUTS: _bindgen_ty_12 = 2;
-pub type _bindgen_ty_12 = ::std::os::raw::c_uint;
+pub const TRTAR_MAX_INPUTS: _bindgen_ty_15 = 5;
+pub const TRTAR_MAX_OUTPUTS: _bindgen_ty_15 = 2;
+pub type _bindgen_ty_15 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_operands {

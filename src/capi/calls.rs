@@ -40,9 +40,30 @@ pub(super) fn dtype_of(code: c_int) -> Result<DType> {
     })
 }
 
-fn strategy_of(code: c_int) -> Result<Strategy> {
+pub(super) fn strategy_of(code: c_int) -> Result<Strategy> {
     Strategy::from_code(code as u64)
         .ok_or_else(|| error!(InvalidArgument, "unknown strategy {code}: use a trtar_strategy"))
+}
+
+pub(super) fn norm_of(code: c_int) -> Result<Norm> {
+    let norm = Norm::ALL.get(code as usize).copied();
+    norm.ok_or_else(|| error!(InvalidArgument, "unknown norm {code}: use a trtar_norm_kind"))
+}
+
+pub(super) fn optional(tensor: *const c_void) -> Option<*const c_void> {
+    Some(tensor).filter(|it| !it.is_null())
+}
+
+/// `T` is the Rust form of the struct `name`, which the caller has passed as `argument`.
+pub(super) fn check_size<T>(argument: &str, name: &str, struct_size: usize) -> Result<()> {
+    if struct_size != size_of::<T>() {
+        bail!(
+            InvalidArgument,
+            "`{argument}.struct_size` is {struct_size}: set it to sizeof({name}), which is {} in this library",
+            size_of::<T>()
+        );
+    }
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
@@ -85,7 +106,7 @@ unsafe extern "C" fn trtar_all_reduce_rms_norm(
         let comm = required(comm, "comm")?;
         let (dtype, strategy) = comm.checked(|| Ok((dtype_of(dtype)?, strategy_of(strategy)?)))?;
         let call = AllReduceRmsNorm::new(rows, hidden, dtype).eps(eps).strategy(strategy).tag(tag);
-        let bias = Some(bias).filter(|bias| !bias.is_null());
+        let bias = optional(bias);
         let tensors = NormTensors { input, residual, weight, bias, normed, new_residual };
         unsafe { comm.enqueue_rms_norm(call, tensors, RawStream::from_ptr(stream)) }
     })
@@ -95,25 +116,16 @@ fn read_norm(given: &CNorm) -> Result<(AllReduceNorm, NormPointers)> {
     let &CNorm {
         struct_size, kind, out_scale, input, residual, weight, normed, new_residual, ..
     } = given;
-    if struct_size != size_of::<CNorm>() {
-        bail!(
-            InvalidArgument,
-            "`norm.struct_size` is {struct_size}: set it to sizeof(trtar_norm), which is {} in this library",
-            size_of::<CNorm>()
-        );
-    }
+    check_size::<CNorm>("norm", "trtar_norm", struct_size)?;
     if given.fp8_output == 0 && out_scale != 0.0 {
         bail!(InvalidArgument, "out_scale is {out_scale}, but `fp8_output` is not set");
     }
-    let kind = *Norm::ALL
-        .get(kind as usize)
-        .ok_or_else(|| error!(InvalidArgument, "unknown norm {kind}: use a trtar_norm_kind"))?;
-    let call = AllReduceNorm::new(kind, given.rows, given.hidden, dtype_of(given.dtype)?)
+    let call = AllReduceNorm::new(norm_of(kind)?, given.rows, given.hidden, dtype_of(given.dtype)?)
         .weight_dtype(dtype_of(given.weight_dtype)?)
         .eps(given.eps)
         .weight_offset(given.weight_offset)
         .out_scale((given.fp8_output != 0).then_some(out_scale));
-    let [bias, shift] = [given.bias, given.shift].map(|it| (!it.is_null()).then_some(it));
+    let [bias, shift] = [given.bias, given.shift].map(optional);
     let tensors = NormOperands { input, residual, bias, weight, shift, normed, new_residual };
     Ok((call, tensors))
 }

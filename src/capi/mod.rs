@@ -7,6 +7,7 @@ mod calls;
 mod command;
 mod names;
 mod plans;
+mod products;
 mod status;
 
 use std::ffi::{OsStr, c_char, c_int, c_void};

@@ -19,7 +19,8 @@ pub(crate) use self::binding::bound_to;
 pub(crate) use self::calls::NormPointers;
 use self::calls::Uploads;
 pub use self::calls::{
-    AllReduce, AllReduceNorm, AllReduceRmsNorm, Call, Exchange, NormOperands, NormTensors, RunPlan,
+    AllReduce, AllReduceNorm, AllReduceRmsNorm, Call, Exchange, MatMulAllReduce, MatMulOperands,
+    NormMatMul, NormMatMulOperands, NormOperands, NormTensors, RunPlan,
 };
 use self::launch::kernels::Kernels;
 use self::launch::nccl_fallback::{NcclFallback, WARM_UP_COUNTS};

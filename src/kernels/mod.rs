@@ -68,6 +68,7 @@ pub(crate) struct Family<Args> {
 }
 
 /// A kernel that takes `Args`. A launch with any other argument does not compile.
+#[derive(Clone, Copy)]
 pub(crate) struct Kernel<Args>(&'static trtar_kernel, PhantomData<fn(&Args)>);
 
 impl<Args> Family<Args> {

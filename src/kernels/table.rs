@@ -29,6 +29,10 @@ kernels! {
         "FusedDirect<T, FusedStaged<T>>" in "algorithms/fused/twoshot.h" "algorithms/fused/direct.h";
     FUSED_LOCAL: trtar_fused_args, FLOATS, None, "finish_locally<T>" in "algorithms/fused/local.h";
 
+    MATMUL_ALL_REDUCE: trtar_matmul_args, HALVES, Some(&[]),
+        "MatMulAllReduce<T>" in "products/matmul_all_reduce.h";
+    NORM_MATMUL: trtar_norm_matmul_args, HALVES, None, "norm_matmul<T>" in "products/norm_matmul.h";
+
     // The float kernels are the reduce-scatter. An exchange that only copies moves bytes.
     EXCHANGE_LAMPORT: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),
         "LamportExchange<T>" in "algorithms/exchange.h";

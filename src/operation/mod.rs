@@ -24,6 +24,11 @@ pub(crate) type Tensors = (*const c_void, *mut c_void);
 pub(crate) enum Operation {
     AllReduce,
     Fused(Epilogue),
+    /// A product and its sum, whose rows and length are those of its output.
+    MatMul {
+        biased: bool,
+        has_residual: bool,
+    },
     Exchange(Pattern),
     /// An execution plan, which does what the pattern names, or else an all-reduce.
     Plan(Option<Pattern>),
@@ -67,7 +72,7 @@ impl Description {
 
     pub fn flow(&self) -> Flow {
         Flow::of(match self.operation {
-            Operation::AllReduce | Operation::Fused(_) => None,
+            Operation::AllReduce | Operation::Fused(_) | Operation::MatMul { .. } => None,
             Operation::Exchange(pattern) => Some(pattern),
             Operation::Plan(pattern) => pattern,
         })
@@ -125,6 +130,11 @@ impl fmt::Display for Description {
             Operation::AllReduce => write!(f, "all-reduce of"),
             Operation::Fused(Epilogue { norm, biased, .. }) => {
                 write!(f, "all-reduce{} and {norm} of", if *biased { ", bias" } else { "" })
+            }
+            Operation::MatMul { biased, has_residual } => {
+                let bias = if *biased { ", bias" } else { "" };
+                let residual = if *has_residual { ", residual" } else { "" };
+                write!(f, "product{bias}{residual} and all-reduce of")
             }
             Operation::Exchange(pattern) => write!(f, "{pattern} with shards of"),
         }?;

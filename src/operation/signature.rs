@@ -20,7 +20,10 @@ impl Operation {
     fn kinds() -> impl Iterator<Item = Self> + Clone {
         let exchanges = Pattern::ALL.iter().copied().map(Self::Exchange);
         let fused = Epilogue::kinds().map(Self::Fused);
-        [Self::AllReduce, Self::Plan(None)].into_iter().chain(exchanges).chain(fused)
+        let products =
+            (0..4).map(|it| Self::MatMul { biased: it & 1 != 0, has_residual: it & 2 != 0 });
+        let others = exchanges.chain(fused).chain(products);
+        [Self::AllReduce, Self::Plan(None)].into_iter().chain(others)
     }
 
     /// Without an epilogue's numbers, which have bits of their own, or a plan's pattern, which its digest implies.

@@ -2,6 +2,7 @@
 //! which all ranks agree, so every rank makes the same choice without asking the others.
 
 mod budget;
+mod products;
 mod replicas;
 mod residency;
 mod schedule;
@@ -10,6 +11,7 @@ mod thresholds;
 mod tiles;
 
 pub(crate) use budget::Budget;
+pub(crate) use products::{ProductLaunch, product_launches};
 pub(crate) use replicas::{Replica, replicate};
 pub(crate) use residency::{fits_behind, threads_if_short};
 pub(crate) use schedule::{Grid, LaunchLimits, Pdl, Schedule, schedule};

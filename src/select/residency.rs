@@ -6,10 +6,14 @@
 
 use super::schedule::{LaunchLimits, Schedule};
 
+/// A product's block takes the room of no other call's, so it may overlap only with another product.
+const PRODUCT_THREADS: u32 = u32::MAX;
+
 /// The threads in a block of a short call, which triggers the next launch before its peers have
 /// started. A long call triggers only once their blocks are running, so nothing can keep those out.
 pub(crate) fn threads_if_short(schedule: &Schedule) -> Option<u32> {
-    schedule.early_trigger.then_some(schedule.grid.threads)
+    let threads = if schedule.is_product { PRODUCT_THREADS } else { schedule.grid.threads };
+    schedule.early_trigger.then_some(threads)
 }
 
 /// Whether `next` may use PDL behind a short call whose blocks have `width` threads.

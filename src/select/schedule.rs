@@ -60,13 +60,21 @@ pub(crate) struct Schedule {
     /// Whether the kernel triggers its dependent launch (PDL) at its start, so that the next
     /// kernel's blocks may become resident while this one still waits for its peers.
     pub early_trigger: bool,
+    /// A product's block takes more registers and shared memory than another of its threads.
+    pub is_product: bool,
 }
 
 impl Schedule {
     /// The grid has one block more than the workers, which checks the headers.
     pub(super) fn new(workers: u64, threads: u64, span: u64, rounds: u64) -> Self {
         let grid = Grid { blocks: workers as u32 + 1, threads: threads as u32, pdl: Pdl::Always };
-        Self { grid, span: span as u32, rounds: rounds as u32, early_trigger: false }
+        Self {
+            grid,
+            span: span as u32,
+            rounds: rounds as u32,
+            early_trigger: false,
+            is_product: false,
+        }
     }
 
     /// The path without loops does not stream its tensors past L2, so it is for short calls only.

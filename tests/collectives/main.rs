@@ -15,6 +15,7 @@ mod epilogues;
 mod execution_plans;
 mod norm_and_exchanges;
 mod pdl;
+mod products;
 mod random_sequences;
 mod registered_memory;
 mod residuals;

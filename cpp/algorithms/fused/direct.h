@@ -8,10 +8,10 @@
 // since a rank reads only the chunks of it that no peer writes.
 #pragma once
 
-#include "algorithms/fused/sample.h"
 #include "algorithms/fused/tile.h"
 #include "protocol/addresses.h"
 #include "protocol/barrier.h"
+#include "protocol/sample.h"
 
 namespace trtar {
 

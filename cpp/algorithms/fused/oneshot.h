@@ -2,14 +2,14 @@
 // come. Slot r holds rank r's packets.
 #pragma once
 
-#include "algorithms/fused/sample.h"
 #include "algorithms/fused/tile.h"
 #include "protocol/lamport.h"
+#include "protocol/sample.h"
 
 namespace trtar {
 
 template <typename T>
-struct FusedOneShot : FusedCollective<T> {
+struct FusedOneShot : SampledCollective<T> {
   static constexpr uint32_t kSlotsPerRank = 1;
   static constexpr bool kSharded = false;
 

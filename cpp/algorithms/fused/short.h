@@ -6,14 +6,14 @@
 #pragma once
 
 #include "algorithms/fused/partials.h"
-#include "algorithms/fused/sample.h"
 #include "epilogues/epilogue.h"
 #include "protocol/lamport.h"
+#include "protocol/sample.h"
 
 namespace trtar {
 
 template <typename T>
-struct FusedShort : FusedCollective<T> {
+struct FusedShort : SampledCollective<T> {
   static constexpr uint32_t kSlotsPerRank = 1;
   static constexpr bool kSharded = false, kHasOnePass = true, kHasLoops = false;
 

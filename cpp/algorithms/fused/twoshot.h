@@ -3,9 +3,9 @@
 // the bytes over links are those of the plain all-reduce.
 #pragma once
 
-#include "algorithms/fused/sample.h"
 #include "algorithms/fused/tile.h"
 #include "protocol/lamport.h"
+#include "protocol/sample.h"
 #include "protocol/staging.h"
 
 namespace trtar {
@@ -186,7 +186,7 @@ class RowPhases {
 // A chunk has the same owner in every round. So a rank that writes to a bank again has heard from
 // that bank's reader in the round between, which `each_round` requires.
 template <typename T>
-struct FusedTwoShot : FusedCollective<T> {
+struct FusedTwoShot : SampledCollective<T> {
   static constexpr uint32_t kSlotsPerRank = 2;
 
   template <typename Call>
@@ -208,7 +208,7 @@ struct FusedTwoShot : FusedCollective<T> {
 };
 
 template <typename T>
-struct FusedStaged : FusedCollective<T> {
+struct FusedStaged : SampledCollective<T> {
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_fused_args& args) {
     call.begin();

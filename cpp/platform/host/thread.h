@@ -24,7 +24,7 @@ struct BlockState {
   }
 
   std::atomic<uint64_t> arrivals{0}, passed{0}, vetoed[2]{};
-  alignas(16) unsigned char shared[16 + 128 + 4096];
+  alignas(16) unsigned char shared[16 + 128 + 11 * 1024];
 };
 
 struct ThreadContext {

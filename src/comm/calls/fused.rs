@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use super::check_lengths;
 use super::norm_call::{AllReduceNorm, NormOperands, NormPointers};
 use crate::abi::trtar_fused_args;
 use crate::comm::Communicator;
@@ -42,15 +43,15 @@ impl Communicator {
             let (new_residual, _new_residual) = tensors.new_residual.write_on(stream)?;
 
             check_lengths(
-                &call,
-                [
-                    ("input", input.len(), rows * hidden),
-                    ("residual", residual.len(), rows * hidden),
-                    ("bias", bias.map_or(hidden, <*const [_]>::len), hidden),
-                    ("weight", weight.len(), hidden),
-                    ("shift", shift.map_or(hidden, <*const [_]>::len), hidden),
-                    ("normed output", normed.len(), rows * hidden),
-                    ("new residual", new_residual.len(), rows * hidden),
+                format_args!("{rows} rows of {hidden} elements"),
+                &[
+                    ("input", Some(input.len()), rows * hidden),
+                    ("residual", Some(residual.len()), rows * hidden),
+                    ("bias", bias.map(<*const [_]>::len), hidden),
+                    ("weight", Some(weight.len()), hidden),
+                    ("shift", shift.map(<*const [_]>::len), hidden),
+                    ("normed output", Some(normed.len()), rows * hidden),
+                    ("new residual", Some(new_residual.len()), rows * hidden),
                 ],
             )?;
             let pointers = NormPointers {
@@ -134,19 +135,4 @@ impl Communicator {
         // SAFETY: the caller's promise.
         unsafe { self.device().launch(FUSED_LOCAL.kernel(call.dtype, None)?, grid, &args, stream) }
     }
-}
-
-/// Each is a tensor's name, its length, and the length that the call needs.
-fn check_lengths(call: &AllReduceNorm, lengths: [(&str, usize, usize); 7]) -> Result<()> {
-    let AllReduceNorm { rows, hidden, .. } = call;
-    for (name, length, wanted) in lengths {
-        if length != wanted {
-            bail!(
-                InvalidArgument,
-                "the call has {rows} rows of {hidden} elements, but the {name} has {length} \
-                     elements, not {wanted}"
-            );
-        }
-    }
-    Ok(())
 }

@@ -4,14 +4,21 @@
 mod all_reduce;
 mod exchange;
 mod fused;
+mod matmul_all_reduce;
 mod norm_call;
+mod norm_matmul;
 mod plans;
+mod product;
 mod rms_norm;
+
+use std::fmt;
 
 pub use self::all_reduce::AllReduce;
 pub use self::exchange::Exchange;
+pub use self::matmul_all_reduce::{MatMulAllReduce, MatMulOperands};
 pub(crate) use self::norm_call::NormPointers;
 pub use self::norm_call::{AllReduceNorm, NormOperands};
+pub use self::norm_matmul::{NormMatMul, NormMatMulOperands};
 pub use self::plans::RunPlan;
 pub(super) use self::plans::Uploads;
 pub use self::rms_norm::{AllReduceRmsNorm, NormTensors};
@@ -148,4 +155,17 @@ impl Communicator {
             (by_nccl && flow.splits && flow.joins).then_some("NCCL has no all-to-all in place");
         call.check(tensors, (self.rank(), self.world_size()), never_in_place)
     }
+}
+
+/// Each is a tensor's name, its length if it is given, and the length that the call's `shape` needs.
+fn check_lengths(shape: fmt::Arguments, lengths: &[(&str, Option<usize>, usize)]) -> Result<()> {
+    for &(name, length, wanted) in lengths {
+        if let Some(length) = length.filter(|&it| it != wanted) {
+            bail!(
+                InvalidArgument,
+                "the call has {shape}, but the {name} has {length} elements, not {wanted}"
+            );
+        }
+    }
+    Ok(())
 }

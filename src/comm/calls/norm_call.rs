@@ -148,10 +148,7 @@ impl AllReduceNorm {
 
     /// The settings have been checked.
     pub(in crate::comm) fn check_tensors(&self, tensors: &NormPointers) -> Result<()> {
-        if tensors.shift.is_some() != self.norm.has_shift() {
-            let rule = if self.norm.has_shift() { "needs a" } else { "takes no" };
-            bail!(InvalidArgument, "{} {rule} shift", self.norm);
-        }
+        self.norm.check_shift(tensors.shift.is_some())?;
         let count = self.rows * self.hidden;
         let whole = |name, start| Extent::new(name, start, count, Some(self.dtype));
         let row =
@@ -192,10 +189,6 @@ impl AllReduceNorm {
     pub(in crate::comm) fn args(&self, tensors: &NormPointers) -> trtar_fused_args {
         let row_bytes = self.hidden * self.dtype.size();
         let chunk_elements = abi::TRTAR_CHUNK_PACKETS as usize * PACKET_BYTES / self.dtype.size();
-        let kind = match self.norm {
-            Norm::Rms => abi::TRTAR_EPILOGUE_RMS_NORM,
-            Norm::Layer => abi::TRTAR_EPILOGUE_LAYER_NORM,
-        };
         trtar_fused_args {
             call: trtar_call_args {
                 input: tensors.input,
@@ -209,7 +202,7 @@ impl AllReduceNorm {
             row_chunks: self.hidden.div_ceil(chunk_elements) as u32,
             tile_rows: 0,
             epilogue: trtar_epilogue_args {
-                kind,
+                kind: epilogue_kind(self.norm),
                 wide_parameters: (self.weight_dtype != self.dtype).into(),
                 hidden: self.hidden as u32,
                 inverse_hidden: 1.0 / self.hidden as f32,
@@ -223,6 +216,13 @@ impl AllReduceNorm {
                 shift: tensors.shift.unwrap_or_default(),
             },
         }
+    }
+}
+
+pub(super) fn epilogue_kind(norm: Norm) -> u32 {
+    match norm {
+        Norm::Rms => abi::TRTAR_EPILOGUE_RMS_NORM,
+        Norm::Layer => abi::TRTAR_EPILOGUE_LAYER_NORM,
     }
 }
 

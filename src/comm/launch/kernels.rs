@@ -28,9 +28,9 @@ const UNKNOWN_THREADS: u32 = 1;
 
 pub(in crate::comm) struct Kernels {
     group: trtar_group,
-    limits: LaunchLimits,
+    pub(super) limits: LaunchLimits,
     /// Whether another rank runs on the same device.
-    shares_gpu: bool,
+    pub(super) shares_gpu: bool,
     /// On a shared GPU, the threads in a block of the last call, or 0 if that call was long. Eager and
     /// captured calls are kept apart, since a captured call does not run where it is enqueued.
     last_eager_threads: AtomicU32,
@@ -233,7 +233,7 @@ impl Kernels {
         unsafe { self.launch(kernel, schedule, &args, stream) }
     }
 
-    unsafe fn launch<Args: Copy>(
+    pub(super) unsafe fn launch<Args: Copy>(
         &self,
         kernel: Kernel<Args>,
         schedule: &Schedule,
@@ -259,7 +259,7 @@ impl Kernels {
         Ok(if schedule.early_trigger { Pdl::IfUseful } else { Pdl::Always })
     }
 
-    fn call_args(
+    pub(super) fn call_args(
         &self,
         call: &Description,
         schedule: &Schedule,

@@ -1,5 +1,6 @@
-// The check that the ranks of a fused call pass the same residual and bias. One-shot adds each
-// rank's own, and two-shot takes each chunk's from one rank, so different ones give wrong results.
+// The check that the ranks of a fused call or a product pass the same residual and bias. One-shot
+// adds each rank's own, and two-shot takes each chunk's from one rank, so different ones give wrong
+// results.
 //
 // Every rank sends the first 32 elements of both to every peer, and block 0 compares them while the
 // workers finish the rows. Block 0 cannot read them itself, since the new residual may overwrite
@@ -20,9 +21,27 @@ constexpr float kSampleTolerance = 1.f / 16;
 // Values that are zero but for rounding may differ by any ratio.
 constexpr float kSampleFloor = 1.f / 1024;
 
-// Only fused calls write these words, so a stale one can be of any age. The upper half of a word
+// Only such calls write these words, so a stale one can be of any age. The upper half of a word
 // therefore holds 32 bits of its epoch, where a header needs only four bits.
 TRTAR_FN uint32_t sample_stamp(uint64_t epoch) { return uint32_t(epoch) + 1; }
+
+// The first row of each, or null. Nothing is sampled if `count`, a row's length, is zero.
+struct Sampled {
+  TRTAR_FN Sampled(const trtar_fused_args& args)
+      : residual(args.epilogue.residual),
+        bias(args.epilogue.bias),
+        count(args.rows ? args.epilogue.hidden : 0) {}
+
+  TRTAR_FN Sampled(const trtar_matmul_args& args)
+      : residual(args.residual),
+        bias(args.bias),
+        count(args.product.tokens && !args.product.first_tile && (residual || bias)
+                  ? args.product.width
+                  : 0) {}
+
+  const void *residual, *bias;
+  uint32_t count;
+};
 
 // The upper 16 bits of each element, which of a float32 are a bfloat16.
 template <typename T>
@@ -30,15 +49,15 @@ class Sample {
  public:
   // After `call.begin()`. The loads are not waited for until `send`.
   template <typename Call>
-  TRTAR_FN Sample(const Call& call, const trtar_fused_args& args)
-      : is_sender_((call.worker() | warp()) == 0 && args.rows != 0) {
+  TRTAR_FN Sample(const Call& call, Sampled rows)
+      : is_sender_((call.worker() | warp()) == 0 && rows.count != 0) {
     if (!is_sender_) return;
     each_lane([&](uint32_t lane) {
       const uint32_t at = T::kPerWord == 1 ? 2 * lane + 1 : lane;
       auto load = [&](const void* row) -> uint32_t {
-        return row && lane < args.epilogue.hidden ? static_cast<const uint16_t*>(row)[at] : 0;
+        return row && lane < rows.count ? static_cast<const uint16_t*>(row)[at] : 0;
       };
-      residual_[lane] = load(args.epilogue.residual), bias_[lane] = load(args.epilogue.bias);
+      residual_[lane] = load(rows.residual), bias_[lane] = load(rows.bias);
     });
   }
 
@@ -104,28 +123,25 @@ TRTAR_FN bool await_samples(Call& call) {
 // Compares this rank's sample with the peer's, which gets the same answer. `tensor` is 0 for the
 // residual, and 1 for the bias. A NaN or an infinity makes it false.
 template <typename T, typename Call>
-TRTAR_FN bool exceeds_tolerance(const Call& call, const trtar_fused_args& args, uint32_t peer,
-                                uint32_t tensor) {
+TRTAR_FN bool exceeds_tolerance(const Call& call, uint32_t count, uint32_t peer, uint32_t tensor) {
   auto value = [&](uint32_t rank, uint32_t lane) {
-    float values[2];
-    std::conditional_t<T::kPerWord == 1, BFloat16, T>::widen(
-        uint32_t(sample_of(call, rank, lane)) >> 16 * tensor, values);
-    return values[0];
+    using Half = std::conditional_t<T::kPerWord == 1, BFloat16, T>;
+    return widen<Half>(uint32_t(sample_of(call, rank, lane)) >> 16 * tensor);
   };
   return 0 < sum_over_lanes([&](uint32_t lane) {
-           if (lane >= args.epilogue.hidden) return 0.f;
+           if (lane >= count) return 0.f;
            const float ours = value(call.rank(), lane), theirs = value(peer, lane);
            return fabsf(ours - theirs) - (fabsf(ours) + fabsf(theirs)) * kSampleTolerance -
                   kSampleFloor;
          });
 }
 
-// What every fused algorithm derives from. Its `work` must send a `Sample`.
+// What an algorithm with a residual derives from. Its `work` must send a `Sample`.
 template <typename T>
-struct FusedCollective : Collective {
+struct SampledCollective : Collective {
   template <typename Call>
-  static TRTAR_FN void check(Call& call, const trtar_fused_args& args) {
-    if (args.rows == 0) return;
+  static TRTAR_FN void check(Call& call, Sampled rows) {
+    if (rows.count == 0) return;
     // The headers have shown that the peers are running, which is all that the trigger waits for.
     block_sync();
     pdl_trigger();
@@ -135,7 +151,7 @@ struct FusedCollective : Collective {
     for (uint32_t i = 0; i < 2 * call.world_size(); ++i) {
       const uint32_t peer = i / 2, tensor = i % 2;
       // A third rank may be near enough to both. Untold, it would time out in its next call.
-      if (exceeds_tolerance<T>(call, args, peer, tensor) && leads_warp() &&
+      if (exceeds_tolerance<T>(call, rows.count, peer, tensor) && leads_warp() &&
           !load_system(&call.state.failed)) {
         announce_fault(call.args, TRTAR_FAULT_RESIDUAL + tensor, 1 << peer | 1 << call.rank());
       }

@@ -1,0 +1,55 @@
+// One step of a product on the tensor cores: 16 rows by 8 tokens, over 32 elements of their depth.
+//
+// The instruction wants a few scattered elements of a row in each lane. But any order of the depth
+// will do if both operands share it, so a lane holds a packet, as it loads it.
+#pragma once
+
+#include <cstring>
+
+#include "protocol/call.h"
+#include "protocol/chunk.h"
+#include "protocol/sum.h"
+
+namespace trtar {
+
+constexpr uint32_t kMmaRows = 16, kMmaTokens = 8, kStepPackets = 4;
+
+// An operand has eight rows. These say which row a lane holds, and which packet of the step.
+TRTAR_FN uint32_t mma_row(uint32_t lane) { return lane / kStepPackets; }
+TRTAR_FN uint32_t mma_packet(uint32_t lane) { return lane % kStepPackets; }
+
+using Accumulator = PerLane<float[4]>;
+
+// Calls `body(row, token, sum)` for the sums that this thread holds.
+template <typename Body>
+TRTAR_FN void each_sum(Accumulator& sums, Body body) {
+  each_lane([&](uint32_t lane) {
+    unrolled<4>([&](uint32_t i) {
+      body(mma_row(lane) + i / 2 * 8, 2 * mma_packet(lane) + i % 2, sums[lane][i]);
+    });
+  });
+}
+
+// `upper` has rows 0 to 7, and `lower` rows 8 to 15. The whole warp must call it.
+template <typename T>
+TRTAR_FN void multiply_add(Accumulator& sums, PerLane<Packet>& upper, PerLane<Packet>& lower,
+                           PerLane<Packet>& tokens) {
+  if constexpr (kLanesPerThread == 1) {
+    unrolled<2>([&](uint32_t i) {
+      mma<std::is_same_v<T, BFloat16>>(sums[0], upper[0].words + 2 * i, lower[0].words + 2 * i,
+                                       tokens[0].words + 2 * i);
+    });
+  } else {
+    float wide[3][kLanes * 8];
+    for (uint32_t i = 0; i < 3 * kLanes; ++i) {
+      PerLane<Packet>& operand = i < kLanes ? upper : i < 2 * kLanes ? lower : tokens;
+      std::memcpy(&wide[i / kLanes][i % kLanes * 8], Widened<T>(operand[i]).values, 32);
+    }
+    each_sum(sums, [&](uint32_t row, uint32_t token, float& sum) {
+      for (uint32_t k = 0; k < 32; ++k)
+        sum += wide[row / 8][row % 8 * 32 + k] * wide[2][token * 32 + k];
+    });
+  }
+}
+
+}  // namespace trtar
