@@ -7,20 +7,12 @@ if not find_spec("onnx") or not find_spec("onnx_ir"):
 
 from .building.build import build
 from .graph.plugins import make_node, make_opsetid
-from .report import (
-    LeftAlone,
-    NotFused,
-    OutputError,
-    Report,
-    Rewritten,
-    ShardReport,
-    SplitBlock,
-    Verdict,
-    WholeProduct,
-)
+from .report import LeftAlone, NotFused, Report, Rewritten
 from .rewriting.rewrite import rewrite
+from .sharding.report import ShardReport, SplitBlock, WholeProduct
 from .sharding.shard import shard
 from .verifying.evaluation import evaluator
+from .verifying.verdict import OutputError, Verdict
 from .verifying.verify import verify
 
 __all__ = [

@@ -16,8 +16,8 @@ import onnx_ir as ir
 from ..graph.nodes import Unsupported, describe, is_op, label, nested, require
 from ..graph.plugins import ELEMENT_TYPES
 from ..graph.shapes import Shapes
-from ..report import WholeProduct
 from .partitions import partitions
+from .report import WholeProduct
 from .rules import inputs_for
 from .selection import Selection, hull, within
 

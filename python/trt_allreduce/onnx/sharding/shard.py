@@ -16,10 +16,11 @@ from ..graph import passes, plugins
 from ..graph.nodes import describe, label
 from ..graph.randomness import draws
 from ..graph.shapes import Shapes
-from ..report import Report, ShardReport, SplitBlock
+from ..report import Report
 from . import folder
 from .blocks import Block, Finder
 from .rank_model import RankModel
+from .report import ShardReport, SplitBlock
 
 # Slice takes its bounds as inputs from opset 10, and Pad from 11.
 _LEAST_OPSET = 11

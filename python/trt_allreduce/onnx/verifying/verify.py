@@ -14,9 +14,9 @@ from ..._folder.layout import Layout, model_path
 from ..files import weights
 from ..graph import passes
 from ..graph.inputs import InputShapes, by_input, declared, dtype_of, inputs_of
-from ..report import OutputError, Verdict
 from . import made_up
 from .evaluation import evaluator, run
+from .verdict import OutputError, Verdict
 
 # Splitting a product changes the order of its sum, and rounds each rank's term. The error that this
 # leaves, relative to an output's largest value, is some tens of the type's unit.
