@@ -208,6 +208,10 @@ typedef struct trtar_norm {
 trtar_status trtar_all_reduce_norm(trtar_comm* comm, const trtar_norm* norm,
                                    trtar_strategy strategy, uint32_t tag, void* stream);
 
+/* The device memory that either product of that shape needs for its own use while it runs. It is
+ * zero for a few tokens, and never falls as an extent grows. It needs no alignment. */
+size_t trtar_product_scratch_bytes(size_t tokens, size_t depth, size_t width);
+
 /* A row-parallel product: output = sum over the ranks of (input x weight^T) + bias + residual. The
  * ranks compare all but the depth, and a sample of the residual and of the bias. */
 typedef struct trtar_row_parallel {
@@ -221,6 +225,8 @@ typedef struct trtar_row_parallel {
   const void* bias;     /* [width], or null */
   const void* residual; /* [tokens, width], or null */
   void* output;         /* [tokens, width], which may be `residual` */
+  void* scratch;
+  size_t scratch_bytes; /* at least trtar_product_scratch_bytes(tokens, depth, width) */
 } trtar_row_parallel;
 
 /* The strategy is auto, one-shot or two-shot. `product` is read before it returns. */
@@ -255,6 +261,8 @@ typedef struct trtar_column_parallel {
   const void* gate;        /* [width, depth], or null */
   const void* gate_bias;   /* [width], or null */
   void* output;            /* [tokens, width] */
+  void* scratch;
+  size_t scratch_bytes; /* at least trtar_product_scratch_bytes(tokens, depth, width) */
 } trtar_column_parallel;
 
 /* No peer takes part. `product` is read before it returns. */

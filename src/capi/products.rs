@@ -22,6 +22,8 @@ struct RowParallel {
     bias: *const c_void,
     residual: *const c_void,
     output: *mut c_void,
+    scratch: *mut c_void,
+    scratch_bytes: usize,
 }
 
 #[repr(C)]
@@ -44,6 +46,8 @@ struct ColumnParallel {
     gate: *const c_void,
     gate_bias: *const c_void,
     output: *mut c_void,
+    scratch: *mut c_void,
+    scratch_bytes: usize,
 }
 
 #[unsafe(no_mangle)]
@@ -107,4 +111,9 @@ unsafe extern "C" fn trtar_norm_matmul(
         })?;
         unsafe { comm.enqueue_norm_matmul(call, tensors, RawStream::from_ptr(stream)) }
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn trtar_product_scratch_bytes(tokens: usize, depth: usize, width: usize) -> usize {
+    if tokens > 32 { 2 * tokens * (depth + width) } else { 0 }
 }
