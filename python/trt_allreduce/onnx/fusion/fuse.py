@@ -16,7 +16,7 @@ from .dataflow import Dataflow
 from .replication import rank_dependent
 
 
-def fuse_all(model: ir.Model, shapes: Shapes, report: Report) -> None:
+def fuse_all(model: ir.Model, shapes: Shapes, report: Report, *, products: bool = False) -> None:
     """Fuses in the main graph of a sorted model, and reports on every all-reduce."""
     flow = Dataflow(model.graph, shapes)
     sums = [it for it in model.graph.all_nodes() if it.op_type == "AllReduce" and is_ours(it)]

@@ -7,7 +7,7 @@ from ..graph.plugins import communicates, group_of, is_ours
 from ..graph.randomness import draws
 from .dataflow import Dataflow
 
-_SUMS = ("AllReduce", "AllReduceRmsNorm", "AllReduceLayerNorm")
+_SUMS = ("AllReduce", "AllReduceRmsNorm", "AllReduceLayerNorm", "MatMulAllReduce")
 
 
 def rank_dependent(model: ir.Model, flow: Dataflow, group: str) -> dict[ir.Value, str]:

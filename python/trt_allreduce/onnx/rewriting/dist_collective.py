@@ -10,7 +10,7 @@ from ..graph.nodes import Unsupported, attribute, require
 from ..graph.plugins import ELEMENT_TYPES, PLUGINS, resizes
 
 # TensorRT names its operations as the communicator does, and like the plugins uses the first axis.
-_PLUGINS = {it.method: name for name, it in PLUGINS.items() if it.outputs == 1}
+_PLUGINS = {it.method: name for name, it in PLUGINS.items() if it.outputs == 1 and not it.operands}
 # No plugin takes a maximum or a minimum, so such a reduce-scatter becomes an all-to-all and one of
 # these ONNX operators. Polygraphy's sharder splits a model's inputs with such a node.
 _LOCAL_REDUCTIONS = {("reduce_scatter", "max"): "Max", ("reduce_scatter", "min"): "Min"}
