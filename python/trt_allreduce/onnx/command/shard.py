@@ -13,6 +13,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=int, required=True, metavar="N", help="how many GPUs it will run on")
     add("-o", "--output", required=True, metavar="DIR", help="the folder for rank0.onnx and so on")
     node_options(parser)
+    add("--fuse-products", action="store_true", help="also fuse the products beside each sum")
 
 
 def run(model: str, output: str, **options: Any) -> None:

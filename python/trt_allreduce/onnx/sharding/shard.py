@@ -32,6 +32,7 @@ def shard(
     ranks: int,
     *,
     fuse: bool = True,
+    fuse_products: bool = False,
     strategy: str = "auto",
     group: str = "tp",
     first_tag: int = 1,
@@ -44,6 +45,8 @@ def shard(
     source, target, ranks = Path(source), Path(target), signed(ranks, "ranks", 64)
     if not 2 <= ranks <= limits().world_size:
         raise ValueError(f"cannot split over {ranks} ranks: use 2 to {limits().world_size}")
+    if fuse_products and not fuse:
+        raise ValueError("the products cannot be fused while fusion is off: choose one of the two")
     fields = {"strategy": strategy_named(strategy), "group": plugins.checked_group(group)}
     first_tag = plugins.checked_tag(signed(first_tag, "first_tag", 64))
     model = passes.load(source)
@@ -73,7 +76,8 @@ def shard(
             common.RemoveUnusedNodesPass()(own.model)
             report.weight_shares.append(_weight_bytes(own.model) / _weight_bytes(model))
             if fuse:
-                fuse_all(own.model, Shapes(own.model), report.fusion if rank == 0 else Report())
+                fusion = report.fusion if rank == 0 else Report()
+                fuse_all(own.model, Shapes(own.model), fusion, products=fuse_products)
             folder.write_rank(own.model, staged, rank, split)
     return report
 
