@@ -250,4 +250,5 @@ def test_a_constant_keeps_text_beyond_ascii(text):
     words = helper.make_node("Constant", [], ["words"], **text)
     onnx.save(model_of(words, collective("x", "y")), "in.onnx")
     assert len(rewrite("in.onnx", "out.onnx").rewritten) == 1
-    assert onnx.load("out.onnx").graph.node[0].attribute == words.attribute
+    (kept,) = onnx.load("out.onnx").graph.node[0].attribute
+    assert [onnx.numpy_helper.to_array(kept.t).tolist()] == [*text.values()]

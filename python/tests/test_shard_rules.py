@@ -382,3 +382,16 @@ def test_a_residual_with_a_dynamic_extent_of_its_own_is_fused_and_broadcast(tmp_
     assert shard(model, tmp_path / "ranks", 2).fusion.fused == [1]
     for x, r in (X, X[:1]), (X[:1], X), (X, X):
         assert_a_session_matches(model, tmp_path / "ranks", x=x, r=r)
+
+
+@pytest.mark.parametrize("text", [{"value_string": "größe"}, {"value_strings": ["größe", "大"]}])
+def test_text_beyond_ascii_is_kept(tmp_path, text):
+    model = onnx.load(path := saved(tmp_path, between("b = Relu(a)")))
+    model.graph.node.append(helper.make_node("Constant", [], ["text"], **text))
+    model.graph.output.append(helper.make_tensor_value_info("text", onnx.TensorProto.STRING, None))
+    onnx.save(model, path)
+    shard(path, tmp_path / "ranks", 2)
+    graph = onnx.load(tmp_path / "ranks/rank1.onnx").graph
+    tensors = [*graph.initializer, *(it.t for node in graph.node for it in node.attribute)]
+    (kept,) = (numpy_helper.to_array(it).tolist() for it in tensors if it.string_data)
+    assert [kept] == [*text.values()]

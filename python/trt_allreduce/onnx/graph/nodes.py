@@ -48,9 +48,8 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 
 def stored(value: ir.Value | None) -> weights.Tensor | None:
-    """The tensor of an initializer or a Constant node, but for text: onnx-ir reads only ASCII."""
-    is_text = value and (it := value.producer()) and any("string" in key for key in it.attributes)
-    tensor = None if value is None or is_text else ir.convenience.get_const_tensor(value)
+    """The tensor of an initializer or a Constant node."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else weights.readable(tensor)
 
 

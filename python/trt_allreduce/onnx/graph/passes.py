@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ..files import protos
-from .nodes import label, reads
+from .nodes import is_op, label, reads
 
 # PyTorch exports about 240 nodes a decoder layer, so this allows some 4,000 layers.
 MAX_EXPANDED_NODES = 1_000_000
@@ -32,16 +32,30 @@ def load(source: Path) -> ir.Model:
     for value in *model.graph.outputs, *(it for node in model.graph for it in reads(node)):
         if not (value.producer() or value.is_graph_input() or value.is_initializer()):
             raise ValueError(f"{source} is malformed: nothing defines the tensor {value.name!r}")
+    graphs = model.graph, *(function.graph for function in model.functions.values())
+    nodes = [node for graph in graphs for node in graph.all_nodes()]
+    for node in (it for it in nodes if is_op(it, "Constant")):
+        _encode_text(node)
     try:
         common.TopologicalSortPass()(model)
     except ValueError:
         # onnx-ir says that there is a cycle, but not where.
-        graphs = model.graph, *(function.graph for function in model.functions.values())
-        nodes = (node for graph in graphs for node in graph.all_nodes())
         sources = {node: map(ir.Value.producer, reads(node)) for node in nodes}
         _in_order(sources, lambda node: f"the node {label(node)} depends on its own output")
         raise
     return model
+
+
+def _encode_text(constant: ir.Node) -> None:
+    """Stores a Constant's text as a tensor of UTF-8, since onnx-ir would encode it as ASCII."""
+    for name in "value_string", "value_strings":
+        if (given := constant.attributes.get(name)) is not None and not given.is_ref():
+            is_list = given.type == ir.AttributeType.STRINGS
+            texts = given.value if is_list else [given.value]
+            encoded = [it.encode() if isinstance(it, str) else it for it in texts]
+            tensor = ir.StringTensor(encoded, shape=ir.Shape([len(texts)] * is_list))
+            del constant.attributes[name]
+            constant.attributes.add(ir.AttrTensor("value", tensor))
 
 
 def inline(model: ir.Model, wanted: Callable[[ir.Node], bool]) -> None:
