@@ -17,6 +17,8 @@ CODE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
 STRUCTS = {
     "trtar_options": library.Options,
     "trtar_norm": library.Norm,
+    "trtar_row_parallel": library.RowParallel,
+    "trtar_column_parallel": library.ColumnParallel,
     "trtar_limits": library.Limits,
     "trtar_plan_info": library.PlanInfo,
 }
@@ -128,6 +130,7 @@ def test_every_enum_has_the_headers_values(evaluate):
         "trtar_dtype": {name: arguments.element_type(it).code for name, it in dtypes.items()},
         "trtar_strategy": {it: arguments.parse_strategy(it) for it in strategies},
         "trtar_norm_kind": library.NORMS,
+        "trtar_activation": library.ACTIVATIONS,
         "trtar_pattern": library.PATTERNS,
         "trtar_transport": {f"transport_{it}": arguments.parse_transport(it) for it in transports},
         "": {"device_current": library.DEVICE_CURRENT, "device_host": library.DEVICE_HOST},

@@ -49,6 +49,28 @@ def test_a_call_that_one_rank_refuses_makes_its_next_a_mismatch(words):
     assert "rank 0 refused a call" in peer
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda comm: comm.all_reduce(ones(), tags=1),
+        lambda comm: comm.all_gather(ones()),
+        lambda comm: comm.matmul_all_reduce(ones(), ones(), ones()),
+        lambda comm: comm.split(colour=1),
+        lambda comm: comm.allocate(bytes=1),
+        lambda comm: comm.empty(4),
+    ],
+)
+def test_a_call_that_does_not_fit_the_signature_counts_as_refused(call):
+    def body(comm):
+        if comm.rank == 0:
+            with pytest.raises(TypeError, match="argument"):
+                call(comm)
+        with pytest.raises(ta.MismatchError, match="refused"):
+            comm.all_reduce(ones())
+
+    on_host(2, body)
+
+
 def test_calls_that_all_ranks_refuse_do_no_harm():
     def body(comm):
         for words in BAD_CALLS:

@@ -1,15 +1,14 @@
 """Reads a DLPack capsule without consuming it, so its own destructor releases the array."""
 
 import ctypes
-import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 from typing import Any
 
 from .._errors import InvalidArgumentError
-from .._native.arguments import FP8, element_type
+from .._native.arguments import FP8
 from .._native.device import HOST
 from .._native.driver import LEGACY_STREAM
-from .view import View, is_row_major
+from .view import Reading, is_row_major
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
@@ -52,7 +51,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, c_char_p
 )
 
 
-def view_of_dlpack(array: Any, stream: int | None) -> View:
+def read_dlpack(array: Any, stream: int) -> Reading:
     """DLPack has the array's library make `stream` wait for its pending work on the array."""
     device_type, index = array.__dlpack_device__()
     if device_type in _CUDA_DEVICES:
@@ -67,16 +66,8 @@ def view_of_dlpack(array: Any, stream: int | None) -> View:
     lanes = "" if tensor.lanes == 1 else f"x{tensor.lanes}"
     shape = tensor.shape[: tensor.ndim]
     strides = tensor.strides[: tensor.ndim] if tensor.strides else None
-    return View(
-        tensor.data + tensor.byte_offset,
-        math.prod(shape),
-        tuple(shape),
-        element_type(name + lanes),
-        device,
-        contiguous=is_row_major(shape, strides, 1),
-        writable=writable,
-        owner=capsule,
-    )
+    metadata = tuple(shape), name + lanes, device, is_row_major(shape, strides, 1), writable
+    return tensor.data + tensor.byte_offset, metadata, capsule
 
 
 def _export(array: Any, stream: int | None) -> object:

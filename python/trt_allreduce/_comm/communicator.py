@@ -1,45 +1,33 @@
-"""One rank of a group."""
+"""One rank of a group: how it joins, allocates, waits and leaves. Its bases have the calls."""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from ctypes import c_int, c_uint64, c_void_p
-from typing import Any, NamedTuple, SupportsIndex, TypeVar
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy
 
 from .._errors import InvalidArgumentError
-from .._native.arguments import (
-    LAYER_NORM_EPS,
-    RMS_NORM_EPS,
-    c_string,
-    element_type,
-    parse_strategy,
-    parse_stream,
-    require_summable,
-    signed,
-    unsigned,
-)
+from .._native.arguments import c_string, element_type, require_summable, signed, unsigned
 from .._native.device import HOST, Device
 from .._native.driver import PER_THREAD_STREAM
-from .._native.handle import Handle, ProcessLocal
+from .._native.handle import Handle
 from .._native.interrupt import interruptibly
-from .._native.library import NCCL_STRATEGY, NO_COLOR, UNIQUE_ID_BYTES, Options, check, library
-from . import bound, calls
-from .calls import Operands
-from .fused import Epilogue, fused, with_outputs
+from .._native.library import NO_COLOR, UNIQUE_ID_BYTES, Options, check, library
+from . import bound
+from .collectives import Collectives
 from .memory import Memory, array_over
+from .norms import Norms
 from .options import parse_options
-from .plan import Plan, require_plan
-
-Array = TypeVar("Array")
+from .products import Products
+from .rank import blocking
 
 
 def unique_id(address: str | None = None) -> bytes:
@@ -62,16 +50,12 @@ class CallCounts(NamedTuple):
     direct: int
 
 
-class Communicator(ProcessLocal):
+class Communicator(Collectives, Norms, Products):
     """One rank of a group. Making it waits until all ranks have joined.
 
     Every rank must make the same calls in the same order, or the group fails for good. A copy of
     a communicator is the communicator itself, and it cannot be pickled.
     """
-
-    rank: int
-    world_size: int
-    device: str  # "host" or "cuda:N"
 
     def __init__(
         self,
@@ -135,16 +119,19 @@ class Communicator(ProcessLocal):
 
         self._adopt(interruptibly(join, abort), device)
 
-    def split(self, color: int | None, key: int | None = None) -> Communicator | None:
+    @blocking
+    def split(self, color: int | None, key: int | None = None) -> Callable[[], Communicator | None]:
         """A new group of the ranks that pass the same `color`, or None for a rank that passes None.
 
         Every rank must call this. The new ranks are in the order of `key`, and then of `rank`.
         """
-        with self._counting_refusals():
-            code = NO_COLOR if color is None else unsigned(color, "color", 31)
-            order = self.rank if key is None else signed(key, "key", 32)
+        code = NO_COLOR if color is None else unsigned(color, "color", 31)
+        order = self.rank if key is None else signed(key, "key", 32)
+        return lambda: self._split(code, order)
+
+    def _split(self, color: int, key: int) -> Communicator | None:
         made = Handle(library().trtar_comm_destroy)
-        self._wait(lambda handle: library().trtar_comm_split(handle, code, order, made.pointer))
+        self._wait(lambda handle: library().trtar_comm_split(handle, color, key, made.pointer))
         if not made:
             return None
         part = Communicator.__new__(Communicator)
@@ -152,27 +139,8 @@ class Communicator(ProcessLocal):
         return part
 
     def _adopt(self, handle: Handle, device: Device) -> None:
-        self._owned: Handle | None = handle
-        # A call on another thread keeps the handle alive past `close`, and `abort` must reach it.
-        self._abortable = weakref.ref(handle)
-        self._pid = os.getpid()
-        self._device, self.device = device, device.name
-        self._started_nccl = False
-        self.rank = library().trtar_comm_rank(self._handle)
-        self.world_size = library().trtar_comm_world_size(self._handle)
+        super()._adopt(handle, device)
         _COMMUNICATORS.add(weakref.ref(self, _COMMUNICATORS.discard))
-
-    @property
-    def _handle(self) -> Handle:
-        # This is on the path of every call, and `bool(handle)` would be a call of Python code.
-        if (handle := self._owned) is None or not handle.pointer:
-            raise InvalidArgumentError("the communicator is closed")
-        return handle
-
-    @property
-    def _is_inherited(self) -> bool:
-        """Whether this process is a forked child, in which the library refuses every call."""
-        return os.getpid() != self._pid
 
     @property
     def transport(self) -> str:
@@ -185,248 +153,36 @@ class Communicator(ProcessLocal):
         """Whether the group hands every call to NCCL."""
         return bool(library().trtar_comm_uses_nccl(self._handle) == 1)
 
-    def all_reduce(
-        self,
-        x: Array,
-        out: Array | None = None,
-        strategy: str = "auto",
-        stream: Any = None,
-        *,
-        tag: int = 0,
-        count: int | None = None,
-        dtype: Any = None,
-    ) -> Array:
-        """Sums every rank's `x` into `out`, or else in place, and returns the array written.
-
-        On a GPU this only enqueues a kernel, on `stream` or else on the current stream of the
-        array's library, and can be captured in a graph. On the host device it waits.
-
-        With `count` and `dtype`, `x` and `out` are addresses.
-        """
-        self._submit(calls.all_reduce, (Operands(x, out, count, dtype),), strategy, stream, tag)
-        return x if out is None else out
-
-    def all_reduce_rms_norm(
-        self,
-        x: Array,
-        residual: Array,
-        weight: Array,
-        bias: Array | None = None,
-        *,
-        eps: float = RMS_NORM_EPS,
-        weight_offset: float = 0.0,
-        out_scale: float | None = None,
-        out: Array | None = None,
-        residual_out: Array | None = None,
-        strategy: str = "auto",
-        stream: Any = None,
-        tag: int = 0,
-    ) -> tuple[Array, Array]:
-        """Adds every rank's `x`, `bias` and `residual`, and norms that over the last axis.
-
-        Returns the normed array and the new residual, which overwrite `x` and `residual` unless
-        `out` and `residual_out` are given. `residual` and `bias` must be the same on every rank.
-
-        `weight_offset` is added to the weight, which may be float32 whatever the type of `x`. With
-        `out_scale`, the normed values are divided by it and stored in `out` as FP8 (E4M3).
-        """
-        epilogue = Epilogue("rms_norm", eps, weight_offset, out_scale)
-        arrays = with_outputs(x, residual, out, residual_out, weight=weight, bias=bias)
-        self._submit(fused, (epilogue, arrays), strategy, stream, tag)
-        return arrays["out"], arrays["residual_out"]
-
-    def all_reduce_layer_norm(
-        self,
-        x: Array,
-        residual: Array,
-        weight: Array,
-        shift: Array,
-        bias: Array | None = None,
-        *,
-        eps: float = LAYER_NORM_EPS,
-        weight_offset: float = 0.0,
-        out_scale: float | None = None,
-        out: Array | None = None,
-        residual_out: Array | None = None,
-        strategy: str = "auto",
-        stream: Any = None,
-        tag: int = 0,
-    ) -> tuple[Array, Array]:
-        """As `all_reduce_rms_norm`, with LayerNorm. `shift` is added after the weight."""
-        epilogue = Epilogue("layer_norm", eps, weight_offset, out_scale)
-        arrays = with_outputs(x, residual, out, residual_out, weight=weight, shift=shift, bias=bias)
-        self._submit(fused, (epilogue, arrays), strategy, stream, tag)
-        return arrays["out"], arrays["residual_out"]
-
-    def all_gather(
-        self,
-        x: Array,
-        out: Array,
-        strategy: str = "auto",
-        stream: Any = None,
-        *,
-        tag: int = 0,
-        count: int | None = None,
-        dtype: Any = None,
-        axis: int | None = None,
-    ) -> Array:
-        """Joins every rank's `x` in `out`, in rank order. They may be of any type.
-
-        `axis` is the axis of `out` along which they are concatenated or stacked. Without it, they
-        lie end to end, and shapes that imply an inner axis are refused.
-        """
-        given = "all_gather", self.world_size, Operands(x, out, count, dtype), axis
-        self._submit(calls.exchange, given, strategy, stream, tag)
-        return out
-
-    def reduce_scatter(
-        self,
-        x: Array,
-        out: Array,
-        strategy: str = "auto",
-        stream: Any = None,
-        *,
-        tag: int = 0,
-        count: int | None = None,
-        dtype: Any = None,
-        axis: int | None = None,
-    ) -> Array:
-        """Splits every rank's `x` along `axis`, or the first, and sums part `rank` into `out`."""
-        given = "reduce_scatter", self.world_size, Operands(x, out, count, dtype), axis
-        self._submit(calls.exchange, given, strategy, stream, tag)
-        return out
-
-    def all_to_all(
-        self,
-        x: Array,
-        out: Array | None = None,
-        strategy: str = "auto",
-        stream: Any = None,
-        *,
-        tag: int = 0,
-        count: int | None = None,
-        dtype: Any = None,
-        axis: int | None = None,
-    ) -> Array:
-        """Sends part `r` of `x` to rank `r`, and stores what that sends as part `r` of `out`.
-
-        Both arrays are split along `axis`, or else the first. They may be of any type.
-        """
-        given = "all_to_all", self.world_size, Operands(x, out, count, dtype), axis
-        self._submit(calls.exchange, given, strategy, stream, tag)
-        return x if out is None else out
-
-    def prepare_plan(self, plan: Plan) -> None:
-        """Uploads an execution plan. Its first call does so too, but then cannot be captured."""
-        check(library().trtar_comm_prepare_plan(self._handle, require_plan(plan).handle))
-
-    def run_plan(
-        self,
-        plan: Plan,
-        x: Array,
-        out: Array | None = None,
-        stream: Any = None,
-        *,
-        tag: int = 0,
-        count: int | None = None,
-        dtype: Any = None,
-    ) -> Array:
-        """Runs an execution plan's collective from `x` into `out`, or else in place."""
-        self._submit(calls.run_plan, (plan, Operands(x, out, count, dtype)), "auto", stream, tag)
-        return x if out is None else out
-
-    def _submit(
-        self,
-        describe: Callable[..., calls.Call],
-        given: tuple[Any, ...],
-        strategy: str,
-        stream: Any,
-        tag: int,
-    ) -> None:
-        # This is on the path of every call, and `_counting_refusals` would add a microsecond.
-        try:
-            call = describe(*given, self.device, self._parse_stream(stream))
-            # An execution plan's C function takes no strategy.
-            codes = () if describe is calls.run_plan else (parse_strategy(strategy),)
-            trailing = *codes, unsigned(tag, "tag", 32), call.stream
-        except BaseException as refusal:
-            self.refuse(str(refusal))
-            raise
-        if self.device == HOST:
-            # NumPy has no streams: its arrays may be read or freed as soon as this returns.
-            self._wait(lambda handle: _run_on_host(handle, call, trailing, given))
-        elif (
-            codes == (NCCL_STRATEGY,)
-            and not self._started_nccl
-            and call.stream != PER_THREAD_STREAM
-        ):
-            # The first such call starts NCCL, which waits for the peers, so Ctrl-C must reach it.
-            # A per-thread stream cannot go this way: the worker's is not the caller's.
-            self._wait(lambda handle: _enqueue(handle, call, trailing))
-            self._started_nccl = True
-        else:
-            check(_enqueue(self._handle, call, trailing))
-
-    def refuse(self, why: str) -> None:
-        """Counts a call that you leave out after a check of your own, as if it had been refused.
-
-        Unless every rank has left it out, the next call then raises a `MismatchError` that quotes
-        `why`, where it would have summed two different requests. NCCL compares nothing.
-        """
-        library().trtar_comm_refuse(self._owned, str(why).encode(errors="replace"))
-
-    @contextlib.contextmanager
-    def _counting_refusals(self) -> Iterator[None]:
-        """For checks that come before a call. The call itself counts its own."""
-        try:
-            yield
-        except BaseException as refusal:
-            self.refuse(str(refusal))
-            raise
-
-    def _wait(self, wait: Callable[[Handle], int]) -> None:
-        """Runs `wait`, which holds the handle and so keeps it valid through a concurrent `close`.
-
-        `wait` returns a status and does not raise: a traceback through its frame would keep the
-        handle alive after `close`.
-        """
-        interruptibly(lambda: check(wait(self._handle)), self.abort)
-
-    def _parse_stream(self, stream: Any) -> int | None:
-        if stream is None:
-            return None
-        handle = parse_stream(stream)
-        if handle and self.device == HOST:
-            raise InvalidArgumentError("the host device has no streams")
-        return handle
-
-    def allocate(self, nbytes: int) -> Memory:
+    @blocking
+    def allocate(self, nbytes: int) -> Callable[[], Memory]:
         """Registered memory. Every rank must call this, each with a size of its own.
 
         Under any transport but p2p it is plain device memory.
         """
-        with self._counting_refusals():
-            nbytes = unsigned(nbytes, "nbytes", 63)
+        nbytes = unsigned(nbytes, "nbytes", 63)
 
         def allocate() -> Memory:
             address = c_void_p()
             check(library().trtar_comm_alloc(self._handle, nbytes, address))
             return Memory(address.value or 0, nbytes, self.device)
 
-        return interruptibly(allocate, self.abort)
+        return lambda: interruptibly(allocate, self.abort)
 
-    def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> Any:
+    @blocking
+    def empty(
+        self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any
+    ) -> Callable[[], Any]:
         """An uninitialised array in registered memory. Every rank must call this.
 
         A `torch.dtype` gives a tensor. Any other gives a CuPy array, or a NumPy array on the host.
         """
         given = shape if isinstance(shape, Iterable) else [shape]
-        with self._counting_refusals():
-            extents = tuple(unsigned(extent, "shape", 63) for extent in given)
-            element = require_summable(element_type(dtype))
-            if isinstance(dtype, str):
-                dtype = _numpy_dtype(element.name)
-        return array_over(self.allocate(max(math.prod(extents), 1) * element.size), extents, dtype)
+        extents = tuple(unsigned(extent, "shape", 63) for extent in given)
+        element = require_summable(element_type(dtype))
+        if isinstance(dtype, str):
+            dtype = _numpy_dtype(element.name)
+        nbytes = max(math.prod(extents), 1) * element.size
+        return lambda: array_over(self.allocate(nbytes), extents, dtype)
 
     def call_counts(self) -> CallCounts:
         """Counts the calls that have completed, replays of a CUDA graph included."""
@@ -462,11 +218,6 @@ class Communicator(ProcessLocal):
     def check(self) -> None:
         """Raises if the group has failed. It does not wait, so it sees only completed calls."""
         check(library().trtar_comm_status(self._handle))
-
-    def abort(self) -> None:
-        """Fails the group on every rank, from any thread, and so ends its waits."""
-        if not self._is_inherited and (handle := self._abortable()):
-            check(library().trtar_comm_abort(handle))
 
     def close(self) -> None:
         """Waits for the device and leaves the group. Arrays and execution contexts stay valid.
@@ -517,15 +268,6 @@ def _is_failure(raised: BaseException | None) -> bool:
     if isinstance(raised, SystemExit):
         return raised.code not in (None, 0)
     return raised is not None and not isinstance(raised, GeneratorExit)
-
-
-def _enqueue(handle: Handle, call: calls.Call, trailing: Iterable[Any]) -> int:
-    return int(getattr(library(), call.function)(handle, *call.arguments, *trailing))
-
-
-def _run_on_host(handle: Handle, call: calls.Call, trailing: Iterable[Any], arrays: object) -> int:
-    """It takes `arrays` to keep them alive, as the caller may leave early on a second Ctrl-C."""
-    return _enqueue(handle, call, trailing) or library().trtar_comm_synchronize(handle, 0)
 
 
 def _numpy_dtype(name: str) -> Any:

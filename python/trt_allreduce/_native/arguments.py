@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from .._errors import InvalidArgumentError
-from .library import check, library
+from .library import ACTIVATIONS, NORMS, check, library
 
 
 class DType(NamedTuple):
@@ -34,6 +34,13 @@ _DTYPES = {
     FP8.name: FP8,
 }
 RMS_NORM_EPS, LAYER_NORM_EPS = 1e-6, 1e-5
+# A product's norms, with the code and the default epsilon of each.
+_NORMS = {"rms": (NORMS["rms_norm"], RMS_NORM_EPS), "layer": (NORMS["layer_norm"], LAYER_NORM_EPS)}
+_ACTIVATIONS: dict[str | None, int] = {None: ACTIVATIONS["identity"]} | {
+    name: code for name, code in ACTIVATIONS.items() if name != "identity"
+}
+# Python's own types come first, since asking an abstract class is slow.
+_REAL, _INTEGRAL = (float, numbers.Real), (int, numbers.Integral)
 _FLOAT32_LEAST, _FLOAT32_MAX = 2.0**-149, float.fromhex("0x1.fffffep127")
 
 
@@ -106,9 +113,23 @@ def parse_stream(stream: Any) -> int:
     return unsigned(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)), "stream", 64)
 
 
+def parse_norm(norm: Any) -> tuple[int, float]:
+    """Its code, and its default epsilon."""
+    if not isinstance(norm, str) or norm not in _NORMS:
+        raise InvalidArgumentError(f'`norm` is {norm!r}: use "rms" or "layer"')
+    return _NORMS[norm]
+
+
+def parse_activation(activation: Any) -> int:
+    try:
+        return _ACTIVATIONS[activation]
+    except (KeyError, TypeError):
+        known = ", ".join(map(repr, _ACTIVATIONS))
+        raise InvalidArgumentError(f"`activation` is {activation!r}: use {known}") from None
+
+
 def parse_eps(eps: Any) -> float:
-    # `float` comes first only because that check is quicker.
-    if not isinstance(eps, float | numbers.Real) or not 0 <= float(eps) <= _FLOAT32_MAX:
+    if not isinstance(eps, _REAL) or not 0 <= float(eps) <= _FLOAT32_MAX:
         raise InvalidArgumentError(f"`eps` is {eps!r}: use a finite float32 that is not negative")
     return float(eps)
 
@@ -145,7 +166,7 @@ def real(value: Any, name: str) -> float:
 
 
 def signed(value: Any, name: str, bits: int) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) >> bits - 1 not in (0, -1):
+    if not isinstance(value, _INTEGRAL) or int(value) >> bits - 1 not in (0, -1):
         raise InvalidArgumentError(f"`{name}` is {value!r}: use an int of {bits} bits")
     return int(value)
 

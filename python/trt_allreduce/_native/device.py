@@ -2,10 +2,12 @@
 
 import contextlib
 import re
-from ctypes import c_void_p
+from ctypes import byref, c_size_t, c_void_p
+from functools import partial
 
 from .._errors import InvalidArgumentError
 from . import driver
+from .handle import finalizer
 from .library import DEVICE_CURRENT, DEVICE_HOST
 
 HOST = "host"
@@ -33,5 +35,23 @@ class Device:
         return driver.entered(self._context) if self._context else contextlib.nullcontext()
 
     def synchronize_gpu(self) -> None:
-        with driver.entered(self._context or driver.primary_context(self.code)):
+        with driver.entered(self._gpu_context()):
             driver.call("cuCtxSynchronize")
+
+    def allocate_on_stream(self, nbytes: int, stream: int) -> tuple[int, object]:
+        """An address, and an owner whose end frees it behind the work that the stream then holds.
+
+        A graph that captures both steps has the memory for each of its replays.
+        """
+        context, on, address = self._gpu_context(), c_void_p(stream), c_void_p()
+        with driver.entered(context):
+            driver.call("cuMemAllocAsync", byref(address), c_size_t(nbytes), on)
+        owner = finalizer(
+            partial(driver.library().cuCtxPushCurrent_v2, context),
+            partial(driver.library().cuMemFreeAsync, address, on),
+            partial(driver.library().cuCtxPopCurrent_v2, byref(c_void_p())),
+        )
+        return address.value or 0, owner
+
+    def _gpu_context(self) -> c_void_p:
+        return self._context or driver.primary_context(self.code)

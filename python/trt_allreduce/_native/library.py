@@ -27,6 +27,7 @@ UNIQUE_ID_BYTES = 128
 NCCL_STRATEGY = 4
 PATTERNS = {"all_gather": 0, "reduce_scatter": 1, "all_to_all": 2}
 NORMS = {"rms_norm": 0, "layer_norm": 1}
+ACTIVATIONS = {"identity": 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
 
 
 class Options(ctypes.Structure):
@@ -63,6 +64,48 @@ class Norm(ctypes.Structure):
         ("shift", c_void_p),
         ("normed", c_void_p),
         ("new_residual", c_void_p),
+    )
+
+
+class RowParallel(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("dtype", c_int),
+        ("tokens", c_size_t),
+        ("depth", c_size_t),
+        ("width", c_size_t),
+        ("input", c_void_p),
+        ("weight", c_void_p),
+        ("bias", c_void_p),
+        ("residual", c_void_p),
+        ("output", c_void_p),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_size_t),
+    )
+
+
+class ColumnParallel(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("dtype", c_int),
+        ("norm", c_int),
+        ("norm_dtype", c_int),
+        ("activation", c_int),
+        ("eps", c_float),
+        ("weight_offset", c_float),
+        ("tokens", c_size_t),
+        ("depth", c_size_t),
+        ("width", c_size_t),
+        ("input", c_void_p),
+        ("norm_weight", c_void_p),
+        ("shift", c_void_p),
+        ("weight", c_void_p),
+        ("bias", c_void_p),
+        ("gate", c_void_p),
+        ("gate_bias", c_void_p),
+        ("output", c_void_p),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_size_t),
     )
 
 
@@ -115,9 +158,12 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "get_limits": [],
     "last_error": [],
     "main": [c_int, POINTER(c_char_p)],
+    "matmul_all_reduce": [c_void_p, POINTER(RowParallel), *_TRAILING[1:]],
+    "norm_matmul": [c_void_p, POINTER(ColumnParallel), c_void_p],
     "plan_describe": [c_void_p, POINTER(PlanInfo)],
     "plan_destroy": [c_void_p],
     "plan_parse": [POINTER(c_void_p), c_void_p, c_size_t],
+    "product_scratch_bytes": [c_size_t] * 3,
     "run_plan": [*[c_void_p] * 4, c_size_t, c_int, c_uint32, c_void_p],
     "register_plugins": [],
     "strategy_name": [c_int],
@@ -133,6 +179,7 @@ _RESULTS: dict[str, Any] = {
     **dict.fromkeys(["comm_destroy", "plan_destroy"], None),
     "comm_id": c_uint64,
     "get_limits": POINTER(Limits),
+    "product_scratch_bytes": c_size_t,
 }
 
 

@@ -82,13 +82,16 @@ def _call(name: str, tensors: list[Tensor], fields: dict[str, Any]) -> list[Tens
     comm: Communicator | None = bound_to(group := fields.pop("group"))
     if comm is None:
         raise InvalidArgumentError(f"no communicator for group {group!r}: call its `bind` first")
-    with comm._counting_refusals():
+    try:
         outputs = _new_outputs(name, tensors[0], fields)
         if (ranks := fields.pop("world_size", comm.world_size)) != comm.world_size:
             raise InvalidArgumentError(
                 f"`world_size` is {ranks}, but group {group!r} has {comm.world_size} ranks"
             )
         inputs = [it.contiguous() for it in tensors]
+    except BaseException as refusal:
+        comm.refuse(str(refusal))
+        raise
     targets = dict(zip(["out", "residual_out"], outputs, strict=False))
     getattr(comm, name)(*inputs, **targets, **fields)
     return outputs

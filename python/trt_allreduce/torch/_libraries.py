@@ -54,9 +54,12 @@ class Libraries:
             self._streams.follow(device.index)
         for source, target in zip(inputs, outputs, strict=True):
             copies: Copies = []
-            with comm._counting_refusals():
+            try:
                 out = flat(target, self._size, copies)
                 x = out if source is target else flat(source, self._size, [])
+            except BaseException as refusal:
+                comm.refuse(str(refusal))
+                raise
             getattr(comm, collective)(x, out)
             if copies:
                 write_back(copies)
