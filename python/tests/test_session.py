@@ -69,7 +69,7 @@ def test_a_cache_stays_on_its_ranks_even_through_a_failure(session, whole):
         kept["present.0.key"].shape == (1, 2, 3, 12)
         and kept["present.0.key"].parts[3].shape[1] == 1
     )
-    with pytest.raises(ta.Error, match="999 is out of bounds"):
+    with pytest.raises(ta.Error, match="Gather fails: .*999"):
         session.run(request([999], kept, 3))
     logits = session.run(request([4], kept, 3), keep="present.*")["logits"]
     np.testing.assert_allclose(logits, whole(request([1, 2, 3, 4]))["logits"][:, 3:], atol=1e-5)

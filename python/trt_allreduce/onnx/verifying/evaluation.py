@@ -1,143 +1,94 @@
-"""Runs a model in ONNX's reference evaluator, with our nodes on a communicator's host device."""
+"""Runs a model again and again: ONNX's nodes on ONNX Runtime, and ours on the host device."""
 
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 
 from ..._comm.communicator import Communicator
-from ..._comm.plan import Plan
-from ..._errors import Error, InvalidArgumentError, MismatchError
+from ..._errors import InvalidArgumentError
 from ..files import protos
-from ..graph.plugins import NAMESPACE, PLUGINS, split_name
+from ..graph.inputs import inputs_of
+from ..graph.nodes import reads
+from ..graph.plugins import fields_of
+from . import collectives
+from .interpreter import Interpreter, Values, needs_interpreter
+from .runtime import Array, Segment, Unrunnable, is_half, widened
 
-Array = Any
-_PARTS: WeakKeyDictionary[Communicator, dict[str, Communicator]] = WeakKeyDictionary()
-_AGREED_SPLITS: WeakKeyDictionary[Communicator, set[str]] = WeakKeyDictionary()
+Comm = Communicator | Callable[[], Communicator] | None
 
 
-def evaluator(
-    model: protos.Model | ir.Model, comm: Communicator | Callable[[], Communicator] | None = None
-) -> ReferenceEvaluator:
+class Evaluator:
+    """Holds the weights, and gives ONNX Runtime all the nodes between two collectives at once."""
+
+    def __init__(self, model: ir.Model, comm: Comm) -> None:
+        def run_plugin(node: ir.Node, inputs: list[Array]) -> Sequence[Array]:
+            own, fields = comm() if callable(comm) else comm, fields_of(node)
+            if own is None:
+                raise InvalidArgumentError("the model has collectives, so it needs a communicator")
+            group = collectives.group_for(own, fields)
+            return collectives.call(group, node.op_type, fields, inputs)
+
+        self._interpreter = interpreter = Interpreter(model, run_plugin, rounds=True)
+        self._inputs = {str(it.name): it for it in model.graph.inputs}
+        self._outputs = {str(it.name): it for it in model.graph.outputs}
+        self.input_names, self.output_names = list(inputs_of(model.graph)), list(self._outputs)
+        nodes = [it for it in interpreter.nodes() if it not in interpreter.constants]
+        self._steps: list[ir.Node | Segment] = []
+        for is_own, consecutive in groupby(nodes, needs_interpreter):
+            group = list(consecutive)
+            self._steps += group if is_own else [Segment(group, model, rounds=True)]
+
+        folded = Values()
+        for node in (it for it in interpreter.nodes() if it in interpreter.constants):
+            interpreter.run(node, folded)
+        read = {it for node in nodes for it in reads(node)} | set(self._outputs.values())
+        known = (it for it in read if it in folded or it.is_initializer() or self._is_fixed(it))
+        # A copy, since each mapping of a file would keep a descriptor open.
+        self._constants = {it: _owned(folded[it]) for it in known}
+        fed = {it for step in self._steps if isinstance(step, Segment) for it in step.inputs}
+        halves = (it for it in fed if self._is_fixed(it) and is_half(self._constants[it]))
+        self._wide = {it: widened(self._constants[it]) for it in halves}
+
+    def run(self, output_names: Sequence[str] | None, inputs: Mapping[str, Array]) -> list[Array]:
+        """The named outputs, or all. Raises ValueError for a node that fails or cannot be run."""
+        if missing := [it for it in self.input_names if it not in inputs]:
+            raise ValueError(f"the inputs lack {', '.join(missing)}")
+        values = Values(self._constants)
+        for name in inputs.keys() & self._inputs.keys():
+            is_sequence = isinstance(self._inputs[name].type, ir.SequenceType)
+            values[self._inputs[name]] = (list if is_sequence else np.asarray)(inputs[name])
+        for step in self._steps:
+            self._run(step, values)
+        return [values[self._outputs[it]] for it in output_names or self._outputs]
+
+    def _is_fixed(self, value: ir.Value) -> bool:
+        return value.graph is self._interpreter.model.graph and self._interpreter.is_constant(value)
+
+    def _run(self, step: ir.Node | Segment, values: Values) -> None:
+        if isinstance(step, ir.Node):
+            return self._interpreter.run(step, values)
+        try:
+            results = step.run([values[it] for it in step.inputs], self._wide)
+            values.update(zip(step.outputs, results, strict=True))
+        except Unrunnable:
+            # Halving isolates the nodes that ONNX Runtime lacks.
+            for part in step.halves if len(step.nodes) > 1 else step.nodes:
+                self._run(part, values)
+
+
+def evaluator(model: protos.Model | ir.Model, comm: Comm = None) -> Evaluator:
     """Its `run(None, inputs)` gives the model's outputs. Every rank must make the same runs.
 
     `comm` is of the host device, or is a function that gives such a one for each call.
     """
-
-    def run_plugin(self: OpRun, *inputs: Array, **fields: Any) -> tuple[Array, ...]:
-        own = comm() if callable(comm) else comm
-        if own is None:
-            raise InvalidArgumentError("the model has collectives, so it needs a communicator")
-        own = _part_of(own, fields.get("group", ""))
-        _agree_on_split(own, fields.get("split"))
-        return _run(own, type(self).__name__, [np.array(it, order="C") for it in inputs], fields)
-
-    plugins = [type(it, (OpRun,), {"op_domain": NAMESPACE, "_run": run_plugin}) for it in PLUGINS]
-    with _as_value_error():
-        proto = protos.with_weights(model) if isinstance(model, ir.Model) else model
-        return ReferenceEvaluator(proto, new_ops=[*plugins, MatMul, Gemm])
+    return Evaluator(model if isinstance(model, ir.Model) else ir.from_proto(model), comm)
 
 
-def run(model: ReferenceEvaluator, inputs: dict[str, Array]) -> dict[str, Array]:
-    # A mask may overflow to infinity on purpose.
-    with _as_value_error(), np.errstate(all="ignore"):
-        return dict(zip(model.output_names, model.run(None, inputs), strict=True))
+def run(model: Evaluator, inputs: dict[str, Array]) -> dict[str, Array]:
+    return dict(zip(model.output_names, model.run(None, inputs), strict=True))
 
 
-@contextmanager
-def _as_value_error() -> Iterator[None]:
-    """The evaluator passes on whatever NumPy raises."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        cause = str(error.__cause__ or error).partition("\n")[0]
-        raise ValueError(f"ONNX's evaluator cannot run the model: {cause}") from error
-
-
-class MatMul(OpRun):
-    """Adds 16-bit products in float32, as a GPU does. NumPy is also far quicker at that."""
-
-    def _run(self, a: Array, b: Array) -> tuple[Array]:
-        return (np.matmul(_widened(a), _widened(b)).astype(a.dtype),)
-
-
-class Gemm(OpRun):
-    def _run(self, a: Array, b: Array, c: Array = None, **fields: Any) -> tuple[Array]:
-        a, b = a.T if fields["transA"] else a, b.T if fields["transB"] else b
-        bias = 0 if c is None else fields["beta"] * _widened(c)
-        return ((fields["alpha"] * (_widened(a) @ _widened(b)) + bias).astype(a.dtype),)
-
-
-def _part_of(comm: Communicator, group: str) -> Communicator:
-    """The ranks' models have the same nodes, so all reach their first of a sub-group together."""
-    if not (members := split_name(group)[1]):
-        return comm
-    parts = _PARTS.setdefault(comm, {})
-    if group not in parts:
-        if comm.rank not in members:
-            raise MismatchError(f"rank {comm.rank} is not in the group {group}")
-        parts[group] = comm.split(min(members), members.index(comm.rank)) or comm
-    return parts[group]
-
-
-def _agree_on_split(comm: Communicator, split: str | None) -> None:
-    """A communicator's calls have no such field, so an empty sum compares it as its tag."""
-    if split is None or split in _AGREED_SPLITS.setdefault(comm, set()):
-        return
-    try:
-        comm.all_reduce(np.zeros(0, np.float32), tag=zlib.crc32(split.encode()))
-    except MismatchError as error:
-        raise MismatchError(
-            f"the ranks disagree on their split, and rank {comm.rank}'s is {split}: give them the "
-            "models of one folder"
-        ) from error
-    _AGREED_SPLITS[comm].add(split)
-
-
-def _widened(array: Array) -> Array:
-    return array.astype(np.float32) if array.dtype in (np.float16, ml_dtypes.bfloat16) else array
-
-
-def _run(
-    comm: Communicator, plugin: str, inputs: list[Array], fields: dict[str, Any]
-) -> tuple[Array, ...]:
-    for name, own in ("world_size", comm.world_size), ("rank", comm.rank):
-        if fields.get(name, own) != own:
-            raise MismatchError(
-                f"a node of rank {comm.rank} of {comm.world_size} has {name}={fields[name]}: give "
-                "each rank its own model"
-            )
-    call = {"strategy": fields.get("strategy", "auto"), "tag": int(fields.get("tag", 0))}
-    # The host device has no NCCL.
-    call["strategy"] = call["strategy"].replace("nccl", "auto")
-    x, operation = inputs[0], getattr(comm, PLUGINS[plugin].method)
-    if "eps" in PLUGINS[plugin].own_fields:
-        call |= {name: float(fields[name]) for name in PLUGINS[plugin].own_fields if name in fields}
-        # As the plugin does. The communicator would take any residual of the same size.
-        if inputs[1].shape != x.shape:
-            raise InvalidArgumentError(
-                f"a fused norm cannot broadcast its sum, {x.shape}, with its residual, "
-                f"{inputs[1].shape}: shard or rewrite the model with --no-fuse"
-            )
-        if "out_scale" in call:
-            call["out"] = np.empty(x.shape, ml_dtypes.float8_e4m3fn)
-        return tuple(operation(*inputs, **call))
-    shape, axis = list(x.shape), int(fields.get("axis", 0))
-    if plugin == "AllGather":
-        shape[axis] *= comm.world_size
-    elif plugin == "ReduceScatter":
-        shape[axis] //= comm.world_size
-    out = np.empty(shape, x.dtype)
-    if fields.get("plan"):
-        return (comm.run_plan(Plan(fields["plan"]), x, out, tag=call["tag"]),)
-    call |= {"axis": axis} if "axis" in PLUGINS[plugin].own_fields else {}
-    return (operation(x, out, **call),)
+def _owned(array: Array) -> Array:
+    return array if isinstance(array, list) or array.flags.owndata else array.copy()
