@@ -11,7 +11,9 @@ from .._native.arguments import (
     LAYER_NORM_EPS,
     RMS_NORM_EPS,
     c_string,
+    parse_activation,
     parse_eps,
+    parse_norm,
     parse_out_scale,
     parse_strategy,
     parse_weight_offset,
@@ -166,6 +168,64 @@ def add_all_to_all(
     return _add(network, "AllToAll", [tensor], fields, tag)
 
 
+def add_matmul_all_reduce(
+    network: Any,
+    tensor: Any,
+    weight: Any,
+    *,
+    bias: Any = None,
+    residual: Any = None,
+    strategy: str = "auto",
+    group: str = "tp",
+    world_size: int | None = None,
+    tag: int | None = None,
+    rank: int | None = None,
+) -> Any:
+    """Adds a layer that does what `Communicator.matmul_all_reduce` does.
+
+    `tensor` is [..., depth] and `weight` [width, depth]. `residual` has exactly the output's shape.
+    It and `bias` must be the same on every rank.
+    """
+    optional, flags = _optional(bias=bias, residual=residual)
+    fields = _fields(strategy, group, world_size, rank) | flags
+    return _add(network, "MatMulAllReduce", [tensor, weight, *optional], fields, tag)
+
+
+def add_norm_matmul(
+    network: Any,
+    tensor: Any,
+    norm_weight: Any,
+    weight: Any,
+    *,
+    gate: Any = None,
+    activation: str | None = None,
+    bias: Any = None,
+    gate_bias: Any = None,
+    norm: str = "rms",
+    shift: Any = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+    group: str = "tp",
+    world_size: int | None = None,
+    rank: int | None = None,
+) -> Any:
+    """Adds a layer that does what `Communicator.norm_matmul` does.
+
+    It talks to no peer, and so has no tag, but it runs on its group's communicator.
+    """
+    _, default_eps = parse_norm(norm)
+    parse_activation(activation)
+    if (shift is None) == (norm == "layer"):
+        raise InvalidArgumentError('give `shift` if `norm` is "layer", and only then')
+    if gate is None and gate_bias is not None:
+        raise InvalidArgumentError("`gate_bias` needs `gate`")
+    optional, fields = _optional(bias=bias, gate=gate, gate_bias=gate_bias)
+    fields |= {"norm": _text(norm, "norm"), "activation": _text(activation or "none", "activation")}
+    fields |= _epilogue(default_eps if eps is None else eps, weight_offset, None)
+    inputs = [tensor, norm_weight, weight, *([] if shift is None else [shift]), *optional]
+    return _add_layer(network, "NormMatMul", inputs, fields | _place(group, world_size, rank))
+
+
 def _create(name: str, values: _Fields) -> Any:
     trt, creator = bindings(), creator_of(name)
     fields = [trt.PluginField(field, value, _kind(trt, value)) for field, value in values.items()]
@@ -177,12 +237,17 @@ def _create(name: str, values: _Fields) -> Any:
 
 
 def _add(network: Any, name: str, inputs: list[Any], fields: _Fields, tag: int | None) -> Any:
+    fields = fields | _tag(network.num_layers if tag is None else tag)
+    return _add_layer(network, name, inputs, fields)
+
+
+def _add_layer(network: Any, name: str, inputs: list[Any], fields: _Fields) -> Any:
     if is_rtx(bindings()) and not hasattr(network, "add_plugin_v3"):
         raise UnavailableError(
             "the Python API of TensorRT-RTX cannot add a plugin's layer: parse an ONNX model with "
             "nodes from `trt_allreduce.onnx.make_node`"
         )
-    plugin = _create(name, fields | _tag(network.num_layers if tag is None else tag))
+    plugin = _create(name, fields)
     if has_v3(bindings()):
         layer = network.add_plugin_v3(inputs, [], plugin)
     else:
@@ -196,16 +261,27 @@ def _fields(
     strategy: str, group: str, world_size: int | None, rank: int | None, plan: Plan | None = None
 ) -> _Fields:
     parse_strategy(strategy)
-    fields = {"strategy": _text(strategy, "strategy"), "group": _text(group, "group")}
+    fields = {"strategy": _text(strategy, "strategy")} | _place(group, world_size, rank)
+    if plan is not None:
+        fields["plan"] = _text(require_plan(plan).json, "plan")
+    return fields
+
+
+def _place(group: str, world_size: int | None, rank: int | None) -> _Fields:
+    fields = {"group": _text(group, "group")}
     if world_size is not None:
         fields["world_size"] = _integer(unsigned(world_size, "world_size", 31))
     if rank is not None:
         fields["rank"] = _integer(unsigned(rank, "rank", 31))
         if world_size is not None and rank >= world_size:
             raise InvalidArgumentError(f"`rank` is {rank}, but `world_size` is {world_size}")
-    if plan is not None:
-        fields["plan"] = _text(require_plan(plan).json, "plan")
     return fields
+
+
+def _optional(**tensors: Any) -> tuple[list[Any], _Fields]:
+    """The tensors that are given, and the fields that tell a product which those are."""
+    given = {name: it for name, it in tensors.items() if it is not None}
+    return list(given.values()), {f"has_{name}": _integer(1) for name in given}
 
 
 def _epilogue(eps: float, weight_offset: float, out_scale: float | None) -> _Fields:
