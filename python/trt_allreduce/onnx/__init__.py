@@ -7,7 +7,7 @@ if not find_spec("onnx") or not find_spec("onnx_ir"):
 
 from .building.build import build
 from .graph.plugins import make_node, make_opsetid
-from .report import LeftAlone, NotFused, Report, Rewritten
+from .report import FusedProduct, LeftAlone, NotFused, Report, Rewritten
 from .rewriting.rewrite import rewrite
 from .sharding.report import ShardReport, SplitBlock, WholeProduct
 from .sharding.shard import shard
@@ -16,6 +16,7 @@ from .verifying.verdict import OutputError, Verdict
 from .verifying.verify import verify
 
 __all__ = [
+    "FusedProduct",
     "LeftAlone",
     "NotFused",
     "OutputError",

@@ -1,7 +1,9 @@
 """The options and the lines of output that subcommands share."""
 
 import argparse
-from collections.abc import Callable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -37,10 +39,30 @@ def node_options(parser: argparse.ArgumentParser) -> None:
 
 
 def print_fusion(report: Report) -> None:
-    for tag in report.fused:
-        print(f"fused tag {tag} with its residual and {report.epilogues[tag]}")
-    for unfused in report.not_fused:
-        print(f"did not fuse tag {unfused.tag}: {unfused.reason}")
+    counts = Counter(it.plugin for it in report.products)
+    for plugin, partner in ("NormMatMul", "norm"), ("MatMulAllReduce", "sum"):
+        if count := counts[plugin]:
+            own = f"products with their {partner}s" if count > 1 else f"product with its {partner}"
+            print(f"fused {count} {own}, in {plugin}")
+    epilogues = ((tag, report.epilogues[tag]) for tag in report.fused)
+    print_alike(f"fused tag {tag} with its residual and {norm}" for tag, norm in epilogues)
+    print_alike(f"did not fuse tag {it.tag}: {it.reason}" for it in report.not_fused)
+    for prefix, left in ("", report.products_left), ("the residual of ", report.residuals_left):
+        lines = [f"did not fuse {prefix}{it.node}: {it.reason}" for it in left]
+        print_alike(lines, [it.reason for it in left], most=1)
+
+
+def print_alike(lines: Iterable[str], kinds: Iterable[str] = (), most: int = 4) -> None:
+    """Of more than `most` lines of one kind, prints the first and counts the rest.
+
+    By default, lines are of one kind if they differ only in numbers, as those of two layers do.
+    """
+    lines, alike = list(lines), defaultdict(list)
+    for line, kind in zip(lines, kinds or (re.sub(r"\d+", "", it) for it in lines), strict=True):
+        alike[kind].append(line)
+    for first, *others in alike.values():
+        is_long = len(others) >= most
+        print(f"{first} (and {len(others)} more)" if is_long else "\n".join([first, *others]))
 
 
 def shapes_option(parser: Any) -> Callable[..., Any]:

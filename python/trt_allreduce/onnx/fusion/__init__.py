@@ -1,1 +1,1 @@
-"""Merges a collective with the nodes behind it. A new fusion goes into `fuse`."""
+"""Merges the nodes around a collective or a norm into a plugin's. A new fusion goes into `fuse`."""

@@ -1,11 +1,14 @@
 """A view of a main graph for matching patterns in it, and for replacing the matches."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ..graph.nodes import Unsupported, constant, is_op, nested, require, scalar, stored, take_over
+from ..graph.plugins import NAMESPACE
 from ..graph.shapes import Shapes
 
 
@@ -26,6 +29,7 @@ class Dataflow:
         self._row_lengths: dict[ir.Value, int | None] = {}
         self._replaced: set[ir.Node] = set()
         self._successors: dict[ir.Value, ir.Value] = {}
+        self._stored: dict[Hashable, ir.Value] = {}
         for node in (it for it in graph if it.outputs and any(it.inputs)):
             operands, result = self.operands(node), node.outputs[0]
             self._row_lengths[result] = self._result_row_length(node, operands)
@@ -59,6 +63,10 @@ class Dataflow:
         places = {self._places[node] for node in reading if node in self._places}
         return [self._nodes[place] for place in sorted(places)]
 
+    def data_readers(self, value: ir.Value) -> list[ir.Node]:
+        """The readers that need more of the tensor than its shape."""
+        return [it for it in self.readers(value) if not is_op(it, "Shape")]
+
     def is_output(self, value: ir.Value) -> bool:
         return any(it.is_graph_output() for it in (value, *self._aliases[value]))
 
@@ -91,6 +99,48 @@ class Dataflow:
             if shape and isinstance(shape[-1], int) and shape[-1] > 0:
                 return shape[-1]
         return self._row_lengths.get(value)
+
+    @staticmethod
+    def name_for(owner: ir.Value, role: str) -> str:
+        """The name of a new tensor or node that helps to compute an old tensor."""
+        return f"{NAMESPACE}/{owner.name}/{role}"
+
+    def add(
+        self, owner: ir.Value, role: str, op_type: str, *inputs: ir.Value, **attributes: Any
+    ) -> ir.Value:
+        """Inserts a node before the owner's, and returns its output."""
+        output, place = ir.val(self.name_for(owner, role)), owner.producer()
+        assert place is not None
+        place.prepend(ir.node(op_type, inputs, attributes, outputs=[output], name=""))
+        return output
+
+    def store(
+        self, owner: ir.Value, role: str, tensor: ir.TensorProtocol, key: Hashable = None
+    ) -> ir.Value:
+        """A new initializer, or the earlier one of that key, since layers may share a weight."""
+        name = self.name_for(owner, role)
+        if (key := key or name) not in self._stored:
+            self._stored[key] = ir.val(name, const_value=tensor)
+            self._graph.register_initializer(self._stored[key])
+        return self._stored[key]
+
+    def integers(self, owner: ir.Value, role: str, values: list[int]) -> ir.Value:
+        return self.store(owner, role, ir.tensor(np.array(values, np.int64)))
+
+    def declare(self, value: ir.Value, kind: ir.DataType, like: ir.Value, width: int) -> None:
+        """ONNX cannot infer what a plugin gives, and `build` needs the types behind one."""
+        value.type = ir.TensorType(kind)
+        if value.shape is None and (shape := self.shape_of(like)):
+            value.shape = ir.Shape([*shape[:-1], width])
+
+    def move_shape_readers(self, values: list[ir.Value], like: ir.Value) -> None:
+        """The Shape nodes of tensors that are fused away then read one of the same shape."""
+        for node in (it for value in values for it in self.readers(value) if is_op(it, "Shape")):
+            (old,) = node.outputs
+            self.replace([node], {old: self.add(old, "moved", "Shape", like, **node.attributes)})
+
+    def is_replaced(self, node: ir.Node) -> bool:
+        return node in self._replaced
 
     def replace(self, old: list[ir.Node], successors: dict[ir.Value, ir.Value]) -> None:
         """`successors` maps the results of the old nodes to those of new ones, already inserted."""

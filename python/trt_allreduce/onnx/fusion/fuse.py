@@ -1,123 +1,91 @@
-"""Finds an all-reduce, an optional bias, the residual and a norm, and makes them one node."""
+"""Applies the fusions to a model, in the order of their gains, and reports on each."""
 
-import math
-from typing import Any
-
-import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 
-from ..._native.library import limits
-from ..graph.nodes import Unsupported, attribute, label, require, stored
-from ..graph.plugins import NAMESPACE, group_of, is_ours
+from ..graph.nodes import Unsupported, attribute, label, require
+from ..graph.plugins import fields_of, group_of, is_ours
 from ..graph.shapes import Shapes
-from ..report import NotFused, Report
-from . import norms
+from ..report import FusedProduct, LeftAlone, NotFused, Report
+from . import all_reduce_norm, matmul_all_reduce, norm_matmul, norms
 from .dataflow import Dataflow
+from .products import is_product, product_of
 from .replication import rank_dependent
 
 
 def fuse_all(model: ir.Model, shapes: Shapes, report: Report, *, products: bool = False) -> None:
-    """Fuses in the main graph of a sorted model, and reports on every all-reduce."""
-    flow = Dataflow(model.graph, shapes)
+    """Fuses in the main graph of a sorted model, and reports on every all-reduce.
+
+    With `products`, a norm goes into the products behind it, and a sum into the product before it.
+    A norm that no product takes still goes into its sum, or it would be several more kernels.
+    """
+    flow, nodes = Dataflow(model.graph, shapes), list(model.graph)
     sums = [it for it in model.graph.all_nodes() if it.op_type == "AllReduce" and is_ours(it)]
     differing = {group: rank_dependent(model, flow, group) for group in set(map(group_of, sums))}
+    reasons = _fuse_norms_with_products(flow, nodes, report) if products else {}
     for node in sums:
-        tag = attribute(node, "tag", 0)
+        tag, unlike = attribute(node, "tag", 0), differing[group_of(node)]
+        product = matmul_all_reduce.product_before(flow, node) if products else None
         try:
             require(node.graph is model.graph, "it is in a subgraph")
-            report.epilogues[tag] = _fuse_norm(flow, node, differing[group_of(node)])
+            report.epilogues[tag] = all_reduce_norm.fuse(flow, node, unlike)
         except Unsupported as reason:
-            report.not_fused.append(NotFused(label(node), tag, str(reason)))
+            if not (
+                product and _fuse_sum_with_product(flow, product, node, unlike, report, reasons)
+            ):
+                report.not_fused.append(NotFused(label(node), tag, str(reason)))
         else:
             report.fused.append(tag)
+            if product:
+                reasons[product] = "its sum is fused with a norm that no later product takes"
+    for node in (it for it in nodes if products and is_product(flow, it)):
+        if not flow.is_replaced(node):
+            report.products_left.append(LeftAlone(label(node), _why_left(flow, node, reasons)))
     flow.commit()
+    if products:
+        common.RemoveUnusedNodesPass()(model)
 
 
-def _fuse_norm(flow: Dataflow, reduce: ir.Node, differing: dict[ir.Value, str]) -> str:
-    """Matches the pattern, checks it, and replaces it. Returns the name of what was fused."""
-    if len(reduce.inputs) != 1 or len(reduce.outputs) != 1 or (term := reduce.inputs[0]) is None:
-        raise Unsupported("it has not one input and one output")
-    require(not attribute(reduce, "plan"), "it has an execution plan")
-    additions, residual, bias = _match_additions(flow, reduce.outputs[0])
-    last, new_residual = additions[-1], additions[-1].outputs[0]
-    norm = norms.match(flow, new_residual)
-    parameters = [it for it in (norm.weight, norm.shift) if it is not None]
-    quantisers, out_scale = norms.quantisers_of(flow, norm.result)
-
-    require(0 <= norm.eps < math.inf, f"the norm's eps is {norm.eps}")
-    require(math.isfinite(norm.weight_offset), f"the weight's offset is {norm.weight_offset}")
-    hidden = _require_no_broadcast(flow, term, residual, [*parameters, *bias])
-    _require_types(flow, [term, residual, new_residual, norm.result, *bias], parameters)
-    # In a two-shot, each rank adds only its part of the residual, and gets the rest from its peers.
-    if source := differing.get(residual):
-        raise Unsupported(f"the residual may differ between ranks, as it depends on {source}")
-
-    def add(op_type: str, role: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        output = ir.val(f"{NAMESPACE}/{new_residual.name}/{role}")
-        last.prepend(ir.node(op_type, inputs, attributes, outputs=[output], name=""))
-        return output
-
-    addends = []
-    # The plugin does not broadcast, but a dynamic extent may be 1 in only one of the two.
-    # Broadcasting the term gives the same as broadcasting its sum.
-    for role, own, other in ("term", term, residual), ("residual", residual, term):
-        if flow.shapes.may_stretch(own, other):
-            own = add("Expand", role, own, add("Shape", f"{role}/shape", other))
-        addends.append(own)
-    if norm.is_layer_norm and norm.shift is None:
-        zeros = np.zeros(hidden, (flow.type_of(norm.weight) or ir.DataType.FLOAT).numpy())
-        parameters.append(add("Constant", "shift", value=ir.tensor(zeros)))
-    fields = {"eps": norm.eps, "weight_offset": norm.weight_offset or None, "out_scale": out_scale}
-    fused = ir.node(
-        "AllReduceLayerNorm" if norm.is_layer_norm else "AllReduceRmsNorm",
-        [*addends, *parameters, *bias],
-        {**reduce.attributes, **fields},
-        domain=reduce.domain,
-        num_outputs=2,
-        name=reduce.name,
-    )
-    last.prepend(fused)
-    normed, *copies = [it.outputs[0] for it in quantisers] or [norm.result]
-    successors = dict(zip((normed, new_residual), fused.outputs, strict=True))
-    successors |= {it: add("Identity", "copy", fused.outputs[0]) for it in copies}
-    flow.replace([reduce, *additions, *norm.nodes, *quantisers], successors)
-    return ("LayerNorm" if norm.is_layer_norm else "RMSNorm") + (", in FP8" if quantisers else "")
+def _fuse_norms_with_products(
+    flow: Dataflow, nodes: list[ir.Node], report: Report
+) -> dict[ir.Node, str]:
+    """Returns why each other product that reads a norm is left."""
+    reasons: dict[ir.Node, str] = {}
+    # A layer that talks to no peer still needs its group's communicator, and checks its rank.
+    fields = next((fields_of(it) for it in nodes if is_ours(it)), {})
+    for x, norm in norms.find_all(flow, nodes):
+        try:
+            fused = norm_matmul.fuse(flow, x, norm, fields)
+        except Unsupported as reason:
+            reasons |= dict.fromkeys(norm_matmul.readers_of(flow, norm), str(reason))
+        else:
+            report.products.extend(FusedProduct(label(it), "NormMatMul") for it in fused)
+    return reasons
 
 
-def _match_additions(flow: Dataflow, total: ir.Value) -> tuple[list[ir.Node], ir.Value, list[Any]]:
-    """The Add nodes after a sum, the residual, and a list of the bias if there is one."""
-    first, addend = flow.follow(total, "Add")
-    if stored(addend) is None:
-        return [first], addend, []
-    second, residual = flow.follow(first.outputs[0], "Add")
-    require(stored(residual) is None, f"the residual, {residual.name}, is a constant")
-    return [first, second], residual, [addend]
+def _fuse_sum_with_product(
+    flow: Dataflow,
+    product: ir.Node,
+    reduce: ir.Node,
+    differing: dict[ir.Value, str],
+    report: Report,
+    reasons: dict[ir.Node, str],
+) -> bool:
+    try:
+        residual_left = matmul_all_reduce.fuse(flow, product, reduce, differing)
+    except Unsupported as reason:
+        reasons[product] = str(reason)
+        return False
+    report.products.append(FusedProduct(label(product), "MatMulAllReduce"))
+    if residual_left:
+        report.residuals_left.append(LeftAlone(label(product), residual_left))
+    return True
 
 
-def _require_no_broadcast(
-    flow: Dataflow, term: ir.Value, residual: ir.Value, vectors: list[ir.Value]
-) -> int:
-    """The plugin takes a residual of the term's shape, and vectors as long as its last axis.
-
-    Dynamic extents, which may or may not differ, pass this check. Returns the vectors' length.
-    """
-    hidden, most = (flow.shape_of(vectors[0]) or [0])[-1] or 0, limits().hidden
-    for it in vectors:
-        require(stored(it) is not None, f"the weight, {it.name}, is not a constant")
-        require(flow.shape_of(it) == [hidden], f"{it.name} is not a vector of the hidden size")
-    require(1 < hidden <= most, f"the weight's length is {hidden}, not 2 to {most}")
-    shapes = [shape for it in (term, residual) if (shape := flow.shape_of(it)) is not None]
-    fit = all(shape and shape[-1] in (None, hidden) for shape in shapes)
-    alike = len({tuple(extent == 1 for extent in shape) for shape in shapes}) <= 1
-    fit = fit and hidden in (flow.row_length(term), flow.row_length(residual))
-    both = f"{term.name} and {residual.name}"
-    require(fit and alike, f"{both} may be broadcast to each other or to the weight")
-    return hidden
-
-
-def _require_types(flow: Dataflow, tensors: list[ir.Value], parameters: list[ir.Value]) -> None:
-    types = set(filter(None, map(flow.type_of, tensors)))
-    require(len(types) <= 1, "the sum, the residual and the norm's output are not of one type")
-    own = set(map(flow.type_of, parameters))
-    fits = len(own) == 1 and (own <= types or own == {ir.DataType.FLOAT} or not types)
-    require(fits, "the norm's weight and shift are not both of the sum's type, or both float32")
+def _why_left(flow: Dataflow, node: ir.Node, reasons: dict[ir.Node, str]) -> str:
+    """A fault of the product's own comes before one of the nodes around it."""
+    try:
+        product_of(flow, node)
+    except Unsupported as reason:
+        return str(reason)
+    return reasons.get(node, "it has neither a norm right before it nor a sum right after it")

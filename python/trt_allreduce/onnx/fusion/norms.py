@@ -1,9 +1,12 @@
 """Recognises a norm over the last axis, as one operator or as the nodes that exporters write."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ..graph.nodes import Unsupported, attribute, constant, is_op, require, scalar, stored
@@ -36,17 +39,44 @@ def match(flow: Dataflow, x: ir.Value) -> Norm:
     """The first norm of the tensor. Raises Unsupported if it has none."""
     reasons = []
     widened = [it.outputs[0] for it in flow.readers(x) if _casts_to(it, ir.DataType.FLOAT)]
-    untyped = f"the type of {x.name} cannot be inferred, and the norm casts it"
     for source, first in ((it, node) for it in (x, *widened) for node in flow.readers(it)):
-        if not (_is_operator(first) or is_op(first, "ReduceMean") or _squares(flow, first, source)):
-            continue
         try:
-            require(source is x or flow.type_of(x), untyped)
-            matcher = _match_operator if _is_operator(first) else _match_decomposed
-            return _with_plain_parameters(flow, x, matcher(flow, source, first))
+            if _may_start(flow, first, source):
+                return _match_from(flow, x, source, first)
         except Unsupported as reason:
             reasons.append(reason)
     raise reasons[0] if reasons else Unsupported(f"no norm reads {x.name}")
+
+
+def find_all(flow: Dataflow, nodes: list[ir.Node]) -> Iterator[tuple[ir.Value, Norm]]:
+    """The norms among sorted nodes, each after the tensor that it reads."""
+    # The end of a LayerNorm looks like an RMSNorm.
+    seen: set[ir.Node] = set()
+    for first in (it for it in nodes if any(it.inputs) and it not in seen):
+        if _may_start(flow, first, source := flow.operands(first)[0]):
+            with suppress(Unsupported):
+                norm = _match_from(flow, x := _before_widening(flow, source), source, first)
+                seen.update(norm.nodes)
+                yield x, norm
+
+
+def zero_shift(flow: Dataflow, norm: Norm, length: int) -> ir.Value:
+    """The plugins' LayerNorm always has a shift."""
+    zeros = np.zeros(length, (flow.type_of(norm.weight) or ir.DataType.FLOAT).numpy())
+    return flow.add(norm.result, "shift", "Constant", value=ir.tensor(zeros))
+
+
+def _may_start(flow: Dataflow, node: ir.Node, x: ir.Value) -> bool:
+    return _is_operator(node) or is_op(node, "ReduceMean") or _squares(flow, node, x)
+
+
+def _match_from(flow: Dataflow, x: ir.Value, source: ir.Value, first: ir.Node) -> Norm:
+    """`source`, which the first node reads, is x or its cast to float32."""
+    require(not flow.is_replaced(first), "its norm is fused with the next product")
+    untyped = f"the type of {x.name} cannot be inferred, and the norm casts it"
+    require(source is x or flow.type_of(x), untyped)
+    matcher = _match_operator if _is_operator(first) else _match_decomposed
+    return _with_plain_parameters(flow, x, matcher(flow, source, first))
 
 
 def _casts_to(node: ir.Node | None, element_type: ir.DataType | None) -> bool:
