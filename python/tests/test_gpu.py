@@ -43,8 +43,8 @@ class Torch:
         return self.torch.cuda.Stream()
 
     def capture(self, work):
-        graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(graph):
+        graph, self.capturing_stream = self.torch.cuda.CUDAGraph(), self.stream()
+        with self.torch.cuda.graph(graph, stream=self.capturing_stream):
             work()
         return graph.replay
 
@@ -69,7 +69,8 @@ class CuPy:
         return self.cupy.cuda.Stream(non_blocking=True)
 
     def capture(self, work):
-        with self.stream() as stream:
+        self.capturing_stream = self.stream()
+        with self.capturing_stream as stream:
             stream.begin_capture()
             work()
             return stream.end_capture().launch
@@ -188,6 +189,50 @@ def by_protocol(comm, arrays, exporter, dtype):
 )
 def test_other_arrays_go_by_protocol(on_gpu, framework, exporter, dtype):
     assert on_gpu(by_protocol, framework, exporter, dtype) == [True] * RANKS
+
+
+def mlp(comm, arrays, tokens, how):
+    """The error of two products against float64, in units of the largest value."""
+    x, scale = terms(7, (tokens, 256), np.float16), terms(8, 256, np.float16)
+    ups, downs = terms(9, (RANKS, 64, 256), np.float16), terms(10, (RANKS, 256, 64), np.float16)
+    given = [arrays.upload(it) for it in (x, scale, ups[comm.rank], downs[comm.rank])]
+    stream, results = arrays.stream() if how == "on a stream" else None, []
+
+    def run(x, scale, up, down, inner=None, out=None):
+        inner = comm.norm_matmul(x, scale, up, out=inner, stream=stream)
+        results[:] = inner, comm.matmul_all_reduce(inner, down, residual=x, out=out, stream=stream)
+
+    comm.synchronize()
+    if how == "by DLPack":
+        given += [arrays.upload(np.zeros((tokens, it), np.float16)) for it in (64, 256)]
+        run(*map(OnlyDLPack, given))
+        results[1] = given[-1]
+    else:
+        run(*given)
+    comm.synchronize()
+    if how == "in a graph":
+        replay = arrays.capture(lambda: run(*given))
+        replay()
+        comm.synchronize()
+        # Were the scratch memory back in a pool, one of these would get it, and be overwritten.
+        with arrays.capturing_stream:
+            bystanders = [arrays.upload(np.zeros(1 << it, np.uint8)) for it in range(9, 20)]
+        comm.synchronize()
+        replay()
+        comm.synchronize()
+        assert not any(any(arrays.bytes(it)) for it in bystanders)
+    wide = x.astype(np.float64)
+    normed = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-6) * scale
+    wanted = wide + sum(normed @ up.T @ down.T for up, down in zip(ups, downs, strict=True))
+    found = np.frombuffer(arrays.bytes(results[1]), np.float16).reshape(wanted.shape)
+    return abs(found - wanted).max() / abs(wanted).max()
+
+
+@each_framework
+@pytest.mark.parametrize("tokens", [3, 300], ids=["no scratch", "scratch"])
+@pytest.mark.parametrize("how", ["eagerly", "on a stream", "in a graph", "by DLPack"])
+def test_the_products_get_memory_that_is_safe(on_gpu, framework, tokens, how):
+    assert max(on_gpu(mlp, framework, tokens, how)) < 2e-3
 
 
 def refusals(comm, arrays):

@@ -22,6 +22,7 @@ STRUCTS = {
     "trtar_limits": library.Limits,
     "trtar_plan_info": library.PlanInfo,
 }
+PACKED = "trtar_norm", "trtar_row_parallel", "trtar_column_parallel"
 # The package has no use for these. `trtar_exchange` and `trtar_all_reduce_norm` stand in for
 # their short forms.
 UNUSED = {
@@ -56,6 +57,8 @@ C_TYPES = {
     "uint64_t": ctypes.c_uint64,
     **dict.fromkeys(["void*", "trtar_comm*", "trtar_plan*"], c_void_p),
     **dict.fromkeys(["char*", "trtar_unique_id*"], c_char_p),
+    # These go as the bytes that `library.packer` gives.
+    **dict.fromkeys([f"{name}*" for name in PACKED], c_char_p),
     **dict.fromkeys(ENUMS, c_int),
     **STRUCTS,
 }
@@ -112,6 +115,13 @@ def test_a_struct_has_the_headers_layout(evaluate, name):
     assert evaluate(f"sizeof({name})", *offsets) == [ctypes.sizeof(struct), *declared]
 
 
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_struct_has_that_layout_too(name):
+    struct = STRUCTS[name]
+    values = range(1, len(struct._fields_))
+    assert library.packer(struct)(*values) == bytes(struct(ctypes.sizeof(struct), *values))
+
+
 def test_the_only_other_struct_is_the_unique_id(evaluate):
     assert set(FIELDS) - set(STRUCTS) == {"trtar_unique_id"}
     assert evaluate("sizeof(trtar_unique_id)") == [library.UNIQUE_ID_BYTES]
@@ -125,6 +135,7 @@ def test_every_enum_has_the_headers_values(evaluate):
     dtypes = {name: name for name in ("float16", "bfloat16", "float32")} | {"bytes": "int8"}
     strategies = [arguments.strategy_named(it.upper()) for it in values("trtar_strategy")]
     transports = "auto", "p2p", "shm", "nccl"
+    assert arguments.parse_strategy("auto") == library.AUTO_STRATEGY
     assert arguments.parse_strategy("nccl") == library.NCCL_STRATEGY
     declared = {
         "trtar_dtype": {name: arguments.element_type(it).code for name, it in dtypes.items()},

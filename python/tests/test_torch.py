@@ -70,6 +70,15 @@ def test_the_exported_ranks_have_our_nodes_and_verify(folder, exporter):
     assert verify(folder / "whole.onnx", folder / exporter).passed
 
 
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+def test_the_exported_products_have_our_nodes_and_verify(folder, exporter):
+    ranks = folder / f"products-{exporter}"
+    ours = [it for it in onnx.load(ranks / "rank1.onnx").graph.node if it.domain]
+    assert [it.op_type for it in ours] == ["NormMatMul", "MatMulAllReduce"] * 2
+    assert [onnx.helper.get_node_attr_value(it, "tag") for it in ours[1::2]] == [1, 65537]
+    assert verify(folder / "products.onnx", ranks).passed
+
+
 def test_exported_ranks_take_a_layout_that_was_written_by_hand(folder, tmp_path):
     ranks = shutil.copytree(folder / "dynamo", tmp_path / "ranks")
     (ranks / "layout.json").write_text(LAYOUT)

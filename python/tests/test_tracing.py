@@ -10,6 +10,7 @@ from support import host_group, python_with_torch, run, swap_plan
 import trt_allreduce as ta
 
 REMEDY = "would leave this collective out of its graph.*trt_allreduce.onnx.make_node"
+INCLUDES_KEY = "_dispatch_tls_is_dispatch_key_included"
 PROXY_TENSOR = "torch.fx.experimental.proxy_tensor"
 
 COLLECTIVES = {
@@ -18,6 +19,8 @@ COLLECTIVES = {
     "all_gather": lambda comm, x: comm.all_gather(x, x),
     "reduce_scatter": lambda comm, x: comm.reduce_scatter(x, x),
     "all_to_all": lambda comm, x: comm.all_to_all(x),
+    "matmul_all_reduce": lambda comm, x: comm.matmul_all_reduce(x, x),
+    "norm_matmul": lambda comm, x: comm.norm_matmul(x, x, x),
     "run_plan": lambda comm, x: comm.run_plan(ta.Plan(swap_plan()), x),
 }
 each_collective = pytest.mark.parametrize("collective", COLLECTIVES.values(), ids=COLLECTIVES)
@@ -29,18 +32,15 @@ def alone():
         yield comm
 
 
-@pytest.fixture(
-    params=[
-        ("torch.jit", "is_tracing", False),
-        (PROXY_TENSOR, "get_proxy_mode", None),
-    ],
-    ids=lambda param: param[1],
-)
+@pytest.fixture(params=["_is_tracing", "_len_torch_dispatch_stack", INCLUDES_KEY])
 def tracer(request, monkeypatch):
-    """Stands in for the function by which PyTorch tells whether it is tracing."""
-    (module, function, idle), state = request.param, SimpleNamespace(active=True)
-    stand_in = SimpleNamespace(**{function: lambda: state.active or idle})
-    monkeypatch.setitem(sys.modules, module, stand_in)
+    """Stands in for the functions by which PyTorch tells whether it is tracing."""
+    state = SimpleNamespace(active=True)
+    idle = dict.fromkeys(["_is_tracing", "_len_torch_dispatch_stack", INCLUDES_KEY], lambda *_: 0)
+    core = SimpleNamespace(**idle | {request.param: lambda *_: state.active})
+    core.DispatchKey = SimpleNamespace(PreDispatch=None)
+    monkeypatch.setitem(sys.modules, "torch._C", core)
+    monkeypatch.setitem(sys.modules, PROXY_TENSOR, SimpleNamespace(get_proxy_mode=object))
     return state
 
 
@@ -83,6 +83,7 @@ for trace in [
     lambda: torch.onnx.export(layer, (x,), io.BytesIO(), dynamo=False),
     lambda: torch.fx.symbolic_trace(layer),
     lambda: make_fx(layer)(x),
+    lambda: make_fx(layer, pre_dispatch=True)(x),
     lambda: torch.export.export(layer, (x,), strict=False),
 ]:
     try:
@@ -99,6 +100,6 @@ def test_pytorchs_own_tracers_are_refused_and_torch_compile_still_calls(tmp_path
     assert run(python, "-c", REAL_TRACERS, **variables).splitlines() == [
         *["torch.jit.trace or torch.onnx.export"] * 2,
         "torch.fx.symbolic_trace",
-        *["torch.export or make_fx"] * 2,
+        *["torch.export or make_fx"] * 3,
         "3.0 3.0 5.0",
     ]

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import trt_allreduce as ta
 import trt_allreduce.torch
@@ -59,6 +60,43 @@ class Mlp(nn.Module):
         return ops.all_gather(
             (normed + total + ops.all_reduce(term, tag=2)) @ self.head, 2, -1, tag=3
         )
+
+
+class Layers(nn.Module):
+    """Two MLPs in float16, with every input that a product has: whole, or one rank's part."""
+
+    def __init__(self, rank=None):
+        super().__init__()
+        self.is_whole = rank is None
+        shapes = dict(up=(32, 16), gate=(32, 16), up_bias=(32,), gate_bias=(32,), down=(16, 32))
+        shapes |= dict(bias=(16,), weight=(16,), shift=(16,))
+        for seed, (name, shape) in enumerate(shapes.items()):
+            value = (drawn(seed, *shape) / 4).half()
+            if rank is not None and 32 in shape:
+                value = value.chunk(2, shape.index(32))[rank].contiguous()
+            setattr(self, name, nn.Parameter(value))
+
+    def forward(self, x):
+        if self.is_whole:
+            return self.unfused(x)
+        gate = dict(gate=self.gate, gate_bias=self.gate_bias, activation="silu", weight_offset=1.0)
+        inner = ops.norm_matmul(x, self.weight, self.up, bias=self.up_bias, **gate)
+        x = ops.matmul_all_reduce(inner, self.down, residual=x, tag=1)
+        inner = ops.norm_matmul(x, self.weight, self.up, norm="layer", shift=self.shift, eps=0.5)
+        return ops.matmul_all_reduce(inner, self.down, self.bias, x, tag=1) * 2
+
+    def unfused(self, x):
+        linear = nn.functional.linear
+        normed = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * (1 + self.weight)
+        gate = nn.functional.silu(linear(normed, self.gate, self.gate_bias))
+        x = x + linear(gate * linear(normed, self.up, self.up_bias), self.down)
+        normed = nn.functional.layer_norm(x, [16], self.weight, self.shift, 0.5)
+        return (x + linear(linear(normed, self.up), self.down, self.bias)) * 2
+
+
+def near_float64(found, x):
+    assert found.dtype == torch.half
+    assert_close(found.double(), Layers().double()(x.double()), rtol=0.004, atol=0.02)
 
 
 def near(found, wanted):
@@ -112,8 +150,9 @@ def every_operator_is_right_and_has_a_true_fake():
 
 @listed
 def an_operator_has_no_gradient():
-    with torch.enable_grad(), refused("no gradient"):
-        ops.all_reduce(drawn(0, 3).requires_grad_()).sum().backward()
+    for operator in ops.all_reduce, ops._all_reduce:
+        with torch.enable_grad(), refused("no gradient"):
+            operator(drawn(0, 3).requires_grad_()).sum().backward()
 
 
 @listed
@@ -135,22 +174,62 @@ def torch_export_keeps_the_collectives():
     near(program.module()(x := drawn(0, 7, 16)), Mlp()(x))
 
 
-def export(module, path, exporter):
+@listed
+def the_products_are_right_eagerly_compiled_and_exported():
+    layers, tokens = Layers(RANK), [{0: torch.export.Dim("tokens")}]
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=os.environ["COMPILER"])
+    program = torch.export.export(layers, (drawn(0, 3, 16).half(),), dynamic_shapes=tokens)
+    # The first is not contiguous, and the second needs scratch memory.
+    for x in drawn(0, 16, 3).half().T, drawn(0, 130, 16).half():
+        for run in layers, compiled, program.module():
+            near_float64(run(x), x)
+    if DEVICE == "cuda":
+        near_float64(on_gpu_in_a_graph(layers, x), x)
+    checks = ["test_schema", "test_faketensor"]
+    torch.library.opcheck(ops._matmul_all_reduce, (x, layers.up), test_utils=checks)
+    torch.library.opcheck(ops._norm_matmul, (x, layers.weight, layers.up), test_utils=checks)
+    with refused("`x` has the shape (130, 16) and `weight` (32, 8)"):
+        ops.matmul_all_reduce(x, x[:32, :8])
+    with refused("must be float16 or bfloat16"):
+        torch.export.export(layers, (x.float(),))
+
+
+@listed
+def a_mode_or_a_transform_sees_an_eager_operator():
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, given=(), named=None):
+            seen.append(str(operator))
+            return operator(*given, **named or {})
+
+    seen, x = [], torch.ones(2, 3, device=DEVICE)
+    for operator in ops.all_reduce, ops._all_reduce:
+        with Recording():
+            found = operator(x)
+        assert seen.pop() == "trt_allreduce._all_reduce.default" and not seen
+        near([found, torch.func.functionalize(operator)(x)], [2 * x] * 2)
+        with torch.inference_mode():
+            near(operator(x.clone()), 2 * x)
+
+
+def export(module, path, exporter, dtype=torch.float32):
     path.parent.mkdir(exist_ok=True)
     how = dict(input_names=["x"], output_names=["y"], verbose=False, dynamo=exporter == "dynamo")
     if exporter == "dynamo":
         how["dynamic_shapes"] = [{0: "tokens"}]
     else:
         how["dynamic_axes"] = {"x": {0: "tokens"}}
-    torch.onnx.export(module.eval(), (drawn(0, 3, 16),), path, **how)
+    torch.onnx.export(module.eval(), (drawn(0, 3, 16).to(dtype),), path, **how)
 
 
 @listed
 def both_onnx_exporters_write_the_models():
     for exporter in "dynamo", "torchscript":
         export(Mlp(RANK), FOLDER / exporter / f"rank{RANK}.onnx", exporter)
+        path = FOLDER / f"products-{exporter}" / f"rank{RANK}.onnx"
+        export(Layers(RANK), path, exporter, torch.half)
     if RANK == 0:
         export(Mlp(), FOLDER / "whole.onnx", "torchscript")
+        export(Layers(), FOLDER / "products.onnx", "torchscript", torch.half)
 
 
 class Uneven(nn.Module):

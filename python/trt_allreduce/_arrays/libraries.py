@@ -41,8 +41,6 @@ def library_for(kind: type) -> Library:
         raise InvalidArgumentError("cannot reduce a masked array")
     if issubclass(kind, numpy.ndarray):
         return Library(_read_numpy, empty=lambda like, shape, _: numpy.empty(shape, like.dtype))
-    if kind is type(None):
-        return Library(_read_none)
     return Library(_read_by_protocol, _stream_by_protocol)
 
 
@@ -67,11 +65,11 @@ def _pytorch(torch: Any) -> Library:
 
     def empty(like: Any, shape: tuple[int, ...], stream: int) -> Any:
         if stream == stream_of(like):
-            return like.new_empty(shape)
+            return like.new_empty(size=shape)
         # `ExternalStream` takes 0 for no handle, and would then make a stream of its own.
         cuda, gpu = torch.cuda, like.device
         with cuda.stream(cuda.ExternalStream(stream, gpu) if stream else cuda.default_stream(gpu)):
-            return like.new_empty(shape)
+            return like.new_empty(size=shape)
 
     return Library(read, stream_of, empty)
 
@@ -96,10 +94,6 @@ def _cupy(cupy: Any) -> Library:
     return Library(
         read, stream_of, empty, lambda it: bool(it and cupy.cuda.runtime.streamIsCapturing(it))
     )
-
-
-def _read_none(array: None, _: int) -> Reading:
-    return 0, None, None
 
 
 def _read_numpy(array: Any, _: int) -> Reading:

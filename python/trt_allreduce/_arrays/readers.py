@@ -25,12 +25,18 @@ def read_all(
     """
     if stream is None:
         stream = LIBRARIES[type(arrays[0])].stream_of(arrays[0])
-    addresses, described, owners = [], [], []
+    addresses: list[int] = []
+    described: list[Metadata | None] = []
+    owners: list[object] = [arrays]
     for array in arrays:
-        address, metadata, owner = LIBRARIES[type(array)].read(array, stream)
-        addresses.append(address)
-        described.append(metadata)
-        owners.append(owner)
+        if array is None:
+            addresses.append(0)
+            described.append(None)
+        else:
+            address, metadata, owner = LIBRARIES[type(array)].read(array, stream)
+            addresses.append(address)
+            described.append(metadata)
+            owners.append(owner)
     return addresses, described, stream, owners
 
 

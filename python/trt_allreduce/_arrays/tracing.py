@@ -17,12 +17,18 @@ def refuse_if_tracing() -> None:
 def running_tracer() -> str | None:
     # The collective may have been given addresses or NumPy views, so this asks the tracers and not
     # the arrays. Their state is thread-local. A tracer that is not imported is not running.
-    is_jit_tracing = getattr(sys.modules.get("torch.jit"), "is_tracing", None)
-    if is_jit_tracing and is_jit_tracing():
+    if (core := sys.modules.get("torch._C")) is None:
+        return None
+    if core._is_tracing():
         return "torch.jit.trace or torch.onnx.export"
-    fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    fx_mode = getattr(fx, "get_proxy_mode", None)
-    return "torch.export or make_fx" if fx_mode and fx_mode() is not None else None
+    # `get_proxy_mode` is slow, and what it finds is a mode before or in the dispatcher.
+    if core._len_torch_dispatch_stack() or core._dispatch_tls_is_dispatch_key_included(
+        core.DispatchKey.PreDispatch
+    ):
+        fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        if fx and fx.get_proxy_mode() is not None:
+            return "torch.export or make_fx"
+    return None
 
 
 def untraceable(tracer: str) -> InvalidArgumentError:

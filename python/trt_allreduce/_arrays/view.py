@@ -12,7 +12,7 @@ from .._native.device import HOST
 # array's library gives it. That is quick to read and to hash, so a call's checks are cached by it.
 Metadata = tuple[tuple[int, ...], Any, Any, bool, bool]
 # The address, the metadata, and whatever keeps the address valid beside the array itself.
-Reading = tuple[int, Metadata | None, object]
+Reading = tuple[int, Metadata, object]
 
 
 class Form:

@@ -1,7 +1,7 @@
-"""Checks the input and the output of a collective, and gives the sizes that its C function takes.
+"""Checks the input and the output of a collective, and prepares its call.
 
-The checks are cached by the arrays' metadata, which a model repeats at every step. None for `out`
-means in place.
+That is cached by the arrays' metadata and the parsed settings, which a model repeats at every step.
+None for `out` means in place.
 """
 
 import functools
@@ -14,7 +14,8 @@ from .._arrays.readers import read_all
 from .._arrays.view import Form, Metadata
 from .._errors import InvalidArgumentError
 from .._native.arguments import element_type, require_summable, unsigned
-from .._native.library import PATTERNS
+from .._native.library import NCCL_STRATEGY, PATTERNS, library
+from .rank import Prepared
 from .shapes import Shards, lie_end_to_end, shards_along
 
 cached = functools.lru_cache(1024)
@@ -48,26 +49,47 @@ def check_sum(
     return source.count // shards[0], source.dtype.code
 
 
+@cached
+def prepare_sum(
+    strategy: int, tag: int, device: str, x: Metadata, out: Metadata | None = None
+) -> Prepared:
+    count, dtype = check_sum("all_reduce", (1, 1), device, x, out)
+    return Prepared(
+        lambda comm, at, stream: library().trtar_all_reduce(
+            comm, at[0], at[-1], count, dtype, strategy, tag, stream
+        ),
+        strategy == NCCL_STRATEGY,
+    )
+
+
 def shards_of(pattern: str, ranks: int) -> Shards:
     return 1 if pattern == "all_gather" else ranks, 1 if pattern == "reduce_scatter" else ranks
 
 
 @cached
-def check_exchange(
+def prepare_exchange(
     pattern: str,
     ranks: int,
     axis: int | None,
+    strategy: int,
+    tag: int,
     device: str,
     x: Metadata,
     out: Metadata | None = None,
-) -> tuple[int, int, int]:
-    """The rows, the elements in a shard of one row, and the code of their type."""
+) -> Prepared:
     shards = shards_of(pattern, ranks)
     source, target = _forms(x, out, device, summed=pattern == "reduce_scatter")
     if axis is None:
         _require_end_to_end(pattern, source, target, shards)
     rows = 1 if axis is None else _rows_before(axis, pattern, source, target, ranks)
-    return rows, source.count // shards[0] // max(rows, 1) * source.dtype.units, source.dtype.code
+    count = source.count // shards[0] // max(rows, 1) * source.dtype.units
+    code, dtype = PATTERNS[pattern], source.dtype.code
+    return Prepared(
+        lambda comm, at, stream: library().trtar_exchange(
+            comm, code, at[0], at[-1], rows, count, dtype, strategy, tag, stream
+        ),
+        strategy == NCCL_STRATEGY,
+    )
 
 
 def _forms(x: Metadata, out: Metadata | None, device: str, summed: bool) -> tuple[Form, Form]:

@@ -4,10 +4,10 @@ from typing import Any, TypeVar
 
 from .._errors import InvalidArgumentError
 from .._native.arguments import parse_strategy, signed, unsigned
-from .._native.library import PATTERNS, check, library
-from .calls import check_exchange, check_sum, read_pair, shards_of
+from .._native.library import check, library
+from .calls import check_sum, prepare_exchange, prepare_sum, read_pair, shards_of
 from .plan import Plan, require_plan
-from .rank import Call, Rank, submitted
+from .rank import Call, Prepared, Rank, submitted
 
 Array = TypeVar("Array")
 
@@ -34,10 +34,9 @@ class Collectives(Rank):
         """
         stream = self._parse_stream(stream)
         at, described, stream, owners = read_pair(x, out, count, dtype, (1, 1), stream)
-        count, dtype = check_sum("all_reduce", (1, 1), self.device, *described)
-        code = parse_strategy(strategy)
-        arguments = at[0], at[-1], count, dtype, code, unsigned(tag, "tag", 32), stream
-        return x if out is None else out, "trtar_all_reduce", arguments, code, owners
+        code, tag = parse_strategy(strategy), unsigned(tag, "tag", 32)
+        prepared = prepare_sum(code, tag, self.device, *described)
+        return x if out is None else out, prepared, at, stream, owners
 
     @submitted
     def all_gather(
@@ -112,10 +111,9 @@ class Collectives(Rank):
             if count is not None:
                 raise InvalidArgumentError("`axis` needs arrays, since an address has no shape")
             axis = signed(axis, "axis", 32)
-        sizes = check_exchange(pattern, self.world_size, axis, self.device, *described)
-        code, tag = parse_strategy(strategy), unsigned(tag, "tag", 32)
-        arguments = PATTERNS[pattern], at[0], at[-1], *sizes, code, tag, stream
-        return x if out is None else out, "trtar_exchange", arguments, code, owners
+        settings = axis, parse_strategy(strategy), unsigned(tag, "tag", 32)
+        prepared = prepare_exchange(pattern, self.world_size, *settings, self.device, *described)
+        return x if out is None else out, prepared, at, stream, owners
 
     def prepare_plan(self, plan: Plan) -> None:
         """Uploads an execution plan. Its first call does so too, but then cannot be captured."""
@@ -138,4 +136,6 @@ class Collectives(Rank):
         at, described, stream, owners = read_pair(x, out, count, dtype, plan.shards, stream)
         sizes = check_sum("run_plan", plan.shards, self.device, *described)
         arguments = handle, at[0], at[-1], *sizes, unsigned(tag, "tag", 32), stream
-        return x if out is None else out, "trtar_run_plan", arguments, None, owners
+        # This one is not cached, which would keep the execution plan alive.
+        prepared = Prepared(lambda comm, *_: library().trtar_run_plan(comm, *arguments))
+        return x if out is None else out, prepared, at, stream, owners

@@ -1,4 +1,4 @@
-"""Checks the arrays of a fused norm or a product. The checks are cached, as those of calls.py."""
+"""Checks the arrays of a fused norm or a product, and prepares its call, as calls.py does."""
 
 import math
 
@@ -13,8 +13,17 @@ from .._native.arguments import (
     element_type,
     require_summable,
 )
-from .._native.library import library
+from .._native.library import (
+    NCCL_STRATEGY,
+    NORMS,
+    ColumnParallel,
+    Norm,
+    RowParallel,
+    library,
+    packer,
+)
 from .calls import cached
+from .rank import Prepared
 from .shapes import Shape, alike
 
 # CuPy and NumPy have no FP8 of their own.
@@ -23,10 +32,14 @@ Given = Metadata | None
 
 
 @cached
-def check_norm(
+def prepare_norm(
+    kind: str,
+    eps: float,
+    weight_offset: float,
+    out_scale: float | None,
+    strategy: int,
+    tag: int,
     device: str,
-    has_shift: bool,
-    has_scale: bool,
     x: Given,
     residual: Given,
     bias: Given,
@@ -34,11 +47,8 @@ def check_norm(
     shift: Given,
     out: Given,
     residual_out: Given,
-) -> tuple[int, int, int, int]:
-    """The codes of the input's and the weight's types, the rows, and the elements in a row.
-
-    An output that is None is written in place.
-    """
+) -> Prepared:
+    """An output that is None is written in place."""
     source, scale = Form(x), Form(weight)
     own = (require_summable(source.dtype),)
     hidden = source.shape[-1] if source.shape else scale.count
@@ -49,33 +59,45 @@ def check_norm(
     _require("weight", weight, device, *row, (*own, FLOAT32))
     if source.count % max(hidden, 1):
         raise InvalidArgumentError(f"`weight` holds {scale}, but `x` is a scalar")
-    if has_shift:
+    if kind == "layer_norm":
         _require("shift", shift, device, *row, (scale.dtype,))
     if bias:
         _require("bias", bias, device, *row, own)
-    _require("out", out or x, device, *whole, _FP8_TYPES if has_scale else own)
+    _require("out", out or x, device, *whole, own if out_scale is None else _FP8_TYPES)
     _require("residual_out", residual_out or residual, device, *whole, own)
-    return source.dtype.code, scale.dtype.code, source.count // max(hidden, 1), hidden
+    settings = eps, weight_offset, out_scale is not None, out_scale or 0
+    extents = source.count // max(hidden, 1), hidden
+    pack = packer(Norm, NORMS[kind], source.dtype.code, scale.dtype.code, *settings, *extents)
+    return Prepared(
+        lambda comm, at, stream: library().trtar_all_reduce_norm(
+            comm, pack(*at), strategy, tag, stream
+        ),
+        strategy == NCCL_STRATEGY,
+    )
 
 
-class Product:
-    """`x`, of shape [..., depth], times the transpose of `weight`, of shape [width, depth]."""
+def product_shape(x: Form, weight: Form) -> Shape:
+    """That of `x` times the transpose of `weight`. The extents may be PyTorch's symbolic ones."""
+    _require_type("x", x, (FLOAT16, BFLOAT16))
+    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise InvalidArgumentError(
+            f"`x` has the shape {x.shape} and `weight` {weight.shape}, but they must be "
+            "(..., depth) and (width, depth)"
+        )
+    return *x.shape[:-1], weight.shape[0]
+
+
+class _Product:
+    """The arrays that both products have."""
 
     def __init__(self, device: str, x: Given, weight: Given, bias: Given, out: Given) -> None:
         source, matrix = Form(x), Form(weight)
         source.require("x", device, written=False)
-        _require_type("x", source, (FLOAT16, BFLOAT16))
-        if len(matrix.shape) != 2 or source.shape[-1:] != matrix.shape[1:]:
-            raise InvalidArgumentError(
-                f"`x` has the shape {source.shape} and `weight` {matrix.shape}, but they must be "
-                "(..., depth) and (width, depth)"
-            )
+        self.shape = product_shape(source, matrix)
         self.dtype, self._device, self._matrix = source.dtype, device, matrix.shape
         width, depth = matrix.shape
-        self.shape = *source.shape[:-1], width
         self.extents = math.prod(source.shape[:-1]), depth, width
         self.scratch_bytes: int = library().trtar_product_scratch_bytes(*self.extents)
-        self.norm_dtype = self.dtype
         self.require("weight", weight, matrix.shape)
         self.require("bias", bias, (width,))
         self.require("out", out, self.shape)
@@ -88,16 +110,34 @@ class Product:
 
 
 @cached
-def check_row_parallel(
-    device: str, x: Given, weight: Given, bias: Given, residual: Given, out: Given
-) -> Product:
-    product = Product(device, x, weight, bias, out)
+def prepare_row_parallel(
+    strategy: int,
+    tag: int,
+    device: str,
+    x: Given,
+    weight: Given,
+    bias: Given,
+    residual: Given,
+    out: Given,
+) -> Prepared:
+    product = _Product(device, x, weight, bias, out)
     product.require("residual", residual, product.shape)
-    return product
+    pack, nbytes = packer(RowParallel, product.dtype.code, *product.extents), product.scratch_bytes
+    return Prepared(
+        lambda comm, at, stream: library().trtar_matmul_all_reduce(
+            comm, pack(*at, nbytes), strategy, tag, stream
+        ),
+        shape=product.shape,
+        scratch_bytes=nbytes,
+    )
 
 
 @cached
-def check_column_parallel(
+def prepare_column_parallel(
+    norm: int,
+    activation: int,
+    eps: float,
+    weight_offset: float,
     device: str,
     x: Given,
     norm_weight: Given,
@@ -107,14 +147,20 @@ def check_column_parallel(
     gate: Given,
     gate_bias: Given,
     out: Given,
-) -> Product:
-    product = Product(device, x, weight, bias, out)
-    product.norm_dtype, (_, depth, width) = Form(norm_weight).dtype, product.extents
+) -> Prepared:
+    product = _Product(device, x, weight, bias, out)
+    norm_dtype, (_, depth, width) = Form(norm_weight).dtype, product.extents
     product.require("norm_weight", norm_weight, (depth,), product.dtype, FLOAT32)
-    product.require("shift", shift, (depth,), product.norm_dtype)
+    product.require("shift", shift, (depth,), norm_dtype)
     product.require("gate", gate, (width, depth))
     product.require("gate_bias", gate_bias, (width,))
-    return product
+    settings = product.dtype.code, norm, norm_dtype.code, activation, eps, weight_offset
+    pack, nbytes = packer(ColumnParallel, *settings, *product.extents), product.scratch_bytes
+    return Prepared(
+        lambda comm, at, stream: library().trtar_norm_matmul(comm, pack(*at, nbytes), stream),
+        shape=product.shape,
+        scratch_bytes=nbytes,
+    )
 
 
 def _require(

@@ -1,6 +1,5 @@
 """A communicator's sums that end in a norm."""
 
-from ctypes import sizeof
 from typing import Any, TypeVar
 
 from .._arrays.readers import read_all
@@ -13,8 +12,7 @@ from .._native.arguments import (
     parse_weight_offset,
     unsigned,
 )
-from .._native.library import NORMS, Norm
-from .fused import check_norm
+from .fused import prepare_norm
 from .rank import Call, Rank, submitted
 
 Array = TypeVar("Array")
@@ -84,27 +82,19 @@ class Norms(Rank):
     ) -> Call[tuple[Any, Any]]:
         """`arrays` are in the order of the C struct."""
         at, described, stream, owners = read_all(arrays, self._parse_stream(stream))
-        dtype, weight_dtype, rows, hidden = check_norm(
-            self.device, kind == "layer_norm", out_scale is not None, *described
+        prepared = prepare_norm(
+            kind,
+            parse_eps(eps),
+            parse_weight_offset(weight_offset),
+            None if out_scale is None else parse_out_scale(out_scale),
+            parse_strategy(strategy),
+            unsigned(tag, "tag", 32),
+            self.device,
+            *described,
         )
         x, residual, _, _, _, out, residual_out = arrays
         if out is None:
             out, at[-2] = x, at[0]
         if residual_out is None:
             residual_out, at[-1] = residual, at[1]
-        norm = Norm(
-            sizeof(Norm),
-            NORMS[kind],
-            dtype,
-            weight_dtype,
-            parse_eps(eps),
-            parse_weight_offset(weight_offset),
-            out_scale is not None,
-            0 if out_scale is None else parse_out_scale(out_scale),
-            rows,
-            hidden,
-            *at,
-        )
-        code = parse_strategy(strategy)
-        arguments = norm, code, unsigned(tag, "tag", 32), stream
-        return (out, residual_out), "trtar_all_reduce_norm", arguments, code, owners
+        return (out, residual_out), prepared, at, stream, owners

@@ -1,6 +1,5 @@
 """A communicator's matrix products. A weight has a row for each output, as in `nn.Linear`."""
 
-from ctypes import sizeof
 from typing import Any, TypeVar
 
 from .._arrays.allocation import new_output, new_scratch
@@ -13,9 +12,8 @@ from .._native.arguments import (
     parse_weight_offset,
     unsigned,
 )
-from .._native.library import ColumnParallel, RowParallel
-from .fused import Product, check_column_parallel, check_row_parallel
-from .rank import Call, Rank, submitted
+from .fused import prepare_column_parallel, prepare_row_parallel
+from .rank import Call, Prepared, Rank, submitted
 
 Array = TypeVar("Array")
 
@@ -42,11 +40,9 @@ class Products(Rank):
         """
         arrays = x, weight, bias, residual, out
         at, described, stream, owners = read_all(arrays, self._parse_stream(stream))
-        product = check_row_parallel(self.device, *described)
         code, tag = parse_strategy(strategy), unsigned(tag, "tag", 32)
-        result = self._allocate(product, x, out, at, owners, stream)
-        struct = RowParallel(sizeof(RowParallel), product.dtype.code, *product.extents, *at)
-        return result, "trtar_matmul_all_reduce", (struct, code, tag, stream), None, owners
+        prepared = prepare_row_parallel(code, tag, self.device, *described)
+        return self._with_memory(x, out, prepared, at, stream, owners)
 
     @submitted
     def norm_matmul(
@@ -76,29 +72,24 @@ class Products(Rank):
         """
         arrays = x, norm_weight, shift, weight, bias, gate, gate_bias, out
         at, described, stream, owners = read_all(arrays, self._parse_stream(stream))
-        product = check_column_parallel(self.device, *described)
         kind, default_eps = parse_norm(norm)
-        settings = (
-            product.dtype.code,
+        prepared = prepare_column_parallel(
             kind,
-            product.norm_dtype.code,
             parse_activation(activation),
             default_eps if eps is None else parse_eps(eps),
             parse_weight_offset(weight_offset),
+            self.device,
+            *described,
         )
-        result = self._allocate(product, x, out, at, owners, stream)
-        struct = ColumnParallel(sizeof(ColumnParallel), *settings, *product.extents, *at)
-        return result, "trtar_norm_matmul", (struct, stream), None, owners
+        return self._with_memory(x, out, prepared, at, stream, owners)
 
-    def _allocate(
-        self, product: Product, x: Any, out: Any, at: list[int], owners: list[object], stream: int
-    ) -> Any:
-        """Gives the output. Ends `at` as both C structs end: output, scratch and scratch_bytes."""
+    def _with_memory(
+        self, x: Any, out: Any, prepared: Prepared, at: list[int], stream: int, owners: object
+    ) -> Call[Any]:
+        """`at` ends with the output's address, and in both C structs the scratch memory is next."""
         if out is None:
-            at[-1], out = new_output(x, product.shape, stream)
-        address = 0
-        if nbytes := product.scratch_bytes:
-            address, scratch = new_scratch(x, nbytes, self._device, stream)
-            owners.append(scratch)
-        at += address, nbytes
-        return out
+            at[-1], out = new_output(x, prepared.shape, stream)
+        nbytes = prepared.scratch_bytes
+        address, scratch = new_scratch(x, nbytes, self._device, stream) if nbytes else (0, None)
+        at.append(address)
+        return out, prepared, at, stream, (owners, scratch)

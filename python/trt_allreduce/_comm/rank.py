@@ -6,6 +6,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .._arrays.tracing import refuse_if_tracing
@@ -15,16 +16,28 @@ from .._native.device import HOST, Device
 from .._native.driver import PER_THREAD_STREAM
 from .._native.handle import Handle, ProcessLocal
 from .._native.interrupt import interruptibly
-from .._native.library import NCCL_STRATEGY, check, library
+from .._native.library import check, library
 
 T = TypeVar("T")
 P = ParamSpec("P")
 Self = TypeVar("Self", bound="Rank")
 
-# What the method returns; the C function; its arguments after the communicator, of which the stream
-# is the last; the strategy's code, if it has one; and what must live until the call is made.
-# A class would take longer to make than some calls' checks.
-Call = tuple[T, str, tuple[Any, ...], int | None, object]
+
+@dataclass(slots=True)
+class Prepared:
+    """A call that has passed its checks, and lacks only its addresses and its stream."""
+
+    # Takes the communicator, the addresses and the stream, and gives a status.
+    launch: Callable[[Handle, list[int], int], int]
+    uses_nccl: bool = False
+    # Of a product: the output's shape, and the size of the memory whose address follows that.
+    shape: tuple[int, ...] = ()
+    scratch_bytes: int = 0
+
+
+# What the method returns, the call, its addresses, its stream, and what must live until it is made.
+# An object of a class would take longer to make than the call's checks.
+Call = tuple[T, Prepared, list[int], int, object]
 
 
 class Rank(ProcessLocal):
@@ -83,17 +96,25 @@ class Rank(ProcessLocal):
             raise InvalidArgumentError("the host device has no streams")
         return handle
 
-    def _make_and_wait(self, function: str, arguments: tuple[Any, ...], arrays: object) -> None:
-        """The worker holds `arrays`, as the caller may leave early on a second Ctrl-C."""
+    def _submit(self, call: Call[T]) -> T:
+        result, prepared, addresses, stream, _ = call
+        # The first call on NCCL starts it, which waits for the peers, so Ctrl-C must reach it.
+        # A per-thread stream cannot go this way: the worker's is not the caller's.
+        if self.device == HOST or (
+            prepared.uses_nccl and not self._started_nccl and stream != PER_THREAD_STREAM
+        ):
+            self._wait(functools.partial(self._launch_on_worker, call))
+            self._started_nccl = True
+        elif status := prepared.launch(self._handle, addresses, stream):
+            check(status)
+        return result
 
-        def make(handle: Handle, _: object = arrays) -> int:
-            status: int = getattr(library(), function)(handle, *arguments)
-            if status or self.device != HOST:
-                return status
-            # NumPy has no streams: its arrays may be read or freed as soon as this returns.
-            return int(library().trtar_comm_synchronize(handle, 0))
-
-        self._wait(make)
+    def _launch_on_worker(self, call: Call[Any], handle: Handle) -> int:
+        """It holds all of `call`, as the caller may leave early on a second Ctrl-C."""
+        if (status := call[1].launch(handle, *call[2:4])) or self.device != HOST:
+            return status
+        # NumPy has no streams: its arrays may be read or freed as soon as this returns.
+        return int(library().trtar_comm_synchronize(handle, 0))
 
 
 def submitted(
@@ -109,22 +130,11 @@ def submitted(
     def submit(self: Self, /, *given: P.args, **named: P.kwargs) -> T:
         try:
             refuse_if_tracing()
-            result, function, arguments, strategy, owners = describe(self, *given, **named)
+            call = describe(self, *given, **named)
         except BaseException as refusal:
             self.refuse(str(refusal))
             raise
-        # The first call on NCCL starts it, which waits for the peers, so Ctrl-C must reach it.
-        # A per-thread stream cannot go this way: the worker's is not the caller's.
-        if self.device == HOST or (
-            strategy == NCCL_STRATEGY
-            and not self._started_nccl
-            and arguments[-1] != PER_THREAD_STREAM
-        ):
-            self._make_and_wait(function, arguments, (given, named, result, owners))
-            self._started_nccl = True
-        elif status := getattr(library(), function)(self._handle, *arguments):
-            check(status)
-        return result
+        return self._submit(call)
 
     return submit
 

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import os
+import struct
+from collections.abc import Callable
 from ctypes import (
     POINTER,
     c_char_p,
@@ -24,7 +26,7 @@ _PACKAGE = Path(__file__).parents[1]
 DEVICE_CURRENT, DEVICE_HOST = -1, -2
 NO_COLOR = -1
 UNIQUE_ID_BYTES = 128
-NCCL_STRATEGY = 4
+AUTO_STRATEGY, NCCL_STRATEGY = 0, 4
 PATTERNS = {"all_gather": 0, "reduce_scatter": 1, "all_to_all": 2}
 NORMS = {"rms_norm": 0, "layer_norm": 1}
 ACTIVATIONS = {"identity": 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
@@ -133,7 +135,7 @@ class Limits(ctypes.Structure):
 _TRAILING = c_int, c_int, c_uint32, c_void_p
 _ARGUMENTS: dict[str, list[Any]] = {
     "all_reduce": [*[c_void_p] * 3, c_size_t, *_TRAILING],
-    "all_reduce_norm": [c_void_p, POINTER(Norm), *_TRAILING[1:]],
+    "all_reduce_norm": [c_void_p, c_char_p, *_TRAILING[1:]],
     "bound_comm_id": [c_char_p, POINTER(c_uint64)],
     "comm_abort": [c_void_p],
     "comm_alloc": [c_void_p, c_size_t, POINTER(c_void_p)],
@@ -158,8 +160,8 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "get_limits": [],
     "last_error": [],
     "main": [c_int, POINTER(c_char_p)],
-    "matmul_all_reduce": [c_void_p, POINTER(RowParallel), *_TRAILING[1:]],
-    "norm_matmul": [c_void_p, POINTER(ColumnParallel), c_void_p],
+    "matmul_all_reduce": [c_void_p, c_char_p, *_TRAILING[1:]],
+    "norm_matmul": [c_void_p, c_char_p, c_void_p],
     "plan_describe": [c_void_p, POINTER(PlanInfo)],
     "plan_destroy": [c_void_p],
     "plan_parse": [POINTER(c_void_p), c_void_p, c_size_t],
@@ -216,6 +218,12 @@ def library() -> ctypes.CDLL:
 def limits() -> Limits:
     found: Limits = library().trtar_get_limits().contents
     return found
+
+
+def packer(kind: Any, *leading: Any) -> Callable[..., bytes]:
+    """Packs a call's struct, quicker than ctypes. `leading` are the fields after its size."""
+    layout = struct.Struct("".join(field._type_ for _, field in kind._fields_))
+    return functools.partial(layout.pack, ctypes.sizeof(kind), *leading)
 
 
 def check(status: int) -> None:

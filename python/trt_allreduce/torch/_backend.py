@@ -16,6 +16,7 @@ from .._native.library import limits
 from ._libraries import BACKEND, Libraries, tensors_in
 from ._work import Work
 
+_SUM = dist.ReduceOp.SUM
 _SUMMED_TYPES = torch.float16, torch.bfloat16, torch.float32
 
 
@@ -75,7 +76,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
         if not self._sums(tensors, opts):
             return self._hand_on("allreduce", tensors, opts)
-        return self._run("allreduce", "all_reduce", tensors, tensors, opts)
+        work = self._libraries.sum_on_gpu(tensors, opts)
+        return work or self._run("allreduce", "all_reduce", tensors, tensors, opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
         if not self._sums(tensors, opts):
@@ -160,9 +162,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def _sums(self, tensors: list[Tensor], opts: Any) -> bool:
-        is_sum = opts is None or opts.reduceOp == dist.ReduceOp.SUM
-        is_dense = all(it.dtype in _SUMMED_TYPES and it.layout == torch.strided for it in tensors)
-        return bool(self._is_a_node and is_sum and is_dense)
+        for tensor in tensors:
+            if tensor.dtype not in _SUMMED_TYPES or tensor.layout is not torch.strided:
+                return False
+        return self._is_a_node and (opts is None or opts.reduceOp == _SUM)
 
     def _run(
         self, method: str, collective: str, inputs: list[Any], outputs: list[Any], opts: Any

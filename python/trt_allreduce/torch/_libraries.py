@@ -10,13 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._arrays.tracing import refuse_if_tracing
+from .._comm.calls import prepare_sum
 from .._comm.communicator import Communicator, unique_id
+from .._comm.rank import Call, submitted
+from .._native.library import AUTO_STRATEGY
 from ._order import StreamOrder, ThreadOrder
-from ._staging import Copies, flat, staged, write_back
+from ._staging import Copies, flat, is_plain, staged, write_back
 from ._vote import Votes
 from ._work import OnStream, Work
 
 BACKEND = "trt_allreduce"
+# What a synchronous call on a GPU returns, as the caller's stream needs no wait. NCCL returns None
+# there, but C++ would wrap a None from Python in a `Work` that crashes. A new one is slow to make.
+_ENQUEUED = Work([])
 
 
 class Libraries:
@@ -39,7 +45,7 @@ class Libraries:
     def in_order(self, call: Callable[[], Any], outputs: list[Tensor], opts: Any) -> Any:
         """Makes a collective call after the group's earlier ones. No `outputs` means the CPU."""
         if outputs and outputs[0].is_cuda:
-            return self.batched(call() or Work(outputs))
+            return self.batched(call())
         return self.batched(self._threads.run(call, outputs, is_async(opts), self.abort))
 
     def ours(
@@ -63,9 +69,24 @@ class Libraries:
             getattr(comm, collective)(x, out)
             if copies:
                 write_back(copies)
-        if on_gpu and (is_async(opts) or self.batch is not None):
+        return self._enqueued(results, comm, opts) if on_gpu else None
+
+    def sum_on_gpu(self, tensors: list[Tensor], opts: Any) -> Any:
+        """`in_order` and `ours` in short, for the call that a model makes in every layer.
+
+        None, with nothing done, unless that has one plain tensor on a GPU and is not the first.
+        """
+        comm = self._comms.get("cuda")
+        if len(tensors) != 1 or not (x := tensors[0]).is_cuda or not comm or not is_plain(x):
+            return None
+        self.counts["allreduce", BACKEND] += 1
+        _sum_in_place(comm, x, self._streams.follow(x.get_device()))
+        return self.batched(self._enqueued(tensors, comm, opts))
+
+    def _enqueued(self, results: list[Tensor], comm: Communicator, opts: Any) -> Work:
+        if is_async(opts) or self.batch is not None:
             return Work(results, [OnStream(self._streams.stream, comm.check)])
-        return None
+        return _ENQUEUED
 
     def theirs(self, method: str, on_gpu: bool, *arguments: Any) -> Any:
         """Runs a method of NCCL or Gloo. It writes at most its first argument."""
@@ -143,6 +164,13 @@ class Libraries:
             nccl._start_coalescing()
             self._nccl_is_batching = True
         return nccl
+
+
+@submitted
+def _sum_in_place(comm: Communicator, x: Tensor, stream: int) -> Call[None]:
+    """`comm.all_reduce` for a tensor that is known to be plain, and so need not be asked again."""
+    metadata = x.shape, x.dtype, x.device, True, True
+    return None, prepare_sum(AUTO_STRATEGY, 0, comm.device, metadata), [x.data_ptr()], stream, x
 
 
 def is_async(opts: Any) -> bool:

@@ -41,15 +41,17 @@ class StreamOrder:
         self.stream: Any = None
         self._handle: int | None = None
 
-    def follow(self, gpu: int) -> None:
-        """Makes `stream` the current one, which first waits for that of the last call."""
+    def follow(self, gpu: int) -> int:
+        """Makes `stream` the current one, behind that of the last call, and gives its handle."""
         # `torch.cuda.current_stream` is slow, as it builds an object.
-        if (handle := torch._C._cuda_getCurrentRawStream(gpu)) == self._handle:
-            return
+        handle: int = torch._C._cuda_getCurrentRawStream(gpu)
+        if handle == self._handle:
+            return handle
         last, self.stream, self._handle = self.stream, torch.cuda.current_stream(gpu), handle
         # CUDA allows no dependency between a capture and work outside it.
         if last is not None and _is_capturing(last) == _is_capturing(self.stream):
             self.stream.wait_stream(last)
+        return handle
 
 
 def _complete(call: Callable[[], Any]) -> Any:

@@ -16,13 +16,17 @@ from .._errors import InvalidArgumentError
 Copies = list[tuple[Tensor, Tensor]]
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return bool(tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj())
+
+
 def staged(given: Any, copies: Copies) -> Any:
     """An argument with plain tensors in place of its own. Adds those that it made to `copies`."""
     if isinstance(given, list):
         return [staged(it, copies) for it in given]
     if not isinstance(given, Tensor) or given.layout is not torch.strided:
         return given
-    if given.is_contiguous() and not given.is_neg() and not given.is_conj():
+    if is_plain(given):
         # Gloo writes some outputs with operators that autograd would refuse on a parameter.
         return given.detach() if given.requires_grad else given
     copy = given.detach().clone(memory_format=torch.contiguous_format)
