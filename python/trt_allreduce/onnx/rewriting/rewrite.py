@@ -1,7 +1,7 @@
 """`rewrite`, from one rank's file to another."""
 
 from itertools import count
-from os import PathLike
+from os import PathLike, path
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ..._native.arguments import strategy_named
 from ..files import saving
 from ..fusion.fuse import fuse_all
-from ..graph import passes, plugins
+from ..graph import passes, plugins, validity
 from ..graph.nodes import Unsupported, attribute, label
 from ..graph.plugins import NAMESPACE, communicates, is_ours
 from ..graph.shapes import Shapes
@@ -41,7 +41,11 @@ def rewrite(
     plugins.checked_tag(first_tag)
     if rank is not None:
         plugins.checked_rank(rank)
+    # `Path` drops the ending that makes this the name of a folder.
+    if path.basename(target) in ("", ".", ".."):
+        raise ValueError(f"{target} is a folder: name a file to write")
     model = passes.load(Path(source))
+    validity.check(model, Path(source))
     # Each call of a function needs tags of its own, and may pass a tag to a plugin's node.
     passes.inline(model, communicates)
     plugins.check_fields(model)
