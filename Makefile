@@ -43,7 +43,7 @@ test-long:
 	cargo test --release --locked --no-fail-fast -- --ignored --test-threads=1 --show-output
 	TRTAR_TEST_EFFORT=20 cargo test --release --locked --lib --test collectives -- fuzzed any_sequence
 	tests/spin/check long
-	TRTAR_TEST_EFFORT=20 scripts/test-wheel target/release/deps/libtrt_allreduce.so python/tests/test_shard_random.py
+	TRTAR_TEST_EFFORT=20 scripts/test-wheel target/release/deps/libtrt_allreduce.so python/tests/test_shard_random.py python/tests/test_verify_faults.py
 
 lint:
 	@scripts/setup build test lint

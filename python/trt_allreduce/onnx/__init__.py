@@ -12,11 +12,12 @@ from .rewriting.rewrite import rewrite
 from .sharding.report import ShardReport, SplitBlock, WholeProduct
 from .sharding.shard import shard
 from .verifying.evaluation import evaluator
-from .verifying.verdict import OutputError, Verdict
+from .verifying.verdict import BlockError, OutputError, Verdict
 from .verifying.verify import verify
 
 __all__ = [
     "FusedProduct",
+    "BlockError",
     "LeftAlone",
     "NotFused",
     "OutputError",

@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True)
     for name, module, summary in (
         ("shard", shard, "split a model's attention, MLPs and output layer"),
-        ("verify", verify, "compare the ranks with the whole model, on the CPU"),
+        ("verify", verify, "compare the ranks, or their engines, with the whole model"),
         ("build", build, "build each rank's TensorRT engine"),
         ("rewrite", rewrite, "replace one rank's DistCollective nodes"),
     ):

@@ -6,6 +6,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from ..verifying.verdict import Verdict
 from ..verifying.verify import verify
 from .common import FOLDER, shapes_option
 
@@ -16,18 +17,30 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("folder", help=FOLDER)
     source.add_argument("--inputs", metavar="FILE", help="an array for each input, by numpy.savez")
     shapes_option(source)("--shapes", help="shapes for the made-up inputs")
-    add("--tolerance", type=float, help="the largest error, over an output's largest value")
+    add("--tolerance", type=float, help="the largest relative error that passes")
+    add("--engines", action="store_true", help="run the built engines on the GPUs")
+    add("--devices", metavar="0,1,...", help="with --engines, each rank's GPU")
 
 
 def run(inputs: str | None, **options: Any) -> bool:
     verdict = verify(inputs=None if inputs is None else _read_arrays(inputs), **options)
     for it in verdict.errors:
-        outcome = "ok" if it.error <= verdict.tolerance else "FAILED"
-        print(f"{outcome:6} {it.error:.1e}  {it.output}")
-    match = "match" if verdict.passed else "do not match"
-    summary = f"the ranks {match} the whole model within {verdict.tolerance:g}"
-    print(f"FAILED: {verdict.failure}" if verdict.failure else summary)
+        outcome = "ok" if it.error <= it.tolerance else "FAILED"
+        limit = f" of {it.tolerance:.1e}" if options["engines"] else ""
+        print(f"{outcome:6} {it.error:.1e}{limit}  {it.output}")
+    if verdict.failure:
+        print(f"FAILED: {verdict.failure}")
+    elif verdict.blocks:
+        compared = sum(it.error is not None for it in verdict.blocks)
+        print(f"compared the result of {compared} of the {len(verdict.blocks)} collectives")
+    if verdict.errors and not verdict.unchecked:
+        print(_summary(verdict, "engines" if options["engines"] else "ranks"))
     return not verdict.passed
+
+
+def _summary(verdict: Verdict, subject: str) -> str:
+    match = "match" if verdict.passed else "do not match"
+    return f"the {subject} {match} the whole model within {verdict.tolerance:.2g}"
 
 
 def _read_arrays(path: str) -> dict[str, Any]:

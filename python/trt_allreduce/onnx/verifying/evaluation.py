@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
-import numpy as np
 import onnx_ir as ir
 
 from ..._comm.communicator import Communicator
@@ -23,24 +22,20 @@ class Evaluator:
     """Holds the weights, and gives ONNX Runtime all the nodes between two collectives at once."""
 
     def __init__(self, model: ir.Model, comm: Comm) -> None:
-        def run_plugin(node: ir.Node, inputs: list[Array]) -> Sequence[Array]:
-            own, fields = comm() if callable(comm) else comm, fields_of(node)
-            if own is None:
-                raise InvalidArgumentError("the model has collectives, so it needs a communicator")
-            group = collectives.group_for(own, fields)
-            return collectives.call(group, node.op_type, fields, inputs)
-
-        self._interpreter = interpreter = Interpreter(model, run_plugin, rounds=True)
-        self._inputs = {str(it.name): it for it in model.graph.inputs}
+        self._interpreter = interpreter = Interpreter(model, rounds=True)
+        self._comm = comm
         self._outputs = {str(it.name): it for it in model.graph.outputs}
         self.input_names, self.output_names = list(inputs_of(model.graph)), list(self._outputs)
         nodes = [it for it in interpreter.nodes() if it not in interpreter.constants]
         self._steps: list[ir.Node | Segment] = []
         for is_own, consecutive in groupby(nodes, needs_interpreter):
             group = list(consecutive)
-            self._steps += group if is_own else [Segment(group, model, rounds=True)]
+            if is_own:
+                self._steps += group
+            else:
+                self._steps.append(Segment(group, model, rounds=True))
 
-        folded = Values()
+        folded = Values(self._run_plugin)
         for node in (it for it in interpreter.nodes() if it in interpreter.constants):
             interpreter.run(node, folded)
         read = {it for node in nodes for it in reads(node)} | set(self._outputs.values())
@@ -53,15 +48,17 @@ class Evaluator:
 
     def run(self, output_names: Sequence[str] | None, inputs: Mapping[str, Array]) -> list[Array]:
         """The named outputs, or all. Raises ValueError for a node that fails or cannot be run."""
-        if missing := [it for it in self.input_names if it not in inputs]:
-            raise ValueError(f"the inputs lack {', '.join(missing)}")
-        values = Values(self._constants)
-        for name in inputs.keys() & self._inputs.keys():
-            is_sequence = isinstance(self._inputs[name].type, ir.SequenceType)
-            values[self._inputs[name]] = (list if is_sequence else np.asarray)(inputs[name])
+        values = self._interpreter.given(inputs, self._run_plugin)
+        values.update(self._constants | values)
         for step in self._steps:
             self._run(step, values)
         return [values[self._outputs[it]] for it in output_names or self._outputs]
+
+    def _run_plugin(self, node: ir.Node, inputs: list[Array]) -> Sequence[Array]:
+        comm, fields = self._comm() if callable(self._comm) else self._comm, fields_of(node)
+        if comm is None:
+            raise InvalidArgumentError("the model has collectives, so it needs a communicator")
+        return collectives.call(collectives.group_for(comm, fields), node.op_type, fields, inputs)
 
     def _is_fixed(self, value: ir.Value) -> bool:
         return value.graph is self._interpreter.model.graph and self._interpreter.is_constant(value)

@@ -1,14 +1,17 @@
 """Runs a graph node by node, and holds a weight only while a node reads it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ..._errors import Error
+from ..files import weights
 from ..graph import passes
-from ..graph.nodes import describe, is_op, nested, reads, stored
+from ..graph.inputs import inputs_of
+from ..graph.nodes import attribute, describe, is_op, nested, reads
 from ..graph.plugins import NAMESPACE, PLUGINS, is_ours
 from ..graph.randomness import draws
 from . import control_flow, quantising
@@ -25,8 +28,11 @@ class Absent(Unrunnable):
 class Values(dict[ir.Value, Array]):
     """The arrays of a run. A stored tensor is read anew each time that it is asked for."""
 
+    def __init__(self, run_plugin: RunPlugin) -> None:
+        self.run_plugin = run_plugin
+
     def __missing__(self, value: ir.Value) -> Array:
-        if (tensor := stored(value)) is None:
+        if (tensor := _tensor_of(value)) is None:
             raise Absent(f"there is no {value.name}")
         array = np.asarray(tensor.numpy())
         return np.char.decode(array).astype(object) if array.dtype.kind == "S" else array
@@ -41,12 +47,16 @@ def needs_interpreter(node: ir.Node) -> bool:
     return is_plugin(node) or is_op(node, *control_flow.OPERATORS)
 
 
+def _alone(node: ir.Node, inputs: list[Array]) -> Sequence[Array]:
+    raise Unrunnable(f"nothing can run {describe(node)}: the whole model has no peers")
+
+
 class Interpreter:
-    def __init__(self, model: ir.Model, run_plugin: RunPlugin, *, rounds: bool) -> None:
+    def __init__(self, model: ir.Model, *, rounds: bool) -> None:
         """With `rounds`, each result has the model's type. Otherwise 16-bit types are computed in
         float32, and activations are quantised smoothly. It inlines the model's local functions."""
         passes.inline(model, lambda _: True)
-        self.model, self._run_plugin, self._rounds = model, run_plugin, rounds
+        self.model, self.rounds = model, rounds
         # The nodes that give the same in every run, such as the Transpose of a weight.
         self.constants: set[ir.Node] = set()
         for node in model.graph.all_nodes():
@@ -61,6 +71,26 @@ class Interpreter:
 
     def nodes(self) -> list[ir.Node]:
         return list(self._schedules[self.model.graph])
+
+    def given(self, inputs: Mapping[str, Array], run_plugin: RunPlugin = _alone) -> Values:
+        """The values that a run starts with."""
+        if missing := inputs_of(self.model.graph).keys() - inputs.keys():
+            raise ValueError(f"the inputs lack {', '.join(sorted(missing))}")
+        values = Values(run_plugin)
+        for value in (it for it in self.model.graph.inputs if it.name in inputs):
+            convert: Any = list if isinstance(value.type, ir.SequenceType) else np.asarray
+            values[value] = array = convert(inputs[str(value.name)])
+            # A quantised cache is joined with values that smooth quantising leaves in float32.
+            if not self.rounds and _is_quantised_cache(value):
+                values[value] = array.astype(np.float32)
+        return values
+
+    def outputs(self, values: Values) -> dict[str, Array]:
+        """Those that could be computed."""
+        known = (
+            it for it in self.model.graph.outputs if it in values or _tensor_of(it) is not None
+        )
+        return {str(it.name): values[it] if self.rounds else widened(values[it]) for it in known}
 
     def walk(self, values: Values, problems: list[str]) -> Iterator[ir.Node]:
         """Gives each node once `values` has its outputs, which the caller may then replace.
@@ -92,17 +122,17 @@ class Interpreter:
     def _results(self, node: ir.Node, inputs: list[Array], values: Values) -> dict[ir.Value, Array]:
         outputs: Sequence[Array]
         if is_plugin(node):
-            outputs = self._run_plugin(node, inputs)
+            outputs = values.run_plugin(node, inputs)
         elif is_op(node, *control_flow.OPERATORS):
             outputs = control_flow.run(node, inputs, partial(self._run_subgraph, values))
         elif is_op(node, "Gather") and is_half(inputs[0]):
             # Widening a whole embedding for a few of its rows would take gigabytes.
             outputs = [np.asarray(inputs[0].take(inputs[1], node.attributes.get_int("axis", 0)))]
         elif quantising.is_q_or_dq(node):
-            is_smooth = not (self._rounds or self._must_round(node))
+            is_smooth = not (self.rounds or self._must_round(node))
             outputs = quantising.run(node, inputs, is_smooth)
         else:
-            segment = Segment([node], self.model, self._rounds)
+            segment = Segment([node], self.model, self.rounds)
             results = segment.run([inputs[node.inputs.index(it)] for it in segment.inputs])
             return dict(zip(segment.outputs, results, strict=True))
         return dict(zip(node.outputs, outputs, strict=True))
@@ -119,7 +149,7 @@ class Interpreter:
         for node in self._schedules[graph]:
             self.run(node, values)
         outputs = [values[it] for it in graph.outputs]
-        return outputs if self._rounds else list(map(widened, outputs))
+        return outputs if self.rounds else list(map(widened, outputs))
 
     def _schedule(self, graph: ir.Graph) -> dict[ir.Node, list[ir.Value]]:
         """The nodes that a run needs, each with the values that no later one reads.
@@ -129,12 +159,8 @@ class Interpreter:
         """
 
         def sources(values: Sequence[ir.Value]) -> list[ir.Node]:
-            made = ((it, it.producer()) for it in values)
-            return [
-                node
-                for it, node in made
-                if node and node.graph is graph and not (is_op(node, "Constant") and _has(it))
-            ]
+            nodes = (it.producer() for it in values if _tensor_of(it) is None)
+            return [it for it in nodes if it and it.graph is graph]
 
         needed, needs = set(sources(graph.outputs)), {}
         for node in reversed(graph):
@@ -157,5 +183,13 @@ class Interpreter:
         return order
 
 
-def _has(value: ir.Value) -> bool:
-    return stored(value) is not None
+def _is_quantised_cache(value: ir.Value) -> bool:
+    is_narrow = value.dtype in (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
+    return is_narrow and any(is_op(it, "Concat", "TensorScatter") for it in value.consumers())
+
+
+def _tensor_of(value: ir.Value) -> weights.Tensor | None:
+    """Of an initializer or a plain Constant. `stored` takes longer than most nodes take to run."""
+    node = value.producer()
+    tensor = attribute(node, "value") if node and is_op(node, "Constant") else value.const_value
+    return None if tensor is None else weights.readable(tensor)

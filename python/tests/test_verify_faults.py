@@ -1,0 +1,46 @@
+"""For each stock export in each type, the right split passes and a fault in any block fails.
+
+This runs a sample, which `TRTAR_TEST_SEED` changes. With `TRTAR_TEST_EFFORT` above 1 it runs all.
+"""
+
+import os
+import random
+from itertools import product
+
+import pytest
+from support_onnx import EXPORTS, stock_export
+from support_verify import FAULTS, VARIANTS, converted, damaged
+
+from trt_allreduce.onnx import shard, verify
+
+SEED = int(os.environ.get("TRTAR_TEST_SEED", 1))
+RUNS_ALL = int(os.environ.get("TRTAR_TEST_EFFORT", 1)) > 1
+NAMES = sorted(path.stem for path in EXPORTS.glob("*.onnx"))
+SAMPLE = zip(random.Random(SEED).sample(NAMES, len(VARIANTS)), VARIANTS, strict=True)
+
+
+def check(folder, name, variant, every_fault):
+    """Returns how many faults it tried. Without `every_fault`, that is one of each kind."""
+    chance = random.Random(f"{SEED} {name} {variant}")
+    model = converted(stock_export(name, folder), variant)
+    fusion = chance.choice([{"fuse": False}, {}, {"fuse_products": variant.endswith("16")}])
+    shard(model, folder / "ranks", chance.choice([2, 2, 3]), **fusion)
+    right = verify(model, folder / "ranks")
+    assert right.passed and len(right.blocks) >= 2, right
+    tried = []
+    for fault, block in product(FAULTS, chance.sample(right.blocks, len(right.blocks))):
+        if every_fault or fault not in tried:
+            if damaged(folder / "ranks", folder / "damaged", block.tag, fault):
+                tried.append(fault)
+                verdict = verify(model, folder / "damaged")
+                assert not verdict.passed, (fault, block)
+                assert f"{block.block}," in verdict.failure.replace(". ", ", "), (fault, block)
+    assert set(tried) >= set(FAULTS) - {"bias twice"}
+    return len(tried)
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"), list(product(NAMES, VARIANTS) if RUNS_ALL else SAMPLE)
+)
+def test_the_right_split_passes_and_each_fault_is_found_in_its_block(tmp_path, name, variant):
+    check(tmp_path, name, variant, RUNS_ALL)

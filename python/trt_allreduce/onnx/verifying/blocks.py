@@ -1,0 +1,183 @@
+"""Runs the whole model in float32, and compares it block by block with the ranks' traces.
+
+A checkpoint is matched with the whole model's tensor of the same name, or else of the same values,
+so the two graphs need not line up. The whole model then goes on from the ranks' tensor. Each block
+so has the same input on both sides, and rounding does not pile up.
+"""
+
+from collections.abc import Callable
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.nodes import describe
+from .difference import largest, sample
+from .interpreter import Interpreter, Values
+from .runtime import Array, widened
+from .trace import Block, Checkpoint, RankTrace, block_name, checksum, is_number, matrices
+from .verdict import BlockError
+
+# Splitting a product changes the order of its sum. In float32, that leaves a few millionths.
+TOLERANCE = 1e-4
+# Samples are compared with no checkpoint before them, and have few elements to take a scale from.
+_SAMPLE_TOLERANCE = 1e-3
+_BIAS = "Every row is off by the same, so a bias is probably added twice, or is missing"
+
+
+class Match(NamedTuple):
+    error: float
+    # How many of the whole model's nodes had run.
+    step: int
+    cause: str
+
+
+class Finding(NamedTuple):
+    step: int
+    text: str
+    # Otherwise it only explains a failure that something else shows.
+    is_fault: bool
+
+
+class Comparison:
+    def __init__(self, traces: list[RankTrace], tolerance: float) -> None:
+        self._traces, self._tolerance = traces, tolerance
+        self._blocks = {it: block for block in traces[0].blocks for it in block.checkpoints}
+        self._named = {it.name: it for it in self._blocks if it.name}
+        self._matches: dict[Checkpoint, Match] = {}
+        self._findings: list[Finding] = []
+        self._step, self._output_steps = 0, dict[str, int]()
+        # By size and row length: the checkpoints, and a row for each sample. NaN marks a used one.
+        alike: dict[tuple[int, ...], list[Checkpoint]] = {}
+        for it in self._blocks:
+            alike.setdefault(_extents(it.shape), []).append(it)
+        self._alike = {
+            key: (own, np.stack([it.sample.ravel() for it in own])) for key, own in alike.items()
+        }
+
+    def run(
+        self, whole: Interpreter, values: Values, problems: list[str], advance: Callable[[], object]
+    ) -> None:
+        for self._step, node in enumerate(whole.walk(values, problems)):
+            self._compare_weights(node, values)
+            for value in (it for it in node.outputs if it in values):
+                self._output_steps[str(value.name)] = self._step
+                if node not in whole.constants and is_number(values[value]):
+                    values[value] = self._compare(node, str(value.name), widened(values[value]))
+            advance()
+
+    def block_errors(self) -> list[BlockError]:
+        def error(block: Block) -> float | None:
+            known = [self._matches[it].error for it in block.checkpoints if it in self._matches]
+            return max(known, default=None)
+
+        return [BlockError(it.name, it.tag, error(it)) for it in self._traces[0].blocks]
+
+    def error_before(self, output: str) -> float:
+        """The largest of the blocks that ran before it. The output itself no longer shows that."""
+        step = self._output_steps.get(output, -1)
+        return max((it.error for it in self._matches.values() if it.step <= step), default=0.0)
+
+    def fault(self, has_failed: bool) -> str | None:
+        """Names the first block that differs. `has_failed` says that something else was wrong."""
+        findings = [
+            Finding(it.step, self._differs(self._blocks[checkpoint], it.cause), True)
+            for checkpoint, it in self._matches.items()
+            if it.error > self._tolerance
+        ] + self._findings
+        if has_failed or any(it.is_fault for it in findings):
+            return min(findings, key=lambda it: it.step).text if findings else self._unmatched()
+        return None
+
+    def _compare(self, node: ir.Node, name: str, array: Array) -> Array:
+        """Gives the tensor that the whole model goes on with."""
+        own, result = sample(array), array
+        self._compare_unsummed(node, name, array.shape, own)
+        checkpoints, samples = self._alike.get(_extents(array.shape), ([], own.reshape(1, -1)[:0]))
+        with np.errstate(all="ignore"):
+            slack = _SAMPLE_TOLERANCE * np.abs(own[np.isfinite(own)]).max(initial=0)
+            is_near = (samples == own.ravel()) | (np.abs(samples - own.ravel()) <= slack)
+        near = np.flatnonzero(is_near.all(-1))
+        named = self._named.get(name)
+        for at in {*near, *([checkpoints.index(named)] if named in checkpoints else [])}:
+            found = (checkpoint := checkpoints[at]).load().reshape(array.shape)
+            error, is_named = largest(found, array), checkpoint is named
+            # With a wide tolerance, a tensor could be taken for its neighbour.
+            agrees = error <= (self._tolerance if is_named else min(self._tolerance, TOLERANCE))
+            earlier = self._matches.get(checkpoint)
+            if (agrees or is_named) and (earlier is None or error < earlier.error):
+                cause = "" if agrees else _cause(found, array)
+                self._matches[checkpoint] = Match(error, self._step, cause)
+            if agrees:
+                # Later tensors may be as near by a real difference, such as a norm's epsilon.
+                samples[at], result = np.nan, found.astype(array.dtype, copy=False)
+        return result
+
+    def _compare_unsummed(self, node: ir.Node, name: str, shape: object, own: Array) -> None:
+        """With no collective to stop at, this is what shows where a sum is missing."""
+        theirs = [it.unsummed[name] for it in self._traces if name in it.unsummed]
+        samples = [found for extents, found in theirs if extents == shape]
+        if len(samples) < len(self._traces) or any(it.is_fault for it in self._findings):
+            return
+        limit = max(self._tolerance, _SAMPLE_TOLERANCE)
+        if any(largest(it, samples[0]) > limit for it in samples[1:]):
+            text = (
+                f"the first block that differs ends in {block_name(node)}. The ranks disagree with "
+                f"one another on {name}, so a sum is probably missing, or a rank has a wrong bias"
+            )
+            self._findings.append(Finding(self._step, text, True))
+        elif not self._findings and largest(samples[0], own) > limit:
+            cause = _cause(samples[0], own) or "The ranks are probably of another model"
+            text = f"the first difference is in {describe(node)}, after {block_name(node)}. {cause}"
+            self._findings.append(Finding(self._step, text, False))
+
+    def _compare_weights(self, node: ir.Node, values: Values) -> None:
+        """A run reads only a few rows of an embedding, so what was not split is compared whole."""
+        for key, weight in matrices(node):
+            theirs = {
+                at: it.weights[key] for at, it in enumerate(self._traces) if key in it.weights
+            }
+            own = checksum(values[weight]) if theirs else None
+            if wrong := [rank for rank, it in theirs.items() if it != own]:
+                text = (
+                    f"rank {wrong[0]}'s weight {weight.name}, which is not split, differs from the "
+                    "whole model's. It is probably of another model"
+                )
+                self._findings.append(Finding(self._step, text, True))
+
+    def _unmatched(self) -> str | None:
+        """Where names say nothing, it is the block behind the last one that was matched."""
+        blocks, errors = self._traces[0].blocks, self.block_errors()
+        matched = [at for at, it in enumerate(errors) if it.error is not None]
+        rest = [it for it in blocks[matched[-1] + 1 if matched else 0 :] if it.checkpoints]
+        return self._differs(rest[0], "", "or a sum before it is missing") if rest else None
+
+    def _differs(self, block: Block, cause: str, *more: str) -> str:
+        index = self._traces[0].blocks.index(block)
+        terms = {at: it.terms[index] for at, it in enumerate(self._traces) if it.terms[index:]}
+        twins = [(a, b) for a, b in combinations(terms, 2) if terms[a] and terms[a] == terms[b]]
+        if not cause and (zeros := [rank for rank, it in terms.items() if it == 0]):
+            cause = f"Rank {zeros[0]} adds only zeros, so its weights are probably missing"
+        elif not cause and twins:
+            cause = "Ranks {} and {} add the same term, so one probably has the other's weights"
+            cause = cause.format(*twins[0])
+        usual = "A rank's weights are probably another rank's or another model's"
+        cause = cause or ", ".join([usual, *more])
+        return f"the first block that differs ends in {block.name}, at tag {block.tag}. {cause}"
+
+
+def _cause(found: Array, expected: Array) -> str:
+    """What the difference itself shows, if anything."""
+    if (np.isfinite(expected) & ~np.isfinite(found)).any():
+        return "The ranks give NaN or infinity, so a weight is probably damaged"
+    with np.errstate(all="ignore"):
+        difference, spread = sample(found - expected), np.ptp(sample(expected), axis=0)
+        varies = np.ptp(difference, axis=0).max(initial=0)
+    is_bias = spread.any() and varies < 0.01 * np.abs(difference).max(initial=0)
+    return _BIAS if is_bias else ""
+
+
+def _extents(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A Reshape that keeps the rows makes no difference."""
+    return int(np.prod(shape)), *shape[-1:]

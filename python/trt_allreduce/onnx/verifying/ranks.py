@@ -1,0 +1,87 @@
+"""Compares the ranks' ONNX models with the whole model, on the CPU."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import numpy as np
+import onnx_ir as ir
+
+from ..._folder import identity
+from ..._folder.layout import Layout, model_path, reading
+from ..graph import passes
+from .blocks import TOLERANCE, Comparison
+from .difference import largest
+from .interpreter import Interpreter
+from .runtime import Array
+from .trace import RankTrace, Recorder
+from .verdict import OutputError, Verdict, failure_of
+from .whole import progress_bar, require_no_nan
+
+
+class Ranks:
+    def __init__(self, model: ir.Model, folder: Path) -> None:
+        with reading(folder):
+            self._layout = layout = Layout.load(folder, "onnx")
+            models = [passes.load(model_path(folder, rank)) for rank in range(layout.ranks)]
+        self._whole, *self._ranks = (Interpreter(it, rounds=False) for it in (model, *models))
+        # `shard` keeps the names. In another export, the same name may stand for anything.
+        is_shards = layout.id and not identity.is_of_job(layout.id)
+        names = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+        self._names = set(names) if is_shards else set()
+
+    def compare(self, inputs: dict[str, Array], tolerance: float | None) -> Verdict:
+        """Raises ValueError if the whole model does not take the inputs."""
+        whole, limit = self._whole, TOLERANCE if tolerance is None else tolerance
+        uncovered = list(self._uncovered(inputs))
+        values, problems = whole.given(inputs), list[str]()
+        with TemporaryFile() as file, progress_bar(whole, self._ranks[0]) as bar:
+            traces, failure = [RankTrace()], uncovered[0] if uncovered else None
+            if not failure:
+                parts = [self._parts(inputs, rank) for rank in range(len(self._ranks))]
+                traces, failure = Recorder(file, self._names, bar.update).run(self._ranks, parts)
+            (comparison := Comparison(traces, limit)).run(whole, values, problems, bar.update)
+            require_no_nan(expected := whole.outputs(values))
+            if failure := failure or next(self._misfits(expected), None):
+                return Verdict([], limit, failure_of([failure, comparison.fault(False)], []))
+            own = {
+                name: self._error(name, array, traces)
+                for name, array in expected.items()
+                if all(name in it.outputs for it in traces)
+            }
+        errors = [OutputError(it, max(own[it], comparison.error_before(it)), limit) for it in own]
+        wrong = next((name for name, error in own.items() if error > limit), None)
+        fault = comparison.fault(wrong is not None)
+        if wrong is not None and not fault:
+            fault = f"the output {wrong} differs, though no block before it does"
+        unchecked = [str(it.name) for it in whole.model.graph.outputs if it.name not in own]
+        problems = problems[:1] or [it for trace in traces for it in trace.problems][:1]
+        failure = failure_of([fault, *problems], unchecked)
+        return Verdict(errors, limit, failure, comparison.block_errors(), unchecked)
+
+    def _parts(self, inputs: dict[str, Array], rank: int) -> dict[str, Array]:
+        return {name: self._layout.part(name, it, rank) for name, it in inputs.items()}
+
+    def _error(self, name: str, expected: Array, traces: list[RankTrace]) -> float:
+        parts = (self._layout.part(name, expected, rank) for rank in range(len(traces)))
+        return max(
+            largest(it.outputs[name](), part) for it, part in zip(traces, parts, strict=True)
+        )
+
+    def _uncovered(self, arrays: dict[str, Array]) -> Iterator[str]:
+        for name in arrays.keys() & self._layout.splits.keys():
+            split, shape = self._layout.splits[name], arrays[name].shape
+            held = np.unique(np.concatenate(split.indices))
+            if split.axis >= len(shape) or not np.array_equal(held, range(shape[split.axis])):
+                yield f"the ranks' parts of {name} do not make up the whole model's {shape}"
+
+    def _misfits(self, outputs: dict[str, Array]) -> Iterator[str]:
+        """Both sides ran in float32, so only the declarations show an output of another type."""
+        yield from self._uncovered(outputs)
+        for rank, own in enumerate(self._ranks):
+            types = {it.name: it.dtype for it in own.model.graph.outputs}
+            for it in self._whole.model.graph.outputs:
+                if it.name not in types:
+                    yield f"rank {rank} has no output {it.name}"
+                elif it.dtype and types[it.name] not in (None, it.dtype):
+                    yield f"rank {rank}'s output {it.name} is {types[it.name]}, and not {it.dtype}"
