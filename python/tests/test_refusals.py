@@ -8,13 +8,14 @@ from support import host_group, on_host
 
 import trt_allreduce as ta
 from trt_allreduce._comm.bound import bound_to
+from trt_allreduce._native.library import check, library
 
 
 def ones(count=4, dtype=np.float32):
     return np.ones(count, dtype)
 
 
-# The last two are refused by the library, and the others by the package.
+# The last three are refused by the library, and the others by the package.
 BAD_CALLS = {
     "not contiguous": lambda comm: comm.all_reduce(ones(8)[::2]),
     "cannot sum the type": lambda comm: comm.all_reduce(ones(dtype=np.int32)),
@@ -27,6 +28,7 @@ BAD_CALLS = {
     "`color` is -2": lambda comm: comm.split(-2),
     "no strategy ring": lambda comm: comm.all_to_all(ones(), strategy="ring"),
     "overlap": lambda comm: comm.all_reduce((x := ones(8))[:4], x[2:6]),
+    "`memory` is null": lambda comm: check(library().trtar_comm_alloc(comm._handle, 8, None)),
 }
 
 

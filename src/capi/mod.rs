@@ -16,7 +16,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use self::status::{c_string, hand_out, required, status};
+use self::status::{c_string, cleared, hand_out, required, status};
 use crate::bootstrap::{Member, watching};
 use crate::comm::{bound_to, timeout_from_seconds};
 use crate::device::Memory;
@@ -246,11 +246,7 @@ extern "C" fn trtar_comm_split(
     part: Option<&mut *mut Communicator>,
 ) -> c_int {
     status(|| {
-        let part = part.map(|part| {
-            *part = std::ptr::null_mut();
-            part
-        });
-        let comm = required(comm, "comm")?;
+        let (part, comm) = (cleared(part), required(comm, "comm")?);
         let color = (color != NO_COLOR).then(|| natural(color, "color")).transpose();
         let (part, color) = comm.checked(|| Ok((required(part, "part")?, color?)))?;
         if let Some(made) = comm.split(color.map(|it| it as u32), Some(key))? {
@@ -285,9 +281,9 @@ extern "C" fn trtar_comm_alloc(
     memory: Option<&mut *mut c_void>,
 ) -> c_int {
     status(|| {
-        let address = required(memory, "memory")?;
-        *address = std::ptr::null_mut();
-        let memory = required(comm, "comm")?.allocate_bytes(bytes)?;
+        let (address, comm) = (cleared(memory), required(comm, "comm")?);
+        let address = comm.checked(|| required(address, "memory"))?;
+        let memory = comm.allocate_bytes(bytes)?;
         *address = memory.at(0);
         ALLOCATED.lock().push(memory);
         Ok(())

@@ -27,6 +27,13 @@ pub(super) unsafe fn c_string<'a>(text: *const c_char) -> Option<&'a CStr> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
 }
 
+/// Stores null in the caller's pointer, which a failure then leaves so.
+pub(super) fn cleared<T>(to: Option<&mut *mut T>) -> Option<&mut *mut T> {
+    let to = to?;
+    *to = std::ptr::null_mut();
+    Some(to)
+}
+
 /// Stores a new handle in the caller's `name`, or on failure null.
 pub(super) fn hand_out<T>(
     to: Option<&mut *mut T>,
@@ -34,8 +41,7 @@ pub(super) fn hand_out<T>(
     make: impl FnOnce() -> Result<T>,
 ) -> c_int {
     status(|| {
-        let to = required(to, name)?;
-        *to = std::ptr::null_mut();
+        let to = required(cleared(to), name)?;
         *to = Box::into_raw(Box::new(make()?));
         Ok(())
     })
