@@ -33,6 +33,8 @@ def contenders(comm: ta.Communicator) -> dict[str, Contender]:
         IN_PLACE: (lambda: x.mul_(1), None),
         NCCL: (lambda: dist.all_reduce(x, group=nccl), None),
         "dist.all_reduce, ours": (lambda: dist.all_reduce(x), BACKEND),
+        "the same, asynchronous": (lambda: dist.all_reduce(x, async_op=True).wait(), None),
+        "the same, NCCL": (lambda: dist.all_reduce(x, group=nccl, async_op=True).wait(), None),
         "comm.all_reduce": (lambda: comm.all_reduce(x, out=y), PLAIN),
         "comm.all_gather": (lambda: comm.all_gather(x, y), PLAIN),
         "comm.reduce_scatter": (lambda: comm.reduce_scatter(x, y), PLAIN),

@@ -71,7 +71,7 @@ def test_a_symbolic_tensor_is_refused(alone, monkeypatch, collective):
 
 
 REAL_TRACERS = """
-import io, torch, trt_allreduce as ta
+import io, warnings, torch, trt_allreduce as ta
 from torch.fx.experimental.proxy_tensor import make_fx
 comm = ta.Communicator(1, ta.unique_id(), 0, "host")
 class Layer(torch.nn.Module):
@@ -90,6 +90,7 @@ for trace in [
         trace()
     except ta.InvalidArgumentError as error:
         print(str(error).partition(" would leave")[0])
+warnings.filterwarnings("error", "Dynamo")  # It warns of a cached function that it traces.
 compiled = torch.compile(layer, backend="aot_eager")
 print(layer(x)[0].item(), compiled(x)[0].item(), compiled(2 * x)[0].item())
 """

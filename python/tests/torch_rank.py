@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -376,6 +377,19 @@ def a_view_with_the_negative_or_conjugate_bit_is_right_or_refused():
     ]:
         with refused("lazily negated or conjugated"):
             call()
+
+
+@listed
+def a_tensor_that_wraps_another_is_unwrapped_or_refused():
+    def pending():
+        return functional.all_reduce(torch.ones(4, device=DEVICE), "sum", dist.group.WORLD)
+
+    dist.all_reduce(x := pending())
+    assert x.tolist() == ops.all_reduce(pending()).tolist() == [4] * 4
+    replicated = DTensor.from_local(x.wait(), init_device_mesh(DEVICE, (2,)))
+    for call in comm.all_reduce, dist.all_reduce:
+        with refused("type DTensor only wraps others"):
+            call(replicated[1:])
 
 
 @listed

@@ -32,6 +32,7 @@ class Library:
 def library_for(kind: type) -> Library:
     # An array's library is already imported, so none needs importing here.
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        refuse_wrapper(kind)
         return _pytorch(torch)
     if (fx := sys.modules.get("torch.fx")) and issubclass(kind, fx.Proxy):
         raise untraceable("torch.fx.symbolic_trace")
@@ -42,6 +43,15 @@ def library_for(kind: type) -> Library:
     if issubclass(kind, numpy.ndarray):
         return Library(_read_numpy, empty=lambda like, shape, _: numpy.empty(shape, like.dtype))
     return Library(_read_by_protocol, _stream_by_protocol)
+
+
+def refuse_wrapper(kind: type) -> None:
+    """A subclass of PyTorch's tensor that holds other tensors has no memory at its own address."""
+    if hasattr(kind, "__tensor_flatten__"):
+        raise InvalidArgumentError(
+            f"a tensor of type {kind.__name__} only wraps others: pass the one that holds its "
+            "values, such as `x.to_local()` or `x.wait()`"
+        )
 
 
 def _pytorch(torch: Any) -> Library:

@@ -26,7 +26,7 @@ def running_tracer() -> str | None:
         core.DispatchKey.PreDispatch
     ):
         fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
-        if fx and fx.get_proxy_mode() is not None:
+        if (mode := getattr(fx, "get_proxy_mode", None)) and mode() is not None:
             return "torch.export or make_fx"
     return None
 

@@ -53,7 +53,7 @@ class View(Form):
 def not_an_array(kind: type) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"cannot reduce an object of type {kind.__name__}: pass an array with DLPack or the "
-        "CUDA array interface, or an address with `count` and `dtype`"
+        "CUDA array interface. Only a call with `count` and `dtype` takes addresses"
     )
 
 

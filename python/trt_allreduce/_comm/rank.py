@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from .._arrays.tracing import refuse_if_tracing
 from .._errors import InvalidArgumentError
@@ -126,8 +128,11 @@ def submitted(
     library counts its own.
     """
 
-    @functools.wraps(describe)
     def submit(self: Self, /, *given: P.args, **named: P.kwargs) -> T:
+        # torch.compile has to break its graph here, and would go on to compile each function below.
+        compiler: Any = sys.modules.get("torch.compiler")
+        if hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling():
+            return cast(T, compiler.disable(submit)(self, *given, **named))
         try:
             refuse_if_tracing()
             call = describe(self, *given, **named)
@@ -136,7 +141,7 @@ def submitted(
             raise
         return self._submit(call)
 
-    return submit
+    return _standing_for(describe, submit)
 
 
 def blocking(
@@ -144,7 +149,6 @@ def blocking(
 ) -> Callable[Concatenate[Self, P], T]:
     """As `submitted`, for a method that checks its arguments and gives a wait for the peers."""
 
-    @functools.wraps(prepare)
     def run(self: Self, /, *given: P.args, **named: P.kwargs) -> T:
         try:
             wait = prepare(self, *given, **named)
@@ -153,4 +157,11 @@ def blocking(
             raise
         return wait()
 
-    return run
+    return _standing_for(prepare, run)
+
+
+def _standing_for(method: Callable[..., Any], wrapper: Callable[P, T]) -> Callable[P, T]:
+    """Gives `wrapper` the method's name, text and parameters for `help`, but not its result."""
+    signature = inspect.signature(method).replace(return_annotation=inspect.Signature.empty)
+    vars(wrapper)["__signature__"] = signature
+    return functools.wraps(method)(wrapper)

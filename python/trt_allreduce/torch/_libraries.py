@@ -76,8 +76,9 @@ class Libraries:
 
         None, with nothing done, unless that has one plain tensor on a GPU and is not the first.
         """
-        comm = self._comms.get("cuda")
-        if len(tensors) != 1 or not (x := tensors[0]).is_cuda or not comm or not is_plain(x):
+        if len(tensors) != 1 or (comm := self._comms.get("cuda")) is None:
+            return None
+        if type(x := tensors[0]) is not Tensor or not x.is_cuda or not is_plain(x):
             return None
         self.counts["allreduce", BACKEND] += 1
         _sum_in_place(comm, x, self._streams.follow(x.get_device()))

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from .._arrays.libraries import refuse_wrapper
 from .._errors import InvalidArgumentError
 
 # A caller's tensor, and the copy that a collective writes in its place.
@@ -26,6 +28,10 @@ def staged(given: Any, copies: Copies) -> Any:
         return [staged(it, copies) for it in given]
     if not isinstance(given, Tensor) or given.layout is not torch.strided:
         return given
+    # PyTorch's own backends are behind the dispatcher, which does this for them.
+    if isinstance(given, AsyncCollectiveTensor):
+        given = given.wait()
+    refuse_wrapper(type(given))
     if is_plain(given):
         # Gloo writes some outputs with operators that autograd would refuse on a parameter.
         return given.detach() if given.requires_grad else given

@@ -68,11 +68,14 @@ class OnStream:
     """A part of a `Work`: all that a CUDA stream holds now. `check` raises if that has failed."""
 
     def __init__(self, stream: Any, check: Callable[[], None] = lambda: None) -> None:
-        self._device, self._event, self._check = stream.device, stream.record_event(), check
+        self._stream, self._event, self._check = stream, stream.record_event(), check
 
     def wait(self, timeout: timedelta) -> None:
         """As with NCCL, the current stream waits, and the thread does so only given a timeout."""
-        self._event.wait(torch.cuda.current_stream(self._device))
+        gpu = self._stream.device_index
+        # A stream need not wait for itself, and the public way to ask for the current one is slow.
+        if torch._C._cuda_getCurrentRawStream(gpu) != self._stream.cuda_stream:
+            self._event.wait(torch.cuda.current_stream(gpu))
         if timeout:
             deadline = time.monotonic() + timeout.total_seconds()
             while not self.is_completed():
