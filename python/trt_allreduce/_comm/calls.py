@@ -19,13 +19,14 @@ from .rank import Prepared
 from .shapes import Shards, lie_end_to_end, shards_along
 
 cached = functools.lru_cache(1024)
+_ADDRESS = int, numpy.integer
 
 
 def read_pair(
     x: Any, out: Any, count: int | None, dtype: Any, shards: Shards, stream: int | None
 ) -> tuple[list[int], list[Metadata | None], int, object]:
     """As `read_all`. With `count` and `dtype`, `x` and `out` are addresses."""
-    given = (x,) if out is None or out is x and count is None else (x, out)
+    given = (x,) if out is None or (out is x and count is None) else (x, out)
     if count is None and dtype is None:
         return read_all(given, stream)
     if count is None or dtype is None or not all(isinstance(it, _ADDRESS) for it in given):
@@ -34,9 +35,6 @@ def read_pair(
     addresses = [unsigned(it, name, 64) for it, name in zip(given, ("x", "out"), strict=False)]
     described: list[Metadata | None] = [((it * count,), dtype, None, True, True) for it in shards]
     return addresses, described[: len(given)], stream or 0, None
-
-
-_ADDRESS = int, numpy.integer
 
 
 @cached
