@@ -8,11 +8,12 @@ import onnx
 from onnx import helper
 
 EXPORTS = Path(__file__).with_name("exports")
+FAMILIES = sorted(path.stem for path in EXPORTS.glob("families/*.onnx"))
 
 
 def stock_export(name, folder, **save):
     """Writes one of exports/ into the folder, with random weights, and returns its path."""
-    model, random = onnx.load(EXPORTS / f"{name}.onnx"), np.random.default_rng(0)
+    model, random = onnx.load(next(EXPORTS.rglob(f"{name}.onnx"))), np.random.default_rng(0)
     for tensor in model.graph.initializer:
         if not tensor.HasField("raw_data") and math.prod(tensor.dims):
             values = random.standard_normal(tensor.dims)

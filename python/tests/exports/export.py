@@ -1,7 +1,11 @@
 """export.py [NAME...]: writes this folder's models, with the exporters that users have.
 
-It needs the packages of requirements.txt. Each model is tiny, and is stored without the values of
-its weights, which `support_onnx.stock_export` draws. So the tests need no exporter.
+Each model is tiny, and is stored without the values of its weights, which
+`support_onnx.stock_export` draws. So the tests need no exporter.
+
+It needs the packages of requirements.txt. Optimum needs Transformers 4, and stacked experts came
+with 5. So the models in families/ that are not Optimum's need families/requirements.txt instead.
+With no names, it writes those that the installed version is for.
 """
 
 import inspect
@@ -14,7 +18,6 @@ import diffusers
 import onnx
 import torch
 import transformers
-from optimum.exporters.onnx import onnx_export_from_model
 
 SIZES = dict(hidden_size=48, intermediate_size=80, num_hidden_layers=2, vocab_size=101)
 SIZES |= dict(num_attention_heads=4, max_position_embeddings=64, pad_token_id=0)
@@ -49,7 +52,114 @@ CAPTIONED = {
     "encoder_hidden_states": (torch.ones(2, 5, 24), {0: "batch", 1: "length"}),
     "timestep": (torch.ones(2), {0: "batch"}),
 }
+BATCHED = {0: "batch"}
+PROMPT = {"encoder_hidden_states": (torch.ones(2, 5, 24), {0: "batch", 1: "length"})}
+POOLED = {"pooled_projections": (torch.ones(2, 8), BATCHED), "timestep": (torch.ones(2), BATCHED)}
+HEADS = dict(num_attention_heads=4, attention_head_dim=12)
+JOINT = HEADS | dict(joint_attention_dim=24, pooled_projection_dim=8)
+EXPERTS = SIZES | dict(num_key_value_heads=4, num_experts_per_tok=2)
+STACKED = EXPERTS | dict(experts_implementation="batched_mm")
+# With a smaller vocabulary, dynamo would store the tied head as a second matrix.
+WHISPER = dict(d_model=48, vocab_size=201, num_mel_bins=4, max_source_positions=8)
+WHISPER |= dict(max_target_positions=32, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+WHISPER |= dict(decoder_start_token_id=1, suppress_tokens=None, begin_suppress_tokens=None)
+WHISPER |= {
+    f"{part}_{name}": size
+    for part in ("encoder", "decoder")
+    for name, size in dict(layers=1, attention_heads=4, ffn_dim=96).items()
+}
+
+
+def diffusion(name, **settings):
+    return lambda: getattr(diffusers, name)(**settings)
+
+
 MODELS = {
+    "flux": (
+        diffusion(
+            "FluxTransformer2DModel",
+            **JOINT,
+            in_channels=8,
+            num_layers=1,
+            num_single_layers=1,
+            axes_dims_rope=(4, 4, 4),
+        ),
+        {
+            "hidden_states": (torch.ones(2, 6, 8), {0: "batch", 1: "patches"}),
+            **PROMPT,
+            **POOLED,
+            "img_ids": (torch.ones(6, 3), {0: "patches"}),
+            "txt_ids": (torch.ones(5, 3), {0: "length"}),
+        },
+    ),
+    "sd3": (
+        diffusion(
+            "SD3Transformer2DModel",
+            **JOINT,
+            sample_size=8,
+            in_channels=4,
+            out_channels=4,
+            num_layers=2,
+            caption_projection_dim=48,
+            pos_embed_max_size=4,
+            qk_norm="rms_norm",
+        ),
+        {"hidden_states": (torch.ones(2, 4, 8, 8), BATCHED), **PROMPT, **POOLED},
+    ),
+    "wan": (
+        diffusion(
+            "WanTransformer3DModel",
+            **HEADS,
+            in_channels=4,
+            out_channels=4,
+            text_dim=24,
+            freq_dim=16,
+            ffn_dim=96,
+            num_layers=1,
+            rope_max_seq_len=8,
+        ),
+        {"hidden_states": (torch.ones(2, 4, 2, 4, 4), BATCHED), **PROMPT}
+        | {"timestep": POOLED["timestep"]},
+    ),
+    "mixtral": (decoder("mixtral", **STACKED, num_local_experts=4), MASKED),
+    "gpt_oss": (
+        decoder("gpt_oss", **STACKED, num_local_experts=4, head_dim=12, sliding_window=4),
+        MASKED,
+    ),
+    "deepseek_v3": (
+        decoder(
+            "deepseek_v3",
+            **STACKED,
+            first_k_dense_replace=1,
+            moe_intermediate_size=24,
+            n_routed_experts=8,
+            n_group=2,
+            topk_group=1,
+            q_lora_rank=24,
+            kv_lora_rank=16,
+            qk_nope_head_dim=8,
+            qk_rope_head_dim=4,
+            v_head_dim=12,
+        ),
+        MASKED,
+    ),
+    "qwen3_moe": (
+        decoder(
+            "qwen3_moe",
+            **EXPERTS | dict(num_hidden_layers=1),
+            num_experts=4,
+            moe_intermediate_size=24,
+            head_dim=12,
+        ),
+        MASKED,
+    ),
+    "whisper": (
+        lambda: hugging_face("ForSpeechSeq2Seq", "whisper", **WHISPER),
+        {
+            "input_features": (torch.ones(2, 4, 16), BATCHED),
+            "decoder_input_ids": TOKENS["input_ids"],
+        },
+    ),
     "llama": (decoder("llama", **GROUPED), MASKED),
     # Three groups of three heads, as in SmolLM2.
     "llama_3_groups": (
@@ -94,6 +204,13 @@ NAMES = [
     "llama-optimum-float16",
     "llama-dynamo-bfloat16",
 ]
+FAMILIES = [
+    *(f"{it}-dynamo" for it in ("flux", "wan", "mixtral", "gpt_oss", "deepseek_v3", "whisper")),
+    "sd3-torchscript",
+    "wan-dynamo-23",
+    "qwen3_moe-optimum",
+    "whisper-optimum",
+]
 
 
 class FirstOutput(torch.nn.Module):
@@ -112,6 +229,19 @@ class FirstOutput(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)), **self.extra)[0]
 
 
+def with_optimum(model, path, opset):
+    from optimum.exporters.onnx import onnx_export_from_model
+
+    task = "text-generation-with-past" if model.can_generate() else "feature-extraction"
+    if is_speech := model.config.model_type == "whisper":
+        task = "automatic-speech-recognition-with-past"
+    options = dict(task=task, do_validation=False, no_post_process=is_speech, nb_max_frames=16)
+    onnx_export_from_model(model, path.parent, opset, **options)
+    if is_speech:
+        # The decoder's first step, which gives the caches and takes none.
+        path.with_name("decoder_model.onnx").rename(path)
+
+
 def export(name, path):
     kind, exporter, variant = [*name.split("-"), ""][:3]
     make, inputs = MODELS[kind]
@@ -125,9 +255,7 @@ def export(name, path):
     model = model.to(getattr(torch, variant, torch.float32))
     opset = int(variant) if variant.isdigit() else 18 if exporter == "dynamo" else 17
     if exporter == "optimum":
-        task = "text-generation-with-past" if model.can_generate() else "feature-extraction"
-        onnx_export_from_model(model, path.parent, opset, task=task, do_validation=False)
-        return
+        return with_optimum(model, path, opset)
     axes = {name: axes for name, (_, axes) in inputs.items()}
     shapes = (
         {"dynamic_shapes": (tuple(axes.values()),)}
@@ -168,8 +296,11 @@ def stripped(model):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or NAMES:
+    newer = [it for it in FAMILIES if "optimum" not in it]
+    older = [it for it in NAMES + FAMILIES if it not in newer]
+    for name in sys.argv[1:] or (older if transformers.__version__.startswith("4.") else newer):
         with tempfile.TemporaryDirectory() as folder:
             export(name, path := Path(folder, "model.onnx"))
             model = stripped(onnx.load(path))
-        Path(__file__).with_name(f"{name}.onnx").write_bytes(model.SerializeToString())
+        target = Path(__file__).parent / ("families" if name in FAMILIES else "") / f"{name}.onnx"
+        target.write_bytes(model.SerializeToString())
