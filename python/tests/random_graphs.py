@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -32,16 +33,27 @@ class RandomGraph:
 
     def __init__(self, random):
         self.random = random
-        self.opset = self.pick([13, 17, 18, 21])
+        self.opset = self.pick([13, 17, 18, 21, 23, 24, 24])
         self.nodes, self.weights, self.tensors = [], {}, []
         self.inputs, self.outputs, self.defaults = [], [], []
         # Inputs with a dynamic extent of their own, which may be 1 while the others' is not.
         self.broadcast_inputs = set()
         leading = self.pick([(TOKENS,), (TOKENS,), (2, TOKENS), (TOKENS, 1), (1,), (4,)])
-        x = self.input((*leading, self.pick([4, 6, 8])))
+        width, table = self.pick([4, 6, 8]), None
+        if self.chance(0.1):
+            table = self.weight(17, width)
+            x = self.node("Gather", [table, self.chosen(leading, 17)], (*leading, width))
+        else:
+            x = self.input((*leading, width))
         for _ in range(self.pick([1, 1, 2])):
             x = self.block(x)
-        self.outputs.append(self.product(x, 17) if self.chance(0.15) else x)
+        if table and x.shape[-1] == width:
+            tied = self.node("Transpose", [table], (width, 17))
+            self.outputs.append(self.node("MatMul", [x, tied], (*x.shape[:-1], 17)))
+        elif self.chance(0.15):
+            self.outputs += [self.product(x, it) for it in (17, 24, 19)[: self.pick([1, 1, 2, 3])]]
+        else:
+            self.outputs.append(x)
 
     def model(self):
         def declared(tensor):
@@ -57,7 +69,7 @@ class RandomGraph:
             [numpy_helper.from_array(array, name) for name, array in self.weights.items()],
         )
         opsets = [helper.make_opsetid("", self.opset)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
         # Some exporters declare the inner tensors' shapes, and some do not.
         return onnx.shape_inference.infer_shapes(model) if self.chance(0.5) else model
 
@@ -117,6 +129,12 @@ class RandomGraph:
         is_input = any(map(is_dynamic, shape)) or self.chance(0.3)
         return self.input(shape) if is_input else self.weight(*shape)
 
+    def chosen(self, shape, count):
+        """Indices that an input decides. They may count from the end."""
+        scores = self.input((*shape, count))
+        indices = self.node("ArgMax", [scores], shape, axis=-1, keepdims=0)
+        return self.node("Sub", [indices, self.integers(self.pick([0, count]))], shape)
+
     def several(self, op_type, inputs, shapes, **attributes):
         outputs = [Tensor(f"t{len(self.nodes)}_{at}", tuple(it)) for at, it in enumerate(shapes)]
         names = ([it.name for it in tensors] for tensors in (inputs, outputs))
@@ -132,6 +150,8 @@ class RandomGraph:
         h = self.product(x, width)
         if self.chance(0.2):
             self.tensors.append(self.product(x, width))
+        if self.chance(0.3):
+            h = self.attention(h) or h
         for _ in range(self.random.integers(5)):
             self.observe(h)
             self.tensors.append(h)
@@ -146,12 +166,36 @@ class RandomGraph:
             return x
         y = self.product(h, x.shape[-1])
         self.observe(y)
-        if self.chance(0.3):
-            y = self.pick(STEPS)(self, y) or y
+        if self.chance(0.1):
+            self.outputs.append(self.product(self.unary(h), 4))
+        if self.chance(0.35):
+            y = self.with_second_sum(x, h, y)
+        for _ in range(self.pick([0, 0, 0, 0, 1, 1, 3])):
+            y = self.pick([*STEPS, *LINEAR_STEPS])(self, y) or y
         if not y.shape or is_dynamic(y.shape[-1]):
             self.outputs.append(y)
             return x
         return self.residual_and_norm(x, y) if self.chance(0.5) else y
+
+    def with_second_sum(self, x, h, y):
+        """Joins y with an adapter's result, or with that of a block beside its own."""
+        if self.chance(0.5):
+            other = self.product(self.product(h, 2), x.shape[-1])
+        else:
+            other = self.product(self.unary(self.product(x, 12)), x.shape[-1])
+        pair = [y, other]
+        for index in self.random.integers(2, size=self.random.integers(4)):
+            changed = self.pick(LINEAR_STEPS)(self, pair[index]) or pair[index]
+            pair[index] = changed if changed.shape == pair[index].shape else pair[index]
+            self.observe(pair[index])
+        if y.shape != other.shape:
+            self.outputs.append(other)
+            return y
+        op_type = self.pick(["Add", "Add", "Sub", "Sum", "Mul", "Concat", "Where"])
+        if op_type == "Concat":
+            return self.node(op_type, pair, (*y.shape[:-1], 2 * y.shape[-1]), axis=-1)
+        condition = [self.stored(self.values(y.shape[-1]) > 0)] if op_type == "Where" else []
+        return self.node(op_type, condition + pair, y.shape)
 
     def observe(self, x):
         """Sometimes makes the tensor an output, or gives it a second reader."""
@@ -178,6 +222,10 @@ class RandomGraph:
 
     def product(self, x, columns):
         rows, shape = x.shape[-1], (*x.shape[:-1], columns)
+        if self.opset >= 21 and rows and columns and self.chance(0.15):
+            return self.node("MatMul", [x, self.quantised(rows, columns)], shape)
+        if len(x.shape) == 2 and x.shape[0] <= TOKENS and self.chance(0.15):
+            return self.by_experts(x, columns)
         if len(x.shape) == 2 and self.chance(0.3):
             swapped = self.chance(0.5)
             weight = self.weight(columns, rows) if swapped else self.weight(rows, columns)
@@ -187,6 +235,27 @@ class RandomGraph:
             weight = self.node("Transpose", [self.weight(columns, rows)], (rows, columns))
             return self.node("MatMul", [x, weight], shape)
         return self.node("MatMul", [x, self.weight(rows, columns)], shape)
+
+    def quantised(self, *shape):
+        axis, size = self.pick([0, 1]), self.pick([2, 3, 4])
+        scales = [-(-it // size) if at == axis else it for at, it in enumerate(shape)]
+        kind = self.pick([np.int8, ml_dtypes.int4])
+        inputs = [self.stored(self.random.integers(-4, 4, shape).astype(kind))]
+        inputs.append(self.stored(self.values(scales) / 4))
+        if self.chance(0.3):
+            inputs.append(self.stored(self.random.integers(-2, 2, scales).astype(kind)))
+        return self.node("DequantizeLinear", inputs, shape, axis=axis, block_size=size)
+
+    def by_experts(self, x, columns):
+        """Each token takes one of three matrices, which stands on the left or on the right."""
+        (tokens, rows), is_left = x.shape, self.chance(0.5)
+        matrix = (columns, rows) if is_left else (rows, columns)
+        op_type, indices = self.pick([("Gather", (tokens,)), ("GatherND", (tokens, 1))])
+        stack = [self.weight(3, *matrix), self.chosen(indices, 3)]
+        weight, axis = self.node(op_type, stack, (tokens, *matrix)), self.integers([1 + is_left])
+        vector = self.node("Unsqueeze", [x, axis], ())
+        result = self.node("MatMul", [weight, vector] if is_left else [vector, weight], ())
+        return self.node("Squeeze", [result, axis], (tokens, columns))
 
     def residual_and_norm(self, x, y):
         residual = x if x.shape == y.shape and self.chance(0.6) else self.input(y.shape)
@@ -371,6 +440,9 @@ class RandomGraph:
     def norm(self, x):
         if self.opset < 17 or not x.shape or is_dynamic(x.shape[-1]) or 0 in x.shape:
             return None
+        if self.opset >= 23 and self.chance(0.7):
+            inputs = [x, self.weight(x.shape[-1])]
+            return self.node("RMSNormalization", inputs, x.shape, epsilon=0.5)
         shapes = [x.shape, *[(*x.shape[:-1], 1)] * self.pick([0, 1, 2])]
         inputs = [x, self.weight(x.shape[-1])]
         y, *statistics = self.several("LayerNormalization", inputs, shapes, epsilon=0.5)
@@ -386,10 +458,90 @@ class RandomGraph:
         scores = self.node("MatMul", [x, keys], [*leading, rows, rows])
         return self.node("MatMul", [self.node("Tanh", [scores], scores.shape), x], x.shape)
 
+    def join(self, x):
+        """As FLUX joins an attention and an MLP before one projection."""
+        others = [it for it in [x, *self.tensors] if it.shape[:-1] == x.shape[:-1] and it.shape]
+        if (
+            not others
+            or is_dynamic((other := self.pick(others)).shape[-1])
+            or is_dynamic(x.shape[-1])
+        ):
+            return None
+        shape = *x.shape[:-1], x.shape[-1] + other.shape[-1]
+        return self.node("Concat", [x, other], shape, axis=-1)
 
-STEPS = [
-    getattr(RandomGraph, name)
-    for name in """unary binary binary divide_axis divide_axis divide_axis merge_axes flatten
-    transpose unsqueeze squeeze repeat slice slice gather split split concat reduce softmax norm
-    attend""".split()
-]
+    def scatter(self, x):
+        """Writes the tensor into every second row of a longer one."""
+        if not x.shape or is_dynamic(x.shape[0]) or max(x.shape) > TOKENS or 0 in x.shape:
+            return None
+        shape, rows = (2 * x.shape[0], *x.shape[1:]), np.arange(0, 2 * x.shape[0], 2)[:, None]
+        reduction = self.pick(["none", "add", "mul"]) if self.opset >= 17 else None
+        inputs = [self.operand(shape), self.integers(rows), x]
+        return self.node("ScatterND", inputs, shape, reduction=reduction)
+
+    def overwrite(self, x):
+        """Writes other values over the tensor's first column."""
+        if not x.shape or is_dynamic(x.shape[-1]) or max(x.shape) > TOKENS or 0 in x.shape:
+            return None
+        update = self.operand((*x.shape[:-1], 1))
+        zero = helper.make_tensor("zero", TensorProto.INT64, [1], [0])
+        extents = self.node("Shape", [update], [len(x.shape)])
+        indices = self.node("ConstantOfShape", [extents], update.shape, value=zero)
+        return self.node("ScatterElements", [x, indices, update], x.shape, axis=-1)
+
+    def divide(self, x):
+        divisor = self.stored(2 + np.abs(self.values([1])))
+        return self.node("Div", [x, divisor], x.shape or (1,))
+
+    def select(self, x):
+        pair = [x, self.weight()][:: self.pick([1, -1])]
+        return self.node("Where", [self.stored(np.array(self.chance(0.5))), *pair], x.shape)
+
+    def attention(self, x):
+        """ONNX's operator, on three axes or on four, with or without a cache."""
+        if self.opset < 23 or len(x.shape) not in (2, 3) or 0 in x.shape or max(x.shape) > TOKENS:
+            return None
+        if is_dynamic(width := x.shape[-1]):
+            return None
+        shape, heads = x.shape, self.pick([it for it in (1, 2, 3, 4, 6, 6) if width % it == 0])
+        x = x if len(shape) == 3 else self.reshaped(x, (1, *shape))
+        (batch, length, _), columns = x.shape, width // heads
+        groups = self.pick([it for it in (1, 2, 3, heads, heads) if heads % it == 0])
+        source = self.input((batch, length, 4))
+        inputs = [x, *(self.product(source, groups * columns) for _ in "kv")]
+        counts = dict(q_num_heads=heads, kv_num_heads=groups)
+        if columns % 2 == 0 and self.chance(0.3):
+            angles = [self.input((batch, length, columns // 2)) for _ in "cs"]
+            inputs[0] = self.node("RotaryEmbedding", [x, *angles], x.shape, num_heads=heads)
+        caches = [self.input((batch, groups, 5, columns)) for _ in "kv" * self.chance(0.6)]
+        if has_four_axes := self.chance(0.5) and x.shape[:2].count(TOKENS) < 2:
+            counts, apart = {}, [(batch, length, it, columns) for it in (heads, groups, groups)]
+            inputs = [self.swapped(self.reshaped(*it)) for it in zip(inputs, apart, strict=True)]
+        shapes = [inputs[0].shape]
+        if caches and has_four_axes and self.opset >= 24 and self.chance(0.8):
+            pairs = zip(caches, inputs[1:], strict=True)
+            inputs[1:] = [self.node("TensorScatter", it, it[0].shape) for it in pairs]
+            self.outputs += inputs[1:]
+        elif caches:
+            inputs += [Tensor("", ()), *caches]
+            shapes += [(batch, groups, 2 * TOKENS if length == TOKENS else 5 + length, columns)] * 2
+        elif self.chance(0.5):
+            inputs.append(self.input((self.pick([1, heads]), length, length)))
+        y, *present = self.several("Attention", inputs, shapes, **counts)
+        self.outputs += present
+        return self.reshaped(self.swapped(y) if has_four_axes else y, shape)
+
+    def swapped(self, x):
+        order = 0, 2, 1, 3
+        return self.node("Transpose", [x], [x.shape[at] for at in order], perm=order)
+
+
+def _steps(names):
+    return [getattr(RandomGraph, name) for name in names.split()]
+
+
+STEPS = _steps("""unary binary binary divide_axis divide_axis divide_axis merge_axes flatten
+    transpose unsqueeze squeeze repeat slice slice gather split split concat reduce reduce softmax
+    norm norm attend join scatter attention""")
+# A partial sum can pass most of these.
+LINEAR_STEPS = _steps("binary binary binary unary divide select overwrite scatter transpose reduce")

@@ -20,10 +20,14 @@ USUAL = 5, 4, 0
 UNUSUAL = {
     # Each norm's result is also the next residual.
     "bert": (0, 0, 12),
-    # Its attention is not split.
-    "bloom": (5, 2, 2),
-    # The norms follow the sums, and its attention is not split.
-    "olmo2": (1, 2, 12),
+    # Its attention is not split, and its head is tied to its embedding, as are the next two's.
+    "bloom": (4, 1, 4),
+    "gemma-optimum": (4, 3, 2),
+    # Attention and the MLP share one sum.
+    "falcon": (4, 0, 5),
+    "gpt_neox": (5, 0, 4),
+    # The norms follow the sums.
+    "olmo2": (1, 4, 10),
     # The time step scales and shifts each norm's result.
     "pixart": (0, 6, 20),
     # In these, no product reads the last norm directly, so the last sum keeps it.

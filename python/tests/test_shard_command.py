@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 from support import run_python
 from support_onnx import stock_export
+from support_shard import normal, save
 
 from trt_allreduce.onnx import rewrite, shard, verify
 from trt_allreduce.onnx.command import main
@@ -43,12 +44,12 @@ def edit(change, *ranks):
 
 
 def test_the_report_names_the_blocks_the_collectives_and_the_shares(folder, capsys):
-    printed = command(capsys, "shard model.onnx --ranks 2 -o new/ranks", 0)
+    printed = command(capsys, "shard model.onnx --ranks 2 -o new/ranks --verbose", 0)
     assert printed.count("split the attention that ends in") == printed.count("split the MLP") == 2
     assert (
         "all-gather, tag 5" in printed and "fused tag 4 with its residual and LayerNorm" in printed
     )
-    assert "rank 1 holds 50.0% of the blocks' weights" in printed
+    assert "a run has 4 all-reduces and 1 all-gather" in printed
     for rank in 0, 1:
         ours = [it for it in onnx.load(f"new/ranks/rank{rank}.onnx").graph.node if it.domain]
         fields = [
@@ -59,6 +60,33 @@ def test_the_report_names_the_blocks_the_collectives_and_the_shares(folder, caps
     assert "the ranks match the whole model within 0.0001" in command(
         capsys, "verify model.onnx new/ranks", 0
     )
+
+
+def test_the_summary_is_short_and_accounts_for_every_byte(folder, capsys):
+    printed = command(capsys, "shard model.onnx --ranks 4 -o out", 0)
+    assert "that ends in" not in printed and "warning" not in printed
+    assert len(printed.splitlines()) < 20
+    report = shard("model.onnx", "out", 4, fuse=False)
+    sizes = [
+        sum(onnx.numpy_helper.to_array(it).nbytes for it in onnx.load(path).graph.initializer)
+        for path in ("model.onnx", "out/rank0.onnx")
+    ]
+    assert report.weight_bytes[0] == sizes[1]
+    assert f"{sizes[1] / sizes[0]:.1%} of the weights" in printed.splitlines()[0]
+    whole = [it.bytes for it in report.whole_weights]
+    assert whole == sorted(whole, reverse=True) and "an embedding" in report.whole_weights[0].reason
+    # The rest is a quarter of all that is split, and the few constants that `shard` has added.
+    assert 0 < sizes[1] - sum(whole) - (sizes[0] - sum(whole)) / 4 < 2000
+
+
+def test_a_rank_that_keeps_most_of_the_model_gets_a_warning(folder, capsys):
+    body = """a = MatMul(x, up) \n b = CumSum(a, one) \n c = MatMul(b, down) \n d = Softmax(c)
+        e = MatMul(d, square) \n y = MatMul(e, square)"""
+    arrays = dict(up=normal(8, 12), down=normal(12, 8), square=normal(8, 8), one=1)
+    save(folder / "poor.onnx", "(float[3, 8] x) => (float[3, 8] y)", body, **arrays)
+    printed = command(capsys, "shard poor.onnx --ranks 4 -o out", 0)
+    assert "warning: a rank keeps 88% of the model's weights" in printed
+    assert "768B (74.4%) in up and 1 more\n    the CumSum b stopped it: there is no rule" in printed
 
 
 def test_swapped_ranks_fail(folder, capsys):
@@ -121,6 +149,7 @@ def test_rewritten_ranks_need_no_layout(tmp_path):
     ("line", "message"),
     [
         ("shard model.onnx --ranks 1 -o out", "cannot split over 1 ranks: use 2 to 64"),
+        ("shard model.onnx --ranks 2 -o out --no-fuse --fuse-products", "while fusion is off"),
         ("shard cut.onnx --ranks 2 -o out", "cut.onnx is not a binary ONNX model, or is cut short"),
         ("shard absent.onnx --ranks 2 -o out", "No such file"),
         ("shard outside/model.onnx --ranks 2 -o out", "but outside/data has 100"),

@@ -17,13 +17,13 @@ USUAL = 2, 2, 4
 UNUSUAL = {
     # Two attentions a layer, and MLPs for the time and the caption. A gate follows most sums.
     "pixart": (4, 4, 2),
-    # Attention and the MLP run side by side, so two sums meet before each norm.
-    "gpt_neox": (2, 2, 0),
-    "falcon": (2, 2, 0),
+    # Attention and the MLP run side by side, and share a sum.
+    "gpt_neox": (2, 2, 2),
+    "falcon": (2, 2, 2),
     # Its bias has one axis for the batch and the heads.
     "bloom": (0, 2, 2),
-    # It norms the queries and the keys over all heads, and each sum before the residual.
-    "olmo2": (0, 2, 0),
+    # It norms each sum before the residual.
+    "olmo2": (2, 2, 0),
     # Two layers of encoder, and six of decoder.
     "t5": (14, 8, 22),
 }
@@ -122,13 +122,16 @@ def test_names_mean_nothing(tmp_path):
 
 
 def test_what_stays_whole_is_reported_with_the_node_that_stopped_it(tmp_path):
-    report = shard(stock_export("olmo2-optimum", tmp_path), tmp_path, 2)
-    reasons = {it.node: it.reason for it in report.left_whole}
-    assert (
-        "k_norm/Pow needs all of its output" in reasons["/model/layers.0/self_attn/o_proj/MatMul"]
+    """Both products of an attention get its reason, although only the last ends a block."""
+    report = shard(stock_export("bloom-optimum", tmp_path), tmp_path, 2)
+    assert len(report.left_whole) == 4
+    assert len({it.stopped_by for it in report.left_whole}) == 2
+    (attentions,) = (
+        it for it in report.whole_weights if "stopped it" in it.reason and it.bytes > 99
     )
+    assert (len(attentions.tensors), attentions.bytes) == (4, 2 * 4 * 48 * 48 * 4)
     report = shard(stock_export("gpt2-optimum", tmp_path), tmp_path, 5)
-    assert sum("do not go round 5 ranks" in it.reason for it in report.left_whole) == 2
+    assert sum("do not go round 5 ranks" in it.reason for it in report.left_whole) == 4
 
 
 def test_the_work_is_linear_in_the_number_of_layers(tmp_path):

@@ -13,11 +13,17 @@ from random_graphs import RandomGraph
 
 import trt_allreduce as ta
 from trt_allreduce.onnx import evaluator, shard
+from trt_allreduce.onnx.graph import passes
+from trt_allreduce.onnx.sharding.plan import plan_for
+from trt_allreduce.onnx.sharding.preparing import prepare
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs onnxruntime")
 
 SEED = int(os.environ.get("TRTAR_TEST_SEED", 1))
 GRAPHS = 600 * int(os.environ.get("TRTAR_TEST_EFFORT", 1))
+# What few graphs have, and what must still be compared in some.
+RARE = """shared_sum embedding Attention Concat DequantizeLinear GatherND ReduceMean
+    RMSNormalization RotaryEmbedding ScatterElements ScatterND TensorScatter Where""".split()
 
 
 def oracle(path):
@@ -51,6 +57,14 @@ def runs_of(graph, path):
         yield inputs, outputs
 
 
+def split_operators(path, ranks):
+    """The types of the nodes that read a shard, or that carry a partial sum with an addend."""
+    prepare(model := passes.load(path))
+    plan = plan_for(model, ranks, 1)
+    nodes = [node for block in plan.blocks for node in block.reads]
+    return {it.op_type for it in nodes + [node for node, _ in plan.partials.added_once]}
+
+
 def check(number, folder):
     """Counts what was compared, which is nothing if the graph cannot be split."""
     random = np.random.default_rng([SEED, number])
@@ -72,7 +86,9 @@ def check(number, folder):
         fused=bool(runs and report.fusion.fused),
         split_tensors=bool(runs and report.split_tensors),
         runs=len(runs),
-    )
+        shared_sum=bool(runs and len({it.tag for it in report.blocks}) < len(report.blocks)),
+        embedding=bool(runs and "embedding" in [it.kind for it in report.blocks]),
+    ) + Counter(split_operators(path, ranks) if runs else ())
 
 
 @pytest.mark.filterwarnings("ignore:Mean of empty slice")
@@ -86,3 +102,4 @@ def test_the_ranks_of_random_graphs_match_onnx_runtime(tmp_path):
             raise AssertionError(f"graph {number} of seed {SEED}:\n{text}") from error
     assert compared["split"] > GRAPHS / 3 and compared["runs"] > 2 * compared["split"], compared
     assert min(compared["fused"], compared["split_tensors"]) > GRAPHS / 40, compared
+    assert all(compared[it] for it in RARE), compared

@@ -66,6 +66,9 @@ def split_and_verified(folder, model, ranks=2):
         by_heads("k = Gather<axis=2>(h, one) \n s = Shape(h) \n g = Expand(k, s)"),
         by_heads("g = Reshape(h, copying)"),
         between("b = Flatten<axis=-1>(a)"),
+        between("k, l = Split<axis=1>(a, halves) \n b = Concat<axis=1>(l, k)"),
+        between("k = ReduceSum(a, none) \n b = Add(a, k)"),
+        between("k = ReduceMean(a, last) \n b = Sub(a, k)"),
         by_heads("g = Flatten<axis=-2>(h)"),
         between("b = ReduceSum<noop_with_empty_axes=1, keepdims=0>(a)"),
         between("b = ReduceMax<noop_with_empty_axes=1>(a, none)"),
@@ -129,19 +132,20 @@ def test_a_head_that_does_not_divide_evenly_is_padded_and_trimmed(tmp_path, rank
         (between("b = Softmax(a)"), "the Softmax b stopped it: it normalises over the axis"),
         (between("b = LayerNormalization(a, wide)"), "it normalises over the axis"),
         (between("b = CumSum(a, one)"), "the CumSum b stopped it: there is no rule"),
-        (between("k = custom.Relu(a) \n b = Add(a, k)"), "cannot be inferred"),
+        (
+            between("k = custom.Relu(a) \n b = Add(a, k)"),
+            "the custom.Relu k stopped it: there is no rule",
+        ),
+        (between("b = custom.Relu(a)"), "the custom.Relu b stopped it: there is no rule"),
+        ("w = custom.Unpack(down) \n y = MatMul(x, w)", "the custom.Unpack w stopped it"),
+        ("y = com.microsoft.MatMulNBits(x, up)", "the com.microsoft.MatMulNBits y stopped it"),
         (
             between("k = ReduceMax(a, last) \n b = Sub(a, k)"),
-            "the ReduceMax k needs all of its output",
+            "the ReduceMax k stopped it: it needs all",
         ),
-        (
-            between("k, l = Split<axis=1>(a, halves) \n b = Concat<axis=1>(l, k)"),
-            "it joins the axis",
-        ),
-        (between("s = Size(a) \n k = Cast<to=1>(s) \n b = Div(a, k)"), "the Size s needs all"),
+        (between("s = Size(a) \n k = Cast<to=1>(s) \n b = Div(a, k)"), "the Size s stopped it"),
         (between("b = Slice(a, last, before, last, last)"), "slices the split axis"),
         (between("b = Squeeze(a, none)"), "it has no axes"),
-        (between("k = ReduceSum(a, none) \n b = Add(a, k)"), "the ReduceSum k needs all"),
         (between("b = Gather<axis=1>(a, order)"), "it gathers along the axis"),
         (by_heads("g = Softmax<axis=1>(h)"), "it normalises over the axis"),
         (
@@ -152,14 +156,14 @@ def test_a_head_that_does_not_divide_evenly_is_padded_and_trimmed(tmp_path, rank
                 m = ReduceSum(l)""").replace(
                 "y = MatMul(b, down)", "z = MatMul(b, down) \n y = Add(z, m)"
             ),
-            "the Neg u needs all of its output",
+            "it is in a subgraph",
         ),
     ],
 )
 def test_what_cannot_be_proved_is_not_split(tmp_path, body, reason):
     model = saved(tmp_path, body, before=np.int64([-99]), order=np.arange(12)[::-1])
     with pytest.raises(
-        ValueError, match=f"nothing in .* can be split over 2 ranks: for y?z?, .*({reason})"
+        ValueError, match=f"nothing in .* can be split over 2 ranks: for (up|down), .*({reason})"
     ):
         shard(model, tmp_path / "ranks", 2)
     assert not (tmp_path / "ranks").exists()
@@ -176,21 +180,6 @@ def test_the_old_softmax_takes_all_later_axes(tmp_path):
     assert split_and_verified(tmp_path, saved(tmp_path, body, opset=13)).blocks
     with pytest.raises(ValueError, match="it normalises over"):
         shard(saved(tmp_path, body, opset=12), tmp_path, 2)
-
-
-def test_weights_of_four_bits_stay_whole(tmp_path):
-    model = onnx.load(
-        saved(
-            tmp_path,
-            "w = DequantizeLinear(packed, scale) \n" + between("b = Relu(a)").replace("up", "w"),
-        )
-    )
-    model.graph.initializer.append(
-        helper.make_tensor("packed", onnx.TensorProto.INT4, (8, 12), [1] * 96)
-    )
-    onnx.save(model, tmp_path / "model.onnx")
-    with pytest.raises(ValueError, match="packed has elements of less than a byte"):
-        shard(tmp_path / "model.onnx", tmp_path, 2)
 
 
 def test_a_type_that_cannot_be_summed_stays_whole(tmp_path):

@@ -18,6 +18,13 @@ from support_release import each_version
 
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 COMPILER = re.compile(r"(^|-)(g?cc|[cg]\+\+|c89|c99|clang|nvcc|cargo|rust)")
+# What the released page shows, and what `shard` prints in its place since its report has changed.
+REWORDED = {"split the MLP that ends in y: all-reduce, tag 1": "split: 1 MLP"} | {
+    f"rank {rank} holds 50.0% of the blocks' weights, and 50.0% of all": (
+        f"rank {rank} holds 32.8kB, 50.0% of the weights"
+    )
+    for rank in (0, 1)
+}
 
 
 def follow_tutorial(page, folder, path, with_gpu):
@@ -32,6 +39,7 @@ def follow_tutorial(page, folder, path, with_gpu):
             (folder / code.splitlines()[0].removeprefix("# ")).write_text(code)
         elif language == "text":
             for line in code.splitlines() if printed is not None else []:
+                line = REWORDED.get(line, line)
                 assert re.search(".*".join(map(re.escape, line.split("..."))), printed), printed
                 found += 1
         elif "not tested" in note or ("needs a GPU" in note and not with_gpu):

@@ -9,7 +9,7 @@ from .building.build import build
 from .graph.plugins import make_node, make_opsetid
 from .report import FusedProduct, LeftAlone, NotFused, Report, Rewritten
 from .rewriting.rewrite import rewrite
-from .sharding.report import ShardReport, SplitBlock, WholeProduct
+from .sharding.report import ShardReport, SplitBlock, WholeProduct, WholeWeights
 from .sharding.shard import shard
 from .verifying.evaluation import evaluator
 from .verifying.verdict import BlockError, OutputError, Verdict
@@ -27,6 +27,7 @@ __all__ = [
     "SplitBlock",
     "Verdict",
     "WholeProduct",
+    "WholeWeights",
     "build",
     "evaluator",
     "make_node",

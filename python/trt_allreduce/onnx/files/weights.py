@@ -1,7 +1,7 @@
 """A model's tensors. Those in external data are read only while they are used."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,15 @@ def map_tensors(model: ir.Model, change: Callable[[Any], Tensor]) -> list[Tensor
 
 def tensors(model: ir.Model) -> list[Tensor]:
     return map_tensors(model, lambda tensor: tensor)
+
+
+def initializers(model: ir.Model) -> list[ir.Value]:
+    """Those of subgraphs too."""
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
+
+
+def bytes_of(values: Iterable[ir.Value]) -> int:
+    return sum(it.const_value.nbytes for it in values if it.const_value is not None)
 
 
 def data_files(model: ir.Model) -> list[Path]:
@@ -91,8 +100,10 @@ def part(tensor: Tensor, masks: dict[int, Any]) -> Tensor:
     """The elements that a mask keeps on each of some axes. They are cut out only when read."""
 
     def cut() -> Tensor:
-        kept = np.ix_(*(masks.get(axis, range(extent)) for axis, extent in enumerate(whole)))
-        return ir.Tensor(np.ascontiguousarray(readable(tensor).numpy()[kept]), tensor.dtype)
+        array = readable(tensor).numpy()
+        for axis, mask in masks.items():
+            array = array.compress(mask, axis)
+        return ir.Tensor(array, tensor.dtype)
 
     whole = tensor.shape.numpy()
     shape = [int(masks[axis].sum()) if axis in masks else it for axis, it in enumerate(whole)]

@@ -20,6 +20,8 @@ Integers = Any
 class Symbols:
     def __init__(self) -> None:
         self._known: dict[Hashable, Extent] = {}
+        # What each symbol for a sum stands for, so that the order of its terms does not matter.
+        self._sums: dict[Extent, Extent] = {}
 
     def named(self, *key: Hashable, may_be_negative: bool = False) -> Extent:
         """The same key always gives the same symbol."""
@@ -40,6 +42,10 @@ class Symbols:
         if op_type == "Equal" and (first - second).is_zero is not None:
             return sympy.Integer(int((first - second).is_zero))
         is_natural = first.is_nonnegative and second.is_nonnegative and op_type != "Sub"
+        if op_type == "Add" and is_natural:
+            total = (first + second).xreplace(self._sums)
+            self._sums[symbol := self.named(op_type, total)] = total
+            return symbol
         return self.named(op_type, first, second, may_be_negative=not is_natural)
 
 

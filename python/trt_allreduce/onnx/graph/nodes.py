@@ -7,6 +7,12 @@ import onnx_ir as ir
 
 from ..files import weights
 
+# ONNX's, and those that ModelOpt writes for TensorRT. The dynamic ones also give their scales.
+QUANTISERS = """QuantizeLinear DequantizeLinear trt.DequantizeLinear
+    trt.TRT_FP8QuantizeLinear trt.TRT_FP8DequantizeLinear trt.TRT_INT4QuantizeLinear
+    trt.TRT_INT4DequantizeLinear trt.TRT_MXFP8QuantizeLinear trt.TRT_MXFP8DequantizeLinear
+    trt.TRT_FP4DynamicQuantize trt.TRT_MXFP8DynamicQuantize""".split()
+
 
 class Unsupported(Exception):
     """A pass must leave a node as it is. The message tells the user why, and calls it "it"."""
@@ -20,6 +26,16 @@ def require(condition: object, reason: str) -> None:
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether it is one of these ONNX operators. In another domain, a name may mean anything."""
     return node is not None and node.op_type in op_types and node.domain == ""
+
+
+def operator_of(node: ir.Node) -> str:
+    """Its type, behind its domain unless that is ONNX's own."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def quantises(node: ir.Node) -> bool:
+    """Whether it quantises or dequantises its first input."""
+    return operator_of(node) in QUANTISERS
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -6,6 +6,7 @@ the targets of Reshape and Expand, and those are where a split axis moves.
 
 import functools
 import math
+import operator
 from itertools import zip_longest
 from typing import Any
 
@@ -16,7 +17,7 @@ import sympy
 from ..files import protos, weights
 from .arithmetic import Extent, Integers, Symbols, evaluate, integers, numbers
 from .inputs import declared
-from .nodes import attribute, constant, is_op, nested, reads
+from .nodes import attribute, constant, is_op, nested, quantises, reads
 from .plugins import communicates, resizes
 
 Shape = tuple[Extent, ...]
@@ -108,6 +109,8 @@ class Shapes:
         if is_op(node, "Constant"):
             return self._declare(node.outputs[0])
         found = self._of_collective(node) if communicates(node) else self._by_onnx(node)
+        if not found and quantises(node):
+            found = self._of_quantiser(node)
         for output in node.outputs:
             element_type, shape = found.get(output.name or "", (None, None))
             if shape is None and output.shape is not None:
@@ -135,6 +138,19 @@ class Shapes:
             types[0] = ir.DataType.FLOAT8E4M3FN
         return {str(it.name): (kind, shape) for it, kind in zip(node.outputs, types, strict=True)}
 
+    def _of_quantiser(self, node: ir.Node) -> dict[str, protos.TensorType]:
+        """ONNX has no schema for ModelOpt's, and refuses types that are newer than the opset."""
+        shape: Any = self.of(node.inputs[0])
+        kind = ir.DataType.FLOAT4E2M1 if "4" in node.op_type else ir.DataType.FLOAT8E4M3FN
+        if "Dequantize" in node.op_type:
+            kind = ir.DataType(attribute(node, "output_dtype") or self.type_of(node.inputs[1]) or 0)
+        found = [(kind, shape)]
+        if shape and (size := attribute(node, "block_size")):
+            axis = attribute(node, "axis", -1) % len(shape)
+            blocks = -(-shape[axis] // size) if shape[axis].is_Integer else ""
+            found.append((ir.DataType.FLOAT8E4M3FN, (*shape[:axis], blocks, *shape[axis + 1 :])))
+        return {str(it.name): own for it, own in zip(node.outputs, found, strict=False)}
+
     def _by_onnx(self, node: ir.Node) -> dict[str, protos.TensorType]:
         types: dict[str, protos.TensorType] = {}
         arrays: dict[str, Any] = {}
@@ -158,6 +174,8 @@ class Shapes:
             return
         if (shape := self._by_own_rule(node)) is not None:
             self._shapes[node.outputs[0]] = shape
+        if node.op_type == "Split":
+            self._split(node)
         self._solve(node)
         if self._may_follow(output := node.outputs[0]):
             self._integers[output] = self._follow(node, output)
@@ -173,6 +191,11 @@ class Shapes:
             shapes = [it for it in map(self.of, node.inputs) if it is not None]
             is_known = len(shapes) == len(node.inputs)
             return functools.reduce(self._broadcast_shapes, shapes) if is_known else None
+        if node.op_type == "Concat":
+            return self._joined(node)
+        if node.op_type == "Tile" and source and target is not None and target.size == len(source):
+            is_known = all(it.is_nonnegative for it in target.flat)
+            return tuple(map(operator.mul, source, target.flat)) if is_known else None
         if node.op_type == "Range":
             start, end, step = (self.integers(value) for value in node.inputs)
             if end is None or (numbers(start), numbers(step)) != ([0], [1]):
@@ -202,6 +225,23 @@ class Shapes:
             rest = math.prod(source, start=_ONE) / math.prod(extents[:axis] + extents[axis + 1 :])
             extents[axis] = rest if rest.is_integer else extents[axis]
         return tuple(extents)
+
+    def _joined(self, node: ir.Node) -> Shape | None:
+        result, shapes = self.of(node.outputs[0]), [self.of(it) or () for it in node.inputs]
+        if not result or any(len(shape) != len(result) for shape in shapes):
+            return None
+        axis = (node.attributes.get_int("axis") or 0) % len(result)
+        add = functools.partial(self._symbols.apply, "Add")
+        total = functools.reduce(add, (shape[axis] for shape in shapes))
+        return *result[:axis], total, *result[axis + 1 :]
+
+    def _split(self, node: ir.Node) -> None:
+        """Sizes that the graph computes, as where two streams part after their joint attention."""
+        source, sizes = self.of(node.inputs[0]), self.integers((*node.inputs, None)[1])
+        if source and sizes is not None and all(it.is_nonnegative for it in sizes.flat):
+            axis = node.attributes.get_int("axis", 0) % len(source)
+            for output, size in zip(node.outputs, sizes.flat, strict=False):
+                self._shapes[output] = *source[:axis], size, *source[axis + 1 :]
 
     def _sliced(self, node: ir.Node, source: Shape) -> Shape | None:
         starts, ends = (self.given(node, *it) for it in [("starts", 1), ("ends", 2)])

@@ -1,329 +1,174 @@
-"""Finds the blocks that can be split, and each rank's part of every tensor in them.
+"""Chooses the blocks to split.
 
-A product is a MatMul or a Gemm with a weight. A block, such as an attention or an MLP, ends in a
-product whose inner axis is divided among the ranks, so that each computes one term of a sum. The
-part that a rank needs for its term is followed backwards, to the columns of earlier weights.
+A block, such as an attention or an MLP, ends in a product whose inner axis is divided among the
+ranks, so that each computes one term of a sum. Every product is tried as such an end. A wide one
+that is left over may instead be split by its columns, which are then gathered.
 """
 
-import heapq
-from collections import ChainMap
-from dataclasses import dataclass, field
+import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import Unsupported, describe, is_op, label, nested, require
-from ..graph.plugins import ELEMENT_TYPES
-from ..graph.shapes import Shapes
+from ..files import weights
+from ..graph.nodes import Unsupported, is_op, quantises, require
+from . import rules
+from .operation import known_shape
 from .partitions import partitions
-from .report import WholeProduct
-from .rules import inputs_for
-from .selection import Selection, hull, within
+from .products import Product, Products, inner_axis
+from .stops import Stopped, stopped_at
+from .tracing import Block, Tracer, require_summable
 
-# These read how large a tensor is, and none of its elements.
-_SIZES = "Shape", "Size"
-
-
-@dataclass
-class Part:
-    """One rank's part of a block."""
-
-    # For each node of the block, the selection that it reads of each input.
-    reads: dict[ir.Node, list[Selection]] = field(default_factory=dict)
-    # What the rank has of each value that is not whole.
-    holds: dict[ir.Value, Selection] = field(default_factory=dict)
-    # The parts of the model's inputs and outputs that no rank reads, and that this one must hold.
-    unread: dict[ir.Value, Selection] = field(default_factory=dict)
-
-
-@dataclass
-class Block:
-    last: ir.Node
-    parts: list[Part]
-    # An output layer is split by columns and gathered. Any other block ends in a sum.
-    is_output_layer: bool = False
-
-    @property
-    def kind(self) -> str:
-        attends = any(is_op(node, "Softmax", "Attention") for node in self.parts[0].reads)
-        return "output head" if self.is_output_layer else "attention" if attends else "MLP"
-
-    def split_tensors(self) -> dict[ir.Value, tuple[int, list[Any]]]:
-        """The model's inputs and outputs that stay split, with the axis and each rank's mask."""
-        found = {}
-        for value in dict.fromkeys(it for part in self.parts for it in part.holds):
-            if value.is_graph_input() or value.is_graph_output():
-                held = [part.holds.get(value, {}) for part in self.parts]
-                (axis, mask), *others = ChainMap(*held).items()
-                require(not others, f"the ranks would split {value.name} on two axes")
-                found[value] = axis, [it.get(axis, np.ones_like(mask)) for it in held]
-        return found
-
-
-@dataclass
-class Stopped(Unsupported):
-    """A split failed at a node before the block's last, after `progress` nodes had been passed."""
-
-    node: ir.Node
-    reason: str
-    progress: int = 0
+# An all-gather takes about 5 us, in which a GPU reads this many bytes of weights. One that spares a
+# rank fewer costs time, and is worth that only if it frees this share of the model's memory.
+_PAYING_BYTES = 16 << 20
+_PAYING_SHARE = 0.01
+_TOO_SMALL = "its weight is too small to repay an all-gather"
 
 
 class Finder:
-    def __init__(self, graph: ir.Graph, shapes: Shapes) -> None:
-        self._graph, self._shapes = graph, shapes
-        self._places = {node: place for place, node in enumerate(graph)}
-        self._taken: set[ir.Node] = set()
-        # Values that no input affects, and those that depend on the result of a product.
-        self._constant = set(graph.initializers.values())
-        self._computed: set[ir.Value] = set()
-        self.products: list[ir.Node] = []
-        for node in graph:
-            self._classify(node)
+    def __init__(self, products: Products, ranks: int) -> None:
+        self._products, self._shapes, self._ranks = products, products.shapes, ranks
+        # The nodes of the chosen blocks, and why each other product is not the last of one.
+        self.taken: set[ir.Node] = set()
+        self.stops: dict[ir.Node, Stopped] = {}
+        self.not_gathered: dict[ir.Node, Stopped] = {}
 
-    def _classify(self, node: ir.Node) -> None:
-        inputs = [value for value in node.inputs if value is not None]
-        has_subgraph = any(nested(node))
-        if inputs and self._constant.issuperset(inputs) and not has_subgraph:
-            self._constant.update(node.outputs)
-            return
-        weight = self._shapes.of(inputs[1]) if is_op(node, "MatMul", "Gemm") else None
-        if weight and inputs[1] in self._constant and len(weight) == 2:
-            if all(extent.is_Integer and extent > 0 for extent in weight):
-                self.products.append(node)
-            self._computed.update(node.outputs)
-        elif has_subgraph or not (is_op(node, *_SIZES) or self._computed.isdisjoint(inputs)):
-            self._computed.update(node.outputs)
+    def blocks(self) -> list[Block]:
+        """Blocks may overlap, as an MLP's does with that of its low-rank adapter alone.
 
-    def find(self, ranks: int) -> tuple[list[Block], list[WholeProduct]]:
-        """The blocks, and the products that stay whole, both in the graph's order."""
-        blocks, whole, feeds_a_product = [], [], self._feeding_products()
-        shared: dict[ir.Node, ir.Node] = {}
-        for product in (it for it in reversed(self.products) if it not in self._taken):
-            inner, outer = self.extents(product)
-            # A gather costs a few microseconds, which only an output layer that is much wider than
-            # its input repays.
-            is_output_layer = outer >= 2 * inner and product.outputs[0] not in feeds_a_product
-            try:
-                if product in shared:
-                    why = "every rank needs all of that product, as of a single key or value head"
-                    raise Stopped(shared[product], why)
-                kind = self._shapes.type_of(product.outputs[0])
-                require(not kind or kind in ELEMENT_TYPES, f"it is of the type {kind}")
-                block = (self._output_layer if is_output_layer else self._block)(product, ranks)
-            except Unsupported as stop:
-                at = stop if isinstance(stop, Stopped) else Stopped(product, str(stop))
-                why = f"{describe(at.node)} stopped it: {at.reason}"
-                whole.append(WholeProduct(label(product), label(at.node), why))
-            else:
-                blocks.append(block)
-                self._taken.update(node for part in block.parts for node in part.reads)
-                shared |= self._products_read_whole(block.parts[0])
-        return blocks[::-1], whole[::-1]
-
-    def extents(self, product: ir.Node) -> tuple[int, int]:
-        """The weight's inner extent, and its number of columns."""
-        rows, columns = map(int, self._shapes.of(product.inputs[1]) or ())
-        return (columns, rows) if product.attributes.get_int("transB") else (rows, columns)
-
-    def _feeding_products(self) -> set[ir.Value | None]:
-        """The values from whose elements some product's input is computed."""
-        feeding = {product.inputs[0] for product in self.products}
-        for node in reversed(self._graph):
-            if not feeding.isdisjoint(node.outputs) and not is_op(node, *_SIZES):
-                feeding.update(node.inputs)
-        return feeding
-
-    def _products_read_whole(self, part: Part) -> dict[ir.Node, ir.Node]:
-        """Maps each product whose whole result the block needs to the block's node that needs it.
-
-        Such a product lies inside the block, so splitting it would put a second sum in there.
+        Those that split the most weights for each sum go first, and among equals the later ones.
         """
-        found, seen = {}, set()
-        waiting = [
-            (value, node)
-            for node, reads in part.reads.items()
-            for value, want in zip(node.inputs, reads, strict=False)
-            if not want and not self._is_column_product(node, reads)
+        candidates, chosen = [*filter(None, map(self._attempt, reversed(self._products)))], []
+        candidates.sort(key=lambda it: -sum(self._sizes(it)) / sum(map(self._is_product, it.ends)))
+        for candidate in candidates:
+            is_free = self.taken.isdisjoint(candidate.reads)
+            if block := candidate if is_free else self._attempt(candidate.last):
+                chosen.append(block)
+                self.taken.update(block.reads)
+        return chosen
+
+    def _is_product(self, node: ir.Node) -> bool:
+        return node in self._products
+
+    def _attempt(self, node: ir.Node) -> Block | None:
+        try:
+            require(node not in self.taken, "it is a part of another block")
+            require_summable(node, self._products)
+            block = self._block(product := self._products[node], self._ranks)
+            sources, ends = self._sizes(block)
+            require(sources, "no product before it can be split to match")
+            # Summing a wide result moves more bytes than gathering it, and gathering splits the
+            # same weight. So the sum must split as much again.
+            require(sources >= ends or not product.is_wide, "summing its wide result would not pay")
+        except Unsupported as error:
+            self.stops[node] = stopped_at(node, error)
+            return None
+        return block
+
+    def _sizes(self, block: Block) -> tuple[int, int]:
+        """The elements of the matrices that the block splits: before its ends, and in them."""
+        sizes = [0, 0]
+        for node, reads in block.reads.items():
+            if (product := self._products.get(node)) and any(reads[product.weight]):
+                sizes[node in block.ends] += product.inner * product.outer
+        return sizes[0], sizes[1]
+
+    def _block(self, product: Product, ranks: int) -> Block:
+        node, failures = product.node, []
+        axes = [
+            inner_axis(node, index, len(known_shape(node.inputs[index], self._shapes)))
+            for index in (0, 1)
         ]
-        while waiting:
-            value, reader = waiting.pop()
-            if value not in self._computed or (node := value.producer()) is None or node in seen:
-                continue
-            seen.add(node)
-            if is_op(node, "MatMul", "Gemm"):
-                found[node] = reader
-            else:
-                waiting += [(it, reader) for it in node.inputs]
-        return found
-
-    def _output_layer(self, product: ir.Node, ranks: int) -> Block:
-        """An all-gather needs equal parts, so only the last rank's is short, and it is padded."""
-        columns, result = self.extents(product)[1], self._shapes.of(product.outputs[0])
-        owners = np.arange(columns) // -(-columns // ranks)
-        require(result and owners[-1] == ranks - 1, "its columns do not go round the ranks")
-        wants = [{len(result or ()) - 1: owners == rank} for rank in range(ranks)]
-        reads = [inputs_for(product, [want], self._shapes) for want in wants]
-        return self._covering(Block(product, [self._trace(product, it) for it in reads], True))
-
-    def _block(self, product: ir.Node, ranks: int) -> Block:
-        inner, shape = self.extents(product)[0], self._shapes.of(product.inputs[0]) or ()
-        require(shape, "the shape of its input cannot be inferred")
-        swapped = [product.attributes.get_int(name, 0) for name in ("transA", "transB")]
-        axes, failures = (len(shape) - 1 - swapped[0], swapped[1]), []
-
-        def part(start: int, end: int) -> Part:
-            mask = np.zeros(inner, bool)
-            mask[start:end] = True
-            traced = self._trace(product, [{axis: mask} for axis in axes] + [{}])
-            earlier = (it for it in traced.reads.items() if it[0] is not product)
-            has_source = any(self._is_column_product(*it) for it in earlier)
-            require(has_source, "no product before it can be split to match")
-            return traced
-
-        for offsets in partitions(inner, ranks):
+        for masks in partitions(self._segments(product, axes[1 - product.weight]), ranks):
+            reads = [[{axis: mask} for mask in masks] for axis in axes]
+            reads += [[{}] * ranks for _ in node.inputs[2:]]
             try:
-                return self._covering(Block(product, list(map(part, offsets, offsets[1:]))))
-            except Unsupported as stop:
+                return Tracer(self._products, self.taken, node, reads).block()
+            except Stopped as stop:
+                if not stop.may_vary:
+                    raise
                 failures.append(stop)
         if ranks > 2:
             # This raises if two ranks fail too, and then gives a better reason than their number.
             self._block(product, 2)
-        require(ranks == 2 and failures, f"its heads or columns do not go round {ranks} ranks")
-        raise max(failures, key=lambda stop: stop.progress if isinstance(stop, Stopped) else 0)
+        uneven = f"its heads, columns or blocks of scales do not go round {ranks} ranks"
+        require(ranks == 2 and failures, uneven)
+        raise max(failures, key=lambda stop: stop.progress)
 
-    def _covering(self, block: Block) -> Block:
-        """Gives the last rank the parts of the model's inputs and outputs that no rank has.
+    def _segments(self, product: Product, axis: int) -> list[int]:
+        """The extents of the tensors that a Concat joins into the product's input, if one does.
 
-        The block may read only a slice of such a tensor, but the user gives or gets all of it.
+        FLUX projects an attention and an MLP at once, and each rank needs a part of both.
         """
-        while unread := {
-            value: {axis: ~np.any(masks[:-1], axis=0)}
-            for value, (axis, masks) in block.split_tensors().items()
-            if not np.any(masks, axis=0).all()
-        }:
-            last = block.parts[-1]
-            block.parts[-1] = self._trace(block.last, last.reads[block.last], last.unread | unread)
-        return block
+        values: Any = [product.node.inputs[1 - product.weight]]
+        while len(values) == 1 and values[0] in self._products.computed:
+            node = values[0].producer()
+            shapes = [self._shapes.of(value) or () for value in node.inputs]
+            if is_op(node, "Concat") and all(
+                len(it) > axis and it[axis].is_Integer for it in shapes
+            ):
+                extents = [int(shape[axis]) for shape in shapes]
+                return extents if sum(extents) == product.inner else [product.inner]
+            if not (is_op(node, "Cast", "Mul") or quantises(node)):
+                break
+            values = [it for it in node.inputs if it in self._products.computed][:1]
+        return [product.inner]
 
-    def _is_column_product(self, node: ir.Node, reads: list[Selection]) -> bool:
-        return is_op(node, "MatMul", "Gemm") and node.inputs[1] in self._constant and bool(reads[1])
+    def gathers(self, excluded: set[ir.Node], model_bytes: int) -> list[list[Block]]:
+        """The products to split by columns, in groups that share one all-gather.
 
-    def _trace(
-        self, last: ir.Node, reads: list[Selection], unread: dict[ir.Value, Selection] | None = None
-    ) -> Part:
-        """Follows what `last` reads back through the graph, and returns the rank's part.
-
-        A node's part depends on what all its readers want, so later nodes are visited first.
+        Products of one depth do not depend on one another, so their results can be joined.
         """
-        part, waiting, queued = Part(unread=unread or {}), list[tuple[int, ir.Node]](), {last}
-        sources: set[ir.Value] = set()
+        groups: dict[Any, list[Block]] = defaultdict(list)
+        for node, product in self._products.items():
+            if node not in self.taken and node not in excluded and self._may_gather(product):
+                try:
+                    block = self._by_columns(product)
+                except Unsupported as error:
+                    self.not_gathered[node] = stopped_at(node, error)
+                else:
+                    self.taken.update(block.reads)
+                    result = node.outputs[0]
+                    kind, shape = self._shapes.type_of(result), self._shapes.of(result) or ()
+                    groups[self._products.depths[node], kind, shape[:-1]].append(block)
+        paying = []
+        for group in groups.values():
+            stored = {value for block in group for value in self._products[block.last].stored}
+            spared = weights.bytes_of(stored) * (1 - 1 / self._ranks)
+            if spared >= min(_PAYING_BYTES, _PAYING_SHARE * model_bytes):
+                paying.append(group)
+                continue
+            for block in group:
+                self.taken.difference_update(block.reads)
+                self.not_gathered[block.last] = Stopped(block.last, _TOO_SMALL)
+        return paying
 
-        def accept(node: ir.Node, reads: list[Selection]) -> None:
-            part.reads[node] = reads
-            for value in (it for it, want in zip(node.inputs, reads, strict=False) if it and want):
-                if (producer := value.producer()) is None:
-                    sources.add(value)
-                elif producer not in queued:
-                    queued.add(producer)
-                    heapq.heappush(waiting, (-self._places[producer], producer))
+    def _may_gather(self, product: Product) -> bool:
+        """Whether it is an output head, which feeds no product, or modulates the tokens.
 
-        accept(last, reads)
-        while waiting:
-            node = heapq.heappop(waiting)[1]
-            try:
-                wants = [self._wanted(output, part) for output in node.outputs]
-                require(any(wants), self._why_whole(node, part))
-                require(node not in self._taken, "it is a part of another block")
-                reads = inputs_for(node, wants, self._shapes)
-            except Unsupported as stop:
-                # What comes from no product or weight, such as a mask, is cheap. So it is no
-                # obstacle: every rank computes all of it, and then cuts out its part.
-                is_weight = any(wants) and not self._constant.isdisjoint(node.outputs)
-                if is_weight or not self._computed.isdisjoint(node.outputs):
-                    raise Stopped(node, str(stop), len(part.reads)) from None
-            else:
-                outputs = zip(node.outputs, wants, strict=True)
-                part.holds |= {value: want for value, want in outputs if want}
-                accept(node, reads)
-        for value in sources:
-            if value.is_graph_input() and (want := self._wanted(value, part)):
-                part.holds[value] = want
-        self._check_cuts(part)
-        return part
-
-    def _wanted(self, value: ir.Value, part: Part) -> Selection | None:
-        """What the value's readers need of it, or None if nothing reads it.
-
-        An output of the model, such as a cache, may stay split, so being one adds no need. A value
-        that the block does not read is needed whole, even if only for its shape.
+        A modulation has one row for all the tokens of a sample, so there is little to gather. Any
+        other product lies inside a block, where a gather would move more than the block's sum.
         """
-        readers = self._readers(value)
-        wants = [part.reads[node][index] for node, index in readers if node in part.reads]
-        if not wants:
-            return {} if value.uses() or value.is_graph_output() else None
-        outside = [node for node, _ in readers if node not in part.reads]
-        slices = {node: self._slice_of(node, hull(wants)) for node in outside}
-        if not all(slices.values()):
-            return {}
-        wants += [reads[0] for reads in slices.values() if reads]
-        want = hull([*wants, part.unread[value]] if value in part.unread else wants)
-        if value.is_graph_input() or value.is_graph_output():
-            shape = self._shapes.of(value) or ()
-            if len(want) != 1 or not shape[min(want)].is_Integer:
-                return {}
-        if want:
-            part.reads |= {node: reads for node, reads in slices.items() if reads}
-        return want
-
-    def _readers(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
-        """The value's uses, without those that need only its shape or its type."""
-        return [use for use in value.uses() if not self._needs_no_data(*use)]
-
-    def _needs_no_data(self, node: ir.Node, index: int) -> bool:
-        if node not in self._places:
+        if not product.is_wide or product.weight == 0:
             return False
-        # TorchScript may transpose a tensor a second time, only to take its shape.
-        if is_op(node, "Transpose"):
-            return not node.outputs[0].is_graph_output() and not self._readers(node.outputs[0])
-        return is_op(node, "Shape") or (is_op(node, "CastLike") and index == 1)
+        if (fed := next(self._products.fed_by(product), None)) is None:
+            return True
+        own, tokens = (
+            [extent for extent in (self._shapes.of(it.node.outputs[0]) or ())[:-1] if extent != 1]
+            for it in (product, fed)
+        )
+        return len(own) < len(tokens) and math.prod(own) != math.prod(tokens)
 
-    def _slice_of(self, node: ir.Node, want: Selection) -> list[Selection] | None:
-        """What a reader outside the block needs, if that is only a slice of the split axis.
-
-        A fused QKV product with a single key-value head has such readers. Every rank needs that
-        key and value whole, but the product can still be split by its queries.
-        """
-        is_free = node in self._places and node not in self._taken
-        if not (is_free and is_op(node, "Slice", "Gather") and len(want) == 1):
-            return None
-        axis, shape = min(want), self._shapes.of(node.outputs[0])
-        source = self._shapes.of(node.inputs[0])
-        if not (shape and source and len(shape) == len(source) and shape[axis].is_Integer):
-            return None
-        try:
-            reads = inputs_for(node, [{axis: np.ones(int(shape[axis]), bool)}], self._shapes)
-        except Unsupported:
-            return None
-        return reads if axis in reads[0] and not reads[0][axis].all() else None
-
-    def _why_whole(self, node: ir.Node, part: Part) -> str:
-        readers = (it for output in node.outputs for it in self._readers(output))
-        needing = (it for it, index in readers if it not in part.reads or not part.reads[it][index])
-        if reader := next(needing, None):
-            return f"{describe(reader)} needs all of its output"
-        return "all of its output is needed"
-
-    def _check_cuts(self, part: Part) -> None:
-        """A node that needs less than the rank has gets its input cut, which may be impossible."""
-        progress = len(part.reads)
-        for node, reads in part.reads.items():
-            for value, want in zip(node.inputs, reads, strict=False):
-                if value is None or not (cut := within(part.holds.get(value, {}), want)):
-                    continue
-                name, shape, kind = value.name, self._shapes.of(value), self._shapes.type_of(value)
-                if not shape or not all(shape[axis].is_Integer for axis in cut):
-                    raise Stopped(node, f"it needs a part of a dynamic axis of {name}", progress)
-                if kind and kind.bitwidth < 8:
-                    raise Stopped(node, f"{name} has elements of less than a byte", progress)
+    def _by_columns(self, product: Product) -> Block:
+        """An all-gather needs equal parts, so only the last rank's is short, and it is padded."""
+        node, ranks = product.node, self._ranks
+        require_summable(node, self._products)
+        axis = len(known_shape(node.outputs[0], self._shapes)) - 1
+        owners = np.arange(product.outer) // -(-product.outer // ranks)
+        require(owners[-1] == ranks - 1, f"its columns do not go round {ranks} ranks")
+        wants = [{axis: owners == rank} for rank in range(ranks)]
+        reads = zip(*(rules.inputs_for(node, [it], self._shapes) for it in wants), strict=True)
+        return Tracer(self._products, self.taken, node, list(map(list, reads))).block()

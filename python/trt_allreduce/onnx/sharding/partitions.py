@@ -5,17 +5,33 @@ So every divisor of the extent is tried as that width, and the rules refuse a wa
 """
 
 from collections.abc import Iterator
-from itertools import accumulate
+from functools import cache
+from itertools import islice, product
+from typing import Any
 
+import numpy as np
 from sympy import divisors
 
 # Products are faster where their extents are multiples of a large power of two. So a way with wider
 # units is preferred, as long as its largest range is at most this many times an even share.
 _TOLERATED = 1.02
+# The ways for an axis are all combinations of those for its segments, so both must be few.
+_MOST_SEGMENTS = 3
+_MOST_WAYS = 256
 
 
-def partitions(extent: int, ranks: int) -> Iterator[tuple[int, ...]]:
-    """Each way is a tuple of offsets, in which rank r gets the range from item r to item r + 1."""
+def partitions(segments: list[int], ranks: int) -> Iterator[list[Any]]:
+    """Each way has a mask for each rank, which keeps one range of each of the axis's segments."""
+    segments = segments if len(segments) <= _MOST_SEGMENTS else [sum(segments)]
+    ranked = product(*(enumerate(_sizes(extent, ranks)) for extent in segments if extent))
+    for way in islice(sorted(ranked, key=lambda it: sum(place for place, _ in it)), _MOST_WAYS):
+        owners = np.concatenate([np.repeat(range(ranks), sizes) for _, sizes in way])
+        yield [owners == rank for rank in range(ranks)]
+
+
+@cache
+def _sizes(extent: int, ranks: int) -> list[tuple[int, ...]]:
+    """Each way has the length of each rank's range."""
     candidates = [
         (unit, groups, [unit * count for count in counts])
         for unit in divisors(extent)
@@ -24,7 +40,7 @@ def partitions(extent: int, ranks: int) -> Iterator[tuple[int, ...]]:
     ]
     least = _TOLERATED * -(-extent // ranks)
     candidates.sort(key=lambda it: (max(*it[2], least), it[1], -it[0]))
-    yield from dict.fromkeys((0, *accumulate(sizes)) for _, _, sizes in candidates)
+    return list(dict.fromkeys(tuple(sizes) for _, _, sizes in candidates))
 
 
 def _counts(units: int, groups: int, ranks: int) -> list[int]:

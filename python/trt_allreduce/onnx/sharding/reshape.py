@@ -13,7 +13,8 @@ import sympy
 from ..graph.arithmetic import Extent
 from ..graph.nodes import require
 from ..graph.shapes import Shape
-from .selection import Selection
+from .placements import Selection
+from .stops import require_aligned
 
 _UNPROVEN = "the shapes around it are dynamic in a way that hides where the split axis goes"
 
@@ -32,7 +33,9 @@ def source_of(want: Selection, source: Shape, result: Shape) -> Selection:
     pattern = np.resize(pattern, extents)
     axes = range(len(extents))
     masks = [pattern.any(axis=tuple(other for other in axes if other != axis)) for axis in axes]
-    require(np.array_equal(_product(masks), pattern), "a rank would get only a part of a head")
+    require_aligned(
+        np.array_equal(_product(masks), pattern), "a rank would get only a part of a head"
+    )
     start = source_end - len(extents)
     return {start + axis: mask for axis, mask in enumerate(masks) if not mask.all()}
 

@@ -4,74 +4,20 @@ A rule is right if the node, run on those parts, gives exactly that part. Where 
 it raises `Unsupported`, and the block stays whole. So does one whose operator has no rule.
 """
 
-from collections.abc import Callable
+from contextlib import suppress
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ..graph.arithmetic import numbers
-from ..graph.nodes import Unsupported, is_op, require
-from ..graph.shapes import Shape, Shapes
-from . import reshape
-from .selection import Selection
-
-
-class Operation:
-    """A node, with the part that is wanted of its output."""
-
-    def __init__(self, node: ir.Node, want: Selection, shapes: Shapes) -> None:
-        self.node, self.want, self.shapes = node, want, shapes
-
-    def shape(self, index: int) -> Shape:
-        return self._known(self.node.inputs[index])
-
-    @property
-    def result(self) -> Shape:
-        return self._known(self.node.outputs[0])
-
-    def axis(self, default: int, of: Shape) -> int:
-        return self.node.attributes.get_int("axis", default) % len(of)
-
-    def axes(self, index: int, of: Shape, default: range | None = None) -> list[int]:
-        axes = self.shapes.given(self.node, "axes", index, default)
-        require(axes is not None, "its axes are not constant")
-        return [axis % len(of) for axis in axes]
-
-    def broadcast(self, index: int, want: Selection | None = None) -> Selection:
-        """The part of an input that is broadcast to the output."""
-        if self.node.inputs[index] is None:
-            return {}
-        shape, selection = self.shape(index), {}
-        for axis, mask in (self.want if want is None else want).items():
-            own = axis + len(shape) - len(self.result)
-            if own >= 0 and shape[own] != 1:
-                # A dynamic extent could be 1 in one run and the output's in another.
-                is_proven = shape[own] == self.result[axis] and (shape[own] / len(mask)).is_integer
-                doubt = f"its input {index} may or may not be broadcast on the split axis"
-                require(is_proven, doubt)
-                selection[own] = mask
-        return selection
-
-    def keep_apart(self, axes: range | list[int], verb: str) -> None:
-        require(not self.want.keys() & set(axes), f"it {verb} the axis that would be split")
-
-    def _known(self, value: ir.Value | None) -> Shape:
-        if (shape := self.shapes.of(value)) is None:
-            raise Unsupported(f"the shape of {value and value.name} cannot be inferred")
-        return shape
-
-
-# A rule returns a selection for each input, in order. Inputs beyond its list are needed whole.
-Rule = Callable[[Operation], list[Selection]]
-RULES: dict[str, Rule] = {}
-
-
-def rule(op_types: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(op_types.split(), function))
-        return function
-
-    return register
+from ..graph.nodes import Unsupported, is_op, operator_of, quantises, require
+from ..graph.shapes import Shapes
+from . import attention, quantisation, reshape
+from .operation import RULES, Operation, known_shape, rule
+from .placements import Selection, same
+from .stops import NEEDS_ALL, NO_RULE, require_aligned
 
 
 @rule("""Abs Cast CastLike Ceil Celu Clip Cos Dropout Elu Erf Exp Floor Gelu HardSigmoid HardSwish
@@ -155,8 +101,13 @@ def _unsqueeze(op: Operation) -> list[Selection]:
 
 @rule("Concat")
 def _concat(op: Operation) -> list[Selection]:
-    op.keep_apart([op.axis(0, op.result)], "joins")
-    return [op.want] * len(op.node.inputs)
+    if (axis := op.axis(0, op.result)) not in op.want:
+        return [op.want] * len(op.node.inputs)
+    extents = [op.shape(index)[axis] for index in range(len(op.node.inputs))]
+    require(all(it.is_Integer for it in extents), "it joins the axis that would be split")
+    masks = np.split(op.want[axis], np.cumsum([int(it) for it in extents])[:-1])
+    others = {at: mask for at, mask in op.want.items() if at != axis}
+    return [others if mask.all() else others | {axis: mask} for mask in masks]
 
 
 @rule("Slice")
@@ -184,6 +135,32 @@ def _gather(op: Operation) -> list[Selection]:
     return [{axis if axis < at else axis - added + 1: mask for axis, mask in op.want.items()}]
 
 
+@rule("GatherND")
+def _gather_nd(op: Operation) -> list[Selection]:
+    """As for the experts that a router has chosen: each rank gathers its part of each."""
+    require(not op.node.attributes.get_int("batch_dims"), "it gathers in batches")
+    added = len(op.shape(1)) - 1
+    op.keep_apart(range(added), "gathers along")
+    shift = len(op.shape(0)) - len(op.result)
+    return [{axis + shift: mask for axis, mask in op.want.items()}]
+
+
+@rule("ScatterND")
+def _scatter_nd(op: Operation) -> list[Selection]:
+    """PyTorch writes an assignment to a slice so, with the sliced axis moved to the front."""
+    indexed = op.shape(1)[-1]
+    require(indexed.is_Integer, "the number of axes that it indexes is dynamic")
+    op.keep_apart(range(indexed), "scatters along")
+    shift = len(op.shape(2)) - len(op.result)
+    return [op.want, {}, {axis + shift: mask for axis, mask in op.want.items()}]
+
+
+@rule("TensorScatter")
+def _tensor_scatter(op: Operation) -> list[Selection]:
+    op.keep_apart([0, op.axis(-2, op.result)], "scatters along")
+    return [op.want, op.want]
+
+
 @rule("Softmax LogSoftmax")
 def _softmax(op: Operation) -> list[Selection]:
     # Before opset 13 it normalised over its axis and all later ones together.
@@ -195,62 +172,86 @@ def _softmax(op: Operation) -> list[Selection]:
 
 @rule("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
 def _norm(op: Operation) -> list[Selection]:
-    op.keep_apart(range(op.axis(-1, op.result), len(op.result)), "normalises over")
+    axes = range(op.axis(-1, op.result), len(op.result))
+    # The tracer gives an RMSNormalization of the last axis a sum of the ranks' mean squares.
+    if op.node.op_type != "RMSNormalization" or len(axes) > 1 or not op.result[-1].is_Integer:
+        op.keep_apart(axes, "normalises over")
     return _elementwise(op)
+
+
+def reduced_axes(node: ir.Node, shapes: Shapes) -> list[int]:
+    op = Operation(node, {}, shapes)
+    axes = op.axes(1, op.shape(0), range(0))
+    is_all = not axes and not node.attributes.get_int("noop_with_empty_axes")
+    return [*range(len(op.shape(0)))] if is_all else axes
 
 
 @rule("ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum")
 def _reduce(op: Operation) -> list[Selection]:
-    source = op.shape(0)
-    reduced = op.axes(1, source, range(0))
-    if not reduced and not op.node.attributes.get_int("noop_with_empty_axes"):
-        reduced = [*range(len(source))]
-    keeps = op.node.attributes.get_int("keepdims", 1)
-    kept = [axis for axis in range(len(source)) if keeps or axis not in reduced]
+    reduced, keeps = reduced_axes(op.node, op.shapes), op.node.attributes.get_int("keepdims", 1)
+    kept = [axis for axis in range(len(op.shape(0))) if keeps or axis not in reduced]
     return [{kept[axis]: mask for axis, mask in op.want.items()}]
 
 
-@rule("QuantizeLinear DequantizeLinear")
-def _quantise(op: Operation) -> list[Selection]:
-    require(not op.node.attributes.get_int("block_size"), "it is quantised in blocks")
-    axis = op.axis(1, op.result)
-    is_split = op.shape(1) not in ((), (1,)) and axis in op.want
-    return [op.want] + [{0: op.want[axis]} if is_split else {}] * (len(op.node.inputs) - 1)
-
-
-@rule("RotaryEmbedding")
-def _rotary(op: Operation) -> list[Selection]:
-    require(len(op.result) == 4 and op.want.keys() == {1}, "it would not be split by heads")
-    return [op.want]
-
-
-@rule("Attention")
-def _attention(op: Operation) -> list[Selection]:
-    require(len(op.result) == 4 and op.want.keys() == {1}, "it would not be split by heads")
-    require(not any(op.node.inputs[4:6]), "it keeps a cache of its own")
-    require(op.shape(1)[1].is_Integer, "its number of key-value heads is dynamic")
-    queries = op.want[1].reshape(int(op.shape(1)[1]), -1).sum(axis=1)
-    require(len(set(queries) - {0}) == 1, "a rank's key-value heads would have unequal groups")
-    keys = {} if queries.all() else {1: queries > 0}
-    return [op.want, keys, keys, *(op.broadcast(3) for _ in op.node.inputs[3:4])]
-
-
-def inputs_for(node: ir.Node, wants: list[Selection | None], shapes: Shapes) -> list[Selection]:
+def inputs_for(node: ir.Node, wants: list[Any], shapes: Shapes) -> list[Selection]:
     """The part of each input that gives these parts of the outputs. None is an unread output."""
     if is_op(node, "Split"):
         found = [_split(node, wants, shapes)]
     else:
-        require(node.domain == "" and node.op_type in RULES, "there is no rule for its operator")
-        require(wants[0] and not any(it is not None for it in wants[1:]), "it has several outputs")
-        found = RULES[node.op_type](Operation(node, wants[0] or {}, shapes))
-    for value, want in zip(node.inputs, found, strict=False):
-        shape = shapes.of(value)
-        fits = all(
-            shape and (not shape[at].is_Integer or shape[at] == len(it)) for at, it in want.items()
+        require(operator_of(node) in RULES, NO_RULE)
+        require(wants[0], "it has several outputs")
+        found = RULES[operator_of(node)](Operation(node, wants[0], shapes))
+        further = zip(wants[1:], outputs_beside(node, wants, shapes)[1:], strict=False)
+        fit = all(want is None or (it is not None and same(it, want)) for want, it in further)
+        require_aligned(fit, "its outputs would be split differently")
+    for value, want in ((value, it) for value, it in zip(node.inputs, found, strict=False) if it):
+        shape = known_shape(value, shapes)
+        fits = all(not shape[at].is_Integer or shape[at] == len(it) for at, it in want.items())
+        require(fits, "the shapes of its inputs and its result do not fit")
+        require_aligned(
+            all(it.any() for it in want.values()), "a rank would read nothing of an input"
         )
-        require(fits, f"the shape of {value and value.name} cannot be inferred")
-        require(all(mask.any() for mask in want.values()), "it reads nothing of the split axis")
-    return found + [{}] * (len(node.inputs) - len(found))
+    return (found + [{}] * len(node.inputs))[: len(node.inputs)]
+
+
+def outputs_beside(node: ir.Node, wants: list[Any], shapes: Shapes) -> list[Selection | None]:
+    """The part of each output that comes with the wanted parts of some. None if no rule says."""
+    found: list[Selection | None] = []
+    op = Operation(node, next(filter(None, wants), {}), shapes)
+    if is_op(node, "Split") and op.want and op.axis(0, op.shape(0)) not in op.want:
+        found += [op.want] * len(node.outputs)
+    elif is_op(node, "Attention") and wants[0]:
+        found += attention.outputs(op)
+    elif quantises(node) and wants[0] and len(node.outputs) == 2:
+        found += [op.want, quantisation.scales(op, known_shape(node.outputs[1], shapes))]
+    return found + [None] * (len(node.outputs) - len(found))
+
+
+def output_for(node: ir.Node, index: int, have: Selection, shapes: Shapes) -> Selection:
+    """The part of the first output that this part of an input gives.
+
+    The rules only go backwards, so this guesses where the split axis goes and checks that by them.
+    """
+    require(operator_of(node) in RULES or is_op(node, "Split"), NO_RULE)
+    source, result = (known_shape(it, shapes) for it in (node.inputs[index], node.outputs[0]))
+    if is_op(node, "Reshape", "Flatten"):
+        guesses = [reshape.source_of(have, result, source)]
+    else:
+        axis, mask = min(have.items())
+        guesses = [{at: mask} for at, extent in enumerate(result) if extent == source[axis]]
+    for guess in filter(None, guesses):
+        with suppress(Unsupported):
+            if same(inputs_for(node, [guess], shapes)[index], have):
+                return guess
+    raise Unsupported(NEEDS_ALL)
+
+
+def attributes_for(node: ir.Node, reads: list[Selection], shapes: Shapes) -> dict[str, int]:
+    """The attributes that count something on a split axis, for a rank that reads these parts."""
+    op = Operation(node, reads[0], shapes)
+    if quantises(node):
+        return quantisation.attributes(op)
+    return attention.attributes(op, reads) if is_op(node, "Attention", "RotaryEmbedding") else {}
 
 
 def _split(node: ir.Node, wants: list[Selection | None], shapes: Shapes) -> Selection:
@@ -266,6 +267,6 @@ def _split(node: ir.Node, wants: list[Selection | None], shapes: Shapes) -> Sele
     require(are_fixed and sum(extents) == op.shape(0)[axis], "its sizes vary")
     masks = [
         np.zeros(int(extent), bool) if want is None else want.get(axis, np.ones(int(extent), bool))
-        for want, extent in zip(wants, extents, strict=True)
+        for want, extent in zip_longest(wants, extents)
     ]
     return read[0] | {axis: np.concatenate(masks)}
