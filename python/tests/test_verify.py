@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -142,6 +143,27 @@ def test_blocks_are_matched_by_their_values_where_names_mean_nothing(tmp_path, f
     assert not wrong.passed and f"at tag {tag}." in wrong.failure
 
 
+@pytest.mark.parametrize("variant", ["float16", "bfloat16"])
+def test_another_export_may_round_its_weights_otherwise(tmp_path, variant):
+    """The blocks add about 1% to the residual, so that one tensor might pass for the next."""
+    quiet = {f"down{at}": terms(at, (32, WIDTH), "f") / 2000 for at in range(6)}
+    quiet |= {f"bias{at}": terms(at, WIDTH, "f") / 2000 for at in range(6)}
+    model = converted(decoder(tmp_path / "model.onnx", 6, **quiet), variant)
+    nudged = {name: it * np.float32(1 + 2e-4) for name, it in quiet.items()}
+    shard(converted(decoder(tmp_path / "other.onnx", 6, **nudged), variant), tmp_path / "ranks", 2)
+    damaged(tmp_path / "ranks", tmp_path / "damaged", 4, "zeroed")
+    made_anonymous(tmp_path / "ranks"), made_anonymous(tmp_path / "damaged")
+    right = verify(model, tmp_path / "ranks")
+    assert right.passed and 1e-4 < right.errors[0].error, right
+    assert not verify(model, tmp_path / "damaged").passed
+
+
+def test_bfloat16_inputs_are_read_from_a_file(tmp_path):
+    shard(model := converted(stock_export("vit-dynamo", tmp_path), "bfloat16"), tmp_path, 2)
+    np.savez(tmp_path / "in.npz", pixel_values=terms(0, (1, 3, 8, 8), ml_dtypes.bfloat16))
+    assert main(["verify", str(model), str(tmp_path), "--inputs", str(tmp_path / "in.npz")]) == 0
+
+
 def test_a_row_that_no_input_reads_is_compared_too(tmp_path):
     extra = {"last": "e = Gather(extra, first) \n y = Add(logits, e)", "first": np.int64(0)}
     table = terms(0, (9, WIDTH), "f")
@@ -195,6 +217,8 @@ def test_parts_that_do_not_cover_an_output_fail(tmp_path):
         ({"tolerance": float("inf")}, "use a finite number"),
         ({"devices": "0,1"}, "add --engines"),
         ({"engines": True}, "there is no .*rank0.plan"),
+        ({"inputs": {"ids": [[1.5]]}}, "ids has values of float64 that are no int64"),
+        ({"inputs": {"ids": [["1"]]}}, "ids has values of <U1"),
         ({"inputs": {"ids": [[100]]}}, "the Gather h0 fails: .*100"),
     ],
 )

@@ -6,22 +6,20 @@ so has the same input on both sides, and rounding does not pile up.
 """
 
 from collections.abc import Callable
-from itertools import combinations
+from itertools import combinations, filterfalse
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import describe
-from .difference import largest, sample
+from ..graph.nodes import describe, label
+from .difference import TOLERANCE, largest, sample
 from .interpreter import Interpreter, Values
 from .runtime import Array, widened
 from .trace import Block, Checkpoint, RankTrace, block_name, checksum, is_number, matrices
 from .verdict import BlockError
 
-# Splitting a product changes the order of its sum. In float32, that leaves a few millionths.
-TOLERANCE = 1e-4
-# Samples are compared with no checkpoint before them, and have few elements to take a scale from.
+# A sample has few elements to take a typical magnitude from.
 _SAMPLE_TOLERANCE = 1e-3
 _BIAS = "Every row is off by the same, so a bias is probably added twice, or is missing"
 
@@ -43,12 +41,13 @@ class Finding(NamedTuple):
 class Comparison:
     def __init__(self, traces: list[RankTrace], tolerance: float) -> None:
         self._traces, self._tolerance = traces, tolerance
+        self._sample_tolerance = max(tolerance, _SAMPLE_TOLERANCE)
         self._blocks = {it: block for block in traces[0].blocks for it in block.checkpoints}
         self._named = {it.name: it for it in self._blocks if it.name}
         self._matches: dict[Checkpoint, Match] = {}
         self._findings: list[Finding] = []
         self._step, self._output_steps = 0, dict[str, int]()
-        # By size and row length: the checkpoints, and a row for each sample. NaN marks a used one.
+        # By size and row length: the checkpoints, and a row for each one's sample.
         alike: dict[tuple[int, ...], list[Checkpoint]] = {}
         for it in self._blocks:
             alike.setdefault(_extents(it.shape), []).append(it)
@@ -94,25 +93,43 @@ class Comparison:
         """Gives the tensor that the whole model goes on with."""
         own, result = sample(array), array
         self._compare_unsummed(node, name, array.shape, own)
-        checkpoints, samples = self._alike.get(_extents(array.shape), ([], own.reshape(1, -1)[:0]))
-        with np.errstate(all="ignore"):
-            slack = _SAMPLE_TOLERANCE * np.abs(own[np.isfinite(own)]).max(initial=0)
-            is_near = (samples == own.ravel()) | (np.abs(samples - own.ravel()) <= slack)
-        near = np.flatnonzero(is_near.all(-1))
         named = self._named.get(name)
-        for at in {*near, *([checkpoints.index(named)] if named in checkpoints else [])}:
-            found = (checkpoint := checkpoints[at]).load().reshape(array.shape)
-            error, is_named = largest(found, array), checkpoint is named
-            # With a wide tolerance, a tensor could be taken for its neighbour.
-            agrees = error <= (self._tolerance if is_named else min(self._tolerance, TOLERANCE))
-            earlier = self._matches.get(checkpoint)
-            if (agrees or is_named) and (earlier is None or error < earlier.error):
-                cause = "" if agrees else _cause(found, array)
-                self._matches[checkpoint] = Match(error, self._step, cause)
-            if agrees:
-                # Later tensors may be as near by a real difference, such as a norm's epsilon.
-                samples[at], result = np.nan, found.astype(array.dtype, copy=False)
+        candidates = self._nearest(own, array.shape)
+        if named and named not in candidates and _extents(named.shape) == _extents(array.shape):
+            candidates.append(named)
+        for checkpoint in filterfalse(self._is_matched, candidates):
+            found = checkpoint.load().reshape(array.shape)
+            error = largest(found, array)
+            if is_near := error <= self._tolerance:
+                error = max(error, self._against_the_sum(checkpoint, found, array, error))
+            if error <= self._tolerance:
+                self._matches[checkpoint] = Match(error, self._step, "")
+                result = found.astype(array.dtype, copy=False)
+            elif is_near or checkpoint is named:
+                self._matches[checkpoint] = Match(error, self._step, _cause(found, array))
         return result
+
+    def _against_the_sum(self, later: Checkpoint, found: Array, own: Array, error: float) -> float:
+        """Within a wide tolerance, a residual could hide the fault of an unmatched sum."""
+        first, *_ = checkpoints = self._blocks[later].checkpoints
+        if error <= TOLERANCE or later is first or any(map(self._is_matched, checkpoints)):
+            return 0.0
+        with np.errstate(all="ignore"):
+            return float(np.nanmax(np.abs(found - own)) / np.abs(first.load()).max())
+
+    def _is_matched(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint in self._matches and self._matches[checkpoint].error <= self._tolerance
+
+    def _nearest(self, own: Array, shape: tuple[int, ...]) -> list[Checkpoint]:
+        """By their samples. Matched ones count too, or a copy of one might pass for the next."""
+        if _extents(shape) not in self._alike:
+            return []
+        (checkpoints, samples), own = self._alike[_extents(shape)], own.ravel()
+        with np.errstate(all="ignore"):
+            gaps = np.where(samples == own, 0, np.nan_to_num(np.abs(samples - own), nan=np.inf))
+        distances = gaps.max(-1, initial=0)
+        slack = 2 * self._sample_tolerance * np.abs(own[np.isfinite(own)]).max(initial=0)
+        return [checkpoints[at] for at in np.flatnonzero(distances <= min(distances.min(), slack))]
 
     def _compare_unsummed(self, node: ir.Node, name: str, shape: object, own: Array) -> None:
         """With no collective to stop at, this is what shows where a sum is missing."""
@@ -120,7 +137,7 @@ class Comparison:
         samples = [found for extents, found in theirs if extents == shape]
         if len(samples) < len(self._traces) or any(it.is_fault for it in self._findings):
             return
-        limit = max(self._tolerance, _SAMPLE_TOLERANCE)
+        limit = self._sample_tolerance
         if any(largest(it, samples[0]) > limit for it in samples[1:]):
             text = (
                 f"the first block that differs ends in {block_name(node)}. The ranks disagree with "
@@ -129,7 +146,8 @@ class Comparison:
             self._findings.append(Finding(self._step, text, True))
         elif not self._findings and largest(samples[0], own) > limit:
             cause = _cause(samples[0], own) or "The ranks are probably of another model"
-            text = f"the first difference is in {describe(node)}, after {block_name(node)}. {cause}"
+            after = f", after {block_name(node)}" * (block_name(node) != label(node))
+            text = f"the first difference is in {describe(node)}{after}. {cause}"
             self._findings.append(Finding(self._step, text, False))
 
     def _compare_weights(self, node: ir.Node, values: Values) -> None:

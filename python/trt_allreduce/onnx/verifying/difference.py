@@ -4,6 +4,8 @@ import numpy as np
 
 from .runtime import Array
 
+# Splitting a product changes the order of its sum. In float32, that leaves a few millionths.
+TOLERANCE = 1e-4
 # A mask is -10,000 or beyond, and is the same in any run. Sums this large differ a little.
 _MASK_MAGNITUDE = 1e3
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 4, 16

@@ -16,8 +16,7 @@ from ..._folder.layout import Layout
 from ..._native import driver
 from ...tensorrt import Session
 from ..graph.nodes import is_op
-from .blocks import TOLERANCE
-from .difference import root_mean_square
+from .difference import TOLERANCE, root_mean_square
 from .interpreter import Interpreter
 from .quantising import is_q_or_dq
 from .runtime import Array, widened

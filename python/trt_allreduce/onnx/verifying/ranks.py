@@ -9,14 +9,18 @@ import onnx_ir as ir
 
 from ..._folder import identity
 from ..._folder.layout import Layout, model_path, reading
+from ..files import weights
 from ..graph import passes
-from .blocks import TOLERANCE, Comparison
-from .difference import largest
+from .blocks import Comparison
+from .difference import TOLERANCE, largest
 from .interpreter import Interpreter
 from .runtime import Array
 from .trace import RankTrace, Recorder
 from .verdict import OutputError, Verdict, failure_of
 from .whole import progress_bar, require_no_nan
+
+# About eight times the type's epsilon.
+_FOLDING_TOLERANCES = {ir.DataType.FLOAT16: 8e-3, ir.DataType.BFLOAT16: 6e-2}
 
 
 class Ranks:
@@ -29,10 +33,11 @@ class Ranks:
         is_shards = layout.id and not identity.is_of_job(layout.id)
         names = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
         self._names = set(names) if is_shards else set()
+        self._tolerance = TOLERANCE if is_shards else _tolerance_between_exports(model)
 
     def compare(self, inputs: dict[str, Array], tolerance: float | None) -> Verdict:
         """Raises ValueError if the whole model does not take the inputs."""
-        whole, limit = self._whole, TOLERANCE if tolerance is None else tolerance
+        whole, limit = self._whole, self._tolerance if tolerance is None else tolerance
         uncovered = list(self._uncovered(inputs))
         values, problems = whole.given(inputs), list[str]()
         with TemporaryFile() as file, progress_bar(whole, self._ranks[0]) as bar:
@@ -85,3 +90,10 @@ class Ranks:
                     yield f"rank {rank} has no output {it.name}"
                 elif it.dtype and types[it.name] not in (None, it.dtype):
                     yield f"rank {rank}'s output {it.name} is {types[it.name]}, and not {it.dtype}"
+
+
+def _tolerance_between_exports(model: ir.Model) -> float:
+    """An exporter folds constants in the model's type, as with a norm's weight plus one. Another
+    export need not fold the same ones, so their weights may differ by a rounding."""
+    types = {it.dtype for it in weights.tensors(model)}
+    return max((_FOLDING_TOLERANCES.get(it, TOLERANCE) for it in types), default=TOLERANCE)

@@ -50,6 +50,9 @@ def verify(
     if not engines:
         return compared(Ranks(whole, Path(folder)).compare, {})
     with open_session(Path(folder), devices) as session:
+        if session.inputs.keys() != inputs_of(whole.graph).keys():
+            taken = ", ".join(session.inputs)
+            return Verdict([], 0, f"the engines take {taken}, so they are of another model")
         fixed = {name: it.shape for name, it in session.inputs.items()}
         return compared(Engines(whole, session).compare, fixed)
 
@@ -84,4 +87,17 @@ def _as_declared(model: ir.Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
     values |= {str(value.name): value for value in model.graph.inputs if value.name in inputs}
     shapes = {name: np.shape(array) for name, array in inputs.items()}
     by_input(shapes, {name: declared(value) for name, value in values.items()})
-    return {name: np.asarray(inputs[name]).astype(dtype_of(it)) for name, it in values.items()}
+    return {name: _as_type(name, np.asarray(inputs[name]), it) for name, it in values.items()}
+
+
+def _as_type(name: str, array: Any, value: ir.Value) -> Any:
+    dtype = dtype_of(value)
+    # numpy.savez stores bfloat16 and FP8 as bytes with no type.
+    if array.dtype == f"V{dtype.itemsize}" and dtype.kind == "V":
+        return array.view(dtype)
+    if np.can_cast(array.dtype, np.float64) or dtype.kind == "O":
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        if dtype.kind not in "biu" or np.array_equal(converted, array):
+            return converted
+    raise ValueError(f"the input {name} has values of {array.dtype} that are no {dtype}")
