@@ -32,8 +32,8 @@ def attention(path, nodes, inputs="", outputs=""):
     """Twelve heads share six key-value heads. The nodes make `a` of `q`, `k` and `v`."""
     tokens = f"float[batch, length, {WIDTH}]"
     body = f"q = MatMul(x, wq) \n k = MatMul(x, wk) \n v = MatMul(x, wv) \n {nodes}"
-    weights = dict(wq=normal(WIDTH, 96), wk=normal(WIDTH, 48), wv=normal(WIDTH, 48))
-    weights |= dict(wo=normal(96, WIDTH), apart=[0, 0, -1, 8], together=[0, 0, -1])
+    weights = dict(wq=normal(WIDTH, 192), wk=normal(WIDTH, 96), wv=normal(WIDTH, 96))
+    weights |= dict(wo=normal(192, WIDTH), apart=[0, 0, -1, 16], together=[0, 0, -1])
     signature = f"({tokens} x {inputs}) => ({tokens} y {outputs})"
     return save(path, signature, f"{body} \n y = MatMul(a, wo)", 24, **weights)
 
@@ -45,7 +45,7 @@ def _by_heads(nodes):
 
 
 def _caches(length, *names):
-    return "".join(f", float[batch, 6, {length}, 8] {name}" for name in names)
+    return "".join(f", float[batch, 6, {length}, 16] {name}" for name in names)
 
 
 def attention_3d(path):
