@@ -9,6 +9,11 @@ SIZES = tuple(8192 * 4**step for step in range(7))
 PRODUCT_SIZES = SIZES[:4]
 EXCHANGES = ("all-gather", "reduce-scatter", "all-to-all")
 SUITES = ("plain", "product", "chained", "registered", "norm", "exchanges", "shm")
+# Each layer, the collective that ends it, and its depths or inner sizes over all ranks.
+LAYERS = {"sum": ("all-reduce", (1024, 4096, 14336)), "mlp": ("norm", (2048, 4096, 8192))}
+TOKEN_BYTES = 8192
+FEW_TOKENS = (1, 8, 16, 32)
+MANY_TOKENS = (64, 128, 512, 2048, 8192)
 
 # A library, its algorithm, and the launch modes of that.
 Entry = tuple[str, str, Iterable[int]]
@@ -45,6 +50,10 @@ def any_buffer(ranks: int) -> Iterator[Entry]:
     yield "nccl", "default", [0]
 
 
+def fused_norms(ranks: int) -> Iterator[Entry]:
+    return (entry for entry in any_buffer(ranks) if entry[0] in ("sglang", "tensorrt-llm"))
+
+
 def symmetric(ranks: int) -> Entry:
     """NCCL's own choice of grid, and those that give each block a multiprocessor of a Hopper."""
     return "nccl", "symmetric", [grid for grid in (0, 4, 8, 16, 32, 64) if grid * ranks <= 128]
@@ -67,7 +76,8 @@ def of_suite(suite: str, ranks: int) -> Iterator[Job]:
         yield Job("chained", "floor", "all-reduce", "copy", 0)
     if suite == "norm":
         peer = [entry for entry in any_buffer(ranks) if entry[0] == "tensorrt-llm"]
-        yield from each(both, "norm", ("ours", "auto", [1]), ("ours", "unfused", [0, 1]), *peer)
+        ours = ("ours", "auto", [1]), ("ours", "unfused", [0, 1])
+        yield from each(both, "norm", *ours, *fused_norms(ranks))
         yield from each(["plain"], "layer-norm", ("ours", "auto", [1]))
         yield from each(["plain"], "fp8-norm", ("ours", "auto", [1]), *peer)
     if suite == "norm" and ranks == 2:
@@ -80,11 +90,30 @@ def of_suite(suite: str, ranks: int) -> Iterator[Job]:
             yield from each(["chained"], exchange, *entries)
 
 
+def of_layers(ranks: int, with_peers: bool) -> list[Job]:
+    """Each layer on our products, and on cuBLAS's or the peers' with each collective behind them."""
+    jobs = []
+    for layer, (operation, sizes) in LAYERS.items():
+        peers = [it for it in any_buffer(ranks) if it[0] != "ours"]
+        peers = list(fused_norms(ranks)) if operation == "norm" else peers
+        entries: list[Entry] = [("ours", "products", [1]), ("ours", "auto", [1])]
+        for library, algorithm, modes in entries + (peers if with_peers else []):
+            # The harness has these two in float16 alone. Behind cuBLAS neither is ever the best.
+            has_bfloat16 = with_peers and library not in ("vllm", "nccl")
+            for kind in ("", "-skinny")[: 1 + has_bfloat16]:
+                names = [f"{layer}-{size}{kind}" for size in sizes]
+                jobs += [Job(it, library, operation, algorithm, m) for m in modes for it in names]
+    return in_order(jobs)
+
+
 def of_suites(suites: Iterable[str], ranks: int) -> list[Job]:
+    return in_order(job for suite in suites for job in of_suite(suite, ranks))
+
+
+def in_order(jobs: Iterable[Job]) -> list[Job]:
     """A contender's jobs are adjacent, so that the harness sets it up once.
 
     Higher modes are likelier to stall, and come later. NCCL is last, since a process that follows
     a stall would have to set it up again.
     """
-    jobs = (job for suite in suites for job in of_suite(suite, ranks))
-    return sorted(jobs, key=lambda job: (job.library == "nccl", job[1:], job.setting))
+    return sorted(jobs, key=lambda it: (it.library == "nccl", it[1:], "skinny" in it[0], it[0]))

@@ -15,8 +15,8 @@ from jobs import Job
 
 Row = dict[str, Any]
 
-# These two go through `trt-allreduce bench`, and compare us only with ourselves.
-SUITES = (*jobs.SUITES, "types", "large")
+# The last two go through `trt-allreduce bench`, and compare us only with ourselves.
+SUITES = (*jobs.SUITES, "layers", "prompts", "types", "large")
 STALLED = 3
 # A failure costs seconds for a new process, so an algorithm that keeps failing is given up.
 FAILURES_ALLOWED = 3
@@ -24,12 +24,13 @@ TOOLS = Path(__file__).parent.parent / ".tools"
 LIBRARIES = (TOOLS / "peers/nvidia/nccl/lib", TOOLS / "cublas/nvidia/cu13/lib")
 
 
-def lines_of(command: list[str]) -> tuple[list[str], int]:
+def lines_of(command: list[str], **settings: str) -> tuple[list[str], int]:
     folders = [Path(command[0]).parent, *LIBRARIES, os.environ.get("LD_LIBRARY_PATH")]
     env = os.environ | {
         "LD_LIBRARY_PATH": ":".join(str(folder) for folder in folders if folder),
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         "TRTAR_TUNING": "/nonexistent",
+        **settings,
     }
     start = time.monotonic()
     # Both programs have deadlines of their own.
@@ -44,7 +45,7 @@ def rows_in(lines: list[str]) -> list[Row]:
 
 
 def harness(
-    programs: Path, ranks: int, todo: list[Job], sizes: Sequence[int], smoke: bool
+    programs: Path, ranks: int, todo: list[Job], sizes: Sequence[int], smoke: bool, **settings: str
 ) -> Iterator[Row]:
     """A job that fails or stalls loses that one size, and the rest go on in a fresh process."""
 
@@ -57,7 +58,8 @@ def harness(
     while todo:
         flags = [f"--skip={skip}", *(["--smoke"] if smoke else [])]
         grid = [str(ranks), ",".join(map(str, sizes))]
-        lines, status = lines_of([str(programs / "side_by_side"), *flags, *grid, *map(str, todo)])
+        command = [str(programs / "side_by_side"), *flags, *grid, *map(str, todo)]
+        lines, status = lines_of(command, **settings)
         yield from rows_in(lines)
         begun = [line.split()[1:] for line in lines if line.startswith("# ")]
         if not begun:
@@ -97,6 +99,19 @@ def types(programs: Path, ranks: int, names: str) -> Iterator[Row]:
     return bench(programs, ranks, "types", f"-b 8K -e 32M -f 4 -n 100 -G 3 -d {thrice}")
 
 
+def layers(programs: Path, suites: Sequence[str], ranks: int, smoke: bool) -> Iterator[Row]:
+    def timed(tokens: Sequence[int], with_peers: bool, **settings: str) -> Iterator[Row]:
+        sizes = [it * jobs.TOKEN_BYTES for it in tokens[: 1 if smoke else None]]
+        return harness(programs, ranks, jobs.of_layers(ranks, with_peers), sizes, smoke, **settings)
+
+    if "layers" in suites:
+        yield from timed(jobs.FEW_TOKENS, with_peers=True)
+    if "prompts" in suites:
+        yield from timed(jobs.MANY_TOKENS[:1], with_peers=False)
+        # A long sum is sized for an even share of the GPU, which is more than a green context has.
+        yield from timed(jobs.MANY_TOKENS[1:], False, TRTAR_MAX_BLOCKS=str(128 // ranks))
+
+
 def everything(
     programs: Path, suites: Sequence[str], all_ranks: Sequence[int], smoke: bool
 ) -> Iterator[Row]:
@@ -107,6 +122,7 @@ def everything(
             part = [job for job in todo if (job.setting == "product") == green]
             shown = [sizes[0], sizes[-1]] if smoke else sizes
             yield from harness(programs, ranks, part, shown, smoke)
+        yield from layers(programs, suites, ranks, smoke)
     for ranks in () if smoke else all_ranks:
         if "types" in suites:
             yield from types(programs, ranks, "half,bfloat16,float")

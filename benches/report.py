@@ -2,10 +2,12 @@
 
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
-from jobs import EXCHANGES, RANKS, SIZES, Job
+import layers
+from jobs import EXCHANGES, FEW_TOKENS, LAYERS, MANY_TOKENS, RANKS, Job
 from results import (
     PEERS,
     SETTINGS,
@@ -17,11 +19,11 @@ from results import (
     main_comparisons,
     nccl_through_shm,
     over_best_peer,
-    ratios,
 )
 
 US = "**trt-allreduce**"
 PRODUCER = "*The producer alone*"
+RATIOS = ["Ratio of times", "Geometric mean", "Worst case", "Cases above 1"]
 
 
 def size_name(size: int) -> str:
@@ -50,6 +52,7 @@ def norm_series(results: Results, setting: str) -> dict[str, Cells]:
         "**Fused**": results.ours(setting, "auto", "norm"),
         "All-reduce, then a norm kernel": results.ours(setting, "unfused", "norm"),
         "TensorRT-LLM, fused": results.times(setting, ["tensorrt-llm"], operation="norm"),
+        "SGLang, fused": results.times(setting, ["sglang"], operation="norm"),
         "**Fused**, LayerNorm": results.ours(setting, "auto", "layer-norm"),
         "**Fused**, to FP8": results.ours(setting, "auto", "fp8-norm"),
         "TensorRT-LLM, fused, to FP8": results.times(
@@ -105,7 +108,7 @@ def ratios_table(compared: dict[str, Cells]) -> str:
         return [name, f"{geometric_mean(cells.values()):.2f}", worst_text, above]
 
     rows = [row(name, cells) for name, cells in compared.items() if cells]
-    return markdown(["Ratio of times", "Geometric mean", "Worst case", "Cases above 1"], rows)
+    return markdown(RATIOS, rows)
 
 
 def left_out_table(results: Results) -> str:
@@ -116,6 +119,18 @@ def left_out_table(results: Results) -> str:
         sizes[key] += [size_name(row["bytes"])] if "bytes" in row else []
     rows = [[job, ranks, ", ".join(names), why] for (job, ranks, why), names in sizes.items()]
     return markdown(["Left out", "Ranks", "Sizes", "Why"], rows) or "No run was left out."
+
+
+def layer_tables(results: Results) -> dict[str, str]:
+    grids = {"": (["", "-skinny"], FEW_TOKENS), " of prompts": ([""], MANY_TOKENS)}
+    return {
+        f"{layer}{words}": markdown(
+            ["Ranks", size, *(f"{it} token{'s' * (it > 1)}" for it in tokens)],
+            layers.times_rows(results, layer, kinds, tokens),
+        )
+        for words, (kinds, tokens) in grids.items()
+        for layer, size in (("sum", "Depth"), ("mlp", "Inner size"))
+    } | {"layer ratios": markdown(RATIOS, layers.ratios_rows(results))}
 
 
 def tables(results: Results) -> dict[str, str]:
@@ -134,6 +149,7 @@ def tables(results: Results) -> dict[str, str]:
     }
     return {
         **{name: times_table(results, series) for name, series in times.items()},
+        **layer_tables(results),
         "left out": left_out_table(results),
         "further ratios": ratios_table(further_comparisons(results)),
         "ratios": ratios_table(main_comparisons(results)),
@@ -141,49 +157,57 @@ def tables(results: Results) -> dict[str, str]:
 
 
 def plot(results: Results, path: Path) -> None:
-    from matplotlib import pyplot, ticker  # Late, since a GPU host that only measures may lack it.
+    from matplotlib import pyplot  # Late, since a GPU host that only measures may lack it.
 
-    ours = results.ours("plain")
+    inner = LAYERS["mlp"][1][0]
+    series = {
+        "trt-allreduce": layers.best(results, "mlp", "", True, FEW_TOKENS),
+        "the best other products and fused norm": layers.best(
+            results, "mlp", "-skinny", False, FEW_TOKENS
+        ),
+        "cuBLAS and the best fused norm": layers.best(results, "mlp", "", False, FEW_TOKENS),
+    }
     figure, axes = pyplot.subplots(
         1, len(RANKS), figsize=(10, 3.6), sharey=True, layout="constrained"
     )
     for axis, ranks in zip(axes, RANKS, strict=True):
-        axis.axhline(1, color="black", linewidth=2, label="trt-allreduce")
-        for peer, name in PEERS.items():
-            cells = ratios(results.times("plain", [peer]), ours)
-            axis.plot(
-                [size_name(size) for size in SIZES],
-                [cells.get((ranks, size), float("nan")) for size in SIZES],
-                "o-",
-                label=name,
+        for place, (name, grid) in enumerate(series.items()):
+            times = [grid.get((ranks, inner, it), 0) for it in FEW_TOKENS]
+            bars = axis.bar(
+                [it + (place - 1) * 0.3 for it in range(len(times))], times, 0.3, label=name
             )
-        # On a linear scale, the slowest library would flatten the differences near 1.
-        axis.set(title=f"{ranks} ranks", xlabel="bytes of float16", yscale="log")
-        axis.yaxis.set_major_locator(ticker.FixedLocator([0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20]))
-        axis.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
-        axis.yaxis.set_minor_locator(ticker.NullLocator())
-        axis.grid(alpha=0.3)
-    axes[0].set(ylabel="added time over trt-allreduce's")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+            axis.bar_label(bars, fmt="%.0f", fontsize=8)
+        axis.set_xticks(range(len(FEW_TOKENS)), list(map(str, FEW_TOKENS)))
+        axis.set(title=f"{ranks} ranks", xlabel="tokens")
+    axes[0].set(ylabel="microseconds")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(
-        "The time that an all-reduce adds behind a plain kernel. Lower is faster.\n"
-        f"All ranks share one {results.card}, so no link is timed."
+        f"A gated MLP with its sum and its norm, of hidden size 4096 and inner size {inner}. "
+        f"Lower is faster.\nAll ranks share one {results.card}, so no link is timed."
     )
     figure.savefig(path, dpi=110)
 
 
 def headline(results: Results) -> str:
-    """The README's two sentences on speed, worded to stay true whatever the figures are."""
+    """The README's sentences on speed, worded to stay true whatever the figures are."""
 
-    def mean(setting: str) -> str:
-        return f"{geometric_mean(over_best_peer(results, setting).values()):.2f}"
+    def mean(ratios: Iterable[float]) -> str:
+        return f"{geometric_mean(ratios):.2f}"
 
+    mlp, skinny = (layers.ratios(results, "mlp", it, FEW_TOKENS) for it in ("", "-skinny"))
+    inner = LAYERS["mlp"][1][0]
+    smallest = mean(
+        ratio for (_, size, tokens), ratio in mlp.items() if size == inner and tokens <= 8
+    )
+    alone = mean(over_best_peer(results, "plain").values())
     text = (
-        "Against the best of SGLang's, TensorRT-LLM's, vLLM's, FlashInfer's and NCCL's, the "
-        f"all-reduce adds {mean('plain')} times as long behind a plain kernel (8 KiB to 32 MiB), "
-        f"and {mean('product')} times as long behind a cuBLAS product (to 512 KiB). Those are "
-        "geometric means from `make bench`, on 2, 4 and 8 ranks that "
-        f"**all shared one {results.card}**, so they time no link."
+        f"Up to 32 tokens, a tensor-parallel MLP takes **{mean(mlp.values())}** of the time that "
+        "cuBLAS and the best fused all-reduce need. At the size that one GPU in eight sees, and up "
+        f"to 8 tokens, that is {smallest}. Against the best products of SGLang and FlashInfer it "
+        f"takes {mean(skinny.values())}. The all-reduce alone takes {alone} of the time of the "
+        "best of SGLang's, TensorRT-LLM's, vLLM's, FlashInfer's and NCCL's. Those are geometric "
+        f"means from `make bench`, on 2, 4 and 8 ranks that **all shared one {results.card}**, so "
+        "they time no link."
     )
     return textwrap.fill(text, width=100, break_on_hyphens=False)
 
@@ -212,7 +236,8 @@ def write_pages(results: Results, root: Path) -> None:
     if wrong := [row for row in results.left_out if is_ours(row) and "failed" not in row]:
         raise SystemExit(f"our own calls were wrong: {wrong}")
     compared = main_comparisons(results) | further_comparisons(results)
-    if missing := [name for name, cells in compared.items() if not cells]:
+    missing = [name for name, it in (compared | layers.comparisons(results)).items() if not it]
+    if missing:
         raise SystemExit(f"nothing was measured for: {'; '.join(missing)}")
     pages = {
         root / "docs/performance.md": tables(results),

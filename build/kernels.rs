@@ -93,7 +93,8 @@ impl Row {
                 kernels += &format!("TRTAR_KERNEL({symbol}, {args}) {{ {alias}{body}(args); }}\n");
                 let on_host =
                     format!("[](const void* it) {{ {symbol}(*static_cast<const {args}*>(it)); }}");
-                entries += &format!("  {{\"{symbol}\", {on_host}, {dtype}, {ranks}}},\n");
+                let shared = format!("kIsProduct<{args}> ? TRTAR_PRODUCT_SHARED_BYTES : 0");
+                entries += &format!("  {{\"{symbol}\", {on_host}, {dtype}, {shared}, {ranks}}},\n");
             }
         }
 

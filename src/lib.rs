@@ -54,6 +54,7 @@ mod select;
 mod device;
 
 mod bootstrap;
+mod cublas;
 mod nccl;
 
 mod workspace;

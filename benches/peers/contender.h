@@ -14,7 +14,7 @@ constexpr int kWideHidden = 6144;
 constexpr int kTensors = 3;
 
 // The norms add the residual to the sum and apply RMSNorm, or LayerNorm with a shift of zeros. All
-// is float16, but for the wide norm, which is bfloat16, and the FP8 norm's output.
+// has the set-up's type, but for the FP8 norm's output.
 enum class Operation {
   kAllReduce,
   kNorm,
@@ -36,6 +36,17 @@ struct Setup {
   std::string algorithm;
   // For PDL, 0 is off, 1 triggers at the kernel's end, and 2 triggers early. NCCL's is its grid.
   int mode;
+  bool bfloat16;
+};
+
+// One rank's part of a layer, from one of its tensors to another. With `up`, that is an MLP with
+// its norm and its residual. Without, it is only the product of `between` and `down`, and its sum.
+struct LayerCall {
+  int from, to;
+  // The rows of `up` are the weight's, and then the gate's.
+  const void *up, *down;
+  void* between;
+  int depth;
 };
 
 class Contender : protected Arena {
@@ -55,6 +66,9 @@ class Contender : protected Arena {
   virtual void enqueue_all(int from, int to) {
     for (int rank = 0; rank < ranks(); ++rank) enqueue(rank, from, to, stream(rank));
   }
+  // If so, it computes a layer's products too, and takes that whole in place of a collective.
+  virtual bool multiplies() const { return false; }
+  virtual void enqueue_layer(int rank, const LayerCall& layer) {}
   // If so, every call is on tensor 1.
   virtual bool in_place() const { return false; }
   virtual void check_status() const {}
@@ -63,18 +77,19 @@ class Contender : protected Arena {
   cudaStream_t stream(int rank) const { return setup_.streams[rank]; }
   int share() const { return setup_.share; }
   Operation operation() const { return setup_.operation; }
-  bool bfloat16() const { return operation() == Operation::kWideNorm; }
+  bool bfloat16() const { return setup_.bfloat16; }
+  bool is_wide() const { return operation() == Operation::kWideNorm; }
   bool centers() const { return operation() == Operation::kLayerNorm; }
   bool quantises() const { return operation() == Operation::kFp8Norm; }
   bool norms() const {
-    return operation() == Operation::kNorm || centers() || quantises() || bfloat16();
+    return operation() == Operation::kNorm || centers() || quantises() || is_wide();
   }
   bool exchanges() const { return operation() != Operation::kAllReduce && !norms(); }
 
   size_t bytes() const { return bytes_; }
   size_t count() const { return bytes_ / 2; }
   size_t shard() const { return count() / ranks(); }
-  int hidden() const { return bfloat16() ? kWideHidden : kHidden; }
+  int hidden() const { return is_wide() ? kWideHidden : kHidden; }
   int tokens() const { return count() / hidden(); }
 
   void* tensor(int rank, int index) const { return tensors_[rank][index]; }

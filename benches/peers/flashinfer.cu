@@ -51,9 +51,15 @@ class PcieAllReduce final : public Contender {
   }
 
   void enqueue(int rank, int from, int to, cudaStream_t stream) override {
-    CUDA(pcie::all_reduce(static_cast<const half*>(tensor(rank, from)),
-                          static_cast<half*>(tensor(rank, to)), count(), views_[rank], rank,
-                          ranks(), kMaxBlocks, max_count_, grid_, block_, variant_, setup_.mode > 0,
+    bfloat16() ? enqueue_as<nv_bfloat16>(rank, from, to, stream)
+               : enqueue_as<half>(rank, from, to, stream);
+  }
+
+  template <typename T>
+  void enqueue_as(int rank, int from, int to, cudaStream_t stream) {
+    CUDA(pcie::all_reduce(static_cast<const T*>(tensor(rank, from)),
+                          static_cast<T*>(tensor(rank, to)), count(), views_[rank], rank, ranks(),
+                          kMaxBlocks, max_count_, grid_, block_, variant_, setup_.mode > 0,
                           stream));
   }
 

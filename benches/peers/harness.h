@@ -27,6 +27,7 @@ class Harness {
 
   // `tactics` is what resizing the contender gave.
   Measurement measure(Contender& contender, Setting& setting, int tactics);
+  void begin_contender() { layers_finalists_.clear(); }
 
  private:
   // The calls in a graph, the timed replays in a sample, and the samples.
@@ -34,7 +35,7 @@ class Harness {
     int calls, replays, samples;
   };
 
-  Effort effort_for(const Contender& contender) const;
+  Effort effort_for(const Contender& contender, const Setting& setting) const;
   std::vector<int> finalists(Contender& contender, Setting& setting, int tactics);
   uint64_t check_short_chains(Contender& contender, Setting& setting);
   double producer_time(const Contender& contender, Setting& setting);
@@ -46,4 +47,6 @@ class Harness {
   uint64_t seed_ = 0;
   // By setting, bytes, and whether in place, which halves what the producer keeps in L2.
   std::map<std::tuple<const Setting*, size_t, bool>, double> producer_times_;
+  // By bytes.
+  std::map<size_t, std::vector<int>> layers_finalists_;
 };

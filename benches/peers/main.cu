@@ -18,7 +18,8 @@ constexpr char kUsage[] =
   RANKS      2, 4 or 8
   BYTES      whole tokens of 8192 bytes; the wide norm's tokens are half as long again
   JOB        SETTING:LIBRARY:OPERATION:ALGORITHM:MODE, such as plain:ours:all-reduce:auto:1
-  SETTING    plain, product or chained; with any product, all jobs run in green contexts
+  SETTING    plain, product, chained, sum-DEPTH or mlp-INNER, and those two with -skinny; with any
+             but plain and chained, all jobs run in green contexts
   LIBRARY    ours, sglang, tensorrt-llm, vllm, flashinfer, nccl, or floor for a copy or the link
   OPERATION  all-reduce, norm, layer-norm, fp8-norm, wide-norm, all-gather, reduce-scatter or
              all-to-all
@@ -46,7 +47,8 @@ struct Job {
     mode = std::atoi(parts[4].c_str());
   }
 
-  std::string contender() const { return text.substr(setting.size()); }
+  bool bfloat16() const { return operation == "wide-norm" || is_skinny(setting); }
+  std::string contender() const { return text.substr(setting.size()) + (bfloat16() ? "+" : ""); }
   size_t bytes_for(size_t size) const {
     return operation == "wide-norm" ? size / kHidden * kWideHidden : size;
   }
@@ -72,7 +74,8 @@ std::unique_ptr<Contender> make_contender(const Job& job, const Ranks& ranks, si
                                              {"reduce-scatter", Operation::kReduceScatter},
                                              {"all-to-all", Operation::kAllToAll}},
                                             job.operation);
-  return make({ranks.streams(), ranks.share(), max_bytes, operation, job.algorithm, job.mode});
+  return make({ranks.streams(), ranks.share(), max_bytes, operation, job.algorithm, job.mode,
+               job.bfloat16()});
 }
 
 // The best rate of a large copy, counting bytes read and bytes written.
@@ -123,26 +126,30 @@ class Runner {
       contender_.reset();
       contender_ = make_contender(job, ranks_, job.bytes_for(max_size_));
       contender_name_ = job.contender();
+      harness_.begin_contender();
       CUDA(cudaDeviceSynchronize());
     }
     std::unique_ptr<Setting>& setting = settings_[job.setting];
     if (!setting) setting = make_setting(job.setting);
-    if (const int tactics = contender_->resize(bytes))
-      print(job, bytes, harness_.measure(*contender_, *setting, tactics));
+    const int tactics = contender_->resize(bytes);
+    if (tactics == 0) return;
+    const Measurement measured = harness_.measure(*contender_, *setting, tactics);
+    print(job, bytes, measured, contender_->multiplies() ? "" : setting->kernels());
   }
 
  private:
-  void print(const Job& job, size_t bytes, const Measurement& measured) const {
+  void print(const Job& job, size_t bytes, const Measurement& measured,
+             const std::string& products = "") const {
     std::printf(R"({"setting": "%s", "library": "%s", "operation": "%s", "algorithm": "%s", )"
                 R"("mode": %d, "ranks": %zu, "bytes": %zu, "time_us": %.3f, "producer_us": %.3f, )"
                 R"("wrong": %lu, "blocks": %u, "threads": %u, "kernel": "%.80s", )"
-                R"("multiprocessors": %d, "card": "%s"})"
+                R"("products": "%s", "multiprocessors": %d, "card": "%s"})"
                 "\n",
                 job.setting.c_str(), job.library.c_str(), job.operation.c_str(),
                 job.algorithm.c_str(), job.mode, ranks_.streams().size(), bytes,
                 measured.pair - measured.producer, measured.producer, measured.wrong,
                 measured.launch.blocks, measured.launch.threads, measured.launch.kernel.c_str(),
-                ranks_.share(), card_.name);
+                products.c_str(), ranks_.share(), card_.name);
   }
 
   Ranks ranks_;
@@ -178,8 +185,9 @@ int main(int argc, char** argv) {
   auto is_whole = [](size_t size) { return size > 0 && size % (2 * kHidden) == 0; };
   if (sizes.empty() || !std::all_of(sizes.begin(), sizes.end(), is_whole)) die(kUsage);
   const std::vector<Job> jobs(words.begin() + 2, words.end());
-  const bool partitioned = std::any_of(jobs.begin(), jobs.end(),
-                                       [](const Job& job) { return job.setting == "product"; });
+  const bool partitioned = std::any_of(jobs.begin(), jobs.end(), [](const Job& job) {
+    return job.setting != "plain" && job.setting != "chained";
+  });
 
   // Ranks that shared a hardware queue would deadlock.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);

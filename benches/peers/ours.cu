@@ -1,6 +1,6 @@
 // trt-allreduce through its C API, with its default options. Algorithms: auto, oneshot, twoshot,
 // ring, registered, which is auto in place on registered memory, unfused, which is auto and then a
-// norm kernel, and shm, which is auto on that transport.
+// norm kernel, shm, which is auto on that transport, and products, which is a layer on our own.
 #include <cuda_fp16.h>
 
 #include <map>
@@ -54,9 +54,15 @@ class Ours final : public Contender {
     const std::map<std::string, trtar_strategy> strategies{
         {"auto", TRTAR_AUTO},       {"registered", TRTAR_AUTO}, {"unfused", TRTAR_AUTO},
         {"oneshot", TRTAR_ONESHOT}, {"twoshot", TRTAR_TWOSHOT}, {"ring", TRTAR_RING},
-        {"shm", TRTAR_AUTO}};
+        {"shm", TRTAR_AUTO},        {"products", TRTAR_AUTO}};
     strategy_ = strategies.at(setup.algorithm);
     in_place() ? allocate_registered() : allocate_tensors();
+    // No layer is wider or deeper than twice the hidden size.
+    scratch_bytes_ = multiplies() ? trtar_product_scratch_bytes(setup.max_bytes / 2 / kHidden,
+                                                                kHidden, 2 * kHidden)
+                                  : 0;
+    for (int rank = 0; scratch_bytes_ && rank < ranks(); ++rank)
+      scratch_[rank] = device_zeros(scratch_bytes_);
     // As our kernels have it, so that they can share a multiprocessor.
     CUDA(cudaFuncSetAttribute(norm_rows, cudaFuncAttributePreferredSharedMemoryCarveout,
                               cudaSharedmemCarveoutMaxShared));
@@ -69,6 +75,25 @@ class Ours final : public Contender {
   }
 
   bool in_place() const override { return setup_.algorithm == "registered"; }
+
+  bool multiplies() const override { return setup_.algorithm == "products"; }
+
+  void enqueue_layer(int rank, const LayerCall& layer) override {
+    const size_t rows = tokens(), depth = layer.depth;
+    if (layer.up) {
+      trtar_column_parallel up{sizeof up, dtype(), TRTAR_RMS_NORM, dtype(), TRTAR_SILU,
+                               kEps,      0,       rows,           kHidden, depth};
+      up.input = tensor(rank, layer.from), up.norm_weight = weight(rank), up.output = layer.between;
+      up.weight = layer.up, up.gate = static_cast<const half*>(layer.up) + depth * kHidden;
+      up.scratch = scratch_[rank], up.scratch_bytes = scratch_bytes_;
+      check(trtar_norm_matmul(comms_[rank], &up, stream(rank)));
+    }
+    const trtar_row_parallel down{
+        sizeof down,    dtype(),       rows,    depth,          kHidden,
+        layer.between,  layer.down,    nullptr, residual(rank), tensor(rank, layer.to),
+        scratch_[rank], scratch_bytes_};
+    check(trtar_matmul_all_reduce(comms_[rank], &down, strategy_, 0, stream(rank)));
+  }
 
   void check_status() const override {
     for (int rank = 0; rank < ranks(); ++rank) check(trtar_comm_status(comms_[rank]));
@@ -84,9 +109,8 @@ class Ours final : public Contender {
 
   void enqueue(int rank, int from, int to, cudaStream_t stream) override {
     void *input = tensor(rank, from), *output = tensor(rank, to);
-    const trtar_dtype dtype = bfloat16() ? TRTAR_BFLOAT16 : TRTAR_FLOAT16;
     if (norms() && setup_.algorithm != "unfused") {
-      trtar_norm norm{sizeof norm, centers() ? TRTAR_LAYER_NORM : TRTAR_RMS_NORM, dtype, dtype,
+      trtar_norm norm{sizeof norm, centers() ? TRTAR_LAYER_NORM : TRTAR_RMS_NORM, dtype(), dtype(),
                       kEps};
       norm.rows = tokens(), norm.hidden = hidden();
       norm.input = input, norm.residual = residual(rank);
@@ -96,13 +120,15 @@ class Ours final : public Contender {
         norm.fp8_output = 1, norm.out_scale = kOutScale, norm.normed = quantised(rank);
       return check(trtar_all_reduce_norm(comms_[rank], &norm, strategy_, 0, stream));
     }
-    check(collective()(comms_[rank], input, output, exchanges() ? shard() : count(), dtype,
+    check(collective()(comms_[rank], input, output, exchanges() ? shard() : count(), dtype(),
                        strategy_, 0, stream));
     if (!norms()) return;
     int rows = tokens();
     void* args[] = {&output, &residuals_[rank], &new_residuals_[rank], &weights_[rank], &rows};
     launch((const void*)norm_rows, args, stream);
   }
+
+  trtar_dtype dtype() const { return bfloat16() ? TRTAR_BFLOAT16 : TRTAR_FLOAT16; }
 
   decltype(&trtar_all_reduce) collective() const {
     if (operation() == Operation::kAllGather) return trtar_all_gather;
@@ -124,6 +150,8 @@ class Ours final : public Contender {
 
   trtar_comm* const* const comms_;
   trtar_strategy strategy_;
+  void* scratch_[kMaxRanks]{};
+  size_t scratch_bytes_;
 };
 
 }  // namespace

@@ -41,6 +41,10 @@ class TensorRtLlm final : public Contender {
     }
     using Pattern = trt::AllReduceFusionPattern;
     kernel_ = norms() ? kernel_of<Pattern::kARResidualRMSNorm>() : kernel_of<Pattern::kAllReduce>();
+    if (bfloat16()) {
+      kernel_ = norms() ? kernel_of<Pattern::kARResidualRMSNorm, nv_bfloat16>()
+                        : kernel_of<Pattern::kAllReduce, nv_bfloat16>();
+    }
     if (quantises()) kernel_ = kernel_of<Pattern::kARResidualRMSNormFP8Quant>();
     scale_ = device_copy(std::vector{kOutScale});
   }
@@ -64,6 +68,7 @@ class TensorRtLlm final : public Contender {
   }
 
   void enqueue(int rank, int from, int to, cudaStream_t stream) override {
+    // Its layout is the same for either type.
     trt::AllReduceFusionParams<half> params{};
     params.nranks = kRanks, params.rank = rank, params.workspace = tables_[rank];
     params.size = bytes_ / 2, params.hidden_dim = kHidden;
@@ -80,15 +85,15 @@ class TensorRtLlm final : public Contender {
     launch(kernel_, args, stream);
   }
 
-  template <trt::AllReduceFusionPattern kPattern>
+  template <trt::AllReduceFusionPattern kPattern, typename T = half>
   const void* kernel_of() const {
     if (two_shot_)
-      return (const void*)trt::allreduce_fusion_kernel_twoshot_sync<kPattern, half, kRanks, true>;
+      return (const void*)trt::allreduce_fusion_kernel_twoshot_sync<kPattern, T, kRanks, true>;
     return setup_.mode == 2
-               ? (const void*)trt::allreduce_fusion_kernel_oneshot_lamport<kPattern, half, kRanks,
-                                                                           true, false>
-               : (const void*)trt::allreduce_fusion_kernel_oneshot_lamport<kPattern, half, kRanks,
-                                                                           true, true>;
+               ? (const void*)
+                     trt::allreduce_fusion_kernel_oneshot_lamport<kPattern, T, kRanks, true, false>
+               : (const void*)
+                     trt::allreduce_fusion_kernel_oneshot_lamport<kPattern, T, kRanks, true, true>;
   }
 
   int resident_clusters() const {

@@ -1,4 +1,3 @@
-#include <cublas_v2.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -6,6 +5,7 @@
 
 #include "data.h"
 #include "norm.h"
+#include "products.h"
 #include "settings.h"
 
 namespace {
@@ -108,14 +108,6 @@ class Plain final : public Setting {
   }
 };
 
-constexpr char kCublas[] = "libcublas.so.13";
-
-// The header overloads this name, so its type has to be spelled out.
-using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
-                              const void*, const void*, cudaDataType, int, const void*,
-                              cudaDataType, int, const void*, void*, cudaDataType, int,
-                              cublasComputeType_t, cublasGemmAlgo_t);
-
 // cuBLAS makes each call's input, as a row-parallel layer does. Its blocks need most of a
 // multiprocessor, which a late rank would not find beside waiting blocks, so the ranks must be
 // partitioned.
@@ -138,16 +130,10 @@ class Product final : public Setting {
   }
 
   void enqueue_producer_alone(const Contender& contender) override {
-    static const auto multiply = reinterpret_cast<GemmEx*>(find_symbol(kCublas, "cublasGemmEx"));
-    const float one = 1, zero = 0;
     for (int rank = 0; rank < contender.ranks(); ++rank) {
       const Layer& layer = layers_[rank];
-      const cublasStatus_t status =
-          multiply(layer.handle, CUBLAS_OP_T, CUBLAS_OP_N, kHidden, tokens_, kDepth, &one,
-                   layer.weights, CUDA_R_16F, kDepth, layer.activations, CUDA_R_16F, kDepth, &zero,
-                   contender.tensor(rank, kInput), CUDA_R_16F, kHidden, CUBLAS_COMPUTE_32F,
-                   CUBLAS_GEMM_DEFAULT);
-      if (status) die("cublasGemmEx gave error " + std::to_string(status));
+      multiply_by_cublas({layer.activations, layer.weights, contender.tensor(rank, kInput), tokens_,
+                          kDepth, kHidden, false, contender.stream(rank), contender.share()});
     }
   }
 
@@ -157,22 +143,14 @@ class Product final : public Setting {
 
  private:
   static constexpr int kInput = 0, kOutput = 1, kSpare = 2;
-  static constexpr size_t kDepth = 512;
-  // What cuBLAS's manual advises for Hopper.
-  static constexpr size_t kWorkspaceBytes = 32 << 20;
+  static constexpr int kDepth = 512;
 
   struct Layer {
-    cublasHandle_t handle;
     half *weights, *activations;
   };
 
   void create_layer(const Contender& contender, int rank) {
     Layer& layer = layers_.emplace_back();
-    CALL(kCublas, cublasCreate, &layer.handle);
-    CALL(kCublas, cublasSetStream, layer.handle, contender.stream(rank));
-    CALL(kCublas, cublasSetWorkspace, layer.handle, lasting_.device_zeros(kWorkspaceBytes),
-         kWorkspaceBytes);
-    CALL(kCublas, cublasSetSmCountTarget, layer.handle, contender.share());
     layer.weights = lasting_.device_zeros<half>(2 * kDepth * kHidden);
     draw_signs(layer.weights, kDepth * kHidden, 0, rank, 1.f / 32);
   }
@@ -202,5 +180,5 @@ std::unique_ptr<Setting> make_setting(const std::string& name) {
   if (name == "plain") return std::make_unique<Plain>();
   if (name == "product") return std::make_unique<Product>();
   if (name == "chained") return std::make_unique<Chained>();
-  die("unknown setting " + name);
+  return make_layer(name);
 }

@@ -1,9 +1,11 @@
 // Launches SGLang's kernels with upstream's geometry. Algorithms: oneshot and twoshot, which push,
-// and registered, its in-place two-shot pull.
+// and registered, its in-place two-shot pull. The first two have a form with the norm.
 #include <algorithm>
 
 #include "contender.h"
 #include "distributed/custom_all_reduce.cuh"
+#include "distributed/custom_all_reduce_rmsnorm.cuh"
+#include "norm.h"
 
 namespace {
 
@@ -12,17 +14,20 @@ using namespace sglang;
 template <int kRanks>
 class Sglang final : public Contender {
  public:
-  explicit Sglang(const Setup& setup) : Contender(setup), slot_bytes_(setup.max_bytes + 4096) {
+  explicit Sglang(const Setup& setup)
+      : Contender(setup), slot_bytes_(setup.max_bytes + 4 * kHidden) {
     allocate_tensors();
     std::vector<void*> inputs;
     for (int rank = 0; rank < kRanks; ++rank) {
       slots_[rank] = device_zeros<uint8_t>(2 * kRanks * slot_bytes_);
       semaphores_[rank] = device_zeros<device::distributed::Semaphore>(1 << 16);
       counters_[rank] = device_zeros<device::distributed::EpochCounter>(4096);
+      partials_[rank] = device_zeros<uint64_t>(setup.max_bytes / 512 * sizeof(uint64_t));
       inputs.push_back(tensor(rank, 1));
     }
     peer_inputs_ = device_copy(inputs);
-    kernel_ = setup.mode ? kernel<true>() : kernel<false>();
+    kernel_ = setup.mode ? kernel<fp16_t, true>() : kernel<fp16_t, false>();
+    if (bfloat16()) kernel_ = setup.mode ? kernel<bf16_t, true>() : kernel<bf16_t, false>();
   }
 
   bool in_place() const override { return setup_.algorithm == "registered"; }
@@ -32,6 +37,7 @@ class Sglang final : public Contender {
     const int vectors = in_place() ? (bytes_ / 16 + kRanks - 1) / kRanks : bytes_ / 16;
     grid_ = in_place() ? std::min(64, share()) : share();
     for (block_ = 128; block_ < 1024 && (vectors + block_ - 1) / block_ > share();) block_ *= 2;
+    if (norms() && setup_.algorithm == "twoshot") block_ = kNormThreads;
     return 1;
   }
 
@@ -47,18 +53,39 @@ class Sglang final : public Contender {
       push.ws.workspaces[peer] = slots_[peer];
       pull.ws.semaphores[peer] = semaphores_[peer];
     }
-    void* args[] = {in_place() ? static_cast<void*>(&pull) : &push};
+    const uint32_t rows = tokens();
+    AllReduceRMSNormParams<kRanks> norm{tensor(rank, from),
+                                        residual(rank),
+                                        weight(rank),
+                                        tensor(rank, to),
+                                        new_residual(rank),
+                                        rows,
+                                        kHidden / 8,
+                                        (rows + kRanks - 1) / kRanks,
+                                        own,
+                                        kEps,
+                                        1.f / kHidden,
+                                        partials_[rank],
+                                        push.ws};
+    void* args[] = {norms() ? &norm : in_place() ? static_cast<void*>(&pull) : &push};
     launch(kernel_, args, stream);
   }
 
-  template <bool kDependent>
+  static constexpr int kNormThreads = 256;
+
+  template <typename T, bool kDependent>
   const void* kernel() const {
-    using InGraph = LoadStoreImpl<device::AlignedVector<packed_t<fp16_t>, 4>, kRanks, true>;
+    if (norms() && setup_.algorithm == "oneshot")
+      return (const void*)all_reduce_rmsnorm_1shot_push_kernel<T, kRanks, kDependent>;
+    if (norms())
+      return (
+          const void*)all_reduce_rmsnorm_2shot_push_kernel<T, kRanks, kNormThreads, 4, kDependent>;
+    using InGraph = LoadStoreImpl<device::AlignedVector<packed_t<T>, 4>, kRanks, true>;
     if (in_place())
-      return (const void*)all_reduce_2shot_pull_kernel<InGraph, fp16_t, kRanks, kDependent>;
+      return (const void*)all_reduce_2shot_pull_kernel<InGraph, T, kRanks, kDependent>;
     if (setup_.algorithm == "oneshot")
-      return (const void*)all_reduce_1shot_push_kernel<fp16_t, kRanks, kDependent>;
-    return (const void*)all_reduce_2shot_push_kernel<fp16_t, kRanks, kDependent>;
+      return (const void*)all_reduce_1shot_push_kernel<T, kRanks, kDependent>;
+    return (const void*)all_reduce_2shot_push_kernel<T, kRanks, kDependent>;
   }
 
   const uint32_t slot_bytes_;
@@ -66,6 +93,7 @@ class Sglang final : public Contender {
   uint8_t* slots_[kRanks];
   device::distributed::Semaphore* semaphores_[kRanks];
   device::distributed::EpochCounter* counters_[kRanks];
+  uint64_t* partials_[kRanks];
   void** peer_inputs_;
 };
 

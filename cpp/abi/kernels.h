@@ -10,8 +10,9 @@ typedef void (*trtar_host_kernel)(const void* args);
 typedef struct trtar_kernel {
   const char* symbol;  // in the family's fatbin
   trtar_host_kernel on_host;
-  int32_t dtype;   // the code of a `DType`, or -1 for none
-  uint32_t ranks;  // the world size that it is specialised for, or 0 for any
+  int32_t dtype;          // the code of a `DType`, or -1 for none
+  uint32_t shared_bytes;  // that a launch on a GPU asks for
+  uint32_t ranks;         // the world size that it is specialised for, or 0 for any
 } trtar_kernel;
 
 typedef struct trtar_family {

@@ -210,10 +210,21 @@ typedef struct trtar_exchange_args {
 } trtar_exchange_args;
 
 // The rows of a weight that a warp takes at once, and the most tokens that it takes with them.
-enum { TRTAR_PRODUCT_TILE_ROWS = 32, TRTAR_PRODUCT_TOKENS = 32 };
-// The threads of a product's block on a GPU. Two such blocks fit on a multiprocessor, so the next
-// kernel can start beside this one.
-enum { TRTAR_PRODUCT_THREADS = 256 };
+enum { TRTAR_PRODUCT_TILE_ROWS = 32, TRTAR_PRODUCT_TOKENS = 64 };
+// Every block of a product norms the whole input, which for more tokens takes longer than the
+// weight.
+enum { TRTAR_NORMED_TOKENS = 32 };
+// A product's block on a GPU. Its shared memory holds two steps of the most tokens, and is within
+// the 99 KiB that every GPU since Ampere allows. Two such blocks fit on a multiprocessor of Hopper,
+// so the next kernel can start beside this one.
+enum { TRTAR_PRODUCT_THREADS = 256, TRTAR_PRODUCT_SHARED_BYTES = 98 * 1024 };
+
+// How a product's block divides its shared memory. products/pipeline.h has the terms.
+typedef struct trtar_stages {
+  uint32_t count;
+  uint32_t bytes;   // of each
+  uint32_t groups;  // of eight tokens: 1, 2, 4 or 8
+} trtar_stages;
 
 // An input of `tokens` x `depth`, times the transpose of a weight of `width` x `depth`.
 typedef struct trtar_product {
@@ -223,15 +234,16 @@ typedef struct trtar_product {
   uint32_t tokens;
   uint32_t depth;
   uint32_t width;
-  // A launch takes at most TRTAR_PRODUCT_TOKENS tokens, and each of its blocks 2^log_tiles tiles.
-  // A larger product takes several launches.
+  // Each block of a launch takes 2^log_tiles tiles. A wider product takes several launches.
   uint32_t first_tile;
   uint32_t log_tiles;
-  // Whether the rows of the input and the weights are aligned to a packet.
+  // Whether every row of `depth` elements is aligned to a packet.
   uint32_t is_whole;
-  // How much of its part of each row a warp prefetches while the previous kernel runs.
-  uint32_t prefetched_packets;
-  uint32_t prefetch_mode;
+  // These follow from the above. As constants, they take no registers and no instructions.
+  uint32_t row_bytes;
+  uint32_t pitch;      // the bytes of a row in a step
+  uint32_t pass_step;  // the bytes from a lane's row in one pass of copies to that in the next
+  trtar_stages stages;
 } trtar_product;
 
 typedef struct trtar_matmul_args {
@@ -240,6 +252,8 @@ typedef struct trtar_matmul_args {
   const void* residual;    // or null
   uint32_t block_offsets;  // in the Lamport buffer
   uint32_t two_shot;
+  // Whether every row of `width` elements is aligned to a packet.
+  uint32_t has_whole_output;
   trtar_call_args call;
 } trtar_matmul_args;
 
@@ -264,7 +278,20 @@ typedef struct trtar_norm_matmul_args {
   const void* bias;       // or null
   const void* gate_bias;  // or null
   void* output;
+  trtar_stages normed_stages;  // for `NormedInput`
 } trtar_norm_matmul_args;
+
+// For the activation behind a product that is a kernel of its own. The rows have `width` elements.
+typedef struct trtar_activation_args {
+  const void* product;
+  const void* gate;       // its product, or null
+  const void* bias;       // or null
+  const void* gate_bias;  // or null
+  void* output;
+  uint32_t tokens;
+  uint32_t width;
+  uint32_t activation;
+} trtar_activation_args;
 
 enum {
   TRTAR_PLAN_INPUT,

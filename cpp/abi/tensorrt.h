@@ -54,21 +54,23 @@ typedef struct trtar_tensor {
   int64_t shape[8];
 } trtar_tensor;
 
-enum { TRTAR_MAX_INPUTS = 5, TRTAR_MAX_OUTPUTS = 2 };
+enum { TRTAR_MAX_INPUTS = 7, TRTAR_MAX_OUTPUTS = 2 };
 
 typedef struct trtar_operands {
   trtar_tensor tensors[TRTAR_MAX_INPUTS];
   const void* inputs[TRTAR_MAX_INPUTS];
   void* outputs[TRTAR_MAX_OUTPUTS];
   void* stream;
+  void* scratch;
 } trtar_operands;
 
 // Along `axis`, an output's extent is the input's * times / over. An axis of -1 means the same
-// shape.
+// shape. If `rows_of` is not 0, it is the first extent of the input with that index instead.
 typedef struct trtar_scaling {
   int32_t axis;
   int32_t times;
   int32_t over;
+  int32_t rows_of;
 } trtar_scaling;
 
 typedef struct trtar_plugin trtar_plugin;
@@ -103,6 +105,8 @@ typedef struct trtar_plugin_class {
   bool (*configure)(trtar_plugin*, const trtar_tensor* tensors, int32_t inputs);
   int32_t (*input_count)(const trtar_plugin*);
   trtar_scaling (*scaling)(const trtar_plugin*, int32_t axes);
+  // Enough for these inputs, and for any smaller ones.
+  size_t (*scratch_bytes)(const trtar_plugin*, const trtar_tensor* tensors, int32_t inputs);
   void (*attach)(trtar_plugin*);
   void (*detach)(trtar_plugin*);
   bool (*enqueue)(const trtar_plugin*, const trtar_operands* operands);

@@ -1,7 +1,8 @@
 // The platform on a GPU. All PTX is here.
 #pragma once
 
-#include <type_traits>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include "platform/packet.h"
 
@@ -21,12 +22,9 @@ namespace trtar {
 // therefore looks at the clock at least every few milliseconds.
 constexpr uint32_t kPollsPerCheck = 256;
 constexpr uint32_t kWarpThreads = 32, kFewestThreads = 32;
-constexpr uint32_t kProductWarps = TRTAR_PRODUCT_THREADS / kWarpThreads;
-
-// A product's threads have twice the registers of other kernels', for the loads in flight.
-template <typename Args>
-constexpr bool kIsProduct =
-    std::is_same_v<Args, trtar_matmul_args> || std::is_same_v<Args, trtar_norm_matmul_args>;
+constexpr uint32_t kLogProductWarps = 3, kProductWarps = 1 << kLogProductWarps;
+static_assert(kProductWarps * kWarpThreads == TRTAR_PRODUCT_THREADS);
+constexpr uint32_t kProductSharedBytes = TRTAR_PRODUCT_SHARED_BYTES;
 
 TRTAR_FN uint32_t thread() { return threadIdx.x; }
 TRTAR_FN uint32_t threads() { return blockDim.x; }
@@ -39,8 +37,6 @@ TRTAR_FN bool block_all(bool vote) { return __syncthreads_and(vote); }
 
 // The value of the lane whose index differs by `bits`. The whole warp must call it.
 TRTAR_FN float shuffle_xor(float value, uint32_t bits) { return __shfl_xor_sync(~0u, value, bits); }
-
-TRTAR_FN float shuffle(float value, uint32_t lane) { return __shfl_sync(~0u, value, lane); }
 
 // D += A B for an A of 16 x 16 and a B of 16 x 8. Each pointer is to two words.
 template <bool kIsBFloat16>
@@ -56,6 +52,14 @@ TRTAR_FN void mma(float (&d)[4], const uint32_t* upper, const uint32_t* lower, c
     TRTAR_MMA("f16");
   }
 #undef TRTAR_MMA
+}
+
+// a b + a c, for both 16-bit elements of the words.
+template <typename Pair>
+TRTAR_FN uint32_t times_sum(uint32_t a, uint32_t b, uint32_t c) {
+  auto pair = [](uint32_t& word) { return reinterpret_cast<Pair&>(word); };
+  Pair result = __hfma2(pair(a), pair(b), __hmul2(pair(a), pair(c)));
+  return reinterpret_cast<uint32_t&>(result);
 }
 
 template <typename T>
@@ -221,46 +225,56 @@ TRTAR_FN void store_tensor(Packet* to, const Packet& p) {
   }
 }
 
-// An operand of a product. A weight is read once and in long runs, so it skips L1, and a miss in L2
-// fetches 256 bytes.
+// The shared memory that a product's launch asks for. Copies to it are much slower unless it is
+// aligned to a cache line.
+TRTAR_FN char* product_shared() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+// Its address, as the instructions below take it. From a pointer, the compiler would work that out
+// again in every step.
+TRTAR_FN uint32_t product_shared_address() {
+  uint32_t address = __cvta_generic_to_shared(product_shared());
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+// Starts to copy a packet to shared memory, or zeros unless it `exists`. A weight is read once, so
+// its lines are the first to leave L2. That keeps the workspace there, and saves up to 2 us a call.
 template <bool kIsWeight>
-TRTAR_FN void load_operand_if(bool wanted, const Packet* from, Packet& p) {
-#define TRTAR_LOAD(hints)                                                 \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hints \
-               ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                        \
-               : TRTAR_WORDS("+r", p)                                     \
-               : "l"(from), "r"(uint32_t{wanted}))
+TRTAR_FN void start_copy(bool exists, const void* from, uint32_t to) {
+  const uint32_t bytes = exists ? sizeof(Packet) : 0;
   if (kIsWeight) {
-    TRTAR_LOAD(".L1::no_allocate.L2::256B");
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+        "l"(from), "r"(bytes), "l"(policy)
+        : "memory");
   } else {
-    TRTAR_LOAD("");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
   }
-#undef TRTAR_LOAD
 }
 
-// The bits of an element of 16 bits, or with `is_wide` of 32. Zero if it is not wanted.
-TRTAR_FN uint32_t load_element_if(bool wanted, const void* row, uint32_t index, bool is_wide) {
-  uint32_t bits = 0;
-  asm volatile(
-      "{ .reg .pred narrow, wide; setp.ne.u32 narrow, %2, 0; setp.ne.u32 wide, %3, 0;"
-      "  @narrow ld.global.u16 %0, [%1]; @wide ld.global.u32 %0, [%1]; }"
-      : "+r"(bits)
-      : "l"(static_cast<const char*>(row) + (uint64_t{index} << (1 + is_wide))),
-        "r"(uint32_t{wanted && !is_wide}), "r"(uint32_t{wanted && is_wide}));
-  return bits;
+TRTAR_FN void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `kPending` of this thread's latest groups are still on their way.
+template <uint32_t kPending>
+TRTAR_FN void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Only under PDL is there time to gain, so code for earlier GPUs does without.
-TRTAR_FN void prefetch_to_l2(const Packet* from, uint32_t packets, uint32_t mode) {
-#if __CUDA_ARCH__ >= 900
-  if (mode == 0 && packets) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(packets * 16));
-  } else {
-    TRTAR_NO_UNROLL
-    for (uint32_t i = 0; i < packets; i += mode)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(from + i));
-  }
-#endif
+// Each lane names a packet in shared memory. Word j of lane l is then word l % 4 of the packet that
+// lane 8 j + l / 4 has named. The whole warp must call it.
+TRTAR_FN Packet load_transposed(uint32_t from) {
+  Packet p;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : TRTAR_WORDS("=r", p)
+               : "r"(from)
+               : "memory");
+  return p;
 }
 
 // Declares that a warp's 32 consecutive packets will not be read again, so that L2 drops them
@@ -310,6 +324,17 @@ TRTAR_FN void pdl_trigger() {
 
 TRTAR_FN uint32_t smaller(uint32_t a, uint32_t b) { return min(a, b); }
 TRTAR_FN uint32_t larger(uint32_t a, uint32_t b) { return max(a, b); }
+// These are within a few units of float32's last place, and take one instruction each.
+#define TRTAR_APPROXIMATE(name, instruction)              \
+  TRTAR_FN float name(float x) {                          \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+    return x;                                             \
+  }
+TRTAR_APPROXIMATE(approximate_exp2, "ex2")
+TRTAR_APPROXIMATE(approximate_inverse, "rcp")
+TRTAR_APPROXIMATE(approximate_inverse_root, "rsqrt")
+#undef TRTAR_APPROXIMATE
+
 TRTAR_FN float as_float(uint32_t bits) { return __uint_as_float(bits); }
 TRTAR_FN uint32_t as_bits(float value) { return __float_as_uint(value); }
 

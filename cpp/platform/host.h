@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <cmath>
 #include <cstring>
 
 #include "platform/host/thread.h"
@@ -16,7 +17,9 @@
 namespace trtar {
 
 constexpr uint32_t kPollsPerCheck = 16;
-constexpr uint32_t kWarpThreads = 1, kFewestThreads = 2, kProductWarps = 2;
+constexpr uint32_t kWarpThreads = 1, kFewestThreads = 2;
+constexpr uint32_t kLogProductWarps = 1, kProductWarps = 1 << kLogProductWarps;
+constexpr uint32_t kProductSharedBytes = sizeof(host::BlockState::product_shared);
 
 inline uint32_t thread() { return host::current.thread; }
 inline uint32_t threads() { return host::current.threads; }
@@ -27,9 +30,12 @@ inline void block_sync() { block_all(true); }
 inline void warp_sync() {}
 // Declared only: a host warp is one thread, so nothing calls these.
 float shuffle_xor(float value, uint32_t bits);
-float shuffle(float value, uint32_t lane);
+Packet load_transposed(uint32_t from);
 template <bool kIsBFloat16>
 void mma(float (&d)[4], const uint32_t* upper, const uint32_t* lower, const uint32_t* b);
+
+template <typename Pair>
+uint32_t times_sum(uint32_t a, uint32_t b, uint32_t c);
 
 template <typename T>
 T& block_shared() {
@@ -122,18 +128,18 @@ void store_tensor(Packet* to, const Packet& p) {
   *to = p;
 }
 
+inline char* product_shared() { return host::current.state->product_shared; }
+inline uint32_t product_shared_address() { return 0; }
+
 template <bool kIsWeight>
-void load_operand_if(bool wanted, const Packet* from, Packet& p) {
-  if (wanted) p = *from;
+void start_copy(bool exists, const void* from, uint32_t to) {
+  const Packet packet = exists ? *static_cast<const Packet*>(from) : Packet{};
+  std::memcpy(product_shared() + to, &packet, sizeof packet);
 }
 
-inline uint32_t load_element_if(bool wanted, const void* row, uint32_t index, bool is_wide) {
-  if (!wanted) return 0;
-  return is_wide ? static_cast<const uint32_t*>(row)[index]
-                 : static_cast<const uint16_t*>(row)[index];
-}
-
-inline void prefetch_to_l2(const Packet*, uint32_t, uint32_t) {}
+inline void end_group_of_copies() {}
+template <uint32_t kPending>
+void await_copies() {}
 
 inline void discard(Packet* packet) { store_system(packet, Packet{{0xbad, 0xbad, 0xbad, 0xbad}}); }
 
@@ -155,6 +161,10 @@ inline void pdl_trigger() {}
 
 inline uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
 inline uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
+
+inline float approximate_exp2(float x) { return std::exp2(x); }
+inline float approximate_inverse(float x) { return 1 / x; }
+inline float approximate_inverse_root(float x) { return 1 / std::sqrt(x); }
 
 inline float as_float(uint32_t bits) {
   float value;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "abi/launch.h"
 
@@ -13,5 +14,10 @@ struct alignas(16) Packet {
 };
 
 using Pair = trtar_pair;
+
+// A product's block has a size and shared memory of its own, and its threads twice the registers.
+template <typename Args>
+constexpr bool kIsProduct =
+    std::is_same_v<Args, trtar_matmul_args> || std::is_same_v<Args, trtar_norm_matmul_args>;
 
 }  // namespace trtar

@@ -2,11 +2,10 @@
 //
 // The block that computes some columns of this rank's term sends them, and polls for the same
 // columns of its peers'. It waits for no other block of its own rank, so the sum adds one trip to
-// the product, or two in two-shot, and no launch. Slot r holds rank r's terms, and slot N + r its
-// sums.
+// the product, or two in two-shot, and no launch. The slots are those of algorithms/twoshot.h.
 #pragma once
 
-#include "products/tile.h"
+#include "products/terms.h"
 #include "protocol/lamport.h"
 #include "protocol/sample.h"
 
@@ -15,83 +14,73 @@ namespace trtar {
 template <typename T>
 struct MatMulAllReduce : SampledCollective<T> {
   static constexpr uint32_t kSlotsPerRank = 2;
-  static constexpr bool kSharded = false, kIsAlwaysOnePass = true;
+  static constexpr bool kSharded = false, kIsProduct = true;
 
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_matmul_args& args) {
-    PartialSums& partial = block_shared<PartialSums>();
-    const WarpTile<T> tile(args.product, call.worker());
-    tile.prefetch();
+    const BlockRows rows(args.product, call.worker());
+    Pipeline<T, PlainInput> pipeline(rows, args.product.stages);
     call.begin();
-    // It is taken before the barrier below, behind which any warp may overwrite the residual.
     Sample<T> sample(call, args);
-    tile.multiply(PlainInput{}, partial);
-    // Its barrier also comes between the stores of the partial sums and their loads.
-    call.clear_to_send();
+    call.clear_to_send_beside([&] { pipeline.start(); });
     sample.send(call);
-    sum_over_ranks(call, args, partial);
+    pipeline.finish();
+    call.reread_epoch();
+    const Terms<T, typename Call::Tensor> terms(args, rows);
+    const uint32_t first_offset = call.worker() * args.block_offsets;
+    args.two_shot ? sum_in_two_shots(call, terms, first_offset)
+                  : sum_in_one_shot(call, terms, first_offset);
   }
 
  private:
-  static constexpr uint32_t kLogTilePackets = 2, kTilePackets = 1 << kLogTilePackets;
-  static_assert(kTilePackets * 8 == kTileRows);
-
-  template <typename Call>
-  static TRTAR_FN void sum_over_ranks(Call& call, const trtar_matmul_args& args,
-                                      const PartialSums& partial) {
-    const trtar_product& product = args.product;
-    const uint32_t log_columns = product.log_tiles + kLogTilePackets, ranks = call.world_size();
-    const uint32_t first_tile = first_tile_of(product, call.worker());
-    const uint32_t first_offset = call.worker() * args.block_offsets;
+  template <typename Call, typename Terms>
+  static TRTAR_FN void sum_in_one_shot(Call& call, const Terms& terms, uint32_t first_offset) {
     LamportBuffer lamport(call, kSlotsPerRank);
-
-    struct Item {
-      uint32_t token, column, offset, owner;
-    };
-    // In two-shot, each chunk of 32 packets is summed by one rank. Each block starts at another
-    // rank, so that blocks of few chunks load the links evenly.
-    auto each_packet = [&](auto body) {
-      TRTAR_NO_UNROLL
-      for (uint32_t i = thread(); i < product.tokens << log_columns; i += threads()) {
-        const uint32_t column = first_tile * kTilePackets + i % (1 << log_columns);
-        const uint32_t owner = args.two_shot ? (i / kLanes + call.worker()) % ranks : call.rank();
-        if (column * 8 < product.width)
-          body(Item{i >> log_columns, column, first_offset + i, owner});
-      }
-    };
-    auto own_term = [&](Item item) {
-      Widened<T> term(Packet{});
-      partial.add_up(product, item.column / kTilePackets - first_tile, item.token,
-                     item.column % kTilePackets * 8, term.values);
-      return Sanitised(term.rounded());
-    };
-    auto store = [&](Item item, const Packet& total) {
-      row_of(product, args.call.output, item.token).store(item.column, total);
-    };
-
-    each_packet([&](Item item) {
-      if (!args.two_shot) return lamport.send_to_all(0, item.offset, own_term(item));
-      if (item.owner != call.rank())
-        lamport.send(call.distance_to(item.owner), 0, item.offset, own_term(item));
+    each_below(terms.count(), [&](uint32_t item) {
+      lamport.send_to_all(0, first_offset + item, Sanitised(terms.own(item)));
     });
-    each_packet([&](Item item) {
-      if (item.owner != call.rank()) return;
-      const Packet bias = row_of(product, args.bias, 0).load_if(args.bias, item.column);
-      const Packet residual =
-          row_of(product, args.residual, item.token).load_if(args.residual, item.column);
-      Packet terms[Call::kWidth];
-      lamport.receive_from_all(0, item.offset, own_term(item), terms);
-      Widened<T> total = wide_sum<T>(terms, ranks);
-      if (args.bias) total.add(bias);
-      if (args.residual) total.add(residual);
-      const Sanitised rounded(total.rounded());
-      if (args.two_shot) lamport.send_to_all(ranks, item.offset, rounded);
-      store(item, rounded.packet);
+    each_below(terms.count(), [&](uint32_t item) {
+      const Addends addends = terms.addends(item);
+      Packet row[Call::kWidth];
+      lamport.receive_from_all(0, first_offset + item, Sanitised(terms.own(item)), row, [&] {
+        terms.store(item, terms.total(wide_sum<T>(row, call.world_size()), addends));
+      });
     });
-    if (!args.two_shot) return;
-    each_packet([&](Item item) {
-      if (item.owner != call.rank())
-        store(item, lamport.receive(item.owner, ranks + item.owner, item.offset));
+  }
+
+  // Rank r sums the r-th shard of the block's packets. The last shards may reach past those, and
+  // then repeat the last packet, which is not stored again.
+  template <typename Call, typename Terms>
+  static TRTAR_FN void sum_in_two_shots(Call& call, const Terms& terms, uint32_t first_offset) {
+    LamportBuffer lamport(call, kSlotsPerRank);
+    const uint32_t ranks = call.world_size(), count = terms.count();
+    const uint32_t shard = (count + ranks - 1) / ranks;
+    auto item_of = [&](uint32_t rank, uint32_t at) {
+      return smaller(rank * shard + at, count - 1);
+    };
+    auto store = [&](uint32_t rank, uint32_t at, const Packet& total) {
+      if (rank * shard + at < count) terms.store(rank * shard + at, total);
+    };
+
+    each_below((ranks - 1) * shard, [&](uint32_t i) {
+      const uint32_t distance = 1 + i / shard, at = i % shard;
+      const Sanitised own(terms.own(item_of(call.rank_at(distance), at)));
+      lamport.send(distance, 0, first_offset + at, own);
+    });
+    each_below(shard, [&](uint32_t at) {
+      const uint32_t item = item_of(call.rank(), at);
+      const Addends addends = terms.addends(item, call.rank() * shard + at < count);
+      Packet row[Call::kWidth];
+      lamport.receive_from_all(0, first_offset + at, Sanitised(terms.own(item)), row, [&] {
+        const Sanitised total(terms.total(wide_sum<T>(row, ranks), addends));
+        lamport.share(ranks, first_offset + at, total);
+        store(call.rank(), at, total.packet);
+      });
+    });
+    each_below(shard, [&](uint32_t at) {
+      lamport.gather(ranks, first_offset + at, [&](uint32_t distance, const Packet& total) {
+        store(call.rank_at(distance), at, total);
+      });
     });
   }
 };

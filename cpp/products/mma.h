@@ -1,7 +1,7 @@
 // One step of a product on the tensor cores: 16 rows by 8 tokens, over 32 elements of their depth.
 //
-// The instruction wants a few scattered elements of a row in each lane. But any order of the depth
-// will do if both operands share it, so a lane holds a packet, as it loads it.
+// An operand has eight rows, and four lanes hold a row's 32 elements. Any order of those will do if
+// both operands share it.
 #pragma once
 
 #include <cstring>
@@ -14,9 +14,25 @@ namespace trtar {
 
 constexpr uint32_t kMmaRows = 16, kMmaTokens = 8, kStepPackets = 4;
 
-// An operand has eight rows. These say which row a lane holds, and which packet of the step.
+// Which row of an operand a lane holds, and which quarter of that row.
 TRTAR_FN uint32_t mma_row(uint32_t lane) { return lane / kStepPackets; }
-TRTAR_FN uint32_t mma_packet(uint32_t lane) { return lane % kStepPackets; }
+TRTAR_FN uint32_t mma_quarter(uint32_t lane) { return lane % kStepPackets; }
+
+// Word j of a lane is from the packets that lanes 8 j to 8 j + 7 name, one for each row. Of its
+// row's packet, a lane gets the word of its quarter.
+template <typename AddressOf>
+TRTAR_FN PerLane<Packet> load_matrices(AddressOf address_of) {
+  PerLane<Packet> words;
+  if constexpr (kLanesPerThread == 1) {
+    words[0] = load_transposed(address_of(thread() % kLanes));
+  } else {
+    for (uint32_t i = 0; i < 4 * kLanes; ++i) {
+      const char* packet = product_shared() + address_of(i / 4);
+      std::memcpy(&words[i % kLanes].words[i / kLanes], packet + i % 4 * 4, 4);
+    }
+  }
+  return words;
+}
 
 using Accumulator = PerLane<float[4]>;
 
@@ -25,7 +41,7 @@ template <typename Body>
 TRTAR_FN void each_sum(Accumulator& sums, Body body) {
   each_lane([&](uint32_t lane) {
     unrolled<4>([&](uint32_t i) {
-      body(mma_row(lane) + i / 2 * 8, 2 * mma_packet(lane) + i % 2, sums[lane][i]);
+      body(mma_row(lane) + i / 2 * 8, 2 * mma_quarter(lane) + i % 2, sums[lane][i]);
     });
   });
 }

@@ -20,7 +20,7 @@ namespace trtar {
 // different ones in one call.
 constexpr int kAnyRanks = 0;
 
-template <int kRanks, bool kSinglePass>
+template <int kRanks, bool kSinglePass, bool kHeadersLast = false>
 class BasicCall {
  public:
   static constexpr bool kWhole = kRanks != kAnyRanks, kOnePass = kSinglePass;
@@ -34,7 +34,7 @@ class BasicCall {
   // tenth to it, so it asks in `begin`, loads its input, and gets the answer in `clear_to_send`.
   TRTAR_FN explicit BasicCall(const trtar_call_args& args) : args(args), state(*args.group.state) {
     if (kOnePass) return;
-    request_.issue(args);
+    request_.issue(args, checks_headers());
     await_epoch();
     report_overlap(args);
   }
@@ -42,7 +42,7 @@ class BasicCall {
   // Waits for the stream's previous kernel, which under PDL may still be writing the input. What
   // comes before this overlaps with that kernel, if it triggers early.
   TRTAR_FN void begin() {
-    if (kOnePass) request_.issue(args);
+    if (kOnePass) request_.issue(args, checks_headers());
     pdl_wait();
     if (!kOnePass && args.early_trigger) pdl_trigger();
   }
@@ -60,10 +60,21 @@ class BasicCall {
     healthy &= !failed;
   }
 
-  // `begin` for block 0, which has no input to load and needs the epoch for its first store.
+  // The same for a call of one pass that triggers later by itself. Loads return in order, so a long
+  // run of them must start after the check's own.
+  template <typename StartLoads>
+  TRTAR_FN void clear_to_send_beside(StartLoads start_loads) {
+    const bool failed = peek_local(&state.failed);
+    start_loads();
+    await_epoch();
+    healthy &= !failed;
+  }
+
+  // `begin` for the header block, which has no input to load and needs the epoch for its first
+  // store.
   TRTAR_FN void begin_with_epoch() {
     if (kOnePass) {
-      request_.issue(args);
+      request_.issue(args, checks_headers());
       await_epoch();
       report_overlap(args);
     }
@@ -71,12 +82,15 @@ class BasicCall {
     if (kOnePass || args.early_trigger) pdl_trigger();
   }
 
+  // Lets a loop that needs every register forget the epoch.
+  TRTAR_FN void reread_epoch() { epoch = epoch_of(block_counters().started); }
+
   // Counts the block as finished. A worker of one pass reports an overlap only now, as a branch
   // before its sends would make it wait for the input and the epoch in turn.
   TRTAR_FN void end() {
     if (kOnePass) report_overlap(args);
     block_sync();
-    if (thread() == 0) add_local(&state.finished, block_weight());
+    if (thread() == 0) add_local(&state.finished, block_weight(checks_headers()));
   }
 
   TRTAR_FN uint32_t rank() const { return args.group.rank; }
@@ -120,8 +134,9 @@ class BasicCall {
     }
   }
 
-  // Block 0 checks the headers, and the other blocks are the workers.
-  TRTAR_FN uint32_t worker() const { return block() - 1; }
+  // One block checks the headers, and the others are the workers.
+  TRTAR_FN bool checks_headers() const { return block() == (kHeadersLast ? workers() : 0); }
+  TRTAR_FN uint32_t worker() const { return kHeadersLast ? block() : block() - 1; }
   TRTAR_FN uint32_t workers() const { return blocks() - 1; }
 
   // Polls until `ready()`, the deadline or an abort. `late()` names a rank that this one still

@@ -24,12 +24,6 @@ struct PerLane {
   T values[kLanesPerThread];
 };
 
-// Another lane's value. The whole warp must call it.
-TRTAR_FN float from_lane(PerLane<float>& values, uint32_t lane) {
-  if constexpr (kLanesPerThread == 1) return shuffle(values[0], lane);
-  return values[lane];
-}
-
 // Adds up `term(lane)` over the warp, in a tree. Every lane gets the sum.
 template <typename Term>
 TRTAR_FN float sum_over_lanes(Term term) {

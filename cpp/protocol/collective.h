@@ -24,10 +24,12 @@ struct Collective {
   static constexpr bool kHasOnePass = false;
   // False if every call is such a one, so that a specialised kernel needs only that path.
   static constexpr bool kHasLoops = true;
-  // Whether the general kernel too has only that path.
-  static constexpr bool kIsAlwaysOnePass = false;
+  // A product's general kernel too has only that path. Its header block is the last: a
+  // multiprocessor holds only two of its blocks, and coming first, that one would push two workers
+  // onto another.
+  static constexpr bool kIsProduct = false;
 
-  // What block 0 compares among the ranks once it has compared their headers.
+  // What the header block compares among the ranks once it has compared their headers.
   template <typename Call, typename... Args>
   static TRTAR_FN void check(Call&, const Args&...) {}
 };

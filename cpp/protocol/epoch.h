@@ -7,23 +7,25 @@
 
 namespace trtar {
 
-// What this block adds to the counters. Each worker adds 1, and block 0 the rest of the weight.
-TRTAR_FN uint32_t block_weight() { return block() == 0 ? TRTAR_CALL_WEIGHT - (blocks() - 1) : 1; }
+// What this block adds to the counters. Each worker adds 1, and the header block the rest.
+TRTAR_FN uint32_t block_weight(bool checks_headers) {
+  return checks_headers ? TRTAR_CALL_WEIGHT - (blocks() - 1) : 1;
+}
 
 // The epoch is right only if one launch's blocks count themselves at a time. Two streams that use
 // the communicator at once could interleave theirs, so a second counter checks that. Each worker
-// adds the launch's mark to it, and block 0 subtracts all of those, which leaves zero between
-// launches. Its low 16 bits count how many marks it holds. If it is not that multiple of this
-// launch's mark, another launch's blocks are among them.
+// adds the launch's mark to it, and the header block subtracts all of those, which leaves zero
+// between launches. Its low 16 bits count how many marks it holds. If it is not that multiple of
+// this launch's mark, another launch's blocks are among them.
 //
 // An atomic takes as long as a load, so the steps are separate, and the input can be loaded between
 // the first two.
 class EpochRequest {
  public:
-  TRTAR_FN void issue(const trtar_call_args& args) {
+  TRTAR_FN void issue(const trtar_call_args& args, bool checks_headers) {
     if (thread() != 0) return;
-    const int32_t marks = block() == 0 ? 1 - blocks() : 1;
-    found_.started = fetch_add_local(&args.group.state->started, block_weight());
+    const int32_t marks = checks_headers ? 1 - blocks() : 1;
+    found_.started = fetch_add_local(&args.group.state->started, block_weight(checks_headers));
     found_.marks = fetch_add_local(&args.group.state->overlap_check, args.mark * marks);
   }
 

@@ -1,4 +1,4 @@
-// The frame around every collective: it gives block 0 the header check, and the other blocks the
+// The frame around every collective: it gives one block the header check, and the other blocks the
 // work.
 #pragma once
 
@@ -10,7 +10,7 @@ namespace trtar {
 template <typename Algorithm, typename Call, typename... More>
 TRTAR_FN void run_block(const trtar_call_args& args, const More&... more) {
   Call call(args);
-  if (block() == 0) {
+  if (call.checks_headers()) {
     check_headers(call);
     Algorithm::check(call, more...);
   } else {
@@ -21,13 +21,13 @@ TRTAR_FN void run_block(const trtar_call_args& args, const More&... more) {
 
 template <typename Algorithm, int kRanks, typename... More>
 TRTAR_FN void run_call(const trtar_call_args& args, const More&... more) {
-  if constexpr (Algorithm::kIsAlwaysOnePass) {
-    run_block<Algorithm, BasicCall<kRanks, true>>(args, more...);
+  if constexpr (Algorithm::kIsProduct) {
+    run_block<Algorithm, BasicCall<kRanks, true, true>>(args, more...);
   } else if constexpr (Algorithm::kHasOnePass && kRanks != kAnyRanks) {
     if (!Algorithm::kHasLoops || args.one_pass)
       return run_block<Algorithm, BasicCall<kRanks, true>>(args, more...);
   }
-  if constexpr (!Algorithm::kIsAlwaysOnePass && (Algorithm::kHasLoops || kRanks == kAnyRanks)) {
+  if constexpr (!Algorithm::kIsProduct && (Algorithm::kHasLoops || kRanks == kAnyRanks)) {
     run_block<Algorithm, BasicCall<kRanks, false>>(args, more...);
   }
 }

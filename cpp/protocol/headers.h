@@ -1,9 +1,9 @@
 // The check that ranks agree on a call, which also keeps them in step.
 //
-// Block 0 sends the call's signature to every peer and waits for theirs, while the workers move the
-// data. So the check adds no trip: removing it measured no faster. A kernel ends only when this
-// block has heard from every peer, so no rank gets more than one call ahead of another. That is why
-// two sets of buffers, chosen by the parity of the epoch, are enough.
+// The header block sends the call's signature to every peer and waits for theirs, while the workers
+// move the data. So the check adds no trip: removing it measured no faster. A kernel ends only when
+// this block has heard from every peer, so no rank gets more than one call ahead of another. That
+// is why two sets of buffers, chosen by the parity of the epoch, are enough.
 #pragma once
 
 #include "protocol/call.h"

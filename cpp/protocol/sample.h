@@ -2,9 +2,10 @@
 // adds each rank's own, and two-shot takes each chunk's from one rank, so different ones give wrong
 // results.
 //
-// Every rank sends the first 32 elements of both to every peer, and block 0 compares them while the
-// workers finish the rows. Block 0 cannot read them itself, since the new residual may overwrite
-// the residual at any time. The warp that is to overwrite them does: the first of worker 0.
+// Every rank sends the first 32 elements of both to every peer, and the header block compares them
+// while the workers finish the rows. It cannot read them itself, since the new residual may
+// overwrite the residual at any time. The warp that is to overwrite them does: the first of worker
+// 0.
 #pragma once
 
 #include <cmath>

@@ -16,6 +16,7 @@ struct Float32 {
 };
 
 struct Float16 {
+  using Pair = __half2;
   static constexpr int kPerWord = 2;
   static TRTAR_FN void widen(uint32_t word, float* to) {
     to[0] = __half2float(__half_raw{static_cast<uint16_t>(word)});
@@ -28,6 +29,7 @@ struct Float16 {
 };
 
 struct BFloat16 {
+  using Pair = __nv_bfloat162;
   static constexpr int kPerWord = 2;
   static TRTAR_FN void widen(uint32_t word, float* to) {
     to[0] = as_float(word << 16);

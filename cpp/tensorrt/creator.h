@@ -107,8 +107,13 @@ class Logic {
     return class_.configure(plugin_.get(), tensors, inputs);
   }
 
-  nv::DimsExprs output_shape(nv::DimsExprs shape, nv::IExprBuilder& builder) const {
-    const auto [axis, times, over] = class_.scaling(plugin_.get(), shape.nbDims);
+  nv::DimsExprs output_shape(const nv::DimsExprs* shapes, int32_t inputs,
+                             nv::IExprBuilder& builder) const {
+    nv::DimsExprs shape = shapes[0];
+    const auto [axis, times, over, rows_of] = class_.scaling(plugin_.get(), shape.nbDims);
+    // `configure` refuses a weight that is missing or has no axes.
+    if (rows_of != 0 && rows_of < inputs && shapes[rows_of].nbDims > 0)
+      shape.d[axis] = shapes[rows_of].d[0];
     auto scale = [&, axis = axis](nv::DimensionOperation operation, int32_t by) {
       if (by != 1)
         shape.d[axis] = builder.operation(operation, *shape.d[axis], *builder.constant(by));
@@ -118,9 +123,17 @@ class Logic {
     return shape;
   }
 
+  template <typename Desc>
+  size_t scratch_bytes(const Desc* descs, int32_t inputs) const {
+    trtar_tensor tensors[TRTAR_MAX_INPUTS];
+    inputs = std::clamp<int32_t>(inputs, 0, TRTAR_MAX_INPUTS);
+    for (int32_t i = 0; i < inputs; ++i) tensors[i] = describe(largest(descs[i]));
+    return class_.scratch_bytes(plugin_.get(), tensors, inputs);
+  }
+
   int32_t enqueue(const nv::PluginTensorDesc* descs, const void* const* inputs,
-                  void* const* outputs, cudaStream_t stream) const {
-    trtar_operands operands{{}, {}, {}, stream};
+                  void* const* outputs, void* scratch, cudaStream_t stream) const {
+    trtar_operands operands{{}, {}, {}, stream, scratch};
     for (int32_t i = 0, count = class_.input_count(plugin_.get()); i < count; ++i) {
       operands.tensors[i] = describe(descs[i]);
       if (inputs) operands.inputs[i] = inputs[i];
@@ -130,6 +143,13 @@ class Logic {
   }
 
  private:
+  static nv::PluginTensorDesc largest(const nv::PluginTensorDesc& it) { return it; }
+
+  static nv::PluginTensorDesc largest(nv::DynamicPluginTensorDesc it) {
+    it.desc.dims = it.max;
+    return it.desc;
+  }
+
   static trtar_tensor describe(const nv::DynamicPluginTensorDesc& it) { return describe(it.desc); }
 
   static trtar_tensor describe(const nv::PluginTensorDesc& desc) {

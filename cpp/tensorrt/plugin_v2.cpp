@@ -36,7 +36,7 @@ class Plugin final : public nv::IPluginV2DynamicExt {
 
   nv::DimsExprs getOutputDimensions(int32_t, const nv::DimsExprs* input_shapes, int32_t inputs,
                                     nv::IExprBuilder& builder) noexcept override {
-    return inputs > 0 ? logic_.output_shape(input_shapes[0], builder) : nv::DimsExprs{};
+    return inputs > 0 ? logic_.output_shape(input_shapes, inputs, builder) : nv::DimsExprs{};
   }
 
   // The only method by which this interface can refuse a layer. TensorRT has filled in `tensors`
@@ -52,9 +52,9 @@ class Plugin final : public nv::IPluginV2DynamicExt {
     logic_.configure(tensors, inputs, outputs);
   }
 
-  size_t getWorkspaceSize(const nv::PluginTensorDesc*, int32_t, const nv::PluginTensorDesc*,
-                          int32_t) const noexcept override {
-    return 0;
+  size_t getWorkspaceSize(const nv::PluginTensorDesc* tensors, int32_t inputs,
+                          const nv::PluginTensorDesc*, int32_t) const noexcept override {
+    return logic_.scratch_bytes(tensors, inputs);
   }
 
   size_t getSerializationSize() const noexcept override { return logic_.state().size; }
@@ -71,9 +71,9 @@ class Plugin final : public nv::IPluginV2DynamicExt {
   void detachFromContext() noexcept override { logic_.detach(); }
 
   int32_t enqueue(const nv::PluginTensorDesc* tensors, const nv::PluginTensorDesc*,
-                  const void* const* inputs, void* const* outputs, void*,
+                  const void* const* inputs, void* const* outputs, void* scratch,
                   cudaStream_t stream) noexcept override {
-    return logic_.enqueue(tensors, inputs, outputs, stream);
+    return logic_.enqueue(tensors, inputs, outputs, scratch, stream);
   }
 
  private:

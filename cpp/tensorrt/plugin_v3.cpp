@@ -52,7 +52,7 @@ class Plugin final : public nv::IPluginV3,
                           int32_t, nv::DimsExprs* output_shapes, int32_t outputs,
                           nv::IExprBuilder& builder) noexcept override {
     if (!logic_.accepts(inputs, outputs)) return 1;
-    std::fill_n(output_shapes, outputs, logic_.output_shape(input_shapes[0], builder));
+    std::fill_n(output_shapes, outputs, logic_.output_shape(input_shapes, inputs, builder));
     return 0;
   }
 
@@ -64,6 +64,11 @@ class Plugin final : public nv::IPluginV3,
   int32_t configurePlugin(const nv::DynamicPluginTensorDesc* tensors, int32_t inputs,
                           const nv::DynamicPluginTensorDesc*, int32_t outputs) noexcept override {
     return !logic_.configure(tensors, inputs, outputs);
+  }
+
+  size_t getWorkspaceSize(const nv::DynamicPluginTensorDesc* tensors, int32_t inputs,
+                          const nv::DynamicPluginTensorDesc*, int32_t) const noexcept override {
+    return logic_.scratch_bytes(tensors, inputs);
   }
 
   int32_t onShapeChange(const nv::PluginTensorDesc* tensors, int32_t inputs,
@@ -84,9 +89,9 @@ class Plugin final : public nv::IPluginV3,
   }
 
   int32_t enqueue(const nv::PluginTensorDesc* tensors, const nv::PluginTensorDesc*,
-                  const void* const* inputs, void* const* outputs, void*,
+                  const void* const* inputs, void* const* outputs, void* scratch,
                   cudaStream_t stream) noexcept override {
-    return logic_.enqueue(tensors, inputs, outputs, stream);
+    return logic_.enqueue(tensors, inputs, outputs, scratch, stream);
   }
 
  private:

@@ -8,18 +8,21 @@ pub struct trtar_kernel {
     pub symbol: *const ::std::os::raw::c_char,
     pub on_host: trtar_host_kernel,
     pub dtype: i32,
+    pub shared_bytes: u32,
     pub ranks: u32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_kernel"][::std::mem::size_of::<trtar_kernel>() - 24usize];
+    ["Size of trtar_kernel"][::std::mem::size_of::<trtar_kernel>() - 32usize];
     ["Alignment of trtar_kernel"][::std::mem::align_of::<trtar_kernel>() - 8usize];
     ["Offset of field: trtar_kernel::symbol"]
         [::std::mem::offset_of!(trtar_kernel, symbol) - 0usize];
     ["Offset of field: trtar_kernel::on_host"]
         [::std::mem::offset_of!(trtar_kernel, on_host) - 8usize];
     ["Offset of field: trtar_kernel::dtype"][::std::mem::offset_of!(trtar_kernel, dtype) - 16usize];
-    ["Offset of field: trtar_kernel::ranks"][::std::mem::offset_of!(trtar_kernel, ranks) - 20usize];
+    ["Offset of field: trtar_kernel::shared_bytes"]
+        [::std::mem::offset_of!(trtar_kernel, shared_bytes) - 20usize];
+    ["Offset of field: trtar_kernel::ranks"][::std::mem::offset_of!(trtar_kernel, ranks) - 24usize];
 };
 impl Default for trtar_kernel {
     fn default() -> Self {
@@ -535,10 +538,29 @@ impl Default for trtar_exchange_args {
     }
 }
 pub const TRTAR_PRODUCT_TILE_ROWS: _bindgen_ty_4 = 32;
-pub const TRTAR_PRODUCT_TOKENS: _bindgen_ty_4 = 32;
+pub const TRTAR_PRODUCT_TOKENS: _bindgen_ty_4 = 64;
 pub type _bindgen_ty_4 = ::std::os::raw::c_uint;
-pub const TRTAR_PRODUCT_THREADS: _bindgen_ty_5 = 256;
+pub const TRTAR_NORMED_TOKENS: _bindgen_ty_5 = 32;
 pub type _bindgen_ty_5 = ::std::os::raw::c_uint;
+pub const TRTAR_PRODUCT_THREADS: _bindgen_ty_6 = 256;
+pub const TRTAR_PRODUCT_SHARED_BYTES: _bindgen_ty_6 = 100352;
+pub type _bindgen_ty_6 = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct trtar_stages {
+    pub count: u32,
+    pub bytes: u32,
+    pub groups: u32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_stages"][::std::mem::size_of::<trtar_stages>() - 12usize];
+    ["Alignment of trtar_stages"][::std::mem::align_of::<trtar_stages>() - 4usize];
+    ["Offset of field: trtar_stages::count"][::std::mem::offset_of!(trtar_stages, count) - 0usize];
+    ["Offset of field: trtar_stages::bytes"][::std::mem::offset_of!(trtar_stages, bytes) - 4usize];
+    ["Offset of field: trtar_stages::groups"]
+        [::std::mem::offset_of!(trtar_stages, groups) - 8usize];
+};
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_product {
@@ -551,12 +573,14 @@ pub struct trtar_product {
     pub first_tile: u32,
     pub log_tiles: u32,
     pub is_whole: u32,
-    pub prefetched_packets: u32,
-    pub prefetch_mode: u32,
+    pub row_bytes: u32,
+    pub pitch: u32,
+    pub pass_step: u32,
+    pub stages: trtar_stages,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_product"][::std::mem::size_of::<trtar_product>() - 56usize];
+    ["Size of trtar_product"][::std::mem::size_of::<trtar_product>() - 72usize];
     ["Alignment of trtar_product"][::std::mem::align_of::<trtar_product>() - 8usize];
     ["Offset of field: trtar_product::input"]
         [::std::mem::offset_of!(trtar_product, input) - 0usize];
@@ -575,10 +599,14 @@ const _: () = {
         [::std::mem::offset_of!(trtar_product, log_tiles) - 40usize];
     ["Offset of field: trtar_product::is_whole"]
         [::std::mem::offset_of!(trtar_product, is_whole) - 44usize];
-    ["Offset of field: trtar_product::prefetched_packets"]
-        [::std::mem::offset_of!(trtar_product, prefetched_packets) - 48usize];
-    ["Offset of field: trtar_product::prefetch_mode"]
-        [::std::mem::offset_of!(trtar_product, prefetch_mode) - 52usize];
+    ["Offset of field: trtar_product::row_bytes"]
+        [::std::mem::offset_of!(trtar_product, row_bytes) - 48usize];
+    ["Offset of field: trtar_product::pitch"]
+        [::std::mem::offset_of!(trtar_product, pitch) - 52usize];
+    ["Offset of field: trtar_product::pass_step"]
+        [::std::mem::offset_of!(trtar_product, pass_step) - 56usize];
+    ["Offset of field: trtar_product::stages"]
+        [::std::mem::offset_of!(trtar_product, stages) - 60usize];
 };
 impl Default for trtar_product {
     fn default() -> Self {
@@ -597,24 +625,27 @@ pub struct trtar_matmul_args {
     pub residual: *const ::std::os::raw::c_void,
     pub block_offsets: u32,
     pub two_shot: u32,
+    pub has_whole_output: u32,
     pub call: trtar_call_args,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_matmul_args"][::std::mem::size_of::<trtar_matmul_args>() - 536usize];
+    ["Size of trtar_matmul_args"][::std::mem::size_of::<trtar_matmul_args>() - 560usize];
     ["Alignment of trtar_matmul_args"][::std::mem::align_of::<trtar_matmul_args>() - 8usize];
     ["Offset of field: trtar_matmul_args::product"]
         [::std::mem::offset_of!(trtar_matmul_args, product) - 0usize];
     ["Offset of field: trtar_matmul_args::bias"]
-        [::std::mem::offset_of!(trtar_matmul_args, bias) - 56usize];
+        [::std::mem::offset_of!(trtar_matmul_args, bias) - 72usize];
     ["Offset of field: trtar_matmul_args::residual"]
-        [::std::mem::offset_of!(trtar_matmul_args, residual) - 64usize];
+        [::std::mem::offset_of!(trtar_matmul_args, residual) - 80usize];
     ["Offset of field: trtar_matmul_args::block_offsets"]
-        [::std::mem::offset_of!(trtar_matmul_args, block_offsets) - 72usize];
+        [::std::mem::offset_of!(trtar_matmul_args, block_offsets) - 88usize];
     ["Offset of field: trtar_matmul_args::two_shot"]
-        [::std::mem::offset_of!(trtar_matmul_args, two_shot) - 76usize];
+        [::std::mem::offset_of!(trtar_matmul_args, two_shot) - 92usize];
+    ["Offset of field: trtar_matmul_args::has_whole_output"]
+        [::std::mem::offset_of!(trtar_matmul_args, has_whole_output) - 96usize];
     ["Offset of field: trtar_matmul_args::call"]
-        [::std::mem::offset_of!(trtar_matmul_args, call) - 80usize];
+        [::std::mem::offset_of!(trtar_matmul_args, call) - 104usize];
 };
 impl Default for trtar_matmul_args {
     fn default() -> Self {
@@ -625,11 +656,11 @@ impl Default for trtar_matmul_args {
         }
     }
 }
-pub const TRTAR_ACTIVATION_IDENTITY: _bindgen_ty_6 = 0;
-pub const TRTAR_ACTIVATION_SILU: _bindgen_ty_6 = 1;
-pub const TRTAR_ACTIVATION_GELU: _bindgen_ty_6 = 2;
-pub const TRTAR_ACTIVATION_GELU_TANH: _bindgen_ty_6 = 3;
-pub type _bindgen_ty_6 = ::std::os::raw::c_uint;
+pub const TRTAR_ACTIVATION_IDENTITY: _bindgen_ty_7 = 0;
+pub const TRTAR_ACTIVATION_SILU: _bindgen_ty_7 = 1;
+pub const TRTAR_ACTIVATION_GELU: _bindgen_ty_7 = 2;
+pub const TRTAR_ACTIVATION_GELU_TANH: _bindgen_ty_7 = 3;
+pub type _bindgen_ty_7 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_norm_matmul_args {
@@ -645,36 +676,39 @@ pub struct trtar_norm_matmul_args {
     pub bias: *const ::std::os::raw::c_void,
     pub gate_bias: *const ::std::os::raw::c_void,
     pub output: *mut ::std::os::raw::c_void,
+    pub normed_stages: trtar_stages,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_norm_matmul_args"][::std::mem::size_of::<trtar_norm_matmul_args>() - 120usize];
+    ["Size of trtar_norm_matmul_args"][::std::mem::size_of::<trtar_norm_matmul_args>() - 152usize];
     ["Alignment of trtar_norm_matmul_args"]
         [::std::mem::align_of::<trtar_norm_matmul_args>() - 8usize];
     ["Offset of field: trtar_norm_matmul_args::product"]
         [::std::mem::offset_of!(trtar_norm_matmul_args, product) - 0usize];
     ["Offset of field: trtar_norm_matmul_args::kind"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, kind) - 56usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, kind) - 72usize];
     ["Offset of field: trtar_norm_matmul_args::wide_parameters"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, wide_parameters) - 60usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, wide_parameters) - 76usize];
     ["Offset of field: trtar_norm_matmul_args::activation"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, activation) - 64usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, activation) - 80usize];
     ["Offset of field: trtar_norm_matmul_args::inverse_depth"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, inverse_depth) - 68usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, inverse_depth) - 84usize];
     ["Offset of field: trtar_norm_matmul_args::eps"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, eps) - 72usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, eps) - 88usize];
     ["Offset of field: trtar_norm_matmul_args::weight_offset"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, weight_offset) - 76usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, weight_offset) - 92usize];
     ["Offset of field: trtar_norm_matmul_args::norm_weight"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, norm_weight) - 80usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, norm_weight) - 96usize];
     ["Offset of field: trtar_norm_matmul_args::shift"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, shift) - 88usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, shift) - 104usize];
     ["Offset of field: trtar_norm_matmul_args::bias"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, bias) - 96usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, bias) - 112usize];
     ["Offset of field: trtar_norm_matmul_args::gate_bias"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, gate_bias) - 104usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, gate_bias) - 120usize];
     ["Offset of field: trtar_norm_matmul_args::output"]
-        [::std::mem::offset_of!(trtar_norm_matmul_args, output) - 112usize];
+        [::std::mem::offset_of!(trtar_norm_matmul_args, output) - 128usize];
+    ["Offset of field: trtar_norm_matmul_args::normed_stages"]
+        [::std::mem::offset_of!(trtar_norm_matmul_args, normed_stages) - 136usize];
 };
 impl Default for trtar_norm_matmul_args {
     fn default() -> Self {
@@ -685,20 +719,63 @@ impl Default for trtar_norm_matmul_args {
         }
     }
 }
-pub const TRTAR_PLAN_INPUT: _bindgen_ty_7 = 0;
-pub const TRTAR_PLAN_OUTPUT: _bindgen_ty_7 = 1;
-pub const TRTAR_PLAN_SCRATCH: _bindgen_ty_7 = 2;
-pub const TRTAR_PLAN_SEND_SLOTS: _bindgen_ty_7 = 3;
-pub const TRTAR_PLAN_RECEIVE_SLOTS: _bindgen_ty_7 = 4;
-pub const TRTAR_PLAN_SPACES: _bindgen_ty_7 = 5;
-pub type _bindgen_ty_7 = ::std::os::raw::c_uint;
-pub const TRTAR_PLAN_REDUCE_COPY: _bindgen_ty_8 = 0;
-pub const TRTAR_PLAN_SIGNAL: _bindgen_ty_8 = 1;
-pub const TRTAR_PLAN_WAIT: _bindgen_ty_8 = 2;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct trtar_activation_args {
+    pub product: *const ::std::os::raw::c_void,
+    pub gate: *const ::std::os::raw::c_void,
+    pub bias: *const ::std::os::raw::c_void,
+    pub gate_bias: *const ::std::os::raw::c_void,
+    pub output: *mut ::std::os::raw::c_void,
+    pub tokens: u32,
+    pub width: u32,
+    pub activation: u32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of trtar_activation_args"][::std::mem::size_of::<trtar_activation_args>() - 56usize];
+    ["Alignment of trtar_activation_args"]
+        [::std::mem::align_of::<trtar_activation_args>() - 8usize];
+    ["Offset of field: trtar_activation_args::product"]
+        [::std::mem::offset_of!(trtar_activation_args, product) - 0usize];
+    ["Offset of field: trtar_activation_args::gate"]
+        [::std::mem::offset_of!(trtar_activation_args, gate) - 8usize];
+    ["Offset of field: trtar_activation_args::bias"]
+        [::std::mem::offset_of!(trtar_activation_args, bias) - 16usize];
+    ["Offset of field: trtar_activation_args::gate_bias"]
+        [::std::mem::offset_of!(trtar_activation_args, gate_bias) - 24usize];
+    ["Offset of field: trtar_activation_args::output"]
+        [::std::mem::offset_of!(trtar_activation_args, output) - 32usize];
+    ["Offset of field: trtar_activation_args::tokens"]
+        [::std::mem::offset_of!(trtar_activation_args, tokens) - 40usize];
+    ["Offset of field: trtar_activation_args::width"]
+        [::std::mem::offset_of!(trtar_activation_args, width) - 44usize];
+    ["Offset of field: trtar_activation_args::activation"]
+        [::std::mem::offset_of!(trtar_activation_args, activation) - 48usize];
+};
+impl Default for trtar_activation_args {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const TRTAR_PLAN_INPUT: _bindgen_ty_8 = 0;
+pub const TRTAR_PLAN_OUTPUT: _bindgen_ty_8 = 1;
+pub const TRTAR_PLAN_SCRATCH: _bindgen_ty_8 = 2;
+pub const TRTAR_PLAN_SEND_SLOTS: _bindgen_ty_8 = 3;
+pub const TRTAR_PLAN_RECEIVE_SLOTS: _bindgen_ty_8 = 4;
+pub const TRTAR_PLAN_SPACES: _bindgen_ty_8 = 5;
 pub type _bindgen_ty_8 = ::std::os::raw::c_uint;
-pub const TRTAR_FAST_PLAN_STEPS: _bindgen_ty_9 = 32;
-pub const TRTAR_FAST_PLAN_OPERANDS: _bindgen_ty_9 = 72;
+pub const TRTAR_PLAN_REDUCE_COPY: _bindgen_ty_9 = 0;
+pub const TRTAR_PLAN_SIGNAL: _bindgen_ty_9 = 1;
+pub const TRTAR_PLAN_WAIT: _bindgen_ty_9 = 2;
 pub type _bindgen_ty_9 = ::std::os::raw::c_uint;
+pub const TRTAR_FAST_PLAN_STEPS: _bindgen_ty_10 = 32;
+pub const TRTAR_FAST_PLAN_OPERANDS: _bindgen_ty_10 = 72;
+pub type _bindgen_ty_10 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[repr(align(4))]
 #[derive(Debug, Default, Copy, Clone)]
@@ -871,14 +948,14 @@ impl Default for trtar_step_args {
         }
     }
 }
-pub const TRTAR_SOAK_FLOAT16: _bindgen_ty_10 = 0;
-pub const TRTAR_SOAK_BFLOAT16: _bindgen_ty_10 = 1;
-pub const TRTAR_SOAK_FLOAT32: _bindgen_ty_10 = 2;
-pub type _bindgen_ty_10 = ::std::os::raw::c_uint;
-pub const TRTAR_SOAK_SHARED: _bindgen_ty_11 = 253;
-pub const TRTAR_SOAK_SUM: _bindgen_ty_11 = 254;
-pub const TRTAR_SOAK_NEW_RESIDUAL: _bindgen_ty_11 = 255;
+pub const TRTAR_SOAK_FLOAT16: _bindgen_ty_11 = 0;
+pub const TRTAR_SOAK_BFLOAT16: _bindgen_ty_11 = 1;
+pub const TRTAR_SOAK_FLOAT32: _bindgen_ty_11 = 2;
 pub type _bindgen_ty_11 = ::std::os::raw::c_uint;
+pub const TRTAR_SOAK_SHARED: _bindgen_ty_12 = 253;
+pub const TRTAR_SOAK_SUM: _bindgen_ty_12 = 254;
+pub const TRTAR_SOAK_NEW_RESIDUAL: _bindgen_ty_12 = 255;
+pub type _bindgen_ty_12 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_soak_piece {
@@ -1062,25 +1139,25 @@ impl Default for trtar_progress_args {
         }
     }
 }
-pub const TRTAR_TRT_FLOAT32: _bindgen_ty_12 = 0;
-pub const TRTAR_TRT_FLOAT16: _bindgen_ty_12 = 1;
-pub const TRTAR_TRT_FP8: _bindgen_ty_12 = 6;
-pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_12 = 7;
-pub type _bindgen_ty_12 = ::std::os::raw::c_uint;
-pub const TRTAR_FIELD_FLOAT32: _bindgen_ty_13 = 1;
-pub const TRTAR_FIELD_FLOAT64: _bindgen_ty_13 = 2;
-pub const TRTAR_FIELD_INT8: _bindgen_ty_13 = 3;
-pub const TRTAR_FIELD_INT16: _bindgen_ty_13 = 4;
-pub const TRTAR_FIELD_INT32: _bindgen_ty_13 = 5;
-pub const TRTAR_FIELD_CHAR: _bindgen_ty_13 = 6;
-pub const TRTAR_FIELD_BYTES: _bindgen_ty_13 = 8;
-pub const TRTAR_FIELD_INT64: _bindgen_ty_13 = 10;
+pub const TRTAR_TRT_FLOAT32: _bindgen_ty_13 = 0;
+pub const TRTAR_TRT_FLOAT16: _bindgen_ty_13 = 1;
+pub const TRTAR_TRT_FP8: _bindgen_ty_13 = 6;
+pub const TRTAR_TRT_BFLOAT16: _bindgen_ty_13 = 7;
 pub type _bindgen_ty_13 = ::std::os::raw::c_uint;
-pub const TRTAR_LOG_ERROR: _bindgen_ty_14 = 1;
-pub const TRTAR_LOG_WARNING: _bindgen_ty_14 = 2;
-pub const TRTAR_LOG_INFO: _bindgen_ty_14 = 3;
-pub const TRTAR_LOG_VERBOSE: _bindgen_ty_14 = 4;
+pub const TRTAR_FIELD_FLOAT32: _bindgen_ty_14 = 1;
+pub const TRTAR_FIELD_FLOAT64: _bindgen_ty_14 = 2;
+pub const TRTAR_FIELD_INT8: _bindgen_ty_14 = 3;
+pub const TRTAR_FIELD_INT16: _bindgen_ty_14 = 4;
+pub const TRTAR_FIELD_INT32: _bindgen_ty_14 = 5;
+pub const TRTAR_FIELD_CHAR: _bindgen_ty_14 = 6;
+pub const TRTAR_FIELD_BYTES: _bindgen_ty_14 = 8;
+pub const TRTAR_FIELD_INT64: _bindgen_ty_14 = 10;
 pub type _bindgen_ty_14 = ::std::os::raw::c_uint;
+pub const TRTAR_LOG_ERROR: _bindgen_ty_15 = 1;
+pub const TRTAR_LOG_WARNING: _bindgen_ty_15 = 2;
+pub const TRTAR_LOG_INFO: _bindgen_ty_15 = 3;
+pub const TRTAR_LOG_VERBOSE: _bindgen_ty_15 = 4;
+pub type _bindgen_ty_15 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_field {
@@ -1147,29 +1224,32 @@ const _: () = {
     ["Offset of field: trtar_tensor::axes"][::std::mem::offset_of!(trtar_tensor, axes) - 8usize];
     ["Offset of field: trtar_tensor::shape"][::std::mem::offset_of!(trtar_tensor, shape) - 16usize];
 };
-pub const TRTAR_MAX_INPUTS: _bindgen_ty_15 = 5;
-pub const TRTAR_MAX_OUTPUTS: _bindgen_ty_15 = 2;
-pub type _bindgen_ty_15 = ::std::os::raw::c_uint;
+pub const TRTAR_MAX_INPUTS: _bindgen_ty_16 = 7;
+pub const TRTAR_MAX_OUTPUTS: _bindgen_ty_16 = 2;
+pub type _bindgen_ty_16 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_operands {
-    pub tensors: [trtar_tensor; 5usize],
-    pub inputs: [*const ::std::os::raw::c_void; 5usize],
+    pub tensors: [trtar_tensor; 7usize],
+    pub inputs: [*const ::std::os::raw::c_void; 7usize],
     pub outputs: [*mut ::std::os::raw::c_void; 2usize],
     pub stream: *mut ::std::os::raw::c_void,
+    pub scratch: *mut ::std::os::raw::c_void,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_operands"][::std::mem::size_of::<trtar_operands>() - 464usize];
+    ["Size of trtar_operands"][::std::mem::size_of::<trtar_operands>() - 648usize];
     ["Alignment of trtar_operands"][::std::mem::align_of::<trtar_operands>() - 8usize];
     ["Offset of field: trtar_operands::tensors"]
         [::std::mem::offset_of!(trtar_operands, tensors) - 0usize];
     ["Offset of field: trtar_operands::inputs"]
-        [::std::mem::offset_of!(trtar_operands, inputs) - 400usize];
+        [::std::mem::offset_of!(trtar_operands, inputs) - 560usize];
     ["Offset of field: trtar_operands::outputs"]
-        [::std::mem::offset_of!(trtar_operands, outputs) - 440usize];
+        [::std::mem::offset_of!(trtar_operands, outputs) - 616usize];
     ["Offset of field: trtar_operands::stream"]
-        [::std::mem::offset_of!(trtar_operands, stream) - 456usize];
+        [::std::mem::offset_of!(trtar_operands, stream) - 632usize];
+    ["Offset of field: trtar_operands::scratch"]
+        [::std::mem::offset_of!(trtar_operands, scratch) - 640usize];
 };
 impl Default for trtar_operands {
     fn default() -> Self {
@@ -1186,15 +1266,18 @@ pub struct trtar_scaling {
     pub axis: i32,
     pub times: i32,
     pub over: i32,
+    pub rows_of: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_scaling"][::std::mem::size_of::<trtar_scaling>() - 12usize];
+    ["Size of trtar_scaling"][::std::mem::size_of::<trtar_scaling>() - 16usize];
     ["Alignment of trtar_scaling"][::std::mem::align_of::<trtar_scaling>() - 4usize];
     ["Offset of field: trtar_scaling::axis"][::std::mem::offset_of!(trtar_scaling, axis) - 0usize];
     ["Offset of field: trtar_scaling::times"]
         [::std::mem::offset_of!(trtar_scaling, times) - 4usize];
     ["Offset of field: trtar_scaling::over"][::std::mem::offset_of!(trtar_scaling, over) - 8usize];
+    ["Offset of field: trtar_scaling::rows_of"]
+        [::std::mem::offset_of!(trtar_scaling, rows_of) - 12usize];
 };
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -1254,6 +1337,13 @@ pub struct trtar_plugin_class {
     pub scaling: ::std::option::Option<
         unsafe extern "C" fn(arg1: *const trtar_plugin, axes: i32) -> trtar_scaling,
     >,
+    pub scratch_bytes: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: *const trtar_plugin,
+            tensors: *const trtar_tensor,
+            inputs: i32,
+        ) -> usize,
+    >,
     pub attach: ::std::option::Option<unsafe extern "C" fn(arg1: *mut trtar_plugin)>,
     pub detach: ::std::option::Option<unsafe extern "C" fn(arg1: *mut trtar_plugin)>,
     pub enqueue: ::std::option::Option<
@@ -1262,7 +1352,7 @@ pub struct trtar_plugin_class {
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_plugin_class"][::std::mem::size_of::<trtar_plugin_class>() - 168usize];
+    ["Size of trtar_plugin_class"][::std::mem::size_of::<trtar_plugin_class>() - 176usize];
     ["Alignment of trtar_plugin_class"][::std::mem::align_of::<trtar_plugin_class>() - 8usize];
     ["Offset of field: trtar_plugin_class::name"]
         [::std::mem::offset_of!(trtar_plugin_class, name) - 0usize];
@@ -1302,12 +1392,14 @@ const _: () = {
         [::std::mem::offset_of!(trtar_plugin_class, input_count) - 128usize];
     ["Offset of field: trtar_plugin_class::scaling"]
         [::std::mem::offset_of!(trtar_plugin_class, scaling) - 136usize];
+    ["Offset of field: trtar_plugin_class::scratch_bytes"]
+        [::std::mem::offset_of!(trtar_plugin_class, scratch_bytes) - 144usize];
     ["Offset of field: trtar_plugin_class::attach"]
-        [::std::mem::offset_of!(trtar_plugin_class, attach) - 144usize];
+        [::std::mem::offset_of!(trtar_plugin_class, attach) - 152usize];
     ["Offset of field: trtar_plugin_class::detach"]
-        [::std::mem::offset_of!(trtar_plugin_class, detach) - 152usize];
+        [::std::mem::offset_of!(trtar_plugin_class, detach) - 160usize];
     ["Offset of field: trtar_plugin_class::enqueue"]
-        [::std::mem::offset_of!(trtar_plugin_class, enqueue) - 160usize];
+        [::std::mem::offset_of!(trtar_plugin_class, enqueue) - 168usize];
 };
 impl Default for trtar_plugin_class {
     fn default() -> Self {

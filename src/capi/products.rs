@@ -4,10 +4,10 @@ use std::ffi::{c_int, c_void};
 
 use super::calls::{check_size, dtype_of, norm_of, optional, strategy_of};
 use super::status::{required, status};
-use crate::error::error;
+use crate::error::{Result, bail, error};
 use crate::{
-    Activation, Communicator, MatMulAllReduce, MatMulOperands, NormMatMul, NormMatMulOperands,
-    RawStream,
+    Activation, Communicator, DType, MatMulAllReduce, MatMulOperands, Norm, NormMatMul,
+    NormMatMulOperands, RawStream,
 };
 
 #[repr(C)]
@@ -66,7 +66,8 @@ unsafe extern "C" fn trtar_matmul_all_reduce(
             let &RowParallel { tokens, depth, width, input, weight, output, .. } = given;
             let call = MatMulAllReduce::new(tokens, depth, width, dtype_of(given.dtype)?);
             let [bias, residual] = [given.bias, given.residual].map(optional);
-            let tensors = MatMulOperands { input, weight, bias, residual, output };
+            let scratch = scratch_of(given.scratch, given.scratch_bytes, call.scratch_bytes())?;
+            let tensors = MatMulOperands { input, weight, bias, residual, output, scratch };
             Ok((call.strategy(strategy_of(strategy)?).tag(tag), tensors))
         })?;
         unsafe { comm.enqueue_matmul_all_reduce(call, tensors, RawStream::from_ptr(stream)) }
@@ -106,6 +107,7 @@ unsafe extern "C" fn trtar_norm_matmul(
                 gate,
                 gate_bias,
                 output,
+                scratch: scratch_of(given.scratch, given.scratch_bytes, call.scratch_bytes())?,
             };
             Ok((call, tensors))
         })?;
@@ -113,7 +115,18 @@ unsafe extern "C" fn trtar_norm_matmul(
     })
 }
 
+/// That of the product with a norm, which needs the more.
 #[unsafe(no_mangle)]
 extern "C" fn trtar_product_scratch_bytes(tokens: usize, depth: usize, width: usize) -> usize {
-    if tokens > 32 { 2 * tokens * (depth + width) } else { 0 }
+    NormMatMul::new(Norm::Rms, tokens, depth, width, DType::Float16).scratch_bytes()
+}
+
+fn scratch_of(start: *mut c_void, bytes: usize, wanted: usize) -> Result<Option<*mut c_void>> {
+    if bytes < wanted {
+        bail!(
+            InvalidArgument,
+            "`product.scratch_bytes` is {bytes}, but the call needs {wanted}: ask trtar_product_scratch_bytes"
+        );
+    }
+    Ok(Some(start).filter(|it| !it.is_null()))
 }

@@ -29,7 +29,7 @@ enum Command {
     Chain(chain::Args),
     /// Time back-to-back calls of a collective over a range of sizes, as nccl-tests does
     #[command(subcommand)]
-    Bench(bench::Collective),
+    Bench(bench::Timed),
     /// Check or run an MSCCL++ execution plan
     #[command(subcommand)]
     Plan(plan::Command),
@@ -44,7 +44,7 @@ enum Command {
 impl Command {
     fn bench_args(&self) -> Option<&bench::Args> {
         match self {
-            Self::Bench(collective) => Some(collective.parts().1),
+            Self::Bench(bench::Timed::Collective(collective)) => Some(collective.parts().1),
             Self::Plan(plan::Command::Run { args, .. }) => Some(args),
             _ => None,
         }
@@ -104,7 +104,7 @@ pub(crate) fn run(words: Vec<OsString>, set_variable: impl FnOnce(&str, &str)) -
     crate::plugin::forward_tracing();
     let outcome = match command {
         Command::Chain(args) => chain::run(&args),
-        Command::Bench(collective) => bench::run_collective(&collective),
+        Command::Bench(timed) => bench::run_timed(&timed),
         Command::Plan(command) => plan::run(&command),
         Command::Tune(args) => tune::run(&args),
         Command::Doctor(args) => doctor::run(&args),

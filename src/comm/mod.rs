@@ -29,6 +29,7 @@ pub use self::options::{DEFAULT_GROUP, Options};
 pub use self::registered::CallCounts;
 pub(crate) use self::setup::{Siblings, VERSION, read_table};
 use crate::bootstrap::{Limit, Member, Mesh};
+use crate::cublas::Cublas;
 use crate::device::{Device, Memory, Place, RawStream, Stream};
 use crate::error::{Error, ErrorKind, Result, error, lock};
 use crate::fork::ProcessLocal;
@@ -71,6 +72,8 @@ struct Inner {
     /// be waiting for a call that this thread has yet to make.
     _self_test_tensor: Option<Memory>,
     uploads: Uploads,
+    /// Loaded by the first product that needs it.
+    cublas: OnceLock<Result<Cublas>>,
     /// How many times it has been split, which gives each new group an id of its own.
     splits: AtomicU64,
 }

@@ -29,9 +29,13 @@ kernels! {
         "FusedDirect<T, FusedStaged<T>>" in "algorithms/fused/twoshot.h" "algorithms/fused/direct.h";
     FUSED_LOCAL: trtar_fused_args, FLOATS, None, "finish_locally<T>" in "algorithms/fused/local.h";
 
-    MATMUL_ALL_REDUCE: trtar_matmul_args, HALVES, Some(&[]),
+    MATMUL_ALL_REDUCE: trtar_matmul_args, HALVES, Some(&[2, 3, 4, 6, 8]),
         "MatMulAllReduce<T>" in "products/matmul_all_reduce.h";
     NORM_MATMUL: trtar_norm_matmul_args, HALVES, None, "norm_matmul<T>" in "products/norm_matmul.h";
+    // The parts of a product that takes several kernels.
+    MATMUL: trtar_matmul_args, HALVES, None, "matmul_locally<T>" in "products/terms.h";
+    NORM_ROWS: trtar_fused_args, HALVES, None, "norm_rows<T>" in "algorithms/fused/local.h";
+    ACTIVATE_ROWS: trtar_activation_args, HALVES, None, "activate_rows<T>" in "products/activation.h";
 
     // The float kernels are the reduce-scatter. An exchange that only copies moves bytes.
     EXCHANGE_LAMPORT: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),

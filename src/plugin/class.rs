@@ -37,6 +37,8 @@ pub(crate) trait Plugin: Clone {
     const SUMS: bool = true;
     /// What an error adds to "takes one type", if [`Self::takes_after`] allows more.
     const OTHER_TYPES: &'static str = "";
+    /// A product takes only the 16-bit types, and may need cuBLASLt.
+    const MULTIPLIES: bool = false;
 
     fn from_fields(fields: &Fields) -> Result<Self>;
     fn from_bytes(bytes: &[u8]) -> Result<Self>;
@@ -60,7 +62,7 @@ pub(crate) trait Plugin: Clone {
     fn set_inputs(&mut self, _count: usize) {}
 
     /// Whether an input may have that type, after inputs of the `earlier` ones.
-    fn takes_after(earlier: &[TrtType], next: TrtType) -> bool {
+    fn takes_after(&self, earlier: &[TrtType], next: TrtType) -> bool {
         next == earlier[0]
     }
 
@@ -71,6 +73,11 @@ pub(crate) trait Plugin: Clone {
     /// How an axis of the output differs from the input's, given the number of axes.
     fn scaling(&self, _axes: i32) -> Option<trtar_scaling> {
         None
+    }
+
+    /// The inputs have their largest shapes, and have not been checked.
+    fn scratch_bytes(&self, _inputs: &[trtar_tensor]) -> usize {
+        0
     }
 
     fn check_shapes(&self, _inputs: &[trtar_tensor]) -> Result<()> {

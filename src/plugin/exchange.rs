@@ -95,7 +95,7 @@ impl<const PATTERN: usize> Plugin for ExchangeLayer<PATTERN> {
     fn scaling(&self, axes: i32) -> Option<trtar_scaling> {
         let (over, times) = Self::PATTERN.shards(self.call.world_size?.into());
         let axis = self.axis_among(axes).filter(|_| over != times)?;
-        Some(trtar_scaling { axis, times: times as i32, over: over as i32 })
+        Some(trtar_scaling { axis, times: times as i32, over: over as i32, rows_of: 0 })
     }
 
     fn check_shapes(&self, inputs: &[trtar_tensor]) -> Result<()> {

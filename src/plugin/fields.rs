@@ -138,6 +138,19 @@ impl Fields {
         })
     }
 
+    /// An integer of 0 or 1, and 0 if it is absent.
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.integer(name, 0..=1)? == Some(1))
+    }
+
+    /// The index of the field's text among `choices`, in any case, and 0 if it is absent.
+    pub fn choice(&self, name: &str, choices: &[&str]) -> Result<usize> {
+        let Some(text) = self.text(name)? else { return Ok(0) };
+        choices.iter().position(|it| it.eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
+            error!(InvalidArgument, "the field {name:?} is {text:?}: use {}", choices.join(", "))
+        })
+    }
+
     /// The field may be of any of TensorRT's integer types.
     pub fn integer<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>>
     where

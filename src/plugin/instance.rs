@@ -4,23 +4,25 @@ use std::ffi::CString;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::class::Plugin;
+use super::class::{Interface, Plugin};
 use super::group::Found;
 use super::logger::in_plugin_method;
 use super::tensor::{Operands, TrtType};
 use crate::abi::{TRTAR_MAX_INPUTS, TRTAR_MAX_OUTPUTS, trtar_plugin, trtar_scaling, trtar_tensor};
 use crate::device::poison_in_current_context;
+use crate::dtype::DType;
 use crate::error::{Result, bail, catch_panic, error};
 use crate::log::log;
 
 const MAX_TENSORS: usize = (TRTAR_MAX_INPUTS + TRTAR_MAX_OUTPUTS) as usize;
 
 /// Whether the last of these inputs' types suits those before it.
-fn takes_last<P: Plugin>(types: &[TrtType]) -> bool {
+fn takes_last<P: Plugin>(plugin: &P, types: &[TrtType]) -> bool {
     match types {
+        [first] if P::MULTIPLIES => first.dtype().is_some_and(|it| it != DType::Float32),
         [first] if P::SUMS => first.dtype().is_some(),
         [first] => first.size().is_some(),
-        [earlier @ .., last] => P::takes_after(earlier, *last),
+        [earlier @ .., last] => plugin.takes_after(earlier, *last),
         [] => false,
     }
 }
@@ -29,6 +31,7 @@ pub(super) fn check_counts<P: Plugin>(inputs: i32, outputs: i32) -> Result<()> {
     if !P::INPUTS.contains(&(inputs as usize)) || outputs != P::OUTPUTS as i32 {
         let wanted = match (P::INPUTS.into_inner(), P::OUTPUTS) {
             ((1, 1), 1) => "one input and one output".into(),
+            ((least, most), 1) => format!("{least} to {most} inputs and one output"),
             ((least, most), outputs) => format!("{least} or {most} inputs and {outputs} outputs"),
         };
         bail!(InvalidArgument, "takes {wanted}, not {inputs} and {outputs}");
@@ -36,13 +39,21 @@ pub(super) fn check_counts<P: Plugin>(inputs: i32, outputs: i32) -> Result<()> {
     Ok(())
 }
 
-fn check_types<P: Plugin, T: Display>(inputs: &[T], type_of: impl Fn(&T) -> TrtType) -> Result<()> {
+fn check_types<T: Display, P: Plugin>(
+    plugin: &P,
+    inputs: &[T],
+    type_of: impl Fn(&T) -> TrtType,
+) -> Result<()> {
     let types = types_of(inputs, type_of);
-    if (1..=inputs.len()).all(|count| takes_last::<P>(&types[..count])) {
+    if (1..=inputs.len()).all(|count| takes_last(plugin, &types[..count])) {
         return Ok(());
     }
     let given: Vec<_> = inputs.iter().map(T::to_string).collect();
-    let wanted = if P::SUMS { "float16, bfloat16 or float32" } else { "whole bytes" };
+    let wanted = match (P::MULTIPLIES, P::SUMS) {
+        (true, _) => "float16 or bfloat16",
+        (_, true) => "float16, bfloat16 or float32",
+        _ => "whole bytes",
+    };
     bail!(
         InvalidArgument,
         "takes one type, of {wanted}{}, but got {}",
@@ -84,7 +95,12 @@ impl<P: Plugin> Instance<P> {
     }
 
     pub fn declare_types(&mut self, types: Vec<TrtType>) -> Result<()> {
-        check_types::<P, _>(&types, |&it| it).map(|()| self.declared = types)
+        // TensorRT 8.6 declares the inner tensors of a float16 model as float32.
+        if !(P::MULTIPLIES && Interface::native() == Interface::V2DynamicExt) {
+            check_types(&self.plugin, &types, |&it| it)?;
+        }
+        self.declared = types;
+        Ok(())
     }
 
     /// Whether the last of the tensors suits those before it, of which the first `inputs` are inputs.
@@ -93,12 +109,15 @@ impl<P: Plugin> Instance<P> {
         let (first, last) = (types[0], types[position]);
         // A weakly typed builder tries every combination that is allowed. It must not narrow a weight
         // that the network has kept wider than the input, nor widen one that it has not.
-        let is_as_declared =
-            |&it: &TrtType| last == if it == self.declared[0] { first } else { it };
+        let is_as_declared = |&it: &TrtType| {
+            let may_differ =
+                it != self.declared[0] && self.plugin.takes_after(&types[..position], it);
+            last == if may_differ { it } else { first }
+        };
         let suits = match position.checked_sub(inputs) {
             Some(output) => last == self.plugin.output_type(output, first),
             None => {
-                takes_last::<P>(&types[..=position])
+                takes_last(&self.plugin, &types[..=position])
                     && self.declared.get(position).is_none_or(is_as_declared)
             }
         };
@@ -106,16 +125,19 @@ impl<P: Plugin> Instance<P> {
     }
 
     pub fn check(&self, inputs: &[trtar_tensor]) -> Result<()> {
-        check_types::<P, _>(inputs, trtar_tensor::trt_type)?;
+        check_types(&self.plugin, inputs, trtar_tensor::trt_type)?;
         self.plugin.check_shapes(inputs)
     }
 
-    fn output_bytes(&self, index: usize, input: &trtar_tensor) -> Result<usize> {
+    fn output_bytes(&self, index: usize, inputs: &[trtar_tensor]) -> Result<usize> {
+        let input = &inputs[0];
         let type_ = self.plugin.output_type(index, input.trt_type()).0;
         let mut output = trtar_tensor { type_, ..*input };
-        if let Some(trtar_scaling { axis, times, over }) = self.plugin.scaling(input.axes) {
+        if let Some(trtar_scaling { axis, times, over, rows_of }) = self.plugin.scaling(input.axes)
+        {
             let extent = &mut output.shape[axis as usize];
-            *extent = extent.saturating_mul(times.into()) / i64::from(over);
+            let scaled = extent.saturating_mul(times.into()) / i64::from(over);
+            *extent = if rows_of == 0 { scaled } else { inputs[rows_of as usize].shape[0] };
         }
         Ok(output.count()?.saturating_mul(output.trt_type().size().unwrap_or(0)))
     }
@@ -123,7 +145,7 @@ impl<P: Plugin> Instance<P> {
     pub unsafe fn enqueue(&self, on: &Operands) -> Result<()> {
         let poison = || {
             on.outputs.iter().enumerate().try_for_each(|(index, &to)| {
-                let bytes = self.output_bytes(index, &on.tensors[0])?;
+                let bytes = self.output_bytes(index, on.tensors)?;
                 // SAFETY: the caller's promise.
                 unsafe { poison_in_current_context(to, bytes, on.stream) }
             })

@@ -10,7 +10,9 @@ use super::all_reduce::AllReduceLayer;
 use super::class::{Interface, Plugin};
 use super::exchange::{AllGatherLayer, AllToAllLayer, ReduceScatterLayer};
 use super::logger::forward_tracing;
+use super::matmul_layer::MatMulLayer;
 use super::norm_layer::{LayerNormLayer, RmsNormLayer};
+use super::norm_matmul_layer::NormMatMulLayer;
 use super::table::class_of;
 use super::version::how_to_get_tensorrt;
 use crate::abi::{self, trtar_creator, trtar_plugin_class};
@@ -70,6 +72,8 @@ static CREATORS: LazyLock<Vec<Creator>> = LazyLock::new(|| {
         Creator::new::<ReduceScatterLayer>,
         Creator::new::<AllToAllLayer>,
         Creator::new::<LayerNormLayer>,
+        Creator::new::<MatMulLayer>,
+        Creator::new::<NormMatMulLayer>,
     ];
     makers.into_iter().flat_map(|make| make(Interface::native())).collect()
 });

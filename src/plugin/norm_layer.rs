@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use super::call_fields::CallFields;
 use super::class::Plugin;
 use super::fields::{Field, Fields};
-use super::tensor::{Operands, TrtType};
+use super::tensor::{Operands, TrtType, agree};
 use crate::abi::{trtar_field, trtar_tensor};
 use crate::comm::{AllReduceNorm, Communicator, NormOperands};
 use crate::dtype::DType;
@@ -62,12 +62,6 @@ impl<const NORM: usize> NormLayer<NORM> {
         };
         layer.checked().ok()
     }
-}
-
-/// Whether two shapes can be equal. A dynamic extent is negative while the engine is built, and
-/// matches any.
-fn agree(ours: &[i64], theirs: &[i64]) -> bool {
-    ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(&a, &b)| a == b || a < 0 || b < 0)
 }
 
 impl<const NORM: usize> Plugin for NormLayer<NORM> {
@@ -136,7 +130,7 @@ impl<const NORM: usize> Plugin for NormLayer<NORM> {
         self.biased = Some(count > Self::BIAS);
     }
 
-    fn takes_after(earlier: &[TrtType], next: TrtType) -> bool {
+    fn takes_after(&self, earlier: &[TrtType], next: TrtType) -> bool {
         match earlier.len() {
             WEIGHT => next == earlier[0] || next == TrtType::of(DType::Float32),
             shift if (WEIGHT..Self::BIAS).contains(&shift) => next == earlier[WEIGHT],
@@ -162,10 +156,7 @@ impl<const NORM: usize> Plugin for NormLayer<NORM> {
         }
         let names = ["weight", "shift"].into_iter().take(Self::BIAS - WEIGHT).chain(["bias"]);
         for (name, row) in names.zip(&inputs[WEIGHT..]) {
-            let fits = |(&last, others): (&i64, &[i64])| {
-                agree(&[last], &[hidden]) && others.iter().all(|&extent| agree(&[extent], &[1]))
-            };
-            if !row.extents().split_last().is_some_and(fits) {
+            if !row.is_row_of(hidden) {
                 bail!(
                     InvalidArgument,
                     "the {name} is {row}, but must be one row of the input, {input}"

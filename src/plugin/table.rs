@@ -40,6 +40,7 @@ pub(super) fn class_of<P: Plugin>() -> trtar_plugin_class {
         configure: Some(configure::<P>),
         input_count: Some(input_count::<P>),
         scaling: Some(scaling::<P>),
+        scratch_bytes: Some(scratch_bytes::<P>),
         attach: Some(attach::<P>),
         detach: Some(detach::<P>),
         enqueue: Some(enqueue::<P>),
@@ -153,7 +154,16 @@ unsafe extern "C" fn input_count<P: Plugin>(raw: *const trtar_plugin) -> i32 {
 
 unsafe extern "C" fn scaling<P: Plugin>(raw: *const trtar_plugin, axes: i32) -> trtar_scaling {
     let scaling = unsafe { instance::<P>(raw) }.plugin.scaling(axes);
-    scaling.unwrap_or(trtar_scaling { axis: -1, times: 1, over: 1 })
+    scaling.unwrap_or(trtar_scaling { axis: -1, times: 1, over: 1, rows_of: 0 })
+}
+
+unsafe extern "C" fn scratch_bytes<P: Plugin>(
+    raw: *const trtar_plugin,
+    inputs: *const trtar_tensor,
+    count: i32,
+) -> usize {
+    let inputs = unsafe { std::slice::from_raw_parts(inputs, count as usize) };
+    logged::<P, _>(|| Ok(unsafe { instance::<P>(raw) }.plugin.scratch_bytes(inputs))).unwrap_or(0)
 }
 
 unsafe extern "C" fn attach<P: Plugin>(raw: *mut trtar_plugin) {
@@ -162,12 +172,11 @@ unsafe extern "C" fn attach<P: Plugin>(raw: *mut trtar_plugin) {
         let call = instance.plugin.call();
         instance.communicator = (!instance.building).then(|| group::find(call));
         // Now, so that `enqueue` need not allocate. If this fails, so will that.
-        if let (Some(Ok(comm)), Some(plan)) =
-            (instance.communicator.as_ref().map(Found::get), &call.plan)
-        {
-            comm.prepare_plan(plan)?;
+        let Some(Ok(comm)) = instance.communicator.as_ref().map(Found::get) else { return Ok(()) };
+        if P::MULTIPLIES {
+            comm.prepare_products();
         }
-        Ok(())
+        call.plan.iter().try_for_each(|plan| comm.prepare_plan(plan))
     });
 }
 
@@ -189,6 +198,7 @@ unsafe extern "C" fn enqueue<P: Plugin>(
         inputs: &given.inputs[..instance.plugin.inputs()],
         outputs: &given.outputs[..P::OUTPUTS],
         stream: RawStream::from_ptr(given.stream),
+        scratch: Some(given.scratch).filter(|it| !it.is_null()),
     };
     logged::<P, _>(|| unsafe { instance.enqueue(&operands) }).is_some()
 }

@@ -59,6 +59,12 @@ impl fmt::Display for TrtType {
     }
 }
 
+/// Whether two shapes can be equal. A dynamic extent is negative while the engine is built, and
+/// matches any.
+pub(super) fn agree(ours: &[i64], theirs: &[i64]) -> bool {
+    ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(&a, &b)| a == b || a < 0 || b < 0)
+}
+
 impl trtar_tensor {
     pub(crate) fn trt_type(&self) -> TrtType {
         TrtType(self.type_)
@@ -74,6 +80,13 @@ impl trtar_tensor {
     /// While an engine is built, an extent that may vary is negative.
     pub(crate) fn extents(&self) -> &[i64] {
         self.shape.get(..self.axes as usize).unwrap_or_default()
+    }
+
+    /// It may have axes of 1 in front, as for broadcasting.
+    pub(crate) fn is_row_of(&self, length: i64) -> bool {
+        self.extents().split_last().is_some_and(|(&last, others)| {
+            agree(&[last], &[length]) && others.iter().all(|&extent| agree(&[extent], &[1]))
+        })
     }
 
     /// The product of some of its extents.
@@ -102,4 +115,6 @@ pub(crate) struct Operands<'a> {
     pub inputs: &'a [*const c_void],
     pub outputs: &'a [*mut c_void],
     pub stream: RawStream,
+    /// As much as the plugin asked for.
+    pub scratch: Option<*mut c_void>,
 }

@@ -11,7 +11,7 @@ mod thresholds;
 mod tiles;
 
 pub(crate) use budget::Budget;
-pub(crate) use products::{ProductLaunch, product_launches};
+pub(crate) use products::{ProductLaunch, ProductLimits, ProductSize};
 pub(crate) use replicas::{Replica, replicate};
 pub(crate) use residency::{fits_behind, threads_if_short};
 pub(crate) use schedule::{Grid, LaunchLimits, Pdl, Schedule, schedule};

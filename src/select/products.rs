@@ -1,16 +1,41 @@
 //! Divides a product into launches, each of which takes some of its tokens and some of its tiles.
+//! cpp/products/pipeline.h explains tiles, slices, steps and stages.
 
 use std::ops::Range;
 
 use super::schedule::{LaunchLimits, Schedule};
 use crate::abi::{
-    TRTAR_PRODUCT_THREADS, TRTAR_PRODUCT_TILE_ROWS, TRTAR_PRODUCT_TOKENS, TRTAR_SPAN_GRANULE,
+    TRTAR_PRODUCT_SHARED_BYTES, TRTAR_PRODUCT_THREADS, TRTAR_PRODUCT_TILE_ROWS, TRTAR_SPAN_GRANULE,
+    trtar_stages,
 };
 use crate::kernels::MATMUL_ALL_REDUCE;
 use crate::layout::PACKET_BYTES;
 
-/// The packets of one token's results in a tile.
-const TILE_PACKETS: u32 = TRTAR_PRODUCT_TILE_ROWS * 2 / PACKET_BYTES as u32;
+/// The bytes of a row that a warp takes in a step, and those of one token's results in a tile.
+const SLICE_BYTES: u32 = 64;
+const GPU_WARPS: u32 = TRTAR_PRODUCT_THREADS / 32;
+/// With 64 KiB of the weight in flight on each multiprocessor, an H200's memory is saturated.
+const MOST_STAGES: u32 = 4;
+
+/// What a rank's products may take of its device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ProductLimits {
+    threads: u32,
+    warps: u32,
+    /// The most workers that wait for peers. Each has a multiprocessor to itself.
+    workers: u32,
+    /// The most blocks of a launch that waits for nobody.
+    local_blocks: u32,
+}
+
+/// A product's size, with its width in tiles.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ProductSize {
+    pub tokens: u32,
+    /// That a launch can take.
+    pub most_tokens: u32,
+    pub tiles: u32,
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct ProductLaunch {
@@ -23,51 +48,89 @@ pub(crate) struct ProductLaunch {
     pub schedule: Schedule,
 }
 
-/// The most workers of a product whose blocks have so many threads.
-///
-/// Each such thread takes the registers of two others. A rank with a GPU of its own gets a block on
-/// each multiprocessor. On a shared one, the 2N - 1 launches that may be resident while a rank is late
-/// must all fit (see `fits_behind`).
-fn most_workers(limits: &LaunchLimits, shares_gpu: bool, threads: u32) -> u32 {
-    let in_share = limits.resident_threads / (2 * threads).min(limits.max_threads);
-    let blocks =
-        if shares_gpu { in_share * limits.shares / (2 * limits.shares - 1) } else { in_share };
-    (blocks.max(2) - 1).min(limits.budget.max_workers() as u32)
-}
+impl ProductLimits {
+    /// For a device that holds so many threads of the other kernels, in blocks of at most
+    /// `max_threads`, and that no other rank shares.
+    pub fn dedicated(resident_threads: u32, max_threads: u32) -> Self {
+        let threads = TRTAR_PRODUCT_THREADS.min(max_threads);
+        let multiprocessors = resident_threads / max_threads;
+        Self {
+            threads,
+            // A warp of the host device is one thread.
+            warps: threads.min(GPU_WARPS),
+            // One is left for the header block, as some GPUs' multiprocessors hold a single block.
+            workers: multiprocessors.max(2) - 1,
+            local_blocks: 8 * multiprocessors.max(1),
+        }
+    }
 
-/// There is at least one launch. With `sums`, each fits in the Lamport buffer.
-///
-/// The tiles of a worker decide how its warps divide the depth, and so the order of each sum. They do
-/// not depend on the tokens, which keeps a token's bits apart from its batch.
-pub(crate) fn product_launches(
-    limits: &LaunchLimits,
-    shares_gpu: bool,
-    (tokens, tiles): (u32, u32),
-    sums: bool,
-) -> impl Iterator<Item = ProductLaunch> {
-    let threads = TRTAR_PRODUCT_THREADS.min(limits.max_threads);
-    let (warps, workers) =
-        (threads / limits.warp_threads() as u32, most_workers(limits, shares_gpu, threads));
-    let log_tiles = tiles.div_ceil(workers).next_power_of_two().min(warps).ilog2();
-    let room = if sums { limits.footprint(&MATMUL_ALL_REDUCE).max_span as u32 } else { u32::MAX };
-    let token_packets = TILE_PACKETS << log_tiles;
+    /// `compute_majors` are those of the ranks' GPUs, if ranks share one. Then the 2N - 1 launches
+    /// that may be resident while a rank is late must all fit (see `fits_behind`).
+    pub fn of_group(limits: &LaunchLimits, compute_majors: Option<&[u32]>) -> Self {
+        let mut own = Self::dedicated(limits.resident_threads, limits.max_threads);
+        if let Some(majors) = compute_majors {
+            // Hopper and the Blackwells for data centres have 228 KiB of shared memory, and no other
+            // GPU more than 164.
+            let on_each = 1 + u32::from(majors.iter().all(|major| (9..=11).contains(major)));
+            let resident = on_each * limits.shares * limits.resident_threads / limits.max_threads;
+            let workers = (resident / (2 * limits.shares - 1)).max(2) - 1;
+            own.workers = workers.min(own.workers + 1);
+            own.local_blocks = own.workers;
+        }
+        let cap = limits.budget.max_workers() as u32;
+        Self { workers: own.workers.min(cap), local_blocks: own.local_blocks.min(cap), ..own }
+    }
 
-    pieces(tokens, TRTAR_PRODUCT_TOKENS.min(room / token_packets)).flat_map(move |tokens| {
-        let block_offsets =
-            (tokens.len().max(1) as u32 * token_packets).next_multiple_of(TRTAR_SPAN_GRANULE);
-        pieces(tiles, workers.min(room / block_offsets) << log_tiles).map(move |tiles| {
-            let workers = u64::from((tiles.len().max(1) as u32).div_ceil(1 << log_tiles));
-            let span = workers * u64::from(block_offsets);
-            let schedule = Schedule::new(workers, threads.into(), span, 1);
-            ProductLaunch {
-                tokens: tokens.clone(),
-                first_tile: tiles.start,
-                log_tiles,
-                block_offsets,
-                schedule: Schedule { early_trigger: true, is_product: true, ..schedule },
-            }
+    /// There is at least one launch. With `sums_in`, they are collectives of that group.
+    ///
+    /// The tiles of a worker decide how its warps divide the depth, and so the order of each sum. They
+    /// do not depend on the tokens, which keeps a token's bits apart from its batch.
+    pub fn launches(
+        self,
+        ProductSize { tokens, most_tokens, tiles }: ProductSize,
+        sums_in: Option<&LaunchLimits>,
+    ) -> impl Iterator<Item = ProductLaunch> + use<> {
+        let most_blocks = if sums_in.is_some() { self.workers } else { self.local_blocks };
+        // With a tile for each warp, a step has only half a cache line of each row, which measured a
+        // tenth slower. More blocks are better, where a launch may have them.
+        let most_tiles = self.warps >> u32::from(tiles <= most_blocks * self.warps / 2);
+        let log_tiles = tiles.div_ceil(self.workers).next_power_of_two().min(most_tiles).ilog2();
+        let room = sums_in.map_or(u32::MAX, |it| it.footprint(&MATMUL_ALL_REDUCE).max_span as u32);
+        let (token_packets, is_local) =
+            ((SLICE_BYTES / PACKET_BYTES as u32) << log_tiles, sums_in.is_none());
+
+        pieces(tokens, most_tokens.min(room / token_packets)).flat_map(move |tokens| {
+            let block_offsets =
+                (tokens.len().max(1) as u32 * token_packets).next_multiple_of(TRTAR_SPAN_GRANULE);
+            pieces(tiles, most_blocks.min(room / block_offsets) << log_tiles).map(move |tiles| {
+                let workers = u64::from((tiles.len().max(1) as u32).div_ceil(1 << log_tiles));
+                let span = workers * u64::from(block_offsets);
+                let mut schedule = Schedule::new(workers, self.threads.into(), span, 1);
+                schedule.grid.blocks -= u32::from(is_local);
+                ProductLaunch {
+                    tokens: tokens.clone(),
+                    first_tile: tiles.start,
+                    log_tiles,
+                    block_offsets,
+                    schedule: Schedule { early_trigger: true, is_product: true, ..schedule },
+                }
+            })
         })
-    })
+    }
+
+    /// The bytes of a row in a step.
+    pub fn pitch(self, launch: &ProductLaunch) -> u32 {
+        (self.warps * SLICE_BYTES) >> launch.log_tiles
+    }
+
+    /// As many stages as fit, with room for `tokens` and for that many rows of a norm's parameters.
+    pub fn stages(self, launch: &ProductLaunch, tokens: u32, parameter_rows: u32) -> trtar_stages {
+        let groups = tokens.div_ceil(8).next_power_of_two();
+        let rows = (TRTAR_PRODUCT_TILE_ROWS << launch.log_tiles) + 8 * groups + parameter_rows;
+        let (bytes, room) =
+            (rows * self.pitch(launch), TRTAR_PRODUCT_SHARED_BYTES / GPU_WARPS * self.warps);
+        trtar_stages { count: MOST_STAGES.min(room / bytes), bytes, groups }
+    }
 }
 
 /// One empty piece if the whole is empty.
@@ -80,35 +143,43 @@ mod tests {
     use super::*;
     use crate::select::schedule::tests::all_limits_and_budgets;
 
+    fn sizes() -> impl Iterator<Item = ProductSize> {
+        let with_tiles = |tokens| {
+            [0, 1, 18, 128, 1000].map(|tiles| ProductSize { tokens, most_tokens: 64, tiles })
+        };
+        [0, 1, 9, 33, 64, 70].into_iter().flat_map(with_tiles)
+    }
+
     #[test]
     fn the_launches_cover_a_product_once_within_the_workspace_and_the_gpu() {
-        let shapes =
-            [0, 1, 9, 32, 33, 70].map(|tokens| [0, 1, 18, 128, 1000].map(|it| (tokens, it)));
-        for limits in all_limits_and_budgets() {
-            let shares_gpu = limits.shares > 1;
-            for &shape @ (tokens, tiles) in shapes.as_flattened() {
-                let mut covered = vec![0; (tokens * tiles) as usize];
-                let launches: Vec<_> = product_launches(&limits, shares_gpu, shape, true).collect();
-                let alone = product_launches(&limits, shares_gpu, (1, tiles), true).next().unwrap();
-                assert!(!launches.is_empty());
-                for launch in launches {
+        for (limits, major) in all_limits_and_budgets().flat_map(|it| [(it, 8), (it, 9)]) {
+            let majors = [major];
+            let own = ProductLimits::of_group(&limits, (limits.shares > 1).then_some(&majors));
+            let on_the_gpu =
+                (major - 7) * limits.shares * limits.resident_threads / limits.max_threads;
+            for (size, group) in sizes().flat_map(|it| [(it, Some(&limits)), (it, None)]) {
+                let mut covered = vec![0; (size.tokens * size.tiles) as usize];
+                let alone = own.launches(ProductSize { tokens: 1, ..size }, group).next().unwrap();
+                for launch in own.launches(size, group) {
                     let (case, Schedule { grid, span, .. }) = ((limits, &launch), launch.schedule);
+                    let workers = grid.blocks - u32::from(group.is_some());
                     assert_eq!(launch.log_tiles, alone.log_tiles, "{case:?}");
+                    let slots = 2 * limits.world_size * span;
+                    assert!(group.is_none() || slots <= limits.lamport_bank_packets, "{case:?}");
+                    assert!(grid.blocks as usize <= limits.budget.max_blocks.unwrap_or(1025));
+                    let fits = (2 * limits.shares - 1) * grid.blocks <= on_the_gpu;
+                    let never_waits = group.is_none() && limits.shares == 1;
+                    assert!(fits || never_waits || workers == 1, "{case:?}");
                     assert!(
-                        2 * limits.world_size * span <= limits.lamport_bank_packets,
-                        "{case:?}"
+                        own.stages(&launch, 64, 0).count.min(own.stages(&launch, 32, 4).count) >= 2
                     );
-                    assert!(grid.blocks as usize <= limits.budget.max_blocks.unwrap_or(1000));
-                    let resident = (2 * limits.shares - 1) * grid.blocks * 2 * grid.threads;
-                    let fits = resident <= limits.shares * limits.resident_threads;
-                    assert!(fits || !shares_gpu || grid.blocks == 2, "{case:?}");
-                    let end = launch.first_tile + ((grid.blocks - 1) << launch.log_tiles);
+                    let end = launch.first_tile + (workers << launch.log_tiles);
                     for token in launch.tokens.clone() {
-                        (launch.first_tile..end.min(tiles))
-                            .for_each(|tile| covered[(token * tiles + tile) as usize] += 1);
+                        (launch.first_tile..end.min(size.tiles))
+                            .for_each(|tile| covered[(token * size.tiles + tile) as usize] += 1);
                     }
                 }
-                assert!(covered.iter().all(|&count| count == 1), "{shape:?} on {limits:?}");
+                assert!(covered.iter().all(|&count| count == 1), "{size:?} on {limits:?}");
             }
         }
     }

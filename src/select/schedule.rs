@@ -77,6 +77,11 @@ impl Schedule {
         }
     }
 
+    /// For a kernel that waits for no peer.
+    pub fn local(grid: Grid) -> Self {
+        Self { grid, ..Self::new(0, 0, 0, 1) }
+    }
+
     /// The path without loops does not stream its tensors past L2, so it is for short calls only.
     pub fn is_one_pass(&self) -> bool {
         self.early_trigger

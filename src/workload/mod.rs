@@ -7,9 +7,11 @@
 pub(crate) mod chain;
 mod collective;
 mod operation;
+mod product;
 pub(crate) mod soak;
 mod work;
 
 pub(crate) use collective::{Collective, Implementation};
 pub(crate) use operation::{Fusion, Operation};
+pub(crate) use product::{Product, ProductKind};
 pub(crate) use work::{Work, allocate, read};

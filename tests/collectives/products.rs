@@ -93,6 +93,10 @@ fn assert_within<T: Element>(found: &[T], wanted: &[Bounded], case: impl std::fm
     }
 }
 
+fn scratch<T: Element>(rank: &Rank, bytes: usize) -> Option<Buffer<T>> {
+    (bytes > 0).then(|| Buffer::zeroed(bytes.div_ceil(2), &rank.stream).unwrap())
+}
+
 /// One rank's tensors of a row-parallel layer.
 #[derive(Clone)]
 struct Layer<T> {
@@ -128,13 +132,21 @@ fn run<T: Element>(ranks: &[Rank], layers: &[Layer<T>], strategy: Strategy) -> V
         .map(|(rank, it)| {
             let unwritten = vec![T::from_f32(f32::NAN); it.call.tokens * it.call.width];
             let added = [&it.bias, &it.residual].map(|it| it.as_ref().map(|it| rank.buffer(it)));
-            (rank.buffer(&it.input), rank.buffer(&it.weight), added, rank.buffer(&unwritten))
+            let scratch = scratch(rank, it.call.scratch_bytes());
+            (
+                rank.buffer(&it.input),
+                rank.buffer(&it.weight),
+                added,
+                rank.buffer(&unwritten),
+                scratch,
+            )
         })
         .collect();
     for ((Rank { comm, stream }, layer), buffers) in ranks.iter().zip(layers).zip(&mut buffers) {
-        let (input, weight, [bias, residual], output) = buffers;
-        let (bias, residual) = (bias.as_ref(), residual.as_ref());
-        let tensors = MatMulOperands { input: &*input, weight: &*weight, bias, residual, output };
+        let (input, weight, [bias, residual], output, scratch) = buffers;
+        let (bias, residual, scratch) = (bias.as_ref(), residual.as_ref(), scratch.as_mut());
+        let tensors =
+            MatMulOperands { input: &*input, weight: &*weight, bias, residual, output, scratch };
         // After a mismatch, a later rank may be refused. Its status below is the same error.
         let launched = comm.run_matmul_all_reduce(layer.call.strategy(strategy), tensors, stream);
         assert!(launched.is_ok() || comm.status().is_err(), "{launched:?}");
@@ -315,6 +327,7 @@ impl<T: Element, P: Element> Normed<T, P> {
         let shift = self.shift.as_ref().map(|it| rank.buffer(it));
         let mut output =
             rank.buffer(&vec![T::from_f32(f32::NAN); self.call.tokens * self.call.width]);
+        let mut scratch = scratch(rank, self.call.scratch_bytes());
         let tensors = NormMatMulOperands {
             input: &rank.buffer(&self.input),
             norm_weight: &rank.buffer(&self.norm_weight),
@@ -324,6 +337,7 @@ impl<T: Element, P: Element> Normed<T, P> {
             gate: weights.get(1),
             gate_bias: biases.get(1),
             output: &mut output,
+            scratch: scratch.as_mut(),
         };
         rank.comm.run_norm_matmul(self.call, tensors, &rank.stream)?;
         Ok(rank.result(&output))
@@ -377,10 +391,17 @@ fn a_chain_of_mlps_renews_its_residual_in_place_in_a_graph(kind: DeviceKind) {
                 gate: Some(gate),
                 gate_bias: None,
                 output: between.cast_mut(),
+                scratch: None,
             };
             let (residual, output) = (Some(x), x.cast_mut());
-            let down =
-                MatMulOperands { input: between, weight: down, bias: None, residual, output };
+            let down = MatMulOperands {
+                input: between,
+                weight: down,
+                bias: None,
+                residual,
+                output,
+                scratch: None,
+            };
             let first = NormMatMul::new(Norm::Rms, tokens, hidden, inner, DType::Float16);
             let second = MatMulAllReduce::new(tokens, inner, hidden, DType::Float16);
             // SAFETY: the buffers have the calls' sizes, and outlive the waits below.
@@ -431,13 +452,25 @@ fn bad_shapes_and_types_are_refused_with_their_values(kind: DeviceKind) {
         (square.strategy(Strategy::Ring), "cannot use ring"),
     ] {
         let output = &mut sixteen;
-        let tensors =
-            MatMulOperands { input: &ones, weight: &ones, bias: None, residual: None, output };
+        let tensors = MatMulOperands {
+            input: &ones,
+            weight: &ones,
+            bias: None,
+            residual: None,
+            output,
+            scratch: None,
+        };
         refused(rank.comm.run_matmul_all_reduce(call, tensors, &rank.stream), text);
     }
     let (weight, output) = (ones.as_ptr().cast_const(), sixteen.as_ptr());
-    let in_place =
-        MatMulOperands { input: output.cast_const(), weight, bias: None, residual: None, output };
+    let in_place = MatMulOperands {
+        input: output.cast_const(),
+        weight,
+        bias: None,
+        residual: None,
+        output,
+        scratch: None,
+    };
     // SAFETY: the buffers have the call's sizes.
     let outcome =
         unsafe { rank.comm.enqueue_matmul_all_reduce(square, in_place, rank.stream.raw()) };

@@ -7,7 +7,7 @@
 #include <iterator>
 #include <regex>
 
-#include "other_plugins.h"
+#include "product_plugins.h"
 #include "stand_in.h"
 
 void bound() {
@@ -236,5 +236,6 @@ int main(int, char** argv) {
   if (name == "copies") return copies(), 0;
   if (name == "contexts") return contexts(), 0;
   if (name == "others") return other_plugins(), 0;
+  if (name == "products") return product_plugins(), 0;
   return 2;
 }

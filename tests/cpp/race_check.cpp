@@ -14,7 +14,7 @@
 #include "algorithms/staged.h"
 #include "algorithms/twoshot.h"
 #include "race_group.h"
-#include "race_others.h"
+#include "race_products.h"
 
 enum Algorithm { kOneShot, kTwoShot, kStaged, kRing, kPairwise };
 
@@ -48,6 +48,8 @@ void play(std::vector<Rank>& ranks, uint32_t own) {
     const Turn turn{ranks[own], group_of(ranks, own), pool, call, agreed, mine};
     if (!setting.shared_output && agreed() % 2) norm<kRanks>(turn);
     if (!setting.shared_output && agreed() % 2) exchange<kRanks>(turn);
+    if (!setting.shared_output && agreed() % 8 == 0) matmul_all_reduce<kRanks>(turn);
+    if (!setting.shared_output && agreed() % 16 == 0) norm_and_product(turn);
 #endif
     const auto algorithm = Algorithm(agreed() % 5);
     const uint32_t limit = agreed() % 2 ? 40 : kMaxCount;

@@ -21,6 +21,7 @@ on_both_devices!(
     clones_outlive_their_original_and_none_leaks,
     two_contexts_give_the_sum_or_an_error,
     the_other_plugins_are_built_saved_and_run,
+    the_products_plugins_are_built_saved_and_run,
 );
 
 /// `tests/cpp/life_cycle.cpp`, which calls the plugin as TensorRT would. A GPU bundle has it
@@ -150,4 +151,15 @@ fn the_other_plugins_are_built_saved_and_run(kind: DeviceKind) {
         .says("float32 [2, 2] has no axis 2")
         .says("but got int32")
         .says("axis 0 of float32 [3, 2] does not divide among 2 ranks");
+}
+
+fn the_products_plugins_are_built_saved_and_run(kind: DeviceKind) {
+    run(&mut life_cycle(kind, "products"))
+        .exits(0)
+        .says("the input is float16 [-1, 2] and the weight float16 [2, 3]")
+        .says("it takes x, weight, bias, residual, but it has 3 inputs")
+        .says("the output is float16 [-1, 3], but the residual float16 [-1, 2]")
+        .says("of float16 or bfloat16, but got float32, float32")
+        .says("the norm's weight is float16 [3], but must be one row of 2 elements")
+        .says("\"activation\" is \"relu\": use none, silu, gelu, gelu_tanh");
 }

@@ -198,7 +198,7 @@ struct FusedTwoShot : SampledCollective<T> {
       phases.scatter(round);
       if (round == 0) {
         // Only the sample needs the epoch in this loop, and no register is left to hold it.
-        call.epoch = epoch_of(block_counters().started);
+        call.reread_epoch();
         send_sample<T>(call, args);
       }
       phases.reduce(round);

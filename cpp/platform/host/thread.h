@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "abi/launch.h"
 #include "platform/host/chaos.h"
 
 namespace trtar::host {
@@ -24,7 +25,9 @@ struct BlockState {
   }
 
   std::atomic<uint64_t> arrivals{0}, passed{0}, vetoed[2]{};
-  alignas(16) unsigned char shared[16 + 128 + 11 * 1024];
+  alignas(16) unsigned char shared[16 + 128 + 4096];
+  // Two warps' share of what the eight of a GPU's block have.
+  alignas(16) char product_shared[TRTAR_PRODUCT_SHARED_BYTES / 4];
 };
 
 struct ThreadContext {

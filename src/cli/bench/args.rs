@@ -6,6 +6,7 @@ use std::str::FromStr;
 use clap::value_parser;
 
 use super::nccl_tests;
+use super::products::{NormedArgs, SummedArgs};
 use crate::cli::job::JobArgs;
 use crate::cli::size::Size;
 use crate::error::{Error, Result, bail, error};
@@ -13,6 +14,16 @@ use crate::workload::{Fusion, Operation};
 use crate::{AllReduceNorm, DType, Norm, Pattern, Strategy};
 
 const MAX_SIZES: usize = 100_000;
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum Timed {
+    #[command(flatten)]
+    Collective(Box<Collective>),
+    /// A row-parallel product and its sum
+    MatmulAllReduce(SummedArgs),
+    /// RMSNorm and a column-parallel product
+    NormMatmul(NormedArgs),
+}
 
 #[derive(clap::Subcommand)]
 pub(in crate::cli) enum Collective {

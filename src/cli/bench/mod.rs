@@ -5,11 +5,13 @@ mod baseline;
 mod comparison;
 mod data;
 mod nccl_tests;
+mod products;
 mod sweep;
 mod table;
 mod tensors;
 
-pub(super) use self::args::{Args, Collective};
+use self::args::Collective;
+pub(super) use self::args::{Args, Timed};
 use self::sweep::{Bench, compare, sweep};
 use self::table::Table;
 pub(super) use self::tensors::Tensors;
@@ -21,10 +23,18 @@ use crate::dtype::with_element;
 use crate::error::{Result, bail};
 use crate::layout::PACKET_BYTES;
 use crate::nccl::Library;
-use crate::workload::{Implementation, Operation};
+use crate::workload::{Implementation, Operation, ProductKind};
 use crate::{DType, Exchange, Plan, Strategy};
 
-pub(super) fn run_collective(collective: &Collective) -> Result<Outcome> {
+pub(super) fn run_timed(timed: &Timed) -> Result<Outcome> {
+    match timed {
+        Timed::Collective(collective) => run_collective(collective),
+        Timed::MatmulAllReduce(it) => products::run(ProductKind::Summed(it.strategy), &it.args),
+        Timed::NormMatmul(it) => products::run(ProductKind::Normed { gated: it.gated }, &it.args),
+    }
+}
+
+fn run_collective(collective: &Collective) -> Result<Outcome> {
     let (operation, args) = collective.parts();
     let plan = args.plan.as_ref().map(Plan::load).transpose()?;
     if let Some(planned) = plan.as_ref().map(Operation::of).filter(|&it| it != operation) {

@@ -3,13 +3,14 @@
 use std::ffi::c_void;
 
 use super::check_lengths;
-use super::product::Product;
-use crate::abi::{trtar_call_args, trtar_matmul_args};
+use super::product::{CUBLAS_BYTES, Product, matmul_args, split_scratch};
+use crate::abi::TRTAR_PRODUCT_TOKENS;
 use crate::comm::Communicator;
+use crate::cublas::Gemm;
 use crate::device::{DeviceBuffer, DeviceBufferMut, DeviceStream, RawStream};
 use crate::dtype::{DType, check_holds};
 use crate::error::{Result, bail};
-use crate::operation::{Description, Operation};
+use crate::operation::{Description, Operation, Origin};
 use crate::strategy::Strategy;
 
 /// The description of a product and its sum. The ranks compare all of it but the depth.
@@ -44,6 +45,8 @@ pub struct MatMulOperands<In, Out> {
     pub residual: Option<In>,
     /// `tokens` x `width`.
     pub output: Out,
+    /// At least [`MatMulAllReduce::scratch_bytes`], which the call overwrites.
+    pub scratch: Option<Out>,
 }
 
 type Pointers = MatMulOperands<*const c_void, *mut c_void>;
@@ -64,11 +67,16 @@ impl MatMulAllReduce {
         Self { tag, ..self }
     }
 
+    /// The memory that the call needs for its own use while it runs. It is zero for a few tokens.
+    pub fn scratch_bytes(self) -> usize {
+        if self.tokens > TRTAR_PRODUCT_TOKENS as usize { CUBLAS_BYTES } else { 0 }
+    }
+
     fn product(self) -> Product {
         Product { tokens: self.tokens, depth: self.depth, width: self.width, dtype: self.dtype }
     }
 
-    fn check_settings(self) -> Result<()> {
+    pub(crate) fn check_settings(self) -> Result<()> {
         if let strategy @ (Strategy::Ring | Strategy::Nccl) = self.strategy {
             bail!(InvalidArgument, "a product cannot use {strategy}: use auto, oneshot or twoshot");
         }
@@ -78,18 +86,22 @@ impl MatMulAllReduce {
     fn check_tensors(self, tensors: &Pointers) -> Result<()> {
         let product @ Product { tokens, depth, width, .. } = self.product();
         let output = product.extent("output", tensors.output, tokens * width)?;
-        if let Some(residual) = tensors.residual {
-            product.extent("residual", residual, tokens * width)?.check_same_or_apart(&output)?;
-        }
+        let scratch = product.scratch(tensors.scratch, self.scratch_bytes(), &output)?;
         let inputs = [
             ("input", Some(tensors.input), tokens * depth),
             ("weight", Some(tensors.weight), width * depth),
             ("bias", tensors.bias, width),
+            ("residual", tensors.residual, tokens * width),
         ];
         for (name, start, count) in inputs {
             let Some(start) = start else { continue };
             let remedy = "only the residual may be overwritten";
-            product.extent(name, start, count)?.check_apart(&output, remedy)?;
+            let input = product.extent(name, start, count)?;
+            input.check_apart(&scratch, remedy)?;
+            match name {
+                "residual" => input.check_same_or_apart(&output)?,
+                _ => input.check_apart(&output, remedy)?,
+            }
         }
         Ok(())
     }
@@ -119,6 +131,9 @@ impl Communicator {
             let (residual, _residual) =
                 tensors.residual.map(|it| it.read_on(stream)).transpose()?.unzip();
             let (output, _output) = tensors.output.write_on(stream)?;
+            let (scratch, _scratch) =
+                tensors.scratch.map(|it| it.write_on(stream)).transpose()?.unzip();
+            product.check_scratch(scratch.map_or(0, |it| 2 * it.len()), call.scratch_bytes())?;
             check_lengths(
                 format_args!("{product}"),
                 &[
@@ -135,8 +150,9 @@ impl Communicator {
                 bias: bias.map(<*const _>::cast),
                 residual: residual.map(<*const _>::cast),
                 output: output.cast(),
+                scratch: scratch.map(<*mut _>::cast),
             };
-            Ok((pointers, on, (_input, _weight, _bias, _residual, _output)))
+            Ok((pointers, on, (_input, _weight, _bias, _residual, _output, _scratch)))
         })?;
         // SAFETY: the traits vouch for the memory and the stream, and the sizes are the call's.
         unsafe { self.enqueue_matmul_all_reduce(call, pointers, on) }
@@ -146,31 +162,65 @@ impl Communicator {
     /// `residual`.
     ///
     /// # Safety
-    /// Each tensor has its shape and the call's type on this device, and stays alive until the call
-    /// has run. `stream` is a live stream of this device.
+    /// Each tensor has its shape and the call's type on this device, the scratch memory has its size,
+    /// and all stay alive until the call has run. `stream` is a live stream of this device.
     pub unsafe fn enqueue_matmul_all_reduce(
         &self,
         call: MatMulAllReduce,
         tensors: MatMulOperands<*const c_void, *mut c_void>,
         stream: RawStream,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_matmul_all_reduce_of(Origin::default(), call, tensors, stream) }
+    }
+
+    /// # Safety
+    /// As for [`enqueue_matmul_all_reduce`](Self::enqueue_matmul_all_reduce).
+    pub(crate) unsafe fn enqueue_matmul_all_reduce_of(
+        &self,
+        origin: Origin,
+        call: MatMulAllReduce,
+        tensors: Pointers,
+        stream: RawStream,
+    ) -> Result<()> {
         self.status()?;
-        let kernels = self.kernels_for_product()?;
         self.checked(|| call.check_settings().and_then(|()| call.check_tensors(&tensors)))?;
-        let MatMulOperands { input, weight, bias, residual, output } = tensors;
+        let MatMulAllReduce { tokens, depth, width, dtype, strategy, tag } = call;
+        let MatMulOperands { input, weight, bias, residual, output, scratch } = tensors;
         let operation =
             Operation::MatMul { biased: bias.is_some(), has_residual: residual.is_some() };
-        let shape = (call.tokens, call.width);
-        let description =
-            Description::new(operation, shape, Some(call.dtype), call.strategy, call.tag);
-        let args = trtar_matmul_args {
-            product: call.product().args([input, weight, std::ptr::null()]),
-            bias: bias.unwrap_or_default(),
-            residual: residual.unwrap_or_default(),
-            call: trtar_call_args { output, ..Default::default() },
-            ..Default::default()
+        let sum = Description {
+            origin,
+            ..Description::new(operation, (tokens, width), Some(dtype), strategy, tag)
+        };
+        let kernels = self.0.kernels.as_deref().filter(|it| it.sums_in_product(&sum));
+        // A sum that is a kernel of its own adds nothing, so rank 0 adds both to its term.
+        let adds = kernels.is_some() || self.rank() == 0;
+        let [bias, residual] = [bias, residual].map(|it| it.filter(|_| adds).unwrap_or_default());
+        let gemm = Gemm {
+            dtype,
+            tokens,
+            depth,
+            width,
+            input,
+            weight,
+            second_weight: None,
+            bias,
+            residual,
+            output,
         };
         // SAFETY: the caller's promise.
-        self.submit(stream, || unsafe { kernels.launch_matmul(&description, args, stream) })
+        self.submit(stream, || unsafe {
+            if let Some(kernels) = kernels {
+                return kernels.launch_matmul_all_reduce(&sum, matmul_args(gemm), stream);
+            }
+            let workspace =
+                scratch.filter(|_| call.scratch_bytes() > 0).map(|it| split_scratch(it)[0]);
+            self.multiply(gemm, workspace, stream)?;
+            match self.world_size() {
+                1 => Ok(()),
+                _ => self.0.launch(&sum, None, (output, output), stream),
+            }
+        })
     }
 }

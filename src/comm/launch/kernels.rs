@@ -18,7 +18,8 @@ use crate::layout::PACKET_BYTES;
 use crate::log::log;
 use crate::operation::{Description, Tensors};
 use crate::select::{
-    self, Algorithm, Grid, LaunchLimits, Link, Pdl, Replica, Rows, Schedule, Thresholds, Tiling,
+    self, Algorithm, Grid, LaunchLimits, Link, Pdl, ProductLimits, Replica, Rows, Schedule,
+    Thresholds, Tiling,
 };
 use crate::workspace::{Sharing, Workspace, sharing};
 
@@ -29,8 +30,9 @@ const UNKNOWN_THREADS: u32 = 1;
 pub(in crate::comm) struct Kernels {
     group: trtar_group,
     pub(super) limits: LaunchLimits,
+    pub(super) product_limits: ProductLimits,
     /// Whether another rank runs on the same device.
-    pub(super) shares_gpu: bool,
+    shares_gpu: bool,
     /// On a shared GPU, the threads in a block of the last call, or 0 if that call was long. Eager and
     /// captured calls are kept apart, since a captured call does not run where it is enqueued.
     last_eager_threads: AtomicU32,
@@ -56,10 +58,14 @@ impl Kernels {
         options: &Options,
     ) -> Self {
         thresholds.ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
+        let limits = workspace.limits(link, options.max_blocks);
+        let shares_gpu = sharing(workspace.peers()) != Sharing::Dedicated;
+        let majors: Vec<_> = workspace.peers().iter().map(|it| it.device().compute_major).collect();
         Self {
             group: workspace.group(),
-            limits: workspace.limits(link, options.max_blocks),
-            shares_gpu: sharing(workspace.peers()) != Sharing::Dedicated,
+            limits,
+            product_limits: ProductLimits::of_group(&limits, shares_gpu.then_some(&majors)),
+            shares_gpu,
             last_eager_threads: UNKNOWN_THREADS.into(),
             last_captured_threads: UNKNOWN_THREADS.into(),
             // SAFETY: the view and the workspace live and die together.

@@ -2,7 +2,7 @@
 
 pub(super) mod kernels;
 pub(super) mod nccl_fallback;
-mod products;
+pub(super) mod products;
 mod refusals;
 mod report;
 mod watchdog;

@@ -118,6 +118,7 @@ impl Communicator {
             mesh,
             _self_test_tensor,
             uploads: Default::default(),
+            cublas: OnceLock::new(),
             splits: 0.into(),
         })));
         communicator.0.start_nccl_if_tuned(&limit)?;

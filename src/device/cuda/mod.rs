@@ -201,7 +201,7 @@ impl Backend for Cuda {
             blockDimX: grid.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: kernel.shared_bytes,
             hStream: native(on),
             attrs: &mut dependent,
             numAttrs: unsafe { self.uses_pdl(grid.pdl, native(on)) }.into(),

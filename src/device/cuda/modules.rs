@@ -58,8 +58,13 @@ impl Modules {
                 modules.push(Owned { context: context.clone(), raw, destroy: sys::cuModuleUnload });
                 for kernel in unit.kernels() {
                     let function = cu_get!(cuModuleGetFunction(raw, kernel.name().as_ptr()))?;
-                    if unit.descriptor.is_collective {
+                    if unit.descriptor.is_collective || kernel.shared_bytes > 0 {
                         prefer_shared_memory(function)?;
+                    }
+                    if kernel.shared_bytes > 0 {
+                        let most =
+                            CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                        cu!(cuFuncSetAttribute(function, most, kernel.shared_bytes as i32))?;
                     }
                     functions.insert(&raw const *kernel, function);
                 }

@@ -5,16 +5,18 @@ use std::ffi::c_void;
 
 use fastrand::Rng;
 
-use super::calls::{self, Drawn, MAX_ROWS};
+use super::calls::{self, Drawn, IDENTITIES, MAX_ROWS, SMALL_BYTES};
 use crate::abi::{self, trtar_soak_norm, trtar_soak_piece};
 use crate::comm::NormPointers;
 use crate::layout::PACKET_BYTES;
 use crate::operation::Tensors;
-use crate::{AllReduce, AllReduceNorm, Call, DType, Exchange, Pattern, Strategy};
+use crate::{
+    AllReduce, AllReduceNorm, Call, DType, Exchange, MatMulAllReduce, MatMulOperands, NormMatMul,
+    NormMatMulOperands, Pattern, Strategy,
+};
 
 /// The calls in a full batch. One of them is large, and the rest have at most `SMALL_BYTES`.
 pub(crate) const CALLS: usize = 1000;
-pub(crate) const SMALL_BYTES: usize = 64 << 10;
 const PIECE_ELEMENTS: usize = 4096;
 /// The most that lies between two tensors.
 const GAP_BYTES: usize = 3 * PACKET_BYTES;
@@ -31,6 +33,8 @@ pub(super) struct Scope {
     pub max_bytes: usize,
     /// The arenas' addresses. The second is registered.
     pub arenas: [usize; 2],
+    /// The addresses of [`IDENTITIES`], in float16 and in bfloat16.
+    pub identities: [[usize; IDENTITIES.len()]; 2],
     pub allow_inexact: bool,
     pub uses_nccl: bool,
 }
@@ -38,6 +42,8 @@ pub(super) struct Scope {
 pub(super) enum Enqueue {
     Call(Call<'static>, Tensors),
     Fused(AllReduceNorm, NormPointers),
+    Summed(MatMulAllReduce, MatMulOperands<*const c_void, *mut c_void>),
+    Normed(NormMatMul, NormMatMulOperands<*const c_void, *const c_void, *mut c_void>),
 }
 
 pub(super) struct PlacedCall {
@@ -88,6 +94,8 @@ impl Batch {
                 Drawn::Sum(call) => placer.sum(call),
                 Drawn::Fused(call) => placer.fused(call),
                 Drawn::Exchange(call, dtype) => placer.exchange(call, dtype),
+                Drawn::Summed(call) => placer.summed(call),
+                Drawn::Normed(call) => placer.normed(call),
             };
             placer.batch.calls.push(placed);
         }
@@ -146,12 +154,7 @@ impl Placer<'_> {
     fn fused(&mut self, call: AllReduceNorm) -> PlacedCall {
         let AllReduceNorm { rows, hidden, dtype, weight_dtype, out_scale, .. } = call;
         let (count, terms) = (rows * hidden, self.terms(dtype, call.strategy));
-        let shared = |later: u32, dtype: DType| trtar_soak_piece {
-            series: terms.series + later,
-            source: SHARED,
-            dtype: dtype as u8,
-            ..terms
-        };
+        let shared = |later, dtype| shared_beside(terms, later, dtype);
         let normed_in_place = out_scale.is_none() && self.own.bool();
         let renewed_in_place = (out_scale.is_none() || terms.any_order == 0) && self.own.bool();
         let input = self.input(terms, count, !normed_in_place);
@@ -179,6 +182,61 @@ impl Placer<'_> {
         let tensors =
             NormPointers { input, residual, bias: None, weight, shift, normed, new_residual };
         PlacedCall { enqueue: Enqueue::Fused(call, tensors), elements: count, dtype }
+    }
+
+    /// Its values are small integers, since rank 0 may add the residual to its term.
+    fn summed(&mut self, call: MatMulAllReduce) -> PlacedCall {
+        let MatMulAllReduce { tokens, width, dtype, .. } = call;
+        let (count, terms, in_place) =
+            (tokens * width, self.terms(dtype, Strategy::Ring), self.own.bool());
+        let input = self.input(terms, count, true).cast_const();
+        let residual = self.input(shared_beside(terms, 1, dtype), count, !in_place);
+        let output = if in_place { residual } else { self.place(count, dtype.size()) };
+        self.expect(trtar_soak_piece { at: output, source: NEW_RESIDUAL, ..terms }, count);
+        let (weight, residual) = (self.identity(width, dtype), Some(residual.cast_const()));
+        let tensors = MatMulOperands { input, weight, bias: None, residual, output, scratch: None };
+        PlacedCall { enqueue: Enqueue::Summed(call, tensors), elements: count, dtype }
+    }
+
+    fn normed(&mut self, call: NormMatMul) -> PlacedCall {
+        let NormMatMul { tokens, width, dtype, norm_dtype, .. } = call;
+        let (count, terms) = (tokens * width, self.terms(dtype, Strategy::Ring));
+        let input = self.input(terms, count, true).cast_const();
+        let mut row =
+            |later| self.input(shared_beside(terms, later, norm_dtype), width, true).cast_const();
+        let (norm_weight, shift) = (row(2), call.norm.has_shift().then(|| row(3)));
+        let output = self.place(count, dtype.size());
+        self.batch.norms.push(trtar_soak_norm {
+            normed: output,
+            new_residual: input,
+            weight: norm_weight,
+            shift: shift.unwrap_or_default(),
+            rows: tokens as u32,
+            hidden: width as u32,
+            eps: call.eps,
+            weight_offset: call.weight_offset,
+            out_scale: 0.0,
+            dtype: dtype as u8,
+            weight_dtype: norm_dtype as u8,
+        });
+        let (weight, [bias, gate, gate_bias]) = (self.identity(width, dtype), [None; 3]);
+        let tensors = NormMatMulOperands {
+            input,
+            norm_weight,
+            shift,
+            weight,
+            bias,
+            gate,
+            gate_bias,
+            output,
+            scratch: None,
+        };
+        PlacedCall { enqueue: Enqueue::Normed(call, tensors), elements: count, dtype }
+    }
+
+    fn identity(&self, size: usize, dtype: DType) -> *const c_void {
+        self.scope.identities[dtype as usize][IDENTITIES.partition_point(|&it| it < size)]
+            as *const _
     }
 
     /// This rank's terms of the present call. The next three series are that call's too.
@@ -234,6 +292,11 @@ impl Placer<'_> {
         self.cut(trtar_soak_piece { at, series, filled: true, checked: true, ..values }, bytes / 2);
         self.batch.ends[self.arena] += bytes;
     }
+}
+
+/// Values that all ranks share, of a series that many after the terms'.
+fn shared_beside(terms: trtar_soak_piece, later: u32, dtype: DType) -> trtar_soak_piece {
+    trtar_soak_piece { series: terms.series + later, source: SHARED, dtype: dtype as u8, ..terms }
 }
 
 fn size_of_element(piece: &trtar_soak_piece) -> usize {

@@ -3,10 +3,17 @@
 use fastrand::Rng;
 
 use crate::layout::PACKET_BYTES;
-use crate::{AllReduce, AllReduceNorm, DType, Exchange, Norm, Pattern, Strategy};
+use crate::{
+    AllReduce, AllReduceNorm, DType, Exchange, MatMulAllReduce, Norm, NormMatMul, Pattern, Strategy,
+};
 
+/// The most bytes of a tensor, in all calls of a batch but one.
+pub(crate) const SMALL_BYTES: usize = 64 << 10;
 /// The most rows of an exchange.
 pub(super) const MAX_ROWS: usize = 3;
+/// A product's weight is the identity of one of these sizes, so that its result is that of a sum or a
+/// norm. They end within a packet, a step and a tile, and the last takes more steps than stages.
+pub(super) const IDENTITIES: [usize; 6] = [8, 37, 64, 104, 264, 1288];
 
 #[derive(Clone, Copy)]
 pub(super) enum Drawn {
@@ -14,10 +21,12 @@ pub(super) enum Drawn {
     Fused(AllReduceNorm),
     /// It always has a type, which is repeated here.
     Exchange(Exchange, DType),
+    Summed(MatMulAllReduce),
+    Normed(NormMatMul),
 }
 
-/// Half of the calls are plain sums. The largest tensor has between `least` and `most` bytes, but a
-/// fused call's has `most_fused` at most.
+/// Three calls in eight are plain sums, and one is a product. The largest tensor has between `least` and `most` bytes, but a
+/// fused call's and a product's have `most_fused` at most.
 pub(super) fn draw(
     (least, most, most_fused): (usize, usize, usize),
     world_size: usize,
@@ -35,6 +44,7 @@ pub(super) fn draw(
             let call = Exchange::new(pick(Pattern::ALL, rng), count, dtype).rows(rows).tag(tag);
             Drawn::Exchange(call.strategy(pick(&[Strategy::Auto, Strategy::OneShot], rng)), dtype)
         }
+        2 if tag % 8 == 2 => draw_product(most_fused.min(SMALL_BYTES / 4) / 2, tag, rng),
         _ => {
             let count = mostly_whole(elements(most), PACKET_BYTES / dtype.size(), rng);
             Drawn::Sum(AllReduce::new(count, dtype).strategy(strategy).tag(tag))
@@ -51,6 +61,27 @@ fn draw_fused(elements: usize, dtype: DType, rng: &mut Rng) -> AllReduceNorm {
         .weight_dtype(pick(&[dtype, dtype, DType::Float32], rng))
         .weight_offset(pick(&[0.0, 0.0, 1.0], rng))
         .out_scale(pick(&[None, None, Some(0.3)], rng))
+}
+
+/// It has too few tokens to need scratch memory. The largest weight is rare, as the host device takes
+/// long over it.
+fn draw_product(most_elements: usize, tag: u32, rng: &mut Rng) -> Drawn {
+    let size = pick(&IDENTITIES[..IDENTITIES.len() - usize::from(rng.u8(..8) != 0)], rng);
+    let dtype = pick(&[DType::Float16, DType::BFloat16], rng);
+    if rng.bool() {
+        let tokens = rng.usize(..=(most_elements / size).min(64));
+        let strategy = pick(&[Strategy::Auto, Strategy::OneShot, Strategy::TwoShot], rng);
+        return Drawn::Summed(
+            MatMulAllReduce::new(tokens, size, size, dtype).strategy(strategy).tag(tag),
+        );
+    }
+    // The check allows one rounding. RMSNorm with a weight of 16 bits has two, of which the first is
+    // exact for these values only in float16.
+    let norm_dtype = pick(&[DType::Float32, dtype], rng);
+    let norm = if norm_dtype == DType::BFloat16 { Norm::Layer } else { pick(Norm::ALL, rng) };
+    let call =
+        NormMatMul::new(norm, rng.usize(..=(most_elements / size).min(32)), size, size, dtype);
+    Drawn::Normed(call.norm_dtype(norm_dtype).weight_offset(pick(&[0.0, 1.0], rng)))
 }
 
 /// Uniform on a logarithmic scale.

@@ -3,18 +3,21 @@
 mod batch;
 mod calls;
 
+use std::array::from_fn;
 use std::sync::Arc;
 
 use fastrand::Rng;
 
+pub(crate) use self::batch::CALLS;
 use self::batch::{Batch, Enqueue, Scope};
-pub(crate) use self::batch::{CALLS, SMALL_BYTES};
+use self::calls::IDENTITIES;
+pub(crate) use self::calls::SMALL_BYTES;
 use super::work::{Work, allocate};
 use crate::abi::{trtar_soak_args, trtar_soak_norm, trtar_soak_piece};
 use crate::device::Memory;
 use crate::error::Result;
 use crate::kernels::{SOAK_CHECK, SOAK_FILL};
-use crate::{Communicator, DType, Stream};
+use crate::{Communicator, DType, Stream, bf16, f16};
 
 /// Two large allocations, in which all the tensors of one batch of calls lie.
 pub(crate) struct Arenas<'a> {
@@ -27,6 +30,7 @@ pub(crate) struct Arenas<'a> {
     norms: Arc<Memory>,
     /// Where the check kernel counts the right elements.
     right: Arc<Memory>,
+    _identities: Vec<Arc<Memory>>,
     scope: Scope,
     batch: Batch,
 }
@@ -47,9 +51,21 @@ impl<'a> Arenas<'a> {
         let norms = allocate(comm, CALLS * size_of::<trtar_soak_norm>(), false)?;
         let right = allocate(comm, size_of::<u64>(), false)?;
         let arenas = tensors.each_ref().map(|arena| arena.address());
-        let scope = Scope { rank, world_size, max_bytes, arenas, allow_inexact, uses_nccl };
+        let identity = |(one, size): (u16, usize)| {
+            let bits: Vec<_> =
+                (0..size * size).map(|it| if it % (size + 1) == 0 { one } else { 0 }).collect();
+            let memory = allocate(comm, 2 * bits.len(), false)?;
+            memory.write(0, &bits, stream).map(|()| memory)
+        };
+        let ones = [f16::ONE.to_bits(), bf16::ONE.to_bits()];
+        let kinds = ones.into_iter().flat_map(|one| IDENTITIES.map(|size| (one, size)));
+        let _identities = kinds.map(identity).collect::<Result<Vec<_>>>()?;
+        let identities =
+            from_fn(|dtype| from_fn(|it| _identities[dtype * IDENTITIES.len() + it].address()));
+        let scope =
+            Scope { rank, world_size, max_bytes, arenas, identities, allow_inexact, uses_nccl };
         let batch = Batch { ends: arenas, ..Batch::default() };
-        Ok(Self { comm, stream, tensors, pieces, norms, right, scope, batch })
+        Ok(Self { comm, stream, tensors, pieces, norms, right, _identities, scope, batch })
     }
 
     /// Replaces the batch by one of `calls` random calls, as [`Batch::draw`] does.
@@ -77,6 +93,10 @@ impl<'a> Arenas<'a> {
                 calls.clone().try_for_each(|(_, it)| match it.enqueue {
                     Enqueue::Call(call, tensors) => comm.enqueue_call(call, None, tensors, on),
                     Enqueue::Fused(call, tensors) => comm.enqueue_norm(call, tensors, on),
+                    Enqueue::Summed(call, tensors) => {
+                        comm.enqueue_matmul_all_reduce(call, tensors, on)
+                    }
+                    Enqueue::Normed(call, tensors) => comm.enqueue_norm_matmul(call, tensors, on),
                 })
             })
         }

@@ -32,6 +32,7 @@ fn broken_rule(access: &Instruction) -> Option<&'static str> {
     let narrow_scope =
         ["cta", "cluster", "gpu", "gl", "volatile"].iter().any(|scope| access.is(scope));
     match access.opcode.split('.').next().unwrap() {
+        "cp" if shared => Some("an asynchronous copy of memory that a peer touches"),
         _ if access.is("nc") || access.is("ldu") => Some("a load through the read-only cache"),
         "atom" | "red" if !private => Some("an atomic on memory that a peer touches"),
         "fence" | "membar" if !access.is("sys") => Some("a fence without system scope"),
@@ -96,7 +97,15 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     if runs_plans && !(acquires(&headers) && acquires(&signals) && has(&|it| it.is("fence"))) {
         faults.push("no acquire of a header or a signal, or no fence".into());
     }
-    if goes_direct || (is_any(&["ring", "fused", "exchange"]) && !is_any(&["fused_local"])) {
+    // Under PDL the previous kernel may still be writing a weight. A product's first wait comes before
+    // its first copy in the text, as in its source.
+    let first = |opcode| instructions.iter().position(|it| it.opcode.starts_with(opcode));
+    let wait = first("griddepcontrol.wait").unwrap_or(usize::MAX);
+    if dependent_launch && first("cp.async.cg").is_some_and(|copy| copy < wait) {
+        faults.push("a copy before the wait for its predecessor".into());
+    }
+    let sums = is_any(&["ring", "fused", "exchange", "matmul_all_reduce"]);
+    if goes_direct || (sums && !is_any(&["fused_local"])) {
         faults.extend(musts.iter().filter(|(holds, _)| !holds).map(|(_, fault)| fault.to_string()));
     }
     faults.iter().map(|fault| format!("{name}: {fault}")).collect()
@@ -107,11 +116,13 @@ fn faults(ptx: &str) -> Vec<String> {
     trace::functions(ptx).iter().flat_map(|function| faults_of(function, !old)).collect()
 }
 
-/// Whether it is a kernel for aligned tensors: one specialised for a world size, or the plans' fast
-/// path.
+/// Whether it is a kernel for aligned tensors: one specialised for a world size, the plans' fast path
+/// or a product.
 fn is_hot(name: &str) -> bool {
     let world_size = name.rsplit('_').next().and_then(|last| last.parse::<u8>().ok());
-    name.starts_with("trtar_plan_fast") || (name.starts_with("trtar_") && world_size > Some(0))
+    let is_named =
+        ["plan_fast", "norm_matmul"].iter().any(|it| name.starts_with(&format!("trtar_{it}")));
+    is_named || (name.starts_with("trtar_") && world_size > Some(0))
 }
 
 /// Each hot kernel in ptxas's report, with whether it has a stack frame, for every architecture.
@@ -135,9 +146,17 @@ fn kept(extension: &str) -> Vec<String> {
 #[test]
 fn the_shipped_ptx_keeps_every_rule() {
     let files = kept("ptx");
-    for family in
-        ["oneshot", "staged", "pairwise", "ring", "fused_twoshot", "exchange_lamport", "plan"]
-    {
+    for family in [
+        "oneshot",
+        "staged",
+        "pairwise",
+        "ring",
+        "fused_twoshot",
+        "exchange_lamport",
+        "plan",
+        "matmul_all_reduce",
+        "norm_matmul",
+    ] {
         let entry = format!(".entry trtar_{family}_");
         let ptx = files.iter().find(|ptx| ptx.contains(&entry)).expect(family);
         assert!(trace::functions(ptx).len() >= ptx.matches(".entry ").count(), "{family}");
