@@ -373,6 +373,71 @@ trtar_status trtar_register_plugins(void);
  * argv[0] again. Returns the exit code. A library built without the feature `cli` lacks it. */
 int trtar_main(int argc, const char* const* argv);
 
+/* The rest serves the Python package, and may change with it in any release. Contexts, streams and
+ * graphs are CUDA's handles. */
+
+/* -1 if there is no driver. A driver that is there and does not work is an error. */
+trtar_status trtar_gpu_count(int* count);
+/* `name` has 256 bytes. */
+trtar_status trtar_gpu_name(int gpu, char* name);
+trtar_status trtar_gpu_of(const void* address, int* gpu);
+/* A GPU's primary context, which is valid while another owner retains it. For TRTAR_DEVICE_CURRENT
+ * it is the thread's context, or null. */
+trtar_status trtar_context_get(int device, void** context, int* gpu);
+trtar_status trtar_context_push(void* context);
+trtar_status trtar_context_pop(void);
+trtar_status trtar_context_synchronize(void* context);
+trtar_status trtar_stream_synchronize(void* context, void* stream);
+
+/* Destroying it frees some memory or a graph. Any thread may do so at any time. */
+typedef struct trtar_owner trtar_owner;
+void trtar_owner_destroy(trtar_owner* owner);
+/* Allocated and freed in the stream's order. A capture records both. */
+trtar_status trtar_stream_allocate(void* context, void* stream, size_t bytes, void** memory,
+                                   trtar_owner** owner);
+
+/* A stream and a thread for each rank of a session, and one block of pinned memory. */
+typedef struct trtar_runner trtar_runner;
+
+/* A launch of `graph`, or if that is 0 a copy of `planes` of `rows` of `bytes`. */
+typedef struct trtar_operation {
+  uint64_t rank;
+  uint64_t graph;
+  /* If not 0, the rank first waits for its stream. */
+  uint64_t waits;
+  uint64_t to;
+  uint64_t source;
+  uint64_t bytes;
+  /* 0 for the host and for the rank's own GPU, where several rows or planes must lie. */
+  uint64_t to_context;
+  uint64_t source_context;
+  uint64_t rows;
+  uint64_t to_row_pitch;
+  uint64_t source_row_pitch;
+  uint64_t planes;
+  uint64_t to_plane_pitch;
+  uint64_t source_plane_pitch;
+} trtar_operation;
+
+trtar_status trtar_runner_create(trtar_runner** runner, const int* gpus, int ranks,
+                                 size_t pinned_bytes, void** pinned);
+void trtar_runner_destroy(trtar_runner* runner);
+trtar_status trtar_runner_stream(const trtar_runner* runner, int rank, void** stream);
+/* The communicator that a rank checks after its operations, and aborts if one fails. May be null.
+ */
+trtar_status trtar_runner_attach(trtar_runner* runner, int rank, const trtar_comm* comm);
+/* Allocated and freed in the order of the rank's stream. A free waits for the end of a capture. */
+trtar_status trtar_runner_allocate(trtar_runner* runner, int rank, size_t bytes, void** memory,
+                                   trtar_owner** owner);
+trtar_status trtar_runner_begin_capture(trtar_runner* runner, int rank);
+trtar_status trtar_runner_end_capture(trtar_runner* runner, int rank, void** graph,
+                                      trtar_owner** owner);
+/* Has each rank's thread enqueue its operations in order, and wait for them. It returns in time for
+ * a signal handler to run: unless it has failed or `has_ended`, go on with trtar_runner_wait. */
+trtar_status trtar_runner_run(trtar_runner* runner, const trtar_operation* operations, size_t count,
+                              int* has_ended);
+trtar_status trtar_runner_wait(trtar_runner* runner, int* has_ended);
+
 #ifdef __cplusplus
 }
 #endif

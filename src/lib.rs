@@ -62,6 +62,7 @@ mod workspace;
 mod comm;
 
 mod plugin;
+mod runner;
 
 #[cfg(feature = "cli")]
 mod workload;

@@ -127,6 +127,15 @@ def run_python(program, *arguments, **how):
     return run(*command, PYTHONPATH=path, **how).splitlines()
 
 
+def fake_driver(folder):
+    """Builds fake_driver.c into the folder, for a program's `LD_LIBRARY_PATH`."""
+    need_program("cc")
+    source, library = Path(__file__).with_name("fake_driver.c"), folder / "libcuda.so.1"
+    run("cc", "-shared", "-fPIC", "-pthread", source, "-o", library)
+    (folder / "libcuda.so").symlink_to(library)
+    return folder
+
+
 def lean_tensorrt(major):
     """The folders that hold pip's lean runtime and its bindings, for a program's `sys.path`."""
     folders = [ROOT / f".tools/tensorrt-{major}{part}" for part in ("", "-bindings")]

@@ -48,6 +48,19 @@ def test_each_rank_gets_its_own_shapes_one_stream_and_the_cache_of_the_last(fold
     assert "rank1.plan, 2 of 2" in capsys.readouterr().out
 
 
+def test_a_cache_has_a_profile_for_prompts_and_one_for_steps(folder, trt):
+    assert main(["build", str(folder), "--cache", "4x2048"]) == 0
+    calls = trt.builder.create_optimization_profile().set_shape.call_args_list
+    assert [it.args[1:] for it in calls if it.args[0] == "input_ids"][:2] == [
+        ([1, 1], [4, 64], [4, 256]),
+        ([1, 1], [4, 1], [4, 1]),
+    ]
+    assert [it.args[3] for it in calls if it.args[0] == "cache.past.3"][1:3] == [
+        [1 + 4 * 2047, heads, 8] for heads in (2, 1)
+    ]
+    assert [build(folder, cache=it) for it in ((4, 2048), " 4X2048", "4x64")] == [[], [], [0, 1]]
+
+
 def test_only_what_is_out_of_date_is_built(folder, trt):
     def built(**settings):
         return build(folder, max_shapes=LARGEST, **settings)
@@ -82,6 +95,9 @@ def test_a_failed_build_keeps_the_engine_that_was_there(folder, trt):
         ),
         ({"max_shapes": LARGEST, "min_shapes": {"input_ids": [3, 1]}}, "not in order"),
         ({"max_shapes": LARGEST, "level": 6}, "level is 6"),
+        ({"max_shapes": LARGEST, "cache": (1, 8)}, "give one or the other"),
+        ({"cache": 4096}, "give its batch and its length, such as 1x4096"),
+        ({"cache": (0, 8)}, "give its batch and its length"),
     ],
 )
 def test_bad_settings_are_refused_before_any_build(folder, trt, settings, message):

@@ -22,6 +22,7 @@ from trt_allreduce.onnx.verifying import made_up
 # It refuses the first's RotaryEmbedding and the second's Squeeze in the whole model too.
 REFUSED = ["llama-dynamo-23", "pixart-torchscript"]
 NAMES = sorted({path.stem for path in EXPORTS.glob("*.onnx")} - {*REFUSED})
+CACHED = ["gemma-optimum", "llama-optimum-float16"]
 SLICES = {"ends": "zero, n", "starts": "n, last"}
 # A process has one TensorRT, and pytest's may have another.
 BUILD_ALL = """
@@ -82,6 +83,8 @@ def built(tmp_path_factory):
             for inputs in made_up.attempts(protos.load(model).graph, {})
         )
         add(name, model, min_shapes=least, max_shapes=most)
+    for name in CACHED:
+        add(f"cached-{name}", stock_export(name, root), cache="4x512")
     add("fp8", save_fp8_block(root / "model.onnx"), min_shapes="x:1x16", max_shapes="x:8x16")
     for name, bounds in SLICES.items():
         model = save_sliced_mlp(root / "model.onnx", bounds)
@@ -104,6 +107,12 @@ def test_each_ranks_engine_has_all_its_plugin_layers_and_its_splits_id(built, na
         assert engine.count(split.encode()) == engine.count(b"trtar_state") >= len(ours)
         assert all(f"{node.op_type}\0".encode() in engine for node in ours)
     assert name != "fp8" or "out_scale" in [it.name for it in ours[0].attribute]
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_a_decoder_builds_for_a_cache(built, name):
+    folder, outcome = built[f"cached-{name}"]
+    assert outcome == [0, 1] and b"cache.slots" in (folder / "rank1.plan").read_bytes()
 
 
 @pytest.mark.parametrize("name", REFUSED)

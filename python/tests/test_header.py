@@ -20,6 +20,7 @@ STRUCTS = {
     "trtar_row_parallel": library.RowParallel,
     "trtar_column_parallel": library.ColumnParallel,
     "trtar_limits": library.Limits,
+    "trtar_operation": library.Operation,
     "trtar_plan_info": library.PlanInfo,
 }
 PACKED = "trtar_norm", "trtar_row_parallel", "trtar_column_parallel"
@@ -56,6 +57,8 @@ C_TYPES = {
     "uint32_t": ctypes.c_uint32,
     "uint64_t": ctypes.c_uint64,
     **dict.fromkeys(["void*", "trtar_comm*", "trtar_plan*"], c_void_p),
+    # Operations are passed as packed bytes.
+    **dict.fromkeys(["trtar_owner*", "trtar_runner*", "trtar_operation*"], c_void_p),
     **dict.fromkeys(["char*", "trtar_unique_id*"], c_char_p),
     # These go as the bytes that `library.packer` gives.
     **dict.fromkeys([f"{name}*" for name in PACKED], c_char_p),

@@ -4,13 +4,17 @@
 """
 
 import os
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.reference
 import pytest
+from support_cache import Texts
 from support_onnx import stock_export
 
 import trt_allreduce as ta
@@ -23,9 +27,9 @@ from trt_allreduce.tensorrt._session.cuda import Stream
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("with_builder")]
 
 
-def served(model, folder, least, most):
-    shard(model, folder, 2)
-    build(folder, min_shapes=least, max_shapes=most, level=0, tf32=False)
+def served(model, folder, least=None, most=None, cache=None, **how):
+    shard(model, folder, 2, **how)
+    build(folder, min_shapes=least, max_shapes=most, cache=cache, level=0, tf32=False)
     return ta.tensorrt.Session(folder, [0, 1 % len(driver.gpu_names())], timeout=20)
 
 
@@ -85,6 +89,54 @@ def test_a_decoder_keeps_its_cache_on_the_gpus(tmp_path, name):
         assert_near(found, protos.with_weights(protos.load(model)), request(0, 4) | empty)
 
 
+@pytest.mark.parametrize("name", ["llama_3_groups", "qwen3", "gemma", "mistral"])
+def test_steps_with_a_cache_give_the_whole_models_logits(tmp_path, name):
+    with served(model := stock_export(f"{name}-optimum", tmp_path), tmp_path, cache="3x300") as it:
+        Texts(it, model, 3, 300).go_through_every_shape()
+        Texts(it, model, 1, 9).append(9)
+
+
+@pytest.mark.parametrize("how", [{}, {"fuse_products": True}], ids=["norms", "products"])
+def test_a_float16_decoder_takes_a_cache(tmp_path, how):
+    model = stock_export("llama-optimum-float16", tmp_path)
+    with served(model, tmp_path, cache="3x300", **how) as session:
+        Texts(session, model, 3, 300, tolerance=1e-2).go_through_every_shape()
+
+
+def test_replays_hold_no_memory_and_end_on_an_abort_or_ctrl_c(tmp_path):
+    from cuda.bindings import driver as cuda
+
+    def fill_until(stop):
+        threading.Timer(0.02, stop).start()
+        while True:
+            fill()
+
+    def fill():
+        texts.cache.reset()
+        for _ in range(200):
+            session.run({"input_ids": [[1]]}, cache=texts.cache)
+        with session._runner._ranks[0].stream.entered():
+            pool = cuda.cuPointerGetAttribute(of_pool, texts.cache._store._blocks[0].memory.address)
+            held = cuda.cuMemPoolGetAttribute(pool[1], reserved)[1]
+        return int(held), int(Path("/proc/self/statm").read_text().split()[1])
+
+    of_pool = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE
+    reserved = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+    with served(
+        model := stock_export("llama-optimum", tmp_path), tmp_path, cache="1x200"
+    ) as session:
+        texts = Texts(session, model, 1, 200)
+        (on_gpu, pages), *_, (later_on_gpu, later_pages) = [fill() for _ in range(52)][1:]
+        assert on_gpu == later_on_gpu > 0 and later_pages - pages < 256
+        interrupt = partial(os.kill, os.getpid(), signal.SIGINT)
+        for stop, error in (session.abort, ta.AbortedError), (interrupt, KeyboardInterrupt):
+            with pytest.raises(error):
+                fill_until(stop)
+            texts.reset(0)
+            for count in 9, 1, 1, 1:
+                texts.append(count)
+
+
 # NonZero makes TensorRT wait for the GPU, to learn how many elements it found.
 WITH_NONZERO = """<ir_version: 8, opset_import: ["": 17]>
 model (float[2, 16] x) => ({output} y) {{
@@ -126,14 +178,14 @@ def test_an_engine_that_cannot_be_captured_runs_eagerly(tmp_path, monkeypatch, w
     monkeypatch.setattr(Stream, "capture", lambda *it: (captures.append(1), capture(*it))[1])
     onnx.save(model := with_nonzero(where), tmp_path / "model.onnx")
     whole = onnx.reference.ReferenceEvaluator(model)
-    with served(tmp_path / "model.onnx", tmp_path, None, None) as session:
+    with served(tmp_path / "model.onnx", tmp_path) as session:
         first_group = session._group
         # With zeros, NonZero finds nothing.
         for seed, scale in enumerate([1, 1, 1, 1, 0, 1]):
             x = np.float32(scale * np.random.default_rng(seed).integers(-2, 3, (2, 16)))
             (wanted,), found = whole.run(None, {"x": x}), session.run({"x": x})["y"]
             np.testing.assert_array_equal(found, wanted, f"call {seed}")
-        assert not session._runner._cache.graphs, "TensorRT has captured this engine after all"
+        assert not session._runner._graphs.graphs, "TensorRT has captured this engine after all"
         assert len(captures) == (where != "output")
         # A sum that follows in the broken capture aborts the group, which is then replaced.
         assert session._group is first_group or where == "before_a_sum"

@@ -1,15 +1,12 @@
 """A `Session` amid signals, threads and forks, and on a machine whose driver is broken."""
 
+import ctypes.util
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import onnx
 import pytest
-from support import need_program, run, run_python
-
-from trt_allreduce import Error
-from trt_allreduce._native import driver
+from support import fake_driver, run, run_python
 
 SUM = """<ir_version: 8, opset_import: ["": 17, "trt_allreduce": 1]>
 sum (float[n] x) => (float[n] y) { y = trt_allreduce.AllReduce(x) }"""
@@ -110,54 +107,45 @@ os._exit(0)
 DEFAULT_DEVICES = """
 import pathlib, sys, trt_allreduce as ta
 from trt_allreduce._native import driver
-driver._LIBRARY, driver._PCI_DEVICES = "libfake.so.1", pathlib.Path(sys.argv[1], "none")
+driver._PCI_DEVICES, driver._KERNEL_MODULE = (pathlib.Path(sys.argv[2], it) for it in ("pci", "nv"))
 try:
     print(*ta.tensorrt.Session(sys.argv[1], workspace_bytes=1 << 20).devices)
 except ta.UnavailableError as error:
     print(error)
 print(*ta.tensorrt.Session(sys.argv[1], "host", workspace_bytes=1 << 20).devices)
 """
-FAILING_DRIVER = """
-int cuInit(int flags) { return STATUS; }
-int cuGetErrorName(int error, const char** name) { *name = "THE_DRIVERS_ERROR"; return 0; }
-"""
-STATUSES = {"no GPU": 100, "a module of another version": 803}
+NO_DEVICE, WRONG_MODULE = 100, 803
+BRIDGE, CONTROLLER_3D = "0x060400", "0x030200"
 
 
 @pytest.mark.parametrize(
-    ("flaw", "cause"),
+    ("status", "pci_class", "has_module", "cause"),
     [
-        ("absent", None),
-        ("no GPU", None),
-        ("a module of another version", "cuInit failed: THE_DRIVERS_ERROR"),
-        ("truncated", "file too short"),
+        ("absent", CONTROLLER_3D, False, None),
+        ("truncated", BRIDGE, False, "file too short"),
+        (WRONG_MODULE, BRIDGE, True, "cuInit failed: a flaw"),
+        (NO_DEVICE, BRIDGE, False, None),
+        (NO_DEVICE, CONTROLLER_3D, False, "kernel module is not loaded"),
+        # With the module, it is CUDA_VISIBLE_DEVICES or a container that hides the GPU.
+        (NO_DEVICE, CONTROLLER_3D, True, None),
     ],
 )
-def test_the_default_is_the_host_only_without_a_driver_or_a_gpu(folder, tmp_path, flaw, cause):
-    driver, source = tmp_path / "libfake.so.1", tmp_path / "driver.c"
-    if flaw == "truncated":
-        driver.touch()
-    elif flaw in STATUSES:
-        need_program("cc")
-        source.write_text(FAILING_DRIVER)
-        run("cc", "-shared", "-fPIC", f"-DSTATUS={STATUSES[flaw]}", source, "-o", driver)
-    default, named = run_python(DEFAULT_DEVICES, folder, LD_LIBRARY_PATH=tmp_path)
-    assert named == "host host"
-    assert cause in default and 'pass devices="host"' in default if cause else default == named
-
-
-def test_a_gpu_whose_kernel_module_is_missing_is_not_taken_for_no_gpu(tmp_path, monkeypatch):
+def test_the_default_is_the_host_only_without_a_driver_or_a_gpu(
+    folder, tmp_path, status, pci_class, has_module, cause
+):
     (tmp_path / "pci/0").mkdir(parents=True)
     (tmp_path / "pci/0/vendor").write_text("0x10de\n")
-    monkeypatch.setattr(driver, "library", lambda: SimpleNamespace(cuInit=lambda _: 100))
-    monkeypatch.setattr(driver, "_PCI_DEVICES", tmp_path / "pci")
-    monkeypatch.setattr(driver, "_KERNEL_MODULE", tmp_path / "nvidia")
-    bridge, controller_3d = "0x060400\n", "0x030200\n"
-    (tmp_path / "pci/0/class").write_text(bridge)
-    assert driver.gpu_count() == 0
-    (tmp_path / "pci/0/class").write_text(controller_3d)
-    with pytest.raises(Error, match="kernel module is not loaded"):
-        driver.gpu_count()
-    # With the module, it is CUDA_VISIBLE_DEVICES or a container that hides the GPU.
-    (tmp_path / "nvidia").mkdir()
-    assert driver.gpu_count() == 0
+    (tmp_path / "pci/0/class").write_text(f"{pci_class}\n")
+    if has_module:
+        (tmp_path / "nv").mkdir()
+    if status == "truncated":
+        (tmp_path / "libcuda.so.1").touch()
+    elif status != "absent":
+        fake_driver(tmp_path)
+    elif ctypes.util.find_library("cuda"):
+        pytest.skip("needs a machine with no CUDA driver")
+    default, named = run_python(
+        DEFAULT_DEVICES, folder, tmp_path, LD_LIBRARY_PATH=tmp_path, FAKE_INIT=status
+    )
+    assert named == "host host"
+    assert cause in default and 'pass devices="host"' in default if cause else default == named

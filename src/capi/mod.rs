@@ -8,6 +8,7 @@ mod command;
 mod names;
 mod plans;
 mod products;
+mod session;
 mod status;
 
 use std::ffi::{OsStr, c_char, c_int, c_void};

@@ -16,8 +16,8 @@ pub(crate) use backend::{DeviceInfo, Place};
 pub use backend::{DeviceKind, RawStream};
 pub use buffer::Buffer;
 pub(crate) use cuda::{
-    describe_gpu, driver_version, drop_what_graphs_released, link_between,
-    poison_in_current_context,
+    EngineStream, Owner, Transfer, contexts, describe_gpu, driver_version,
+    drop_what_graphs_released, link_between, poison_in_current_context,
 };
 #[cfg(test)]
 pub(crate) use fault_injector::{FaultInjector, Step};

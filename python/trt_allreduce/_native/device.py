@@ -2,13 +2,10 @@
 
 import contextlib
 import re
-from ctypes import byref, c_size_t, c_void_p
-from functools import partial
 
 from .._errors import InvalidArgumentError
 from . import driver
-from .handle import finalizer
-from .library import DEVICE_CURRENT, DEVICE_HOST
+from .library import DEVICE_CURRENT, DEVICE_HOST, check, library
 
 HOST = "host"
 
@@ -17,7 +14,7 @@ class Device:
     """Resolved on the caller's thread: a CUDA context is per thread, and waits run on a worker."""
 
     def __init__(self, given: object) -> None:
-        self._context: c_void_p | None = None
+        self._context = 0
         text = str(given)
         if text in (HOST, "cpu"):
             self.name, self.code = HOST, DEVICE_HOST
@@ -35,23 +32,14 @@ class Device:
         return driver.entered(self._context) if self._context else contextlib.nullcontext()
 
     def synchronize_gpu(self) -> None:
-        with driver.entered(self._gpu_context()):
-            driver.call("cuCtxSynchronize")
+        check(library().trtar_context_synchronize(self._gpu_context()))
 
     def allocate_on_stream(self, nbytes: int, stream: int) -> tuple[int, object]:
         """An address, and an owner whose end frees it behind the work that the stream then holds.
 
         A graph that captures both steps has the memory for each of its replays.
         """
-        context, on, address = self._gpu_context(), c_void_p(stream), c_void_p()
-        with driver.entered(context):
-            driver.call("cuMemAllocAsync", byref(address), c_size_t(nbytes), on)
-        owner = finalizer(
-            partial(driver.library().cuCtxPushCurrent_v2, context),
-            partial(driver.library().cuMemFreeAsync, address, on),
-            partial(driver.library().cuCtxPopCurrent_v2, byref(c_void_p())),
-        )
-        return address.value or 0, owner
+        return driver.owned(library().trtar_stream_allocate, self._gpu_context(), stream, nbytes)
 
-    def _gpu_context(self) -> c_void_p:
+    def _gpu_context(self) -> int:
         return self._context or driver.primary_context(self.code)

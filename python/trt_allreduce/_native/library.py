@@ -131,6 +131,16 @@ class Limits(ctypes.Structure):
     )
 
 
+class Operation(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_uint64)
+        for name in """rank graph waits to source bytes to_context source_context rows to_row_pitch
+        source_row_pitch planes to_plane_pitch source_plane_pitch""".split()
+    )
+
+
+# What a function has made, and the handle that owns it.
+_OWNED = POINTER(c_void_p), POINTER(c_void_p)
 # A collective's last arguments: the type, the strategy, the tag and the stream.
 _TRAILING = c_int, c_int, c_uint32, c_void_p
 _ARGUMENTS: dict[str, list[Any]] = {
@@ -155,21 +165,40 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "comm_unbind": [c_void_p],
     "comm_uses_nccl": [c_void_p],
     "comm_world_size": [c_void_p],
+    "context_get": [c_int, POINTER(c_void_p), POINTER(c_int)],
+    "context_pop": [],
+    "context_push": [c_void_p],
+    "context_synchronize": [c_void_p],
     "exchange": [c_void_p, c_int, c_void_p, c_void_p, c_size_t, c_size_t, *_TRAILING],
     "free": [c_void_p],
     "get_limits": [],
+    "gpu_count": [POINTER(c_int)],
+    "gpu_name": [c_int, c_char_p],
+    "gpu_of": [c_void_p, POINTER(c_int)],
     "last_error": [],
     "main": [c_int, POINTER(c_char_p)],
     "matmul_all_reduce": [c_void_p, c_char_p, *_TRAILING[1:]],
     "norm_matmul": [c_void_p, c_char_p, c_void_p],
+    "owner_destroy": [c_void_p],
     "plan_describe": [c_void_p, POINTER(PlanInfo)],
     "plan_destroy": [c_void_p],
     "plan_parse": [POINTER(c_void_p), c_void_p, c_size_t],
     "product_scratch_bytes": [c_size_t] * 3,
     "run_plan": [*[c_void_p] * 4, c_size_t, c_int, c_uint32, c_void_p],
     "register_plugins": [],
+    "runner_allocate": [c_void_p, c_int, c_size_t, *_OWNED],
+    "runner_attach": [c_void_p, c_int, c_void_p],
+    "runner_begin_capture": [c_void_p, c_int],
+    "runner_create": [POINTER(c_void_p), POINTER(c_int), c_int, c_size_t, POINTER(c_void_p)],
+    "runner_destroy": [c_void_p],
+    "runner_end_capture": [c_void_p, c_int, *_OWNED],
+    "runner_run": [c_void_p, c_void_p, c_size_t, POINTER(c_int)],
+    "runner_stream": [c_void_p, c_int, POINTER(c_void_p)],
+    "runner_wait": [c_void_p, POINTER(c_int)],
     "strategy_name": [c_int],
     "strategy_parse": [c_char_p, POINTER(c_int)],
+    "stream_allocate": [c_void_p, c_void_p, c_size_t, *_OWNED],
+    "stream_synchronize": [c_void_p, c_void_p],
     "transport_name": [c_int],
     "transport_parse": [c_char_p, POINTER(c_int)],
     "unique_id_create": [c_char_p],
@@ -178,7 +207,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
 }
 _RESULTS: dict[str, Any] = {
     **dict.fromkeys(["last_error", "strategy_name", "transport_name", "version"], c_char_p),
-    **dict.fromkeys(["comm_destroy", "plan_destroy"], None),
+    **dict.fromkeys(["comm_destroy", "owner_destroy", "plan_destroy", "runner_destroy"], None),
     "comm_id": c_uint64,
     "get_limits": POINTER(Limits),
     "product_scratch_bytes": c_size_t,

@@ -13,10 +13,12 @@ from ._layers import (
     load_plugin,
 )
 from ._runtime import create_context
+from ._session.cache import Cache
 from ._session.session import Session
 from ._session.tensors import Resident, TensorSpec
 
 __all__ = [
+    "Cache",
     "Resident",
     "Session",
     "TensorSpec",

@@ -12,13 +12,15 @@ from ._runtime import bindings, creator_of, is_rtx, logger
 
 @dataclass(frozen=True)
 class Settings:
-    # Takes the names of the inputs that are shape tensors, which only TensorRT can tell. Gives the
-    # least, the optimum and the largest of each input's shapes, or of a shape tensor's values.
-    profile: Callable[[list[str]], dict[str, list[list[int]]]]
+    # Takes the names of the inputs that are shape tensors, which only TensorRT can tell. A profile
+    # has the least, the optimum and the largest of each input's shapes, or a shape tensor's values.
+    profiles: Callable[[list[str]], list[dict[str, list[list[int]]]]]
     # Takes names of tensors, and gives NumPy's names of their types in the model, where known.
     types: Callable[[list[str]], list[str | None]]
     level: int
     tf32: bool
+    # A serialised model to build in place of the file's. Its external data is the file's.
+    content: bytes | None = None
 
 
 def builder_version() -> str:
@@ -44,7 +46,8 @@ def build(
     # It would warn of every optional field that a node of ours leaves out.
     errors_only = trt.Logger(trt.Logger.ERROR)
     parser = trt.OnnxParser(network, errors_only)
-    if not parser.parse_from_file(str(path)):
+    content, name = settings.content, str(path)
+    if not (parser.parse(content, name) if content else parser.parse_from_file(name)):
         raise Error(f"TensorRT cannot parse {path}: {parser.get_error(0)}")
 
     config = builder.create_builder_config()
@@ -57,10 +60,11 @@ def build(
     shape_tensors = [it.name for it in inputs if it.is_shape_tensor]
     # Even static inputs get a profile. Without one, 8.6 may fail to describe an output whose shape
     # depends on the data.
-    profile, ranges = builder.create_optimization_profile(), settings.profile(shape_tensors)
-    for name, bounds in ranges.items():
-        (profile.set_shape_input if name in shape_tensors else profile.set_shape)(name, *bounds)
-    config.add_optimization_profile(profile)
+    for ranges in settings.profiles(shape_tensors):
+        profile = builder.create_optimization_profile()
+        for name, bounds in ranges.items():
+            (profile.set_shape_input if name in shape_tensors else profile.set_shape)(name, *bounds)
+        config.add_optimization_profile(profile)
     if major == 8:
         _configure_version_8(trt, network, config, settings)
     else:

@@ -5,7 +5,9 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod capture;
+pub(crate) mod contexts;
 mod driver;
+mod engine_stream;
 mod gpu;
 mod green;
 mod host_memory;
@@ -23,6 +25,7 @@ use cudarc::driver::sys;
 use self::capture::Capture;
 pub(crate) use self::driver::version as driver_version;
 use self::driver::{Context, Entered, cu, cu_get};
+pub(crate) use self::engine_stream::{EngineStream, Owner, Transfer};
 pub(super) use self::gpu::gpu_count;
 pub(crate) use self::gpu::{describe_gpu, link_between};
 pub(crate) use self::green::drop_what_graphs_released;

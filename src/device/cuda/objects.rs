@@ -43,6 +43,10 @@ impl Graph {
             Ok(Self(runnable))
         }
     }
+
+    pub fn raw(&self) -> sys::CUgraphExec {
+        self.0.raw
+    }
 }
 
 impl Replay for Graph {

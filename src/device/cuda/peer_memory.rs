@@ -27,7 +27,7 @@ impl Drop for Handle {
     }
 }
 
-fn location(gpu: CUdevice) -> sys::CUmemLocation {
+pub(super) fn location(gpu: CUdevice) -> sys::CUmemLocation {
     sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: gpu }
 }
 

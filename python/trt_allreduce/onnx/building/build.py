@@ -1,7 +1,8 @@
 """`build`: an engine from each rank's model, unless the one that is there is up to date."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from os import PathLike
@@ -16,11 +17,12 @@ from ..._folder.stamp import Record, Stamp
 from ..._native import driver
 from ..._native.library import version
 from ...tensorrt import _builder
-from ..files import saving, weights
+from ..caching.rewrite import rewrite_for_cache
+from ..files import protos, saving, weights
 from ..graph import passes, plugins
 from ..graph.inputs import InputShapes, parse
 from ..graph.shapes import Shapes
-from .profile import profile_of
+from .profile import Given, profile_of, profiles_for_cache
 
 
 def build(
@@ -29,6 +31,7 @@ def build(
     min_shapes: InputShapes | None = None,
     opt_shapes: InputShapes | None = None,
     max_shapes: InputShapes | None = None,
+    cache: Sequence[int] | str | None = None,
     level: int = 3,
     tf32: bool = True,
     timing_cache: str | PathLike[str] | None = None,
@@ -36,7 +39,8 @@ def build(
 ) -> list[int]:
     """Writes `rank0.plan` and so on beside the ranks' models, and returns the ranks that it built.
 
-    The shapes are the whole model's. `progress` is given a line of text for each step.
+    The shapes are the whole model's. In their place, a decoder may have `cache`, the largest batch
+    and length for `Session.cache`. `progress` is given a line of text for each step.
 
     Raises ValueError or OSError for a bad folder or argument, and `Error` if TensorRT fails.
     """
@@ -47,13 +51,18 @@ def build(
         parse(flag) if isinstance(flag, str) else {name: [*map(int, flag[name])] for name in flag}
         for flag in (min_shapes or {}, opt_shapes or {}, max_shapes or {})
     ]
-    cache_path, cache = Path(timing_cache or folder / "timing.cache"), b""
+    size = None if cache is None else _cache_size(cache)
+    if size and any(shapes):
+        raise ValueError("the size of a cache settles all the shapes: give one or the other")
+    cache_path, timings = Path(timing_cache or folder / "timing.cache"), b""
     built: list[int] = []
     try:
         with locked(folder):
             layout = Layout.load(folder, "onnx")
             made_by = _builder.builder_version(), version(), driver.gpu_names()[:1]
-            settings = digest(json.dumps([shapes, int(level), bool(tf32), made_by]).encode())
+            settings = digest(
+                json.dumps([size or shapes, int(level), bool(tf32), made_by]).encode()
+            )
             for rank in range(layout.ranks):
                 source, target = model_path(folder, rank), engine_path(folder, rank)
                 model = passes.load(source)
@@ -68,17 +77,40 @@ def build(
                 for path in cache_path, target, stamp_path(folder, rank):
                     saving.check_replaceable(path, inputs)
                 if not built and cache_path.exists():
-                    cache = cache_path.read_bytes()
-                profile = partial(profile_of, model.graph, given=shapes, layout=layout, rank=rank)
-                how = _builder.Settings(profile, partial(_types_in, model), level, tf32)
-                serialized, cache = _builder.build(source, how, cache, say)
+                    timings = cache_path.read_bytes()
+                how = settings_for(model, layout, rank, shapes, size, level, tf32)
+                serialized, timings = _builder.build(source, how, timings, say)
                 _store(folder, rank, serialized, stamp)
                 built.append(rank)
     finally:
         # It may lie in another build's folder. Two builds that each held a lock could deadlock.
-        if built and cache:
-            saving.write(cache_path, cache)
+        if built and timings:
+            saving.write(cache_path, timings)
     return built
+
+
+def _cache_size(given: Sequence[int] | str) -> tuple[int, int]:
+    text = "x".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    if not (found := re.fullmatch(r"\s*0*([1-9]\d*)\s*[xX]\s*0*([1-9]\d*)\s*", text)):
+        raise ValueError(f"the cache is {given!r}: give its batch and its length, such as 1x4096")
+    return int(found[1]), int(found[2])
+
+
+def settings_for(
+    model: ir.Model,
+    layout: Layout,
+    rank: int,
+    shapes: Given,
+    cache: tuple[int, int] | None,
+    level: int,
+    tf32: bool,
+) -> _builder.Settings:
+    types = partial(_types_in, model)
+    if cache is None:
+        profile = partial(profile_of, model.graph, given=shapes, layout=layout, rank=rank)
+        return _builder.Settings(lambda names: [profile(names)], types, level, tf32)
+    profiles = profiles_for_cache(rewrite_for_cache(model).graph, *cache)
+    return _builder.Settings(lambda _: profiles, types, level, tf32, protos.serialized(model))
 
 
 def _types_in(model: ir.Model, names: list[str]) -> list[str | None]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from ..._folder.layout import Layout
+from ...tensorrt._cache_inputs import NEW_TOKENS, PAST, TOKENS, longest, shapes_of
 from ..graph.inputs import by_input, declared, inputs_of
 from ..graph.nodes import is_op
 
@@ -16,6 +17,8 @@ Given = Sequence[Mapping[str, Sequence[int]]]
 # Slice clamps its bounds to the tensor, so a wide range costs no memory. TensorRT 8.6 computes
 # shapes in int32, and adds the extent to a negative bound.
 _FARTHEST = 2**30
+# The engines for a cache are tuned for a step that makes 1024 tokens.
+_USUAL_PAST = 1023
 
 
 def profile_of(
@@ -37,10 +40,31 @@ def profile_of(
             if (bounds := _bounds(name, shapes)) is None:
                 raise ValueError(
                     f"the input {name} has the dynamic shape {shape}: give its optimum or its "
-                    "largest shape"
+                    "largest shape, or for a decoder the size of its cache, as in --cache 1x4096"
                 )
             profile[name] = [layout.own_shape(name, bound, rank) for bound in bounds]
     return profile
+
+
+def profiles_for_cache(graph: ir.Graph, batch: int, length: int) -> list[dict[str, Bounds]]:
+    """For a rewritten decoder. The first is for prompts, and the second for steps of one token."""
+    inputs = {name: declared(it) for name, it in inputs_of(graph).items()}
+    if isinstance(fixed := inputs[TOKENS][0], int) and fixed != batch:
+        raise ValueError(f"the model was exported for a batch of {fixed}, not {batch}")
+    past = longest(length) - 1
+
+    def profile(best_new: int, most_new: int) -> dict[str, Bounds]:
+        bounds = [
+            shapes_of(batch if fixed == batch else 1, 1, 1, 1),
+            shapes_of(batch, min(best_new, past), min(_USUAL_PAST, past), 1),
+            shapes_of(batch, min(most_new, past), past, min(most_new, past)),
+        ]
+        return {
+            name: [it.get(name) or [*it[PAST], *map(int, shape[1:])] for it in bounds]
+            for name, shape in inputs.items()
+        }
+
+    return [profile(*NEW_TOKENS[-2:]), profile(1, 1)]
 
 
 def _bounds(name: str, given: Given) -> Bounds | None:

@@ -15,6 +15,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     shapes("--minShapes", dest="min_shapes", help="the least shapes (default: the optimum)")
     shapes("--optShapes", "--shapes", dest="opt_shapes", help="the optimum (default: the largest)")
     shapes("--maxShapes", dest="max_shapes", help="the largest shapes (default: the optimum)")
+    add("--cache", metavar="BATCHxLENGTH", help="for a decoder: the largest of `Session.cache`")
     add("--builderOptimizationLevel", dest="level", type=int, default=3, help="0 to 5 (default: 3)")
     add("--noTF32", dest="tf32", action="store_false", help="multiply float32 with all of its bits")
     add("--timingCacheFile", dest="timing_cache", help="default: timing.cache in the folder")

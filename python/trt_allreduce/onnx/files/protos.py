@@ -79,6 +79,11 @@ def save(model: ir.Model, path: Path) -> None:
     path.write_bytes(proto.SerializeToString())
 
 
+def serialized(model: ir.Model) -> bytes:
+    """Its external data stays in its files."""
+    return ir.serde.serialize_model(model).SerializeToString()
+
+
 def with_weights(model: ir.Model) -> Model:
     """A message that holds the external data too."""
     weights.map_tensors(model, weights.readable)

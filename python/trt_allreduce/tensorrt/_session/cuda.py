@@ -1,129 +1,147 @@
-"""A rank's stream, and memory and graphs on it, through the CUDA driver."""
+"""The ranks' streams, their memory and graphs, and the library's threads that run them."""
 
 import contextlib
 import os
-import threading
-from collections.abc import Callable, Iterator
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from functools import partial
-from operator import methodcaller
+import struct
+from collections.abc import Callable, Sequence
+from ctypes import c_int, c_void_p, sizeof
+from types import SimpleNamespace
+from typing import NamedTuple
 
+import numpy
+
+from ..._comm.communicator import Communicator
+from ..._errors import Error
 from ..._native import driver
-from ..._native.driver import call
-from ..._native.handle import finalizer, in_order
+from ..._native.handle import Handle
+from ..._native.library import Operation, check, library
 
-_NON_BLOCKING, _CAPTURE_THREAD_LOCAL = 1, 1
+# TensorRT needs it of every tensor's address.
+ALIGNMENT = 256
+# For small inputs and outputs, whose transfers then need no staging and no wait.
+PINNED_BYTES = 8 << 20
 # Ranks on one GPU wait for one another, so they need a hardware queue each, and a lazy load of a
 # kernel would wait behind a peer's call.
 _FOR_A_SHARED_GPU = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
-# An address, and the primary context of its GPU. That is None for host memory, and may be None for
-# the stream's own GPU.
-Location = tuple[int, c_void_p | None]
+_OPERATION_BYTES = sizeof(Operation)
+_pack = struct.Struct(f"{len(Operation._fields_)}Q").pack
+
+
+class Location(NamedTuple):
+    address: int
+    # The primary context of its GPU, or 0 for host memory.
+    context: int = 0
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def copy(
+    rank: int,
+    to: int,
+    source: int,
+    nbytes: int,
+    to_context: int = 0,
+    source_context: int = 0,
+    waits: bool = False,
+) -> bytes:
+    """An operation for `Streams.run`, as are the next two."""
+    return _pack(rank, 0, waits, to, source, nbytes, to_context, source_context, 1, 0, 0, 1, 0, 0)
+
+
+def strided_copy(rank: int, to: int, source: int, nbytes: int, *rows_and_planes: int) -> bytes:
+    """The rows and the planes each have a count, the target's pitch and the source's."""
+    return _pack(rank, 0, 0, to, source, nbytes, 0, 0, *rows_and_planes)
+
+
+def launch(rank: int, graph: int) -> bytes:
+    return _pack(rank, graph, *[0] * 12)
 
 
 class Stream:
-    """What is made on it keeps it alive. Like TensorRT, it never releases the primary context."""
+    """What is made on it may outlive it."""
 
-    def __init__(self, gpu: int) -> None:
-        self._context, self.handle, device = c_void_p(), c_void_p(), c_int()
-        call("cuInit", 0)
-        call("cuDeviceGet", byref(device), gpu)
-        call("cuDevicePrimaryCtxRetain", byref(self._context), device)
-        with self.entered():
-            call("cuStreamCreate", byref(self.handle), _NON_BLOCKING)
-        # The objects of a cycle are finalised in any order. A later free takes the default stream.
-        nullify = partial(setattr, self.handle, "value", None)
-        self._finalizer = finalizer(*self._steps("cuStreamDestroy_v2", self.handle), nullify)
-        self._lock = threading.RLock()
-        # It takes the steps of a free, and runs them, or during a capture keeps them for later.
-        self._free: Callable[[Iterator[object]], object] = list
+    def __init__(self, runner: Handle, rank: int, gpu: int) -> None:
+        self._runner, self.rank, self.context = runner, rank, driver.primary_context(gpu)
+        check(library().trtar_runner_stream(runner, rank, handle := c_void_p()))
+        self.handle = handle.value
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
-        """Makes the stream's context current, which its other methods and TensorRT need."""
-        return driver.entered(self._context)
+        """Makes the stream's context current, which TensorRT needs."""
+        return driver.entered(self.context)
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
         """An address, and the object with which it is freed, in the stream's order."""
-        address = c_uint64()
-        # TensorRT takes no null address, even for an empty tensor.
-        call("cuMemAllocAsync", byref(address), c_size_t(max(nbytes, 1)), self.handle)
-        return address.value, self._owner("cuMemFreeAsync", address, self.handle)
+        return driver.owned(library().trtar_runner_allocate, self._runner, self.rank, nbytes)
 
-    def copy(self, target: Location, source: Location, nbytes: int) -> None:
-        """One of the two is on the stream's GPU."""
-        if not nbytes:
-            return
-        to, of, size = c_uint64(target[0]), c_uint64(source[0]), c_size_t(nbytes)
-        own, other = self._context, target[1] or source[1]
-        if other is None or other.value == own.value:
-            call("cuMemcpyAsync", to, of, size, self.handle)
-        else:
-            # Other GPUs have no access to a stream-ordered pool, which `allocate` takes from and
-            # the caller's library may. Only a peer copy works without that access.
-            call("cuMemcpyPeerAsync", to, target[1] or own, of, source[1] or own, size, self.handle)
-
-    def capture(self, enqueue: Callable[[], None]) -> c_void_p:
-        """A graph, which is destroyed with the returned object."""
-        graph, runnable = c_void_p(), c_void_p()
+    def capture(self, enqueue: Callable[[], None]) -> tuple[int, object]:
+        """A graph, and the object with which it is destroyed."""
+        check(library().trtar_runner_begin_capture(self._runner, self.rank))
         try:
-            with self._deferring_frees():
-                call("cuStreamBeginCapture_v2", self.handle, _CAPTURE_THREAD_LOCAL)
-                try:
-                    enqueue()
-                finally:
-                    call("cuStreamEndCapture", self.handle, byref(graph))
-            call("cuGraphInstantiateWithFlags", byref(runnable), graph, c_uint64(0))
+            enqueue()
         finally:
-            if graph:
-                call("cuGraphDestroy", graph)
-        vars(runnable)["owner"] = self._owner("cuGraphExecDestroy", c_void_p(runnable.value))
-        # Otherwise the first launch would upload it, while a peer's kernel already waits.
-        call("cuGraphUpload", runnable, self.handle)
-        self.synchronize()
-        return runnable
+            graph = driver.owned(library().trtar_runner_end_capture, self._runner, self.rank)
+        return graph
 
-    def launch(self, graph: c_void_p) -> None:
-        call("cuGraphLaunch", graph, self.handle)
+
+class DeviceArray:
+    def __init__(self, stream: Stream, shape: tuple[int, ...], nbytes: int) -> None:
+        self.shape, self.nbytes = shape, nbytes
+        self.address, self._owner = stream.allocate(nbytes)
+
+
+class Streams:
+    def __init__(self, gpus: list[int]) -> None:
+        native, pinned = library(), c_void_p()
+        self._runner = runner = Handle(native.trtar_runner_destroy)
+        wanted = _FOR_A_SHARED_GPU if len(set(gpus)) < len(gpus) else {}
+        # CUDA reads them when it starts, which may be here. Child processes must not inherit them.
+        added = {name: value for name, value in wanted.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            listed = (c_int * len(gpus))(*gpus)
+            check(
+                native.trtar_runner_create(runner.pointer, listed, len(gpus), PINNED_BYTES, pinned)
+            )
+        finally:
+            for name in added:
+                os.environ.pop(name, None)
+        self.each = [Stream(runner, rank, gpu) for rank, gpu in enumerate(gpus)]
+        self.pinned_address = pinned.value or 0
+        interface = dict(
+            version=3, shape=(PINNED_BYTES,), typestr="|u1", data=(pinned.value, False)
+        )
+        self.pinned = numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=runner))
+        self._run, self._has_ended = native.trtar_runner_run, c_int()
+        self._in_use: object = None
+
+    def attach(self, comms: Sequence[Communicator | None]) -> None:
+        for rank, comm in enumerate(comms):
+            check(library().trtar_runner_attach(self._runner, rank, comm and comm._handle))
+
+    def run(self, operations: bytes, in_use: object) -> None:
+        """Has every rank do its operations. If a signal handler raises, they go on until `detach`,
+        so this keeps `in_use`, which owns the memory that they name."""
+        self._in_use = in_use
+        count = len(operations) // _OPERATION_BYTES
+        check(self._run(self._runner, operations, count, self._has_ended))
+        self._wait()
 
     def synchronize(self) -> None:
-        call("cuStreamSynchronize", self.handle)
+        """Waits for every rank's stream, and raises if the group has failed."""
+        self.run(b"", None)
 
-    @contextlib.contextmanager
-    def _deferring_frees(self) -> Iterator[None]:
-        """A capture would record a free, and any thread or the garbage collector may start one."""
-        deferred: list[Iterator[object]] = []
-        with self._lock:
-            self._free = deferred.append
-            try:
-                yield
-            finally:
-                self._free = list
-                for steps in deferred:
-                    list(steps)
+    def detach(self) -> None:
+        """The group has been aborted, so whatever is still running ends soon."""
+        self._has_ended.value = 0
+        with contextlib.suppress(Error):
+            self._wait()
+        with contextlib.suppress(Error):
+            self.synchronize()
+        self.attach([None] * len(self.each))
 
-    def _owner(self, function: str, *arguments: object) -> object:
-        """An object that calls this function of the driver when it is dropped."""
-        free = methodcaller("_free", in_order(*self._steps(function, *arguments)))
-        return finalizer(self._lock.acquire, partial(free, self), self._lock.release)
-
-    def _steps(self, function: str, *arguments: object) -> list[Callable[[], object]]:
-        """They ignore errors: after a fault of the GPU all calls fail, and nothing needs a free."""
-        cuda = driver.library()
-        return [
-            partial(cuda.cuCtxPushCurrent_v2, self._context),
-            partial(getattr(cuda, function), *arguments),
-            partial(cuda.cuCtxPopCurrent_v2, byref(c_void_p())),
-        ]
-
-
-def streams_on(gpus: list[int]) -> list[Stream]:
-    """Streams that are made together get hardware queues of their own, should ranks share a GPU."""
-    wanted = _FOR_A_SHARED_GPU if len(set(gpus)) < len(gpus) else {}
-    # CUDA reads them when it starts, which may be here. Child processes must not inherit them.
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        return [Stream(gpu) for gpu in gpus]
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
+    def _wait(self) -> None:
+        while not self._has_ended:
+            check(library().trtar_runner_wait(self._runner, self._has_ended))
+        self._in_use = None

@@ -1,23 +1,25 @@
 """Runs the ranks' engines, and replays a CUDA graph for shapes that have come before."""
 
-from collections.abc import Hashable
-from ctypes import c_void_p
+import sys
+import weakref
+from collections.abc import Container, Hashable
 from functools import partial
 from operator import le
 from pathlib import Path
 from typing import Any
 
-from ..._arrays.readers import view_of
 from ..._comm.communicator import Communicator
 from ..._comm.group import Group
 from ..._errors import AbortedError, Error, InvalidArgumentError
 from ..._folder.layout import engine_path
-from ..._native import driver
+from .._cache_inputs import SLOTS, TOKENS
 from .._runtime import context_bytes, create_context, creator_of
-from . import tensors
-from .cuda import Location, streams_on
+from . import cuda
+from .gpu_store import GpuStore
 from .graph_cache import GraphCache
-from .rank import DeviceArray, Execution, Rank
+from .rank import Execution, Rank
+from .request import Request
+from .transfers import Inputs, Transfers
 
 
 class FailedCaptureError(Error):
@@ -25,14 +27,16 @@ class FailedCaptureError(Error):
 
 
 class GpuRunner:
-    def __init__(self, folder: Path, devices: list[str], group: str) -> None:
-        streams = streams_on([int(name.removeprefix("cuda:")) for name in devices])
+    def __init__(self, folder: Path, devices: list[str], group: str, split: Container[str]) -> None:
+        self._streams = cuda.Streams([int(name.removeprefix("cuda:")) for name in devices])
         creator_of("AllReduce")
-        self._ranks = [Rank(engine_path(folder, rank), it) for rank, it in enumerate(streams)]
-        first, self._group = self._ranks[0], group
-        self.inputs = [rank.inputs for rank in self._ranks]
+        self._ranks = [Rank(engine_path(folder, it.rank), it) for it in self._streams.each]
+        first, self._group, self._split = self._ranks[0], group, split
+        self.needs_cache = SLOTS in first.inputs
+        self.inputs = [
+            {TOKENS: it.inputs[TOKENS]} if SLOTS in it.inputs else it.inputs for it in self._ranks
+        ]
         self.outputs = [rank.outputs for rank in self._ranks]
-        self._shape_inputs = first.shape_inputs
         if any(set(rank.shape_inputs) != set(first.shape_inputs) for rank in self._ranks):
             raise InvalidArgumentError(
                 f"the engines in {folder} are of different models: their shape tensors differ"
@@ -42,96 +46,133 @@ class GpuRunner:
             for name, spec in first.inputs.items()
             if -1 in spec.shape
         }
-        self._eager: list[Execution] = []
-        self._last: list[Execution] = []
-        self._cache: GraphCache[list[Execution]] = GraphCache()
+        # By profile.
+        self._eager: dict[int, list[Execution]] = {}
+        self._graphs: GraphCache[Transfers] = GraphCache()
+        # A graph has the addresses of its cache, so each has its own graphs. They are freed only
+        # with the next cache, since any thread may drop one, and destroying a context waits for the
+        # whole GPU.
+        self._of_stores: dict[weakref.ref[GpuStore], GraphCache[Transfers]] = {}
+        self._unfinished: list[Execution] = []
         self._can_capture = True
 
-    def check(self, inputs: dict[str, Any]) -> None:
+    def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
         for name, (least, _, most) in self._bounds.items():
-            shape = inputs[name].shape
+            shape = shapes[name]
             if not (all(map(le, least, shape)) and all(map(le, shape, most))):
                 raise InvalidArgumentError(
-                    f"rank 0's {name} has the shape {tuple(shape)}, but its engine "
+                    f"rank 0's {name} has the shape {shape}, but its engine "
                     f"was built for {least} to {most}"
                 )
 
-    def run(self, group: Group, inputs: list[dict[str, Any]]) -> None:
-        key: Hashable = tuple([tuple(inputs[0][name].shape) for name in self.inputs[0]])
-        if names := self._shape_inputs:
-            inputs = [
-                own | {name: rank.on_host(name, own[name]) for name in names}
-                for rank, own in zip(self._ranks, inputs, strict=True)
-            ]
-            key = key, *(own[name].tobytes() for own in inputs for name in names)
-        sources = _locations(inputs, names)
-        if captured := self._cache.look_up(key):
-            self._last = captured
-            self._replay(group, sources)
+    def store(self, batch: int, length: int) -> GpuStore:
+        for dead in [it for it in self._of_stores if it() is None]:
+            self._drop_graphs(self._of_stores[dead])
+            del self._of_stores[dead]
+        store = GpuStore(self._ranks, batch, length)
+        # Its steps have only a few shapes.
+        self._of_stores[weakref.ref(store)] = GraphCache(sys.maxsize)
+        return store
+
+    def run(self, group: Group, request: Request) -> dict[str, list[Any]]:
+        step, inputs = request.step, Inputs(request, self._streams, self._ranks)
+        graphs = self._of_stores[weakref.ref(step.store)] if step else self._graphs
+        # A graph has fixed addresses. Arrays that come back to theirs get one that reads them
+        # there, and for others there is one that reads copies.
+        choices: list[tuple[Hashable, list[dict[str, int]]]] = [(inputs.key, [])]
+        if inputs.locations and any(in_place := inputs.in_place(self._ranks)):
+            choices.insert(0, ((inputs.key, *(tuple(it.items()) for it in in_place)), in_place))
+        for key, addresses in choices:
+            if transfers := graphs.look_up(key):
+                operations = transfers.uploads(inputs) + transfers.launches
+                break
+            if self._can_capture and graphs.admits(key):
+                work = partial(
+                    self._run_and_capture, group, request, inputs, addresses, graphs, key
+                )
+                transfers, operations = group.uninterrupted(work), b""
+                break
         else:
-            group.uninterrupted(partial(self._run_and_capture, group, key, inputs, sources))
+            work = partial(self._run_eagerly, group, request, inputs, choices[0][1])
+            transfers, operations = group.uninterrupted(work), b""
+        if step:
+            operations += step.store.appends(step, transfers.executions)
+        return transfers.finish(operations, request, self._split, inputs)
 
     def _run_and_capture(
         self,
         group: Group,
+        request: Request,
+        inputs: Inputs,
+        addresses: list[dict[str, int]],
+        graphs: GraphCache[Transfers],
         key: Hashable,
-        inputs: list[dict[str, Any]],
-        sources: list[dict[str, Location]],
-    ) -> None:
-        if not self._eager:
-            self._attach(group)
-        for_graph = self._executions_for_graph(group) if self._cache.admits(key) else []
-        self._last = for_graph or self._eager
-        self._run_eagerly(group, inputs, sources)
-        # TensorRT waits for the GPU to learn such a shape, and a capture allows no wait.
-        if any(it.data_dependent for it in self._last):
+    ) -> Transfers:
+        """TensorRT needs a run with the same shapes before a capture."""
+        self._eager_executions(group, request)
+        if not (executions := self._new_executions(group, request)):
+            # The contexts of an engine of TensorRT 8.6 may be unable to share its profile.
             self._can_capture = False
-        if for_graph and self._can_capture and self._capture(group):
-            self._drop(self._cache.add(key, for_graph) or [])
+            return self._run_eagerly(group, request, inputs, addresses)
+        transfers = self._run(group, executions, request, inputs, addresses, ())
+        if self._can_capture and self._capture(group, executions):
+            graph_of = (it.graph[0] for it in executions if it.graph)
+            transfers.launches = b"".join(map(cuda.launch, range(len(executions)), graph_of))
+            self._unfinished = []
+            if evicted := graphs.add(key, transfers):
+                self._drop(evicted.executions)
         else:
-            # The outputs are still to be read, by the shapes that `_last` keeps.
-            self._drop(list(for_graph))
-
-    def _replay(self, group: Group, sources: list[dict[str, Location]]) -> None:
-        """A graph's launch never waits, so this thread starts every rank, and no other is woken."""
-        for rank, execution, own in zip(self._ranks, self._last, sources, strict=True):
-            with rank.stream.entered():
-                rank.upload(execution, own)
-        for rank, execution in zip(self._ranks, self._last, strict=True):
-            with rank.stream.entered():
-                rank.stream.launch(execution.graph or c_void_p())
-        for rank in self._ranks:
-            with rank.stream.entered():
-                rank.stream.synchronize()
-        # A replay runs no host code, so only the communicator can report a failure.
-        for comm in group.comms:
-            comm.check()
+            # The outputs are still to be read, by the shapes and the addresses that stay.
+            self._drop(self._unfinished)
+        return transfers
 
     def _run_eagerly(
-        self, group: Group, inputs: list[dict[str, Any]], sources: list[dict[str, Location]]
-    ) -> None:
-        """TensorRT may wait for its stream after a change of shape, so each rank needs a thread."""
-        for rank, execution, own, own_sources in zip(
-            self._ranks, self._last, inputs, sources, strict=True
-        ):
-            with rank.stream.entered():
-                if rank.reshape(execution, own):
-                    self._drop_graphs()
-                rank.upload(execution, own_sources)
-                rank.stream.synchronize()
+        self, group: Group, request: Request, inputs: Inputs, addresses: list[dict[str, int]]
+    ) -> Transfers:
+        executions = self._eager_executions(group, request)
+        return self._run(group, executions, request, inputs, addresses, request.kept)
 
+    def _run(
+        self,
+        group: Group,
+        executions: list[Execution],
+        request: Request,
+        inputs: Inputs,
+        addresses: list[dict[str, int]],
+        separate: Container[str],
+    ) -> Transfers:
+        step = request.step
+        for number, (rank, execution) in enumerate(zip(self._ranks, executions, strict=True)):
+            shapes, own = inputs.shapes(number), addresses[number] if addresses else {}
+            if step:
+                own = own | (past := step.store.addresses[number])
+                shapes |= {it: (step.rows, *rank.inputs[it].shape[1:]) for it in past}
+            on_host = inputs.on_host[number] if inputs.on_host else {}
+            with rank.stream.entered():
+                rank.bind(execution, shapes, on_host, own, separate)
+        transfers = Transfers(self._streams, self._ranks, executions, inputs)
+        self._streams.run(transfers.uploads(inputs), inputs)
+        if step and step.store.clearing:
+            self._streams.run(step.store.clearing, step.store)
+            step.store.clearing = b""
+
+        # TensorRT may wait for its stream after a change of shape, so each rank needs a thread.
         def run_rank(comm: Communicator) -> None:
             rank = self._ranks[comm.rank]
             with rank.stream.entered():
-                rank.enqueue(self._last[comm.rank], comm)
-                comm.synchronize(rank.stream.handle.value)
+                rank.enqueue(executions[comm.rank], comm)
 
         group.run(run_rank)
+        self._streams.synchronize()
+        # TensorRT waits for the GPU to learn such a shape, and a capture allows no wait.
+        if any(it.data_dependent for it in executions):
+            self._can_capture = False
+        return transfers
 
-    def _capture(self, group: Group) -> bool:
-        """Whether every rank has got a graph. TensorRT first needs a run with the same shapes."""
+    def _capture(self, group: Group, executions: list[Execution]) -> bool:
+        """Whether every rank has got a graph."""
         try:
-            for rank, execution, comm in zip(self._ranks, self._last, group.comms, strict=True):
+            for rank, execution, comm in zip(self._ranks, executions, group.comms, strict=True):
                 with rank.stream.entered():
                     execution.graph = rank.stream.capture(partial(rank.enqueue, execution, comm))
             return True
@@ -149,6 +190,22 @@ class GpuRunner:
             raise FailedCaptureError(str(error)) from None
         return False
 
+    def _profile_for(self, request: Request) -> int:
+        """The engines for a cache have a last profile that is for steps of one token."""
+        is_one_token = request.step and request.whole[TOKENS].shape[1] == 1
+        return self._ranks[0].engine.num_optimization_profiles - 1 if is_one_token else 0
+
+    def _eager_executions(self, group: Group, request: Request) -> list[Execution]:
+        if not self._eager:
+            self._attach(group)
+        if (profile := self._profile_for(request)) not in self._eager:
+            if not (made := self._new_executions(group, request)):
+                raise Error(
+                    f"TensorRT cannot take the engine's profile {profile}: its log says why"
+                )
+            self._eager[profile], self._unfinished = made, []
+        return self._eager[profile]
+
     def _attach(self, group: Group) -> None:
         """Peers can address this memory, so a large sum between layers needs no staging copy."""
         blocks = group.run(
@@ -156,50 +213,34 @@ class GpuRunner:
         )
         for rank, memory in zip(self._ranks, blocks, strict=True):
             rank.memory = memory
-        self._eager = self._new_executions(group)
+        self._streams.attach(group.comms)
 
-    def _new_executions(self, group: Group) -> list[Execution]:
-        made = []
+    def _new_executions(self, group: Group, request: Request) -> list[Execution]:
+        """Empty if they cannot take the profile. Until they have an owner, `detach` drops them."""
+        profile, self._unfinished = self._profile_for(request), []
         for rank, comm in zip(self._ranks, group.comms, strict=True):
             with rank.stream.entered():
-                made.append(
-                    Execution(create_context(rank.engine, comm, self._group, memory=rank.memory))
-                )
-        return made
-
-    def _executions_for_graph(self, group: Group) -> list[Execution]:
-        """Empty for an engine of TensorRT 8.6 whose contexts cannot share its profile."""
-        made = self._new_executions(group) if self._can_capture else []
-        if self._bounds and not all(map(Rank.take_profile, self._ranks, made)):
-            self._can_capture = False
-            self._drop(made)
-        return made
-
-    def read(self, rank: int, name: str, like: Any) -> Any:
-        array = tensors.empty(self._last[rank].shapes[name], self.outputs[rank][name].dtype, like)
-        own, target = self._ranks[rank], _location_when_idle(array)
-        with own.stream.entered():
-            own.download(self._last[rank], name, target)
-            own.stream.synchronize()
-        return array
-
-    def keep(self, rank: int, name: str) -> DeviceArray:
-        own, execution = self._ranks[rank], self._last[rank]
-        with own.stream.entered():
-            kept = DeviceArray(own.stream, execution.shapes[name], own.nbytes(name, execution))
-            own.download(execution, name, (kept.address, None))
-        return kept
+                made = Execution(create_context(rank.engine, comm, self._group, memory=rank.memory))
+                self._unfinished.append(made)
+                # Now, since the profile's layers find the communicator that was bound last.
+                if self._bounds and not rank.take_profile(made, profile):
+                    self._drop(self._unfinished)
+                    return []
+        return list(self._unfinished)
 
     def detach(self) -> None:
-        self._drop_graphs()
-        for executions in self._eager, self._last:
-            self._drop(executions)
+        self._streams.detach()
+        for graphs in self._graphs, *self._of_stores.values():
+            self._drop_graphs(graphs)
+        while self._eager:
+            self._drop(self._eager.popitem()[1])
+        self._drop(self._unfinished)
         for rank in self._ranks:
             rank.memory = None
 
-    def _drop_graphs(self) -> None:
-        while self._cache.graphs:
-            self._drop(self._cache.graphs.popitem()[1])
+    def _drop_graphs(self, graphs: GraphCache[Transfers]) -> None:
+        while graphs.graphs:
+            self._drop(graphs.graphs.popitem()[1].executions)
 
     def _drop(self, executions: list[Execution]) -> None:
         """TensorRT frees a context's resources on the GPU that is current."""
@@ -209,22 +250,3 @@ class GpuRunner:
                 # these on a rank's thread, and wait there for the whole GPU.
                 dropped = executions.pop()
                 dropped.graph = dropped.context = None
-
-
-def _locations(inputs: list[dict[str, Any]], skipped: list[str]) -> list[dict[str, Location]]:
-    arrays = {id(it): it for own in inputs for it in own.values()}
-    found = {key: _location_when_idle(it) for key, it in arrays.items()}
-    return [
-        {name: found[id(it)] for name, it in own.items() if name not in skipped} for own in inputs
-    ]
-
-
-def _location_when_idle(array: Any) -> Location:
-    """Our streams do not follow the caller's, whose work may use even a new array's memory."""
-    if isinstance(array, DeviceArray):
-        return array.address, None
-    view, context = view_of(array, None), None
-    if view.address and tensors.is_on_gpu(array):
-        with driver.entered(context := driver.primary_context(driver.gpu_of(view.address))):
-            driver.call("cuStreamSynchronize", c_void_p(view.stream))
-    return view.address, context

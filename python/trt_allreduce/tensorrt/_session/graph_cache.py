@@ -20,7 +20,8 @@ class GraphCache(Generic[Graph]):
     that at every step of a decoder, whose texts all pass through the same many lengths.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = MAX_GRAPHS) -> None:
+        self._most = most
         self.graphs: dict[Hashable, Graph] = {}
         self._counts: Counter[Hashable] = Counter()
         self._calls = 0
@@ -35,13 +36,13 @@ class GraphCache(Generic[Graph]):
 
     def admits(self, shapes: Hashable) -> bool:
         """The margin keeps shapes that are about as frequent from replacing each other."""
-        if len(self.graphs) < MAX_GRAPHS:
+        if len(self.graphs) < self._most:
             return self._counts[shapes] > 1
         return self._counts[shapes] > 2 * self._counts[self._rarest()] + 4
 
     def add(self, shapes: Hashable, graph: Graph) -> Graph | None:
         """Returns the graph that gives way, if one must."""
-        evicted = self.graphs.pop(self._rarest()) if len(self.graphs) == MAX_GRAPHS else None
+        evicted = self.graphs.pop(self._rarest()) if len(self.graphs) == self._most else None
         self.graphs[shapes] = graph
         return evicted
 

@@ -1,7 +1,7 @@
-"""One rank's engine, the memory of its inputs and outputs, and its execution contexts."""
+"""One rank's engine, its execution contexts, and where their inputs and outputs lie."""
 
 import math
-from ctypes import c_void_p
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +10,31 @@ import numpy
 from ..._comm.communicator import Communicator
 from ..._comm.memory import Memory
 from ..._errors import Error, InvalidArgumentError
+from .._cache_inputs import NEW
 from .._runtime import bindings, logger
 from . import tensors
-from .cuda import Location, Stream
+from .cuda import DeviceArray, Stream, aligned
 from .tensors import TensorSpec
 
 _TYPES = dict(FLOAT="float32", HALF="float16", BF16="bfloat16", FP8="float8_e4m3fn")
 
 
-class DeviceArray:
-    def __init__(self, stream: Stream, shape: tuple[int, ...], nbytes: int) -> None:
-        self.shape, self.nbytes = shape, nbytes
-        self.address, self._owner = stream.allocate(nbytes)
-
-
 class Execution:
-    """An execution context, with the shapes of all its tensors."""
+    """An execution context, with the shapes and the addresses of all its tensors."""
 
     def __init__(self, context: Any) -> None:
         self.context = context
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.addresses: dict[str, int] = {}
+        # The memory of the tensors that have none of their own.
+        self.block: DeviceArray | None = None
+        # The outputs that have.
+        self.arrays: dict[str, DeviceArray] = {}
         # TensorRT computes these tensors on the host, so a replay leaves their values as they are.
         self.on_host: dict[str, Any] = {}
         # The outputs whose shapes only a run settles, such as that of NonZero.
         self.data_dependent: set[str] = set()
-        self.graph: c_void_p | None = None
+        self.graph: tuple[int, object] | None = None
 
 
 class Rank:
@@ -46,7 +46,7 @@ class Rank:
         if engine is None:
             raise Error(f"TensorRT cannot load {path}: its log says why")
         self.inputs: dict[str, TensorSpec] = {}
-        self.outputs: dict[str, TensorSpec] = {}
+        outputs: dict[str, TensorSpec] = {}
         # The inputs whose values settle shapes, such as a bound of Slice. They stay on the host.
         self.shape_inputs: list[str] = []
         self._host_outputs: list[str] = []
@@ -60,126 +60,126 @@ class Rank:
                 self.inputs[name] = spec
                 self.shape_inputs += [name] * (is_on_host or engine.is_shape_inference_io(name))
             else:
-                self.outputs[name] = spec
+                outputs[name] = spec
                 self._host_outputs += [name] * is_on_host
-        self._types = {
-            name: tensors.numpy_dtype(it.dtype) for name, it in (self.inputs | self.outputs).items()
+        self.types = {
+            name: tensors.numpy_dtype(it.dtype) for name, it in (self.inputs | outputs).items()
         }
-        self.buffers: dict[str, DeviceArray] = {}
+        # A cache's outputs by the bytes of a token. Those of one size lie one after another in the
+        # block, so that one strided copy appends them all.
+        self.appended: dict[int, list[str]] = {}
+        for name in (it for it in outputs if it.startswith(NEW)):
+            nbytes = math.prod(outputs[name].shape[2:]) * self.types[name].itemsize
+            self.appended.setdefault(nbytes, []).append(name)
+        self.outputs = {name: it for name, it in outputs.items() if not name.startswith(NEW)}
+        self._all_outputs = self.outputs | {
+            name: outputs[name] for names in self.appended.values() for name in names
+        }
+        self._block: DeviceArray | None = None
         self.memory: Memory | None = None
 
     def nbytes(self, name: str, execution: Execution) -> int:
-        return math.prod(execution.shapes[name]) * int(self._types[name].itemsize)
+        return math.prod(execution.shapes[name]) * int(self.types[name].itemsize)
 
-    def take_profile(self, execution: Execution) -> bool:
-        if execution.context.active_optimization_profile >= 0:
+    def take_profile(self, execution: Execution, profile: int) -> bool:
+        if execution.context.active_optimization_profile == profile:
             return True
-        with self.stream.entered():
-            return bool(
-                execution.context.set_optimization_profile_async(0, self.stream.handle.value)
-            )
+        return bool(execution.context.set_optimization_profile_async(profile, self.stream.handle))
 
-    def on_host(self, name: str, array: Any) -> Any:
-        """A copy of an input as a NumPy array."""
-        if not isinstance(array, DeviceArray):
-            return numpy.array(tensors.to_numpy(array, self.inputs[name].dtype))
-        copy = numpy.empty(array.shape, self._types[name])
-        with self.stream.entered():
-            self.stream.copy((copy.ctypes.data, None), (array.address, None), array.nbytes)
-            self.stream.synchronize()
-        return copy
+    def bind(
+        self,
+        execution: Execution,
+        shapes: dict[str, tuple[int, ...]],
+        on_host: dict[str, Any],
+        addresses: dict[str, int],
+        separate: Container[str],
+    ) -> None:
+        """Gives the context its inputs' shapes, and every tensor an address.
 
-    def reshape(self, execution: Execution, inputs: dict[str, Any]) -> bool:
-        """Returns whether a tensor has moved or may, which leaves graphs with its old address."""
-        context, addresses = execution.context, self._addresses()
-        for name, spec in self.inputs.items():
-            execution.shapes[name] = shape = tuple(inputs[name].shape)
-            if shape != spec.shape and not context.set_input_shape(name, shape):
-                raise self._refusal(inputs)
-            self._bind(execution, name, inputs[name] if name in self.shape_inputs else None)
-        for name, spec in self.outputs.items():
+        Inputs with no address yet lie at the start of the block, in the order of `shapes`. Outputs
+        follow, but those in `separate` get arrays of their own.
+        """
+        context = execution.context
+        execution.shapes.update(shapes)
+        execution.on_host, execution.addresses = dict(on_host), dict(addresses)
+        execution.arrays.clear()
+        for name, shape in shapes.items():
+            if shape != self.inputs[name].shape and not context.set_input_shape(name, shape):
+                raise _refusal(shapes, on_host)
+        for name, array in on_host.items():
+            context.set_tensor_address(name, array.ctypes.data)
+        for name, spec in self._all_outputs.items():
             if name in execution.data_dependent:
                 continue
             extents = context.get_tensor_shape(name)
             # For inputs that do not fit together, the length is -1, on which `len` would raise.
             if extents.__len__() != len(spec.shape):
-                raise self._refusal(inputs)
+                raise _refusal(shapes, on_host)
             execution.shapes[name] = shape = tuple(extents)
             if min(shape, default=0) < 0:
                 execution.data_dependent.add(name)
-                context.set_output_allocator(name, _output_allocator(self, execution.shapes))
+                context.set_output_allocator(name, _output_allocator(self.stream, execution))
             elif name in self._host_outputs:
-                self._bind(execution, name, numpy.empty(shape, self._types[name]))
-            else:
-                self._bind(execution, name, None)
-        return bool(execution.data_dependent) or addresses != self._addresses()
+                execution.on_host[name] = numpy.empty(shape, self.types[name])
+            elif name in separate:
+                execution.arrays[name] = DeviceArray(
+                    self.stream, shape, self.nbytes(name, execution)
+                )
+        execution.addresses |= {name: it.address for name, it in execution.arrays.items()}
+        execution.addresses |= {name: it.ctypes.data for name, it in execution.on_host.items()}
+        placed = execution.addresses.keys() | execution.data_dependent
+        self._lay_out(execution, [it for it in (*shapes, *self._all_outputs) if it not in placed])
+        for name, address in execution.addresses.items():
+            context.set_tensor_address(name, address)
 
-    def _addresses(self) -> list[int]:
-        return [it.address for it in self.buffers.values()]
-
-    def _bind(self, execution: Execution, name: str, on_host: Any) -> None:
-        if on_host is None:
-            address = self.reserve(name, self.nbytes(name, execution))
-        else:
-            execution.on_host[name], address = on_host, on_host.ctypes.data
-        execution.context.set_tensor_address(name, address)
-
-    def reserve(self, name: str, nbytes: int) -> int:
-        """The address of the tensor's buffer, which moves if it is too small."""
-        if (old := self.buffers.get(name)) is None or old.nbytes < nbytes:
-            # Doubling keeps a growing cache from moving at every step.
-            nbytes = max(nbytes, 2 * old.nbytes if old else 0)
-            self.buffers[name] = DeviceArray(self.stream, (), nbytes)
-        return self.buffers[name].address
-
-    def _refusal(self, inputs: dict[str, Any]) -> InvalidArgumentError:
-        given = ", ".join(
-            f"{name} = {it.tolist()}" if name in self.shape_inputs else f"{name} {tuple(it.shape)}"
-            for name, it in inputs.items()
-        )
-        return InvalidArgumentError(
-            f"a rank's inputs do not fit one another or its engine's profile: {given}. TensorRT's "
-            "log has the condition that failed"
-        )
-
-    def upload(self, execution: Execution, sources: dict[str, Location]) -> None:
-        for name, source in sources.items():
-            target = self.buffers[name].address, None
-            self.stream.copy(target, source, self.nbytes(name, execution))
-
-    def download(self, execution: Execution, name: str, target: Location) -> None:
-        """Enqueues a copy of an output."""
-        if (on_host := execution.on_host.get(name)) is None:
-            address = self.buffers[name].address
-        else:
-            # Host memory can go to any GPU without a peer copy.
-            address, target = on_host.ctypes.data, (target[0], None)
-        self.stream.copy(target, (address, None), self.nbytes(name, execution))
+    def _lay_out(self, execution: Execution, names: list[str]) -> None:
+        """Calls run one at a time, so all executions share a block. One that is too small is
+        replaced, but lives on while a graph has its address. Doubling bounds their sum."""
+        sizes = [aligned(max(self.nbytes(name, execution), 1)) for name in names]
+        if (block := self._block) is None or block.nbytes < sum(sizes):
+            nbytes = max(sum(sizes), 2 * block.nbytes if block else 0)
+            block = self._block = DeviceArray(self.stream, (), nbytes)
+        execution.block, address = block, block.address
+        for name, size in zip(names, sizes, strict=True):
+            execution.addresses[name], address = address, address + size
 
     def enqueue(self, execution: Execution, comm: Communicator) -> None:
         for name in execution.data_dependent:
             execution.shapes[name] = (-1,)
-        if not execution.context.execute_async_v3(self.stream.handle.value):
+        if not execution.context.execute_async_v3(self.stream.handle):
             comm.check()
             raise Error("TensorRT cannot run the engine: its log says why")
         for name in execution.data_dependent:
             if min(execution.shapes[name], default=0) < 0:
                 raise Error(f"TensorRT did not report the shape of {name}")
             # TensorRT need not have asked for memory for an empty output.
-            self.reserve(name, 0)
+            array = execution.arrays.get(name)
+            execution.addresses[name] = array.address if array else 0
 
 
-def _output_allocator(rank: Rank, shapes: dict[str, tuple[int, ...]]) -> Any:
-    """TensorRT calls it during a run. Its context keeps it alive."""
+def _refusal(shapes: dict[str, tuple[int, ...]], on_host: dict[str, Any]) -> InvalidArgumentError:
+    given = ", ".join(
+        f"{name} = {on_host[name].tolist()}" if name in on_host else f"{name} {shape}"
+        for name, shape in shapes.items()
+    )
+    return InvalidArgumentError(
+        f"a rank's inputs do not fit one another or its engine's profile: {given}. TensorRT's "
+        "log has the condition that failed"
+    )
+
+
+def _output_allocator(stream: Stream, execution: Execution) -> Any:
+    """TensorRT calls it during a run. Its context keeps it alive, so it must not hold that."""
     base = bindings().IOutputAllocator
 
     class OutputAllocator(base):  # type: ignore[misc, valid-type]
-        def __init__(self, rank: Rank, shapes: dict[str, tuple[int, ...]]) -> None:
+        def __init__(self, stream: Stream, execution: Execution) -> None:
             base.__init__(self)
-            self.rank, self.shapes = rank, shapes
+            self.stream, self.arrays, self.shapes = stream, execution.arrays, execution.shapes
 
         def reallocate_output(self, name: str, memory: int, nbytes: int, *_: int) -> int:
-            return self.rank.reserve(name, nbytes)
+            self.arrays[name] = DeviceArray(self.stream, (), nbytes)
+            return self.arrays[name].address
 
         # Its name from TensorRT 10, which also passes the stream.
         reallocate_output_async = reallocate_output
@@ -187,4 +187,4 @@ def _output_allocator(rank: Rank, shapes: dict[str, tuple[int, ...]]) -> Any:
         def notify_shape(self, name: str, shape: Any) -> None:
             self.shapes[name] = tuple(shape)
 
-    return OutputAllocator(rank, shapes)
+    return OutputAllocator(stream, execution)

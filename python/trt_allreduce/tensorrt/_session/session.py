@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 from ..._comm.group import Group
 from ..._errors import Error, InvalidArgumentError, UnavailableError
@@ -17,30 +19,14 @@ from ..._native import driver
 from ..._native.device import HOST, Device
 from ..._native.handle import ProcessLocal
 from . import tensors
+from .cache import Cache
 from .gpu import FailedCaptureError, GpuRunner
+from .request import Request, Runner
 from .tensors import Resident, TensorSpec
 
-
-class Runner(Protocol):
-    """Runs every rank's model."""
-
-    # By rank.
-    inputs: list[dict[str, TensorSpec]]
-    outputs: list[dict[str, TensorSpec]]
-
-    def check(self, inputs: dict[str, Any]) -> None:
-        """Refuses rank 0's inputs if no run could take their shapes."""
-
-    def run(self, group: Group, inputs: list[dict[str, Any]]) -> None: ...
-
-    def read(self, rank: int, name: str, like: Any) -> Any:
-        """An output of the last run, as an array of the same library and device as `like`."""
-
-    def keep(self, rank: int, name: str) -> Any:
-        """A copy of it that stays on the rank's device, and has a `shape`."""
-
-    def detach(self) -> None:
-        """Drops all that belongs to the group."""
+T = TypeVar("T")
+# A cache's rows and a model's tokens are numbered in int32.
+_INT32_END = 2**31
 
 
 class Session(ProcessLocal):
@@ -69,9 +55,9 @@ class Session(ProcessLocal):
                     # It needs the package onnx, which a server with GPUs does not.
                     from .host import HostRunner
 
-                    self._runner: Runner = HostRunner(Path(folder), self._layout.ranks)
+                    self._runner: Runner = HostRunner(Path(folder), self._layout)
                 else:
-                    self._runner = GpuRunner(Path(folder), self.devices, group)
+                    self._runner = GpuRunner(Path(folder), self.devices, group, self._layout.splits)
         except ValueError as error:
             raise InvalidArgumentError(str(error)) from None
         self.inputs = _whole_specs(self._layout, self._runner.inputs, f"{folder}: the input")
@@ -83,31 +69,57 @@ class Session(ProcessLocal):
         self._identity = object()
         self._group: Group | None = Group(self.devices, **self._settings)
 
+    def cache(self, batch: int = 1, length: int = 4096) -> Cache:
+        """Room on the ranks' devices for a decoder's keys and values, of `batch` sequences of up
+        to `length` tokens each."""
+        for name, value in ("batch", batch), ("length", length):
+            if not isinstance(value, Integral) or value < 1:
+                raise InvalidArgumentError(f"`{name}` is {value!r}: use a positive integer")
+        batch, length = int(batch), int(length)
+        if batch * (length + 1) >= _INT32_END:
+            raise InvalidArgumentError(f"a cache of {batch}x{length} has more than 2^31 tokens")
+        store = self._exclusively(partial(self._runner.store, batch, length))
+        width = self.outputs["logits"].shape[-1] if "logits" in store.outputs else -1
+        return Cache(store, batch, length, width if width > 0 else _INT32_END, self._exclusively)
+
     def run(
-        self, inputs: Mapping[str, Any], *, keep: Iterable[str] | str | None = None
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        keep: Iterable[str] | str | None = None,
+        cache: Cache | None = None,
+        last: bool = False,
     ) -> dict[str, Any]:
         """The whole model's outputs, in the library and on the device of the first input array.
 
         The outputs that `keep` names, in which * stands for any text, stay on the ranks' devices.
 
+        With a `cache`, the inputs are each sequence's new tokens, which the call appends to it.
+        The outputs are then those of the new tokens, or with `last` of each sequence's last.
+
         After an error of the ranks, the next call makes a new group.
         """
+        if not isinstance(inputs, dict | Mapping):
+            raise InvalidArgumentError(
+                f"the inputs must be a dictionary of {', '.join(self.inputs)}"
+            )
+        if cache is not None:
+            if not isinstance(cache, Cache) or cache._exclusively != self._exclusively:
+                raise InvalidArgumentError("`cache` is not from this session's method `cache`")
+            if keep:
+                raise InvalidArgumentError("a call with a cache cannot also keep its outputs")
+            return self._exclusively(partial(cache._append, inputs, last, self._on_ranks))
+        if last or self._runner.needs_cache:
+            cause = "`last` is for a cache" if last else "the engines were built for a cache"
+            raise InvalidArgumentError(f"{cause}: pass cache=session.cache(batch, length)")
+        return self._exclusively(partial(self._on_ranks, self._request(inputs, keep)))
+
+    def _exclusively(self, work: Callable[[], T]) -> T:
         if os.getpid() != self._pid:
             raise InvalidArgumentError(
                 "this session was made before a fork, and its ranks are in the parent: make the "
                 "session in the process that runs it"
             )
-        kept, whole = self._outputs_named(keep), self._checked(inputs)
-        like = next((it for it in whole.values() if not isinstance(it, Resident)), None)
-        part = self._layout.part
-        by_rank = [
-            {
-                name: it.parts[rank] if isinstance(it, Resident) else part(name, it, rank)
-                for name, it in whole.items()
-            }
-            for rank in range(self._layout.ranks)
-        ]
-        self._runner.check(by_rank[0])
         with self._lock:
             if self._is_closed:
                 raise InvalidArgumentError("the session is closed")
@@ -117,23 +129,24 @@ class Session(ProcessLocal):
                 )
             try:
                 self._is_running = True
-                try:
-                    self._runner.run(self._usable_group(), by_rank)
-                except FailedCaptureError:
-                    self._has_failed = True
-                    self._runner.run(self._usable_group(), by_rank)
-                return {
-                    name: self._resident(name) if name in kept else self._read(name, like)
-                    for name in self.outputs
-                }
-            except BaseException:
-                self._has_failed, self._is_aborted = True, False
-                self._leave()
-                raise
+                return work()
             finally:
                 self._is_running = False
                 if self._is_closed:
                     self._leave()
+
+    def _on_ranks(self, request: Request) -> dict[str, Any]:
+        try:
+            try:
+                outputs = self._runner.run(self._usable_group(), request)
+            except FailedCaptureError:
+                self._has_failed = True
+                outputs = self._runner.run(self._usable_group(), request)
+        except BaseException:
+            self._has_failed, self._is_aborted = True, False
+            self._leave()
+            raise
+        return {name: self._joined(name, parts, request) for name, parts in outputs.items()}
 
     def abort(self) -> None:
         """Fails the call that is running, or else the next one. Any thread may call it."""
@@ -186,24 +199,21 @@ class Session(ProcessLocal):
             named |= found
         return named
 
-    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(inputs, Mapping):
-            raise InvalidArgumentError(
-                f"the inputs must be a dictionary of {', '.join(self.inputs)}"
-            )
+    def _request(self, inputs: Mapping[str, Any], keep: Iterable[str] | str | None) -> Request:
+        kept, layout = self._outputs_named(keep), self._layout
         if inputs.keys() != self.inputs.keys():
             raise InvalidArgumentError(
                 f"the model takes {', '.join(self.inputs)}, but got {', '.join(map(str, inputs))}"
             )
-        checked = {}
-        for name, given in inputs.items():
-            dtype, shape = self.inputs[name]
+        whole, parts, shapes = {}, {}, {}
+        for name, (dtype, shape) in self.inputs.items():
+            given = inputs[name]
             if not isinstance(given, Resident):
                 given = tensors.converted(name, given, dtype)
             elif (given.owner, given.dtype, given.split) != (
                 self._identity,
                 dtype,
-                self._layout.splits.get(name),
+                layout.splits.get(name),
             ):
                 raise InvalidArgumentError(
                     f"the input {name} was kept by another session, or has another type or split"
@@ -213,21 +223,25 @@ class Session(ProcessLocal):
                     f"the input {name} has the shape {tuple(given.shape)}, but the model takes "
                     f"{shape}"
                 )
-            checked[name] = given
-        return checked
+            if isinstance(given, Resident):
+                parts[name] = given.parts
+            elif name in layout.splits:
+                parts[name] = [layout.part(name, given, rank) for rank in range(layout.ranks)]
+            else:
+                whole[name] = given
+            shapes[name] = tuple((parts[name][0] if name in parts else given).shape)
+        self._runner.check(shapes)
+        like = next((it for it in inputs.values() if not isinstance(it, Resident)), None)
+        return Request(whole, parts, kept, like)
 
-    def _read(self, name: str, like: Any) -> Any:
-        if name not in self._layout.splits:
-            return self._runner.read(0, name, like)
-        parts = [self._runner.read(rank, name, None) for rank in range(self._layout.ranks)]
-        return tensors.from_numpy(self._layout.joined(name, parts), like)
-
-    def _resident(self, name: str) -> Resident:
-        parts = [self._runner.keep(rank, name) for rank in range(self._layout.ranks)]
-        shape = tuple(self._layout.whole_shape(name, list(parts[0].shape)))
-        return Resident(
-            self.outputs[name].dtype, shape, self._layout.splits.get(name), parts, self._identity
-        )
+    def _joined(self, name: str, parts: list[Any], request: Request) -> Any:
+        split = self._layout.splits.get(name)
+        if name in request.kept:
+            shape = tuple(self._layout.whole_shape(name, list(parts[0].shape)))
+            return Resident(self.outputs[name].dtype, shape, split, parts, self._identity)
+        if split is None:
+            return parts[0]
+        return tensors.from_numpy(self._layout.joined(name, parts), request.like)
 
 
 def _whole_specs(

@@ -1,5 +1,6 @@
 """What a session takes and gives, whichever library its caller uses."""
 
+import functools
 import math
 import sys
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Resident:
     owner: object
 
 
+@functools.cache
 def numpy_dtype(name: str) -> Any:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes
@@ -40,6 +42,8 @@ def numpy_dtype(name: str) -> Any:
 
 def library_of(array: Any) -> Any:
     """The module torch, cupy or numpy. An array's library is already imported."""
+    if type(array) is numpy.ndarray:
+        return numpy
     for name, kind in ("torch", "Tensor"), ("cupy", "ndarray"):
         if (module := sys.modules.get(name)) and isinstance(array, getattr(module, kind)):
             return module
@@ -52,6 +56,15 @@ def is_on_gpu(array: Any) -> bool:
 
 def converted(name: str, array: Any, dtype: str) -> Any:
     """Contiguous and of that type. TensorRT 8.6, for one, takes int32 where a model has int64."""
+    if type(array) is numpy.ndarray:
+        # The usual cases, in a tenth of the time that the checks below take.
+        wanted = numpy_dtype(dtype)
+        if array.dtype == wanted:
+            return numpy.asarray(array, order="C")
+        if array.dtype.kind == wanted.kind == "i":
+            narrow = array.astype(wanted, order="C")
+            if narrow.astype(array.dtype).tobytes() == array.tobytes():
+                return narrow
     library = library_of(array)
     is_torch = library.__name__ == "torch"
     array = array.detach().resolve_neg() if is_torch else library.asarray(array)

@@ -1,0 +1,1 @@
+"""Rewrites a decoder with a past into one that reads a cache, which stays in place."""
