@@ -29,14 +29,8 @@ def main() -> None:
         inputs = dict.fromkeys(session.inputs, np.ones((1, 16), np.int64))
         whole = median_microseconds(lambda: session.run(inputs))
         runner: Any = session._runner
-
-        def replay() -> None:
-            for rank, execution in zip(runner._ranks, runner._last, strict=True):
-                rank.stream.launch(execution.graph)
-            for rank in runner._ranks:
-                rank.stream.synchronize()
-
-        bare = median_microseconds(replay)
+        (captured,) = runner._graphs.graphs.values()
+        bare = median_microseconds(lambda: runner._streams.run(captured.launches, None))
         print(
             f"{whole:.1f} us a call, {bare:.1f} for its graphs: "
             f"{(whole - bare) / len(session.devices):.1f} a rank"

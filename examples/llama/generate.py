@@ -9,7 +9,6 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,43 +17,22 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import trt_allreduce as ta
-from prepare import PAST, PRESENT, build_engines, exported, split
+from prepare import exported, split
+from trt_allreduce.onnx import build
 
 LOCAL_RANKS = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID", "PMI_RANK", "TRTAR_RANK"
 # Engines serve any text up to their context. Longer texts get the next power of two.
 LEAST_CONTEXT = 1024
 
 
-def greedy_tokens(session: Any, prompt: list[int]) -> Iterator[int]:
-    """Each rank's part of the cache stays on its GPU from one step to the next."""
-    cache = {
-        name: np.zeros((1, it.shape[1], 0, it.shape[3]))
-        for name, it in session.inputs.items()
-        if name.startswith(PAST)
-    }
-    new, length = prompt, len(prompt)
-    while True:
-        inputs = {
-            "input_ids": np.array([new]),
-            "position_ids": np.arange(length - len(new), length)[None],
-            "attention_mask": np.ones((1, length), np.int64),
-        }
-        # Some exports compute the positions themselves.
-        inputs = {name: it for name, it in inputs.items() if name in session.inputs}
-        outputs = session.run(inputs | cache, keep=f"{PRESENT}*")
-        cache = {name: outputs[name.replace(PAST, PRESENT)] for name in cache}
-        new, length = [int(outputs["logits"][0, -1].argmax())], length + 1
-        yield new[0]
-
-
 def generate(session: Any, prompt: list[int], count: int, stop: Any) -> tuple[list[int], float]:
     """The new tokens, and the median seconds of a step."""
-    tokens, times = [], [time.perf_counter()]
-    for token in greedy_tokens(session, prompt):
-        tokens.append(token)
+    cache, tokens, times = session.cache(1, len(prompt) + count), list[int](), [time.perf_counter()]
+    while len(tokens) < count and not (tokens and tokens[-1] in stop):
+        logits = session.run({"input_ids": [tokens[-1:] or prompt]}, cache=cache, last=True)
+        # NumPy compares float16 in software, which takes longer than the conversion.
+        tokens.append(int(logits["logits"].astype(np.float32).argmax()))
         times.append(time.perf_counter())
-        if len(tokens) == count or token in stop:
-            break
     return tokens, statistics.median(np.diff(times))
 
 
@@ -89,7 +67,7 @@ def main() -> None:
     add("--devices", help="each rank's GPU, or host,host (default: two ranks, or a launcher's)")
     add("--tokens", type=int, default=32, help="the most to generate (default: 32)")
     add("--dtype", choices=["float16", "float32"], default="float16", help="of a new export")
-    add("--unfused", action="store_true", help="leave the residual and the norm to TensorRT")
+    add("--unfused", action="store_true", help="leave the products and the norms to TensorRT")
     add("--level", type=int, default=3, help="how hard the builder tries, 0 to 5 (default: 3)")
     add("--keep", type=Path, default=Path("engines"), help="for what it makes (default: engines)")
     args = parser.parse_args()
@@ -108,7 +86,7 @@ def main() -> None:
     folder = kept / f"{len(devices)}-ranks-{'unfused' if args.unfused else 'fused'}-{context}"
     split(export, folder, len(devices), not args.unfused)
     if "host" not in devices:
-        build_engines(export, folder, context, args.level)
+        build(folder, cache=(1, context), level=args.level, tf32=False, progress=print)
     with ta.tensorrt.Session(folder, devices) as session:
         tokens, seconds = generate(session, prompt, args.tokens, stop)
     print(tokenizer.decode(prompt + tokens))

@@ -1,4 +1,4 @@
-"""From a decoder to its ranks' engines. Each step is skipped if its files are up to date."""
+"""From a decoder to its ranks' models. Each step is skipped if its files are up to date."""
 
 import fcntl
 import hashlib
@@ -9,9 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from trt_allreduce.onnx import build, shard
-
-PAST, PRESENT = "past_key_values", "present"
+from trt_allreduce.onnx import shard
 
 
 def digests(paths: Iterable[Path]) -> str:
@@ -76,7 +74,7 @@ def split(export: Path, folder: Path, ranks: int, fuse: bool) -> None:
 
     def make() -> None:
         if ranks > 1:
-            shard(model, folder, ranks, fuse=fuse)
+            shard(model, folder, ranks, fuse=fuse, fuse_products=fuse)
         else:
             # `build` and a `Session` also take a folder whose only rank is the whole model.
             onnx.save(onnx.load(model), folder / "rank0.onnx", save_as_external_data=True)
@@ -85,29 +83,5 @@ def split(export: Path, folder: Path, ranks: int, fuse: bool) -> None:
     data = {
         export / it.value for one in weights for it in one.external_data if it.key == "location"
     }
-    source = f"{ranks} {fuse} {digests([model, *data])}"
+    source = f"{ranks} ranks, products fused: {fuse}, {digests([model, *data])}"
     make_unless_current(folder / "rank0.onnx", source, make)
-
-
-def build_engines(export: Path, folder: Path, context: int, level: int) -> None:
-    """For one sequence of up to `context` tokens, any number of which may be new."""
-    inputs = onnx.load(export / "model.onnx", load_external_data=False).graph.input
-    cache = next(it for it in inputs if it.name.startswith(PAST))
-    _, heads, _, size = (it.dim_value for it in cache.type.tensor_type.shape.dim)
-
-    def shapes(new: int, past: int) -> dict[str, list[int]]:
-        return {
-            "*_ids": [1, new],
-            "attention_mask": [1, new + past],
-            f"{PAST}*": [1, heads, past, size],
-        }
-
-    build(
-        folder,
-        min_shapes=shapes(1, 0),
-        opt_shapes=shapes(1, context - 1),
-        max_shapes=shapes(context, context),
-        level=level,
-        tf32=False,
-        progress=print,
-    )

@@ -11,8 +11,8 @@ import trt_allreduce as ta
 from trt_allreduce.onnx import shard
 
 
-def served(model):
-    shard(model, model.parent / "ranks", 2)
+def served(model, **how):
+    shard(model, model.parent / "ranks", 2, **how)
     return ta.tensorrt.Session(model.parent / "ranks", "host", workspace_bytes=1 << 20)
 
 
@@ -29,6 +29,16 @@ def test_other_decoders_fill_a_cache_as_long_as_their_positions(tmp_path, name):
         texts = Texts(session, model, 2, 64)
         for counts in (3, 20), (1, 1), (59, 1), (1, 42):
             texts.append(*counts)
+
+
+def test_a_decoder_whose_products_are_fused_takes_a_cache(tmp_path):
+    model = stock_export("llama-optimum-float16", tmp_path)
+    with served(model, fuse_products=True) as session:
+        texts = Texts(session, model, 2, 64, tolerance=1e-2)
+        for counts in (3, 20), (1, 1):
+            texts.append(*counts, last=True)
+    ours = {it.op_type for it in onnx.load(tmp_path / "ranks/rank0.onnx").graph.node}
+    assert {"NormMatMul", "MatMulAllReduce"} <= ours
 
 
 @pytest.fixture(scope="module")

@@ -9,36 +9,24 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import mpirun, run
+from support_cache import whole_model
 from support_folder import X, change_in_place, outputs_of, save_mlp
 from support_onnx import stock_export
 from support_release import each_version
 
 import trt_allreduce as ta
-from trt_allreduce.onnx.files import protos
-from trt_allreduce.onnx.verifying import evaluation
+from trt_allreduce.onnx import build
 
 tokenizers = pytest.importorskip("tokenizers")
 
 from generate import generate  # noqa: E402
-from prepare import build_engines, exported, split  # noqa: E402
+from prepare import exported, split  # noqa: E402
 
 PROMPT = [5, 1, 30]
 
 
-def with_no_cache(model, tokens):
-    """The whole model's next token at each position."""
-    whole, ids = protos.with_weights(protos.load(model)), np.array([tokens])
-    inputs = dict(input_ids=ids, attention_mask=ids * 0 + 1, position_ids=np.arange(ids.size)[None])
-    for value in whole.graph.input:
-        if value.name not in inputs:
-            _, heads, _, size = (it.dim_value for it in value.type.tensor_type.shape.dim)
-            inputs[value.name] = np.zeros((1, heads, 0, size), np.float32)
-    inputs = {value.name: inputs[value.name] for value in whole.graph.input}
-    return evaluation.run(evaluation.evaluator(whole), inputs)["logits"][0].argmax(-1).tolist()
-
-
 def assert_greedy(model, tokens):
-    assert tokens == with_no_cache(model, PROMPT + tokens[:-1])[len(PROMPT) - 1 :]
+    assert tokens == whole_model(model)(PROMPT + tokens[:-1]).argmax(-1).tolist()[len(PROMPT) - 1 :]
 
 
 @pytest.mark.parametrize("device", ["host", pytest.param("0", marks=pytest.mark.gpu)])
@@ -52,7 +40,7 @@ def test_it_picks_the_whole_models_tokens_and_keeps_its_ranks(request, tmp_path,
     def prepare():
         split(tmp_path, folder, 2, True)
         if device != "host":
-            build_engines(tmp_path, folder, 16, 0)
+            build(folder, cache=(1, 16), level=0, tf32=False)
         return {path: path.stat().st_mtime_ns for path in folder.iterdir()}
 
     assert prepare() == prepare()
