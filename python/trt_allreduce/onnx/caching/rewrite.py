@@ -71,6 +71,8 @@ def rewrite_for_cache(model: ir.Model) -> ir.Model:
         new_inputs.append(cache := ir.Value(name=f"{PAST}{index}", type=past.type, shape=shape))
         past.replace_all_uses_with(add("Transpose", add("Gather", cache, rows, axis=0), perm=_SWAP))
         outputs.append(new := add("Transpose", append.inputs[1] or past, perm=_SWAP))
+        # Beside its layer, so that TensorRT can fuse it there.
+        graph.insert_after(append, new.producer() or ())
         new.name, new.type = f"{NEW}{index}", past.type
         new.shape = ir.Shape([batch, "cache.new", heads, size])
     graph.inputs[:] = [*new_inputs, *(it for it in graph.inputs if it.is_initializer())]
