@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from numbers import Integral
+from operator import add
 from typing import Any
 
 import numpy
@@ -65,7 +66,7 @@ class Cache(ProcessLocal):
         steps have succeeded. So no failure changes the cache."""
         like = inputs.get(TOKENS)
         tokens, columns, width = self._tokens_of(inputs)
-        ends = [had + len(new) for had, new in zip(self._lengths, tokens, strict=True)]
+        ends = list(map(add, self._lengths, map(len, tokens)))
         if max(ends) > self.length:
             s = ends.index(max(ends))
             raise InvalidArgumentError(
@@ -113,23 +114,22 @@ class Cache(ProcessLocal):
     def _request(
         self, chunk: list[list[int]], lengths: list[int], new: int, past: int, last: bool, like: Any
     ) -> Request:
-        batch, counts = self.batch, list(map(len, chunk))
-        tokens, positions, next_rows, picks = [], [], [], []
-        for s, (own, had, count) in enumerate(zip(chunk, lengths, counts, strict=True)):
+        batch, counts, table = self.batch, list(map(len, chunk)), []
+        # One array for all the inputs, since making one takes longer than filling it.
+        for s, own in enumerate(chunk):
+            had, count, first = lengths[s], counts[s], s * new
             padding = [0] * (new - count)
-            tokens.append(own + padding)
-            positions.append([*range(had, had + count), *padding])
-            next_rows.append([rows_of(batch, had) + s])
-            picks.append(
-                [s * new + max(count - 1, 0)] if last else [*range(s * new, s * new + new)]
-            )
+            picks = [first + (count or 1) - 1] if last else range(first, first + new)
+            positions = range(had, had + count)
+            table.append([*own, *padding, *positions, *padding, *picks, rows_of(batch, had) + s])
+        columns = numpy.array(table, numpy.int32)
         inputs = {
-            TOKENS: numpy.array(tokens, numpy.int32),
-            SLOTS: numpy.array(next_rows, numpy.int32) + self._offsets[-past:],
-            PICKS: numpy.array(picks, numpy.int32),
+            TOKENS: columns[:, :new],
+            PICKS: columns[:, 2 * new : -1],
+            SLOTS: columns[:, -1:] + self._offsets[-past:],
         }
         if POSITIONS in self._store.inputs:
-            inputs[POSITIONS] = numpy.array(positions, numpy.int32)
+            inputs[POSITIONS] = columns[:, new : 2 * new]
         return Request(
             inputs, {}, (), like, Step(self._store, rows_of(batch, past), lengths, counts)
         )

@@ -4,7 +4,7 @@ import contextlib
 import os
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import c_int, c_void_p, sizeof
+from ctypes import c_int, c_void_p
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ PINNED_BYTES = 8 << 20
 # Ranks on one GPU wait for one another, so they need a hardware queue each, and a lazy load of a
 # kernel would wait behind a peer's call.
 _FOR_A_SHARED_GPU = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
-_OPERATION_BYTES = sizeof(Operation)
+OPERATION = numpy.dtype(Operation)
 _pack = struct.Struct(f"{len(Operation._fields_)}Q").pack
 
 
@@ -124,7 +124,7 @@ class Streams:
         """Has every rank do its operations. If a signal handler raises, they go on until `detach`,
         so this keeps `in_use`, which owns the memory that they name."""
         self._in_use = in_use
-        count = len(operations) // _OPERATION_BYTES
+        count = len(operations) // OPERATION.itemsize
         check(self._run(self._runner, operations, count, self._has_ended))
         self._wait()
 

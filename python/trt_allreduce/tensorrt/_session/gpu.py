@@ -95,8 +95,6 @@ class GpuRunner:
         else:
             work = partial(self._run_eagerly, group, request, inputs, choices[0][1])
             transfers, operations = group.uninterrupted(work), b""
-        if step:
-            operations += step.store.appends(step, transfers.executions)
         return transfers.finish(operations, request, self._split, inputs)
 
     def _run_and_capture(
@@ -150,7 +148,7 @@ class GpuRunner:
             on_host = inputs.on_host[number] if inputs.on_host else {}
             with rank.stream.entered():
                 rank.bind(execution, shapes, on_host, own, separate)
-        transfers = Transfers(self._streams, self._ranks, executions, inputs)
+        transfers = Transfers(self._streams, self._ranks, executions, inputs, step)
         self._streams.run(transfers.uploads(inputs), inputs)
         if step and step.store.clearing:
             self._streams.run(step.store.clearing, step.store)

@@ -1,5 +1,6 @@
 """A cache's memory on the ranks' GPUs, and the copies that append to it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy
@@ -42,18 +43,26 @@ class GpuStore:
                     self.addresses[number][name.replace(NEW, PAST)] = address
                     self.clearing += cuda.copy(number, address, zeros.ctypes.data, row_bytes)
 
-    def appends(self, step: Step, executions: list[Execution]) -> bytes:
-        """The copies of the new tokens' rows, from the engines' outputs into the cache."""
-        copies, batch = [], self._batch
+    def appends(self, executions: list[Execution]) -> Callable[[Step], bytes]:
+        """Gives a step's copies of the new tokens' rows, from these executions' outputs."""
+        copies, batch = bytearray(), self._batch
         for rank, outputs, row, pitch, memory in self._blocks:
             execution = executions[rank]
             first, own = execution.addresses[outputs[0]], execution.shapes[TOKENS][1] * row
-            planes = len(outputs), pitch, aligned(batch * own)
-            for s, (had, count) in enumerate(zip(step.lengths, step.counts, strict=True)):
-                to = memory.address + (rows_of(batch, had) + s) * row
-                rows = count, batch * row, row
-                copies.append(cuda.strided_copy(rank, to, first + s * own, row, *rows, *planes))
-        return b"".join(copies)
+            strides = 0, batch * row, row, len(outputs), pitch, aligned(batch * own)
+            for s in range(batch):
+                to = memory.address + (rows_of(batch, 0) + s) * row
+                copies += cuda.strided_copy(rank, to, first + s * own, row, *strides)
+        fields = numpy.frombuffer(copies, cuda.OPERATION).reshape(-1, batch)
+        targets, counts, pitches = fields["to"], fields["rows"], fields["to_row_pitch"]
+        starts = targets.copy()
+
+        def for_step(step: Step) -> bytes:
+            targets[...] = starts + pitches * numpy.array(step.lengths, numpy.uint64)
+            counts[...] = step.counts
+            return bytes(copies)
+
+        return for_step
 
 
 def _check_size(rank: Rank, batch: int, length: int) -> None:

@@ -106,6 +106,7 @@ class HostRunner:
         for rank, specs in enumerate(models.inputs):
             own = request.whole | {name: it[rank] for name, it in request.parts.items()}
             if step:
+                own = {name: numpy.ascontiguousarray(it) for name, it in own.items()}
                 own |= {name: it[: step.rows] for name, it in step.store.arrays[rank].items()}
             # On the caller's thread, since a copy from a GPU follows that thread's current stream.
             arrays.append(

@@ -51,7 +51,8 @@ def library_of(array: Any) -> Any:
 
 
 def is_on_gpu(array: Any) -> bool:
-    return bool(library_of(array).__name__ == "cupy" or getattr(array, "is_cuda", False))
+    library = library_of(array)
+    return library is not numpy and bool(getattr(array, "is_cuda", True))
 
 
 def converted(name: str, array: Any, dtype: str) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -12,7 +12,7 @@ from ..._native.library import check, library
 from . import cuda, tensors
 from .cuda import ALIGNMENT, PINNED_BYTES, DeviceArray, Location, Streams, aligned
 from .rank import Execution, Rank
-from .request import Request
+from .request import Request, Step
 
 
 class Inputs:
@@ -31,7 +31,8 @@ class Inputs:
             if is_small and name not in ranks[0].shape_inputs:
                 self.staged[name] = array
             else:
-                self.arrays[name] = [array] * len(ranks)
+                whole = numpy.asarray(array, order="C") if type(array) is numpy.ndarray else array
+                self.arrays[name] = [whole] * len(ranks)
         # What a graph depends on.
         self.key: Hashable = tuple([(name, it.shape) for name, it in self.staged.items()])
         # By rank: the values of shape tensors, and where the other arrays lie.
@@ -71,11 +72,22 @@ class Inputs:
         return {name: tuple(it.shape) for name, it in own.items()}
 
 
+class _Downloads(NamedTuple):
+    operations: bytes
+    # Each part of each output, and whether it is still to be copied out of pinned memory.
+    parts: dict[str, list[tuple[Any, bool]]]
+
+
 class Transfers:
     """For the ranks' executions, once they are bound. It serves any inputs with the same key."""
 
     def __init__(
-        self, streams: Streams, ranks: list[Rank], executions: list[Execution], inputs: Inputs
+        self,
+        streams: Streams,
+        ranks: list[Rank],
+        executions: list[Execution],
+        inputs: Inputs,
+        step: Step | None,
     ) -> None:
         self._streams, self._ranks, self.executions = streams, ranks, executions
         self._views, self._staged_bytes, self._staging = {}, 0, b""
@@ -87,6 +99,9 @@ class Transfers:
         for rank, execution in enumerate(executions if inputs.staged else ()):
             to = execution.addresses[next(iter(inputs.staged))]
             self._staging += cuda.copy(rank, to, streams.pinned_address, self._staged_bytes)
+        self._appends = step.store.appends(executions) if step else None
+        # Kept if all the outputs go through pinned memory.
+        self._to_host: _Downloads | None = None
         # Empty until the executions have been captured.
         self.launches = b""
 
@@ -107,24 +122,41 @@ class Transfers:
         self, operations: bytes, request: Request, split: Container[str], in_use: object
     ) -> dict[str, list[Any]]:
         """Runs the operations, and behind them the copies of the outputs."""
-        outputs: dict[str, list[Any]] = {}
-        staged, offset, pinned = [], self._staged_bytes, self._streams.pinned
-        is_for_gpu, late = tensors.is_on_gpu(request.like), b""
+        if self._appends and request.step:
+            operations += self._appends(request.step)
+        is_for_host = not request.kept and not tensors.is_on_gpu(request.like)
+        if not (downloads := self._to_host if is_for_host else None):
+            downloads = self._downloads(request, split)
+            if is_for_host and all(it for own in downloads.parts.values() for _, it in own):
+                self._to_host = downloads
+        self._streams.run(operations + downloads.operations, (in_use, request, downloads))
+        outputs = {}
+        for name, own in downloads.parts.items():
+            like = None if name in split else request.like
+            outputs[name] = [
+                tensors.from_numpy(it.copy(), like) if is_staged else it for it, is_staged in own
+            ]
+        return outputs
+
+    def _downloads(self, request: Request, split: Container[str]) -> _Downloads:
+        parts, offset = dict[str, list[tuple[Any, bool]]](), self._staged_bytes
+        is_for_gpu, operations, late = tensors.is_on_gpu(request.like), b"", b""
         for name, spec in self._ranks[0].outputs.items():
-            parts = outputs[name] = list[Any]()
+            parts[name] = []
             is_kept, is_whole = name in request.kept, name not in split
             for number in range(1 if is_whole and not is_kept else len(self._ranks)):
                 rank, execution = self._ranks[number], self.executions[number]
                 shape, source = execution.shapes[name], execution.addresses[name]
                 nbytes = math.prod(shape) * rank.types[name].itemsize
+                is_staged = False
                 if is_kept and name in execution.arrays and name not in execution.data_dependent:
                     part: Any = execution.arrays.pop(name)
                 elif is_kept:
                     part = DeviceArray(rank.stream, shape, nbytes)
                     operations += cuda.copy(number, part.address, source, nbytes)
                 elif offset + nbytes <= PINNED_BYTES and not (is_for_gpu and is_whole):
-                    part = numpy.ndarray(shape, rank.types[name], pinned, offset)
-                    staged.append((parts, len(parts), request.like if is_whole else None))
+                    part = numpy.ndarray(shape, rank.types[name], self._streams.pinned, offset)
+                    is_staged = True
                     to, offset = self._streams.pinned_address + offset, offset + aligned(nbytes)
                     operations += cuda.copy(number, to, source, nbytes)
                 else:
@@ -136,11 +168,8 @@ class Transfers:
                     # Host memory can go to any GPU without a peer copy.
                     context *= name not in execution.on_host
                     late += cuda.copy(number, to, source, nbytes, context, waits=waits)
-                parts.append(part)
-        self._streams.run(operations + late, (in_use, request, outputs))
-        for parts, index, like in staged:
-            parts[index] = tensors.from_numpy(parts[index].copy(), like)
-        return outputs
+                parts[name].append((part, is_staged))
+        return _Downloads(operations + late, parts)
 
 
 def _on_host(streams: Streams, rank: Rank, name: str, array: Any) -> Any:
