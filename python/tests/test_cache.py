@@ -1,8 +1,11 @@
 """`Session.cache` on the host device. test_session_engine.py has it in real TensorRT."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
+from support import ROOT
 from support_cache import Texts
 from support_folder import save_mlp
 from support_onnx import stock_export
@@ -29,6 +32,12 @@ def test_other_decoders_fill_a_cache_as_long_as_their_positions(tmp_path, name):
         texts = Texts(session, model, 2, 64)
         for counts in (3, 20), (1, 1), (59, 1), (1, 42):
             texts.append(*counts)
+
+
+def test_a_cache_is_no_longer_than_the_models_table_of_positions(tmp_path):
+    with served(stock_export("gpt2-optimum", tmp_path)) as session:
+        with pytest.raises(ta.InvalidArgumentError, match="has 64 positions, .* length of 65"):
+            session.cache(1, 65)
 
 
 def test_a_decoder_whose_products_are_fused_takes_a_cache(tmp_path):
@@ -99,6 +108,14 @@ def test_caches_are_apart_and_belong_to_their_session(llama):
     with ta.tensorrt.Session(llama[1].parent / "ranks", "host") as other:
         with pytest.raises(ta.InvalidArgumentError, match="not from this session"):
             other.run({"input_ids": [[1]]}, cache=first.cache)
+
+
+def test_the_manuals_loop_runs(llama, capsys):
+    page = (ROOT / "docs/serving.md").read_text()
+    (code,) = (it for it in re.findall(r"(?ms)^```python\n(.*?)^```$", page) if "cache(" in it)
+    folder = repr(str(llama[1].parent / "ranks"))
+    exec(code.replace('"ranks"', folder).replace("[0, 1]", '"host"'), {"ta": ta})
+    assert code.endswith(f"# {capsys.readouterr().out}")
 
 
 def test_bad_arguments_are_named(llama):

@@ -1,1 +1,1 @@
-"""The library through ctypes: its declarations, its handles and arguments, and the CUDA driver."""
+"""The library through ctypes: its declarations, its handles and arguments, and the GPUs."""

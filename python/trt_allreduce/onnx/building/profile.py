@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from ..._folder.layout import Layout
-from ...tensorrt._cache_inputs import NEW_TOKENS, PAST, TOKENS, longest, shapes_of
+from ...tensorrt._cache_inputs import NEW_TOKENS, PAST, longest, shapes_of
+from ..caching.limits import Limits
 from ..graph.inputs import by_input, declared, inputs_of
 from ..graph.nodes import is_op
 
@@ -49,13 +50,12 @@ def profile_of(
 def profiles_for_cache(graph: ir.Graph, batch: int, length: int) -> list[dict[str, Bounds]]:
     """For a rewritten decoder. The first is for prompts, and the second for steps of one token."""
     inputs = {name: declared(it) for name, it in inputs_of(graph).items()}
-    if isinstance(fixed := inputs[TOKENS][0], int) and fixed != batch:
-        raise ValueError(f"the model was exported for a batch of {fixed}, not {batch}")
+    (limits := Limits.of(graph)).check(batch, length)
     past = longest(length) - 1
 
     def profile(best_new: int, most_new: int) -> dict[str, Bounds]:
         bounds = [
-            shapes_of(batch if fixed == batch else 1, 1, 1, 1),
+            shapes_of(limits.batch or 1, 1, 1, 1),
             shapes_of(batch, min(best_new, past), min(_USUAL_PAST, past), 1),
             shapes_of(batch, min(most_new, past), past, min(most_new, past)),
         ]

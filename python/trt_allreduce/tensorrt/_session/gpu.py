@@ -212,6 +212,8 @@ class GpuRunner:
         for rank, memory in zip(self._ranks, blocks, strict=True):
             rank.memory = memory
         self._streams.attach(group.comms)
+        # TensorRT need not attach a later profile's layers until the rank's thread first runs them.
+        group.run(lambda comm: comm.bind(self._group))
 
     def _new_executions(self, group: Group, request: Request) -> list[Execution]:
         """Empty if they cannot take the profile. Until they have an owner, `detach` drops them."""

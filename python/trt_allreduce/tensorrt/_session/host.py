@@ -12,11 +12,12 @@ from ..._comm.communicator import Communicator
 from ..._comm.group import Group
 from ..._errors import Error, InvalidArgumentError
 from ..._folder.layout import Layout, model_path, reading
+from ...onnx.caching.limits import Limits
 from ...onnx.caching.rewrite import rewrite_for_cache
 from ...onnx.graph import passes
 from ...onnx.graph.inputs import declared, dtype_of, inputs_of
 from ...onnx.verifying import evaluation
-from .._cache_inputs import NEW, PAST, TOKENS, longest, rows_of
+from .._cache_inputs import NEW, PAST, longest, rows_of
 from . import tensors
 from .request import Request, Step
 from .tensors import TensorSpec
@@ -40,10 +41,6 @@ class _Models:
 class HostStore:
     def __init__(self, models: _Models, batch: int, length: int) -> None:
         self.inputs, rows = models.inputs[0], rows_of(batch, longest(length))
-        if (fixed := self.inputs[TOKENS].shape[0]) not in (-1, batch):
-            raise InvalidArgumentError(
-                f"the model was exported for a batch of {fixed}, not {batch}"
-            )
         self.outputs = {n: it for n, it in models.outputs[0].items() if not n.startswith(NEW)}
         self.arrays = [
             {
@@ -76,17 +73,21 @@ class HostRunner:
         return [passes.load(model_path(self._folder, rank)) for rank in range(self._layout.ranks)]
 
     @cached_property
-    def _for_cache(self) -> _Models:
+    def _for_cache(self) -> tuple[_Models, Limits]:
         with reading(self._folder):
             if Layout.load(self._folder, "onnx") != self._layout:
                 raise ValueError(f"{self._folder} has been replaced: make a new session")
-            return _Models(list(map(rewrite_for_cache, self._load())), self._comms)
+            models = list(map(rewrite_for_cache, self._load()))
+            limits = Limits.of(models[0].graph)
+            return _Models(models, self._comms), limits
 
     def store(self, batch: int, length: int) -> HostStore:
         try:
-            return HostStore(self._for_cache, batch, length)
+            models, limits = self._for_cache
+            limits.check(batch, length)
         except ValueError as error:
             raise InvalidArgumentError(str(error)) from None
+        return HostStore(models, batch, length)
 
     def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """As in TensorRT, extents of one name must be equal. NumPy might broadcast one of 1."""
@@ -102,7 +103,7 @@ class HostRunner:
 
     def run(self, group: Group, request: Request) -> dict[str, list[Any]]:
         step, arrays = request.step, []
-        models = self._for_cache if step else self._plain
+        models = self._for_cache[0] if step else self._plain
         for rank, specs in enumerate(models.inputs):
             own = request.whole | {name: it[rank] for name, it in request.parts.items()}
             if step:
