@@ -83,8 +83,10 @@ def main() -> None:
     stop = np.ravel(json.loads((export / "config.json").read_bytes()).get("eos_token_id"))
 
     context = max(LEAST_CONTEXT, 1 << (len(prompt) + args.tokens - 1).bit_length())
-    folder = kept / f"{len(devices)}-ranks-{'unfused' if args.unfused else 'fused'}-{context}"
-    split(export, folder, len(devices), not args.unfused)
+    # The host device emulates the products' kernels, which is far slower than ONNX Runtime.
+    fusion = "unfused" if args.unfused else "norms" if "host" in devices else "products"
+    folder = kept / f"{len(devices)}-ranks-{fusion}-{context}"
+    split(export, folder, len(devices), fusion)
     if "host" not in devices:
         build(folder, cache=(1, context), level=args.level, tf32=False, progress=print)
     with ta.tensorrt.Session(folder, devices) as session:

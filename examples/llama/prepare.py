@@ -69,12 +69,15 @@ def exported(model: str, dtype: str, folder: Path) -> Path:
     return export
 
 
-def split(export: Path, folder: Path, ranks: int, fuse: bool) -> None:
+def split(export: Path, folder: Path, ranks: int, fusion: str) -> None:
+    """`fusion` is "unfused", "norms" or "products"."""
     model = export / "model.onnx"
 
     def make() -> None:
         if ranks > 1:
-            shard(model, folder, ranks, fuse=fuse, fuse_products=fuse)
+            shard(
+                model, folder, ranks, fuse=fusion != "unfused", fuse_products=fusion == "products"
+            )
         else:
             # `build` and a `Session` also take a folder whose only rank is the whole model.
             onnx.save(onnx.load(model), folder / "rank0.onnx", save_as_external_data=True)
@@ -83,5 +86,5 @@ def split(export: Path, folder: Path, ranks: int, fuse: bool) -> None:
     data = {
         export / it.value for one in weights for it in one.external_data if it.key == "location"
     }
-    source = f"{ranks} ranks, products fused: {fuse}, {digests([model, *data])}"
+    source = f"{ranks} {fusion} {digests([model, *data])}"
     make_unless_current(folder / "rank0.onnx", source, make)

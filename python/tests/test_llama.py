@@ -38,7 +38,7 @@ def test_it_picks_the_whole_models_tokens_and_keeps_its_ranks(request, tmp_path,
     model, folder = stock_export(f"{name}-optimum", tmp_path), tmp_path / "split"
 
     def prepare():
-        split(tmp_path, folder, 2, True)
+        split(tmp_path, folder, 2, "products")
         if device != "host":
             build(folder, cache=(1, 16), level=0, tf32=False)
         return {path: path.stat().st_mtime_ns for path in folder.iterdir()}
@@ -60,7 +60,7 @@ def test_ranks_follow_weights_that_keep_their_dates(tmp_path, ranks):
         )
         for path in model, data:
             os.utime(path, (0, 0))
-        split(model.parent, tmp_path / "ranks", ranks, True)
+        split(model.parent, tmp_path / "ranks", ranks, "norms")
         with ta.tensorrt.Session(tmp_path / "ranks", "host") as session:
             np.testing.assert_array_equal(session.run({"x": X})["y"], outputs_of(version)["y"])
 
