@@ -49,6 +49,13 @@ def made_up_rows():
                     "time_us": made_up_time(job, ranks, size),
                     "producer_us": 0 if job.setting == "chained" else 3,
                 }
+        for job in jobs.of_layers(ranks, with_peers=True):
+            # Ours take 10 us, the best on cuBLAS 20, and the best on a peer's products 12.5.
+            other = (20 if job.library in ("sglang", "ours") else 30) / 1.6 ** ("skinny" in job[0])
+            for tokens in (*jobs.FEW_TOKENS, *jobs.MANY_TOKENS):
+                time = 10 if job.algorithm == "products" else other
+                cell = {"ranks": ranks, "bytes": tokens * jobs.TOKEN_BYTES, "time_us": time}
+                yield common | job._asdict() | cell
     for ranks in (*jobs.RANKS, 3, 6):
         for size in (*jobs.SIZES, 128 << 20, 1 << 30):
             suite = "types" if size in jobs.SIZES else "large"
@@ -74,8 +81,9 @@ def pages_from(folder, rows):
 def test_the_report_rewrites_the_figures_and_nothing_else(tmp_path):
     readme, performance = pages_from(tmp_path, made_up_rows())
     for figure in [
-        "adds 0.53 times as long behind a plain kernel",
-        "0.25 times as long behind a cuBLAS product",
+        "MLP takes **0.50** of the time",
+        "FlashInfer it takes 0.80",
+        "alone takes 0.53 of the time",
         "one Made-up GPU",
     ]:
         assert figure in " ".join(readme.split())
@@ -89,6 +97,8 @@ def test_the_report_rewrites_the_figures_and_nothing_else(tmp_path):
         "All-gather over NCCL's best, chained | 1.00 |",
         "All-to-all over NCCL's best, chained | 0.20 |",
         "| 4 | *The producer alone* | 3.00 | 3.00 | 3.00 | 3.00 |\n",
+        "| MLP over the best product and collective, to 32 tokens | 0.80 |",
+        "| 8 | 14336 | **10.0** / 20.0 / 12.5 |",
         "No run was left out.",
     ]:
         assert line in performance
@@ -104,7 +114,7 @@ def test_the_report_rewrites_the_figures_and_nothing_else(tmp_path):
 def test_a_wrong_peer_is_listed_and_does_not_count(tmp_path):
     rows = [row | {"wrong": int(row.get("time_us") == 0.5)} for row in made_up_rows()]
     readme, performance = pages_from(tmp_path, rows)
-    assert "adds 0.50 times as long behind a plain kernel" in " ".join(readme.split())
+    assert "alone takes 0.50 of the time" in " ".join(readme.split())
     assert "| `plain:flashinfer:all-reduce:unstaged:1` | 2 | 32M | wrong |" in performance
 
 
@@ -131,7 +141,7 @@ def test_a_part_can_be_shown(tmp_path, capsys):
 
 def test_every_library_has_the_same_producer_taken_off(tmp_path):
     ours, *_ = (
-        row for row in made_up_rows() if row.get("algorithm") == "auto" and row["producer_us"]
+        row for row in made_up_rows() if row.get("algorithm") == "auto" and row.get("producer_us")
     )
     same_pair = ours | {"library": "sglang", "time_us": 0.5, "producer_us": 3.5}
     results = results_of(tmp_path, [ours, same_pair])

@@ -55,6 +55,8 @@ impl Command {
             Self::Chain(chain::Args { job, .. })
             | Self::Tune(tune::Args { job, .. })
             | Self::Soak(soak::Args { job, .. }) => job.in_process,
+            Self::Bench(bench::Timed::MatmulAllReduce(it)) => it.args.job.in_process,
+            Self::Bench(bench::Timed::NormMatmul(it)) => it.args.job.in_process,
             _ => self.bench_args().is_some_and(|args| args.job.in_process),
         }
     }

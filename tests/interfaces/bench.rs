@@ -251,3 +251,13 @@ fn tune_adds_to_a_table_that_auto_then_obeys() {
         .exits(2)
         .says("mend or delete");
 }
+
+#[test]
+fn the_products_are_timed_and_verified() {
+    let shape = "--device host --ranks 3 --json --depth 72 --width 40 --tokens 1,9,70 -n 2 -w 1";
+    for product in ["matmul-all-reduce -G 2", "norm-matmul", "norm-matmul --gated"] {
+        let rows = run(&mut cli(&format!("bench {product} {shape} -d half,bfloat16"))).all_right(6);
+        assert!(rows.iter().all(|row| row["weights_gbs"].as_f64() > Some(0.0)), "{rows:?}");
+    }
+    run(&mut cli(&format!("bench norm-matmul {shape} -d float"))).says("cannot take float32");
+}

@@ -6,6 +6,7 @@ import numpy
 
 from .._errors import InvalidArgumentError
 from .._native.device import HOST, Device
+from .._native.pip_cublas import load_pip_cublas
 from .readers import LIBRARIES
 
 
@@ -20,6 +21,8 @@ def new_output(like: Any, shape: tuple[int, ...], stream: int) -> tuple[int, Any
 
 def new_scratch(like: Any, nbytes: int, device: Device, stream: int) -> tuple[int, object]:
     """Its address, and an owner that may be dropped once the call is enqueued on `stream`."""
+    if device.name != HOST:
+        load_pip_cublas()
     library = LIBRARIES[type(like)]
     if library.empty is not None and not library.is_unsafe_in_graph(stream):
         return new_output(like, (-(-nbytes // like.itemsize),), stream)

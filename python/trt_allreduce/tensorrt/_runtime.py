@@ -12,6 +12,7 @@ from .._comm.memory import Memory
 from .._errors import Error, InvalidArgumentError, UnavailableError
 from .._native.library import check, library
 from .._native.library_alias import alias
+from .._native.pip_cublas import load_pip_cublas
 
 _RTX_BINDINGS = "tensorrt_rtx", "tensorrt_rtx_bindings"
 _BINDINGS = (
@@ -34,6 +35,7 @@ def create_context(
     With `memory` from `comm.allocate`, the engine's inner tensors are registered, and their
     all-reduces need no staging copy. The context keeps that memory alive.
     """
+    load_pip_cublas()
     comm.bind(group)
     if memory is None:
         return _created(engine.create_execution_context())

@@ -62,7 +62,7 @@ pub(in crate::cli) struct ProductArgs {
     #[arg(short = 'G', long, value_name = "REPLAYS", default_value_t = 0)]
     cudagraph: u32,
     #[command(flatten)]
-    job: JobArgs,
+    pub job: JobArgs,
 }
 
 pub(super) fn run(kind: ProductKind, args: &ProductArgs) -> Result<Outcome> {
@@ -75,7 +75,7 @@ pub(super) fn run(kind: ProductKind, args: &ProductArgs) -> Result<Outcome> {
             NormMatMul::new(Norm::Rms, most, depth, width, dtype).check_settings()
         }
     })?;
-    Job::for_plan(&args.job, None)?.run(|rank: &Rank| {
+    Job::new(&args.job)?.run(|rank: &Rank| {
         rank.note(BACK_TO_BACK);
         rank.row("#  tokens     depth     width      type   time (us)  weights (GB/s)  #wrong");
         let mut all_right = true;
