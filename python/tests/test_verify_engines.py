@@ -1,13 +1,18 @@
 """`verify --engines`. The host device stands in for the engines where there is no GPU."""
 
+from functools import partial
+
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from support_onnx import stock_export
 from support_verify import converted, damaged
 
-from trt_allreduce.onnx import build, shard, verify
+from trt_allreduce.onnx import build, evaluator, shard, verify
 from trt_allreduce.onnx.command import main
+from trt_allreduce.onnx.verifying import decoders, engines, evaluation, made_up
+from trt_allreduce.tensorrt import Session
 
 SHAPES = {
     "min_shapes": "*_ids:1x1,attention_mask:1x1,past*:1x2x0x12",
@@ -33,6 +38,27 @@ def test_the_tolerance_follows_the_models_rounding(tmp_path):
     assert tolerances == sorted(tolerances) and tolerances[0] < 0.02
 
 
+def test_engines_for_a_cache_get_a_prompt_and_a_token(tmp_path, monkeypatch):
+    def like_such_engines(folder, devices):
+        session = Session(folder, devices)
+        session.inputs = {"input_ids": session.inputs["input_ids"]}
+        return session
+
+    monkeypatch.setattr(engines, "Session", like_such_engines)
+    model = stock_export("llama-optimum", tmp_path)
+    folders = right_and_damaged(tmp_path, model)
+    right, wrong = (verify(model, it, engines=True, devices="host") for it in folders)
+    assert right.passed and [it.output for it in right.errors] == ["logits"] and not wrong.passed
+
+
+def test_a_decoders_made_up_past_is_its_own(tmp_path):
+    model = ir.load(stock_export("llama-optimum", tmp_path))
+    whole, inputs = evaluator(model), next(made_up.attempts(model.graph, {}))
+    own = decoders.with_own_past(model.graph, inputs, partial(evaluation.run, whole))
+    wanted = evaluation.run(whole, decoders.prompt(model.graph, inputs, 3))["present.1.value"]
+    np.testing.assert_array_equal(own["past_key_values.1.value"], wanted, strict=True)
+
+
 def test_a_model_that_overflows_its_own_type_is_no_pass(tmp_path):
     model = converted(stock_export("vit-dynamo", tmp_path), "float16")
     shard(model, tmp_path / "ranks", 2)
@@ -42,11 +68,12 @@ def test_a_model_that_overflows_its_own_type_is_no_pass(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama-optimum", "llama-optimum-float16"])
-def test_real_engines_pass_with_no_flags_and_damaged_ones_fail(tmp_path, with_builder, name):
-    model = stock_export(name, tmp_path)
+@pytest.mark.parametrize("case", ["float32", "float16", "cache"])
+def test_real_engines_pass_with_no_flags_and_damaged_ones_fail(tmp_path, with_builder, case):
+    model = stock_export("llama-optimum" + "-float16" * (case != "float32"), tmp_path)
+    shapes = {"cache": "1x64"} if case == "cache" else SHAPES
     for status, folder in enumerate(right_and_damaged(tmp_path, model)):
-        build(folder, level=0, timing_cache=tmp_path / "timing.cache", **SHAPES)
+        build(folder, level=0, timing_cache=tmp_path / "timing.cache", **shapes)
         assert main(["verify", str(model), str(folder), "--engines"]) == status
 
 

@@ -20,12 +20,18 @@ def largest(found: Array, expected: Array) -> float:
     return float(_errors(found, expected).max(initial=0))
 
 
-def root_mean_square(found: Array, expected: Array) -> float:
-    """Of the elements' errors. An integer that differs has an error of 1."""
-    if found.shape != expected.shape:
-        return np.inf
-    errors = found != expected if expected.dtype.kind in "biu" else _errors(found, expected)
-    return float(np.sqrt(np.square(errors, dtype=float).sum() / max(errors.size, 1)))
+def of_most_rows(found: Array, expected: Array) -> float:
+    """The upper quartile of the rows' root mean square errors, or the share of wrong integers.
+
+    A model may amplify the rounding of a single token thirtyfold, and a near tie may send one to
+    another expert. Such a row says little about the rest. One NaN or infinity still counts.
+    """
+    if found.shape != expected.shape or not expected.size:
+        return largest(found, expected)
+    if expected.dtype.kind in "biu":
+        return float(np.mean(found != expected))
+    rows = np.sqrt(np.square(_errors(found, expected), dtype=float).mean(-1))
+    return float(np.quantile(rows, 0.75)) if np.isfinite(rows).all() else np.inf
 
 
 def sample(array: Array) -> Array:

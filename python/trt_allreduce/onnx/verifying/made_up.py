@@ -41,7 +41,7 @@ def attempts(
             own[name] = [a if a >= 0 else b for a, b in zip(fixed[name], own[name], strict=False)]
         if own not in tried:
             tried.append(own)
-            masks = [it[-1] for name, it in own.items() if _is_mask(name) and len(it) == 2]
+            masks = [it[-1] for name, it in own.items() if is_mask(name) and len(it) == 2]
             random, length = np.random.default_rng(0), next(iter(masks), 0)
             yield {name: _values(it, own[name], length, random) for name, it in inputs.items()}
 
@@ -61,10 +61,10 @@ def _values(value: ir.Value, shape: list[int], length: int, random: np.random.Ge
     """`length` is that of the attention mask, which counts the cached tokens too."""
     dtype, name, size = dtype_of(value), str(value.name).lower(), int(np.prod(shape))
     values: Any
-    if dtype.kind == "b" or _is_mask(name):
+    if dtype.kind == "b" or is_mask(name):
         values = np.ones(shape)
         # The last sequence is padded. Hiding more could hide a whole row, whose softmax is NaN.
-        if _is_mask(name) and len(shape) == 2 and min(shape) > 1:
+        if is_mask(name) and len(shape) == 2 and min(shape) > 1:
             values[-1, -1] = 0
     elif dtype.kind in "iu" and "position" in name and shape:
         values = np.broadcast_to(np.arange(shape[-1]) + max(length - shape[-1], 0), shape)
@@ -79,7 +79,7 @@ def _values(value: ir.Value, shape: list[int], length: int, random: np.random.Ge
     return np.array(values, order="C").astype(dtype)
 
 
-def _is_mask(name: str) -> bool:
+def is_mask(name: str) -> bool:
     return re.search("mask(?!ed)", name.lower()) is not None
 
 

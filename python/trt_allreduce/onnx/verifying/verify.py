@@ -50,11 +50,8 @@ def verify(
     if not engines:
         return compared(Ranks(whole, Path(folder)).compare, {})
     with open_session(Path(folder), devices) as session:
-        if session.inputs.keys() != inputs_of(whole.graph).keys():
-            taken = ", ".join(session.inputs)
-            return Verdict([], 0, f"the engines take {taken}, so they are of another model")
         fixed = {name: it.shape for name, it in session.inputs.items()}
-        return compared(Engines(whole, session).compare, fixed)
+        return compared(Engines(whole, session, given is None).compare, fixed)
 
 
 def _first_taken(
