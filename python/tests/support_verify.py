@@ -156,12 +156,19 @@ def _remove_sum(node, rank):
 
 
 def _last_weight(collective):
-    queue = deque(collective.inputs[: 2 if collective.op_type == "MatMulAllReduce" else 1])
+    """A weight that two blocks share, as a tied head does, is copied for this one."""
+    queue = deque((collective, it) for it in range(1 + (collective.op_type == "MatMulAllReduce")))
     while True:
-        if (value := queue.popleft()).is_initializer() and len(value.const_value.shape) > 1:
-            return value
+        reader, index = queue.popleft()
+        value = reader.inputs[index]
+        # A narrower one is a router, or experts' biases that only rank 0 adds.
+        if value.is_initializer() and min([0, 0, *value.const_value.shape][-2:]) > 4:
+            if len(value.uses()) > 1:
+                reader.replace_input_with(index, _stored(reader.graph, value.const_value.numpy().copy()))
+            return reader.inputs[index]
         if (node := value.producer()) and node.op_type != "Shape":
-            queue += filter(None, node.inputs[:1] if "Expand" in node.op_type else node.inputs)
+            inputs = node.inputs[:1] if node.op_type == "Expand" else node.inputs
+            queue += ((node, at) for at, it in enumerate(inputs) if it is not None)
 
 
 def _bias(collective):

@@ -164,13 +164,19 @@ def test_bfloat16_inputs_are_read_from_a_file(tmp_path):
     assert main(["verify", str(model), str(tmp_path), "--inputs", str(tmp_path / "in.npz")]) == 0
 
 
-def test_a_row_that_no_input_reads_is_compared_too(tmp_path):
-    extra = {"last": "e = Gather(extra, first) \n y = Add(logits, e)", "first": np.int64(0)}
-    table = terms(0, (9, WIDTH), "f")
-    shard(decoder(tmp_path / "model.onnx", extra=table, **extra), tmp_path / "ranks", 2)
-    table[5, 5] += 1
-    verdict = verify(decoder(tmp_path / "other.onnx", extra=table, **extra), tmp_path / "ranks")
-    assert not verdict.passed and "weight extra, which is not split, differs" in verdict.failure
+@pytest.mark.parametrize(("name", "is_split"), [("bert-dynamo", False), ("gemma-dynamo", True)])
+def test_a_row_that_no_input_reads_is_compared_too(tmp_path, name, is_split):
+    shard(path := stock_export(name, tmp_path), tmp_path / "ranks", 2)
+    inputs, model = {"input_ids": [[0, 1]], "attention_mask": [[1, 1]]}, ir.load(path)
+    table = next(it for it in model.graph.initializers.values() if it.shape[:1] == (101,))
+    assert (table.name not in ir.load(tmp_path / "ranks/rank1.onnx").graph.initializers) == is_split
+    assert verify(path, tmp_path / "ranks", inputs).passed
+    rows = table.const_value.numpy().copy()
+    rows[-2, 5] += 1
+    table.const_value = ir.tensor(rows, name=table.name)
+    ir.save(model, tmp_path / "other.onnx")
+    verdict = verify(tmp_path / "other.onnx", tmp_path / "ranks", inputs)
+    assert not verdict.passed and f"is not the whole model's {table.name}" in verdict.failure
 
 
 @pytest.mark.parametrize("variant", ["fp8", "int8"])

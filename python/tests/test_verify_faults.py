@@ -15,8 +15,17 @@ from trt_allreduce.onnx import shard, verify
 
 SEED = int(os.environ.get("TRTAR_TEST_SEED", 1))
 RUNS_ALL = int(os.environ.get("TRTAR_TEST_EFFORT", 1)) > 1
-NAMES = sorted(path.stem for path in EXPORTS.glob("*.onnx"))
+NAMES = sorted(path.stem for path in EXPORTS.rglob("*.onnx"))
 SAMPLE = zip(random.Random(SEED).sample(NAMES, len(VARIANTS)), VARIANTS, strict=True)
+
+
+def unchanged(verdict):
+    return [it.tag for it in verdict.blocks if it.error is not None and it.error < 1e-5]
+
+
+def side_by_side(end):
+    """The attention of GPT-NeoX and Falcon shares its MLP's sum, so the block has two ends."""
+    return [end.replace("mlp/dense_4h_to_h", f"{it}/dense") for it in ("attention", "self_attention")]
 
 
 def check(folder, name, variant, every_fault):
@@ -34,7 +43,11 @@ def check(folder, name, variant, every_fault):
                 tried.append(fault)
                 verdict = verify(model, folder / "damaged")
                 assert not verdict.passed, (fault, block)
-                assert f"{block.block}," in verdict.failure.replace(". ", ", "), (fault, block)
+                # A swap leaves a norm's sum of squares as it was, and shows in the next block.
+                if fault != "swapped" or block.tag not in unchanged(verdict):
+                    text = verdict.failure.replace(". ", ", ")
+                    ends = [block.block, *side_by_side(block.block)]
+                    assert any(f"{it}," in text for it in ends), (fault, block, text)
     assert set(tried) >= set(FAULTS) - {"bias twice"}
     return len(tried)
 

@@ -13,10 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.nodes import describe, label
+from . import unread
 from .difference import TOLERANCE, largest, sample
 from .interpreter import Interpreter, Values
 from .runtime import Array, widened
-from .trace import Block, Checkpoint, RankTrace, block_name, checksum, is_number, matrices
+from .trace import Block, Checkpoint, RankTrace, block_name, is_number
 from .verdict import BlockError
 
 # A sample has few elements to take a typical magnitude from.
@@ -151,16 +152,16 @@ class Comparison:
             self._findings.append(Finding(self._step, text, False))
 
     def _compare_weights(self, node: ir.Node, values: Values) -> None:
-        """A run reads only a few rows of an embedding, so what was not split is compared whole."""
-        for key, weight in matrices(node):
-            theirs = {
-                at: it.weights[key] for at, it in enumerate(self._traces) if key in it.weights
-            }
-            own = checksum(values[weight]) if theirs else None
-            if wrong := [rank for rank, it in theirs.items() if it != own]:
+        for weight in unread.weights_of(node):
+            theirs = (
+                (at, it.weights.pop(str(weight.name), None)) for at, it in enumerate(self._traces)
+            )
+            if wrong := [
+                at for at, it in theirs if it and not unread.is_part_of(it, values[weight])
+            ]:
                 text = (
-                    f"rank {wrong[0]}'s weight {weight.name}, which is not split, differs from the "
-                    "whole model's. It is probably of another model"
+                    f"the first difference is in {describe(node)}. Rank {wrong[0]}'s weight is not "
+                    f"the whole model's {weight.name}, so it is damaged or of another model"
                 )
                 self._findings.append(Finding(self._step, text, True))
 

@@ -31,8 +31,7 @@ class Ranks:
         self._whole, *self._ranks = (Interpreter(it, rounds=False) for it in (model, *models))
         # `shard` keeps the names. In another export, the same name may stand for anything.
         is_shards = layout.id and not identity.is_of_job(layout.id)
-        names = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-        self._names = set(names) if is_shards else set()
+        self._named = model.graph if is_shards else None
         self._tolerance = TOLERANCE if is_shards else _tolerance_between_exports(model)
 
     def compare(self, inputs: dict[str, Array], tolerance: float | None) -> Verdict:
@@ -44,7 +43,7 @@ class Ranks:
             traces, failure = [RankTrace()], uncovered[0] if uncovered else None
             if not failure:
                 parts = [self._parts(inputs, rank) for rank in range(len(self._ranks))]
-                traces, failure = Recorder(file, self._names, bar.update).run(self._ranks, parts)
+                traces, failure = Recorder(file, self._named, bar.update).run(self._ranks, parts)
             (comparison := Comparison(traces, limit)).run(whole, values, problems, bar.update)
             require_no_nan(expected := whole.outputs(values))
             if failure := failure or next(self._misfits(expected), None):

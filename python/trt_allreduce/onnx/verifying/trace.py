@@ -3,7 +3,7 @@
 import threading
 import zlib
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any
@@ -15,8 +15,8 @@ from ..._comm.communicator import Communicator
 from ..._comm.group import Group
 from ..._errors import Error
 from ..graph.nodes import attribute, is_op, label, reads
-from ..graph.plugins import PLUGINS
-from . import float32_plugins
+from ..graph.plugins import NAMESPACE, PLUGINS
+from . import float32_plugins, unread
 from .difference import sample
 from .interpreter import Interpreter, is_plugin
 from .runtime import Array, widened
@@ -57,7 +57,7 @@ class RankTrace:
     terms: list[int | None] = field(default_factory=list)
     # The shapes and samples of the tensors that no later sum makes whole.
     unsummed: dict[str, tuple[tuple[int, ...], Array]] = field(default_factory=dict)
-    weights: dict[Hashable, int] = field(default_factory=dict)
+    weights: dict[str, unread.Checksums] = field(default_factory=dict)
     # Why nothing could run some of its nodes.
     problems: list[str] = field(default_factory=list)
 
@@ -65,12 +65,18 @@ class RankTrace:
 class Recorder:
     """Tensors go into `file`, since those of all blocks may not fit in memory.
 
-    `names` are those of the whole model's tensors, if a rank's tensor of such a name is known to
-    stand for the same.
+    `whole` is the whole model's graph, if a rank's tensor or node is known to stand for the one of
+    the same name there.
     """
 
-    def __init__(self, file: IO[bytes], names: set[str], advance: Callable[[], object]) -> None:
-        self._file, self._names, self._advance = file, names, advance
+    def __init__(
+        self, file: IO[bytes], whole: ir.Graph | None, advance: Callable[[], object]
+    ) -> None:
+        self._file, self._advance = file, advance
+        self._whole, self._names = (
+            whole,
+            {it.name: node for node in whole or () for it in node.outputs},
+        )
         self._lock = threading.Lock()
 
     def run(
@@ -107,8 +113,8 @@ class Recorder:
         def run_plugin(node: ir.Node, arrays: list[Array]) -> tuple[Array, ...]:
             outputs, term, total = float32_plugins.run(comm, node, arrays)
             if node.graph is graph and "tag" in PLUGINS[node.op_type].fields:
-                trace.terms.append(None if term is None else checksum(term) * bool(term.any()))
-                trace.blocks.append(block := Block(block_name(node), attribute(node, "tag", 0)))
+                trace.terms.append(None if term is None else _checksum(term))
+                trace.blocks.append(block := Block(self._name_of(node), attribute(node, "tag", 0)))
                 is_whole = node.op_type not in ("ReduceScatter", "AllToAll")
                 made = zip(node.outputs, outputs, strict=True) if is_whole else ()
                 for value, array in ((None, total), *made) if comm.rank == 0 else ():
@@ -124,12 +130,16 @@ class Recorder:
                 if earlier and is_op(node, *_FOLLOWED):
                     block, steps = min(earlier, key=lambda it: it[1])
                     keep(block, value, values[value], steps)
-            for key, weight in matrices(node):
-                if weight.name in self._names:
-                    trace.weights[key] = checksum(values[weight])
+            if self._whole is not None:
+                trace.weights.update(unread.of_rank(node, values, self._whole))
             if comm.rank == 0:
                 self._advance()
         trace.outputs = {name: self._saved(it) for name, it in rank.outputs(values).items()}
+
+    def _name_of(self, collective: ir.Node) -> str:
+        """A name that `shard` has made up would mean nothing to the user."""
+        name, own = block_name(collective), self._names.get(collective.outputs[-1].name)
+        return block_name(own) if own and name.startswith(f"{NAMESPACE}/") else name
 
     def _saved(self, array: Array) -> Callable[[], Array]:
         with self._lock:
@@ -149,23 +159,12 @@ def is_number(array: Array) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind in "fV"
 
 
-def checksum(array: Array) -> int:
-    return zlib.crc32(_bytes(array)) + 1
-
-
-def matrices(node: ir.Node) -> Iterator[tuple[Hashable, ir.Value]]:
-    """The weights of several axes that a node reads, each with a key that any copy shares."""
-    for it in node.inputs:
-        if it and it.is_initializer() and (tensor := it.const_value) is not None:
-            if len(shape := tensor.shape.numpy()) > 1 and tensor.dtype != ir.DataType.STRING:
-                yield (label(node), it.name, shape, tensor.dtype), it
-
-
 def block_name(last: ir.Node) -> str:
-    """That of the nearest product before a node, by which `shard` reports a block too."""
+    """That of the nearest product or embedding before a node."""
     queue, seen = deque([last]), {last}
     while queue:
-        if "MatMul" in (node := queue.popleft()).op_type or is_op(node, "Gemm", "Conv", "Einsum"):
+        is_lookup = is_op(node := queue.popleft(), "Gather") and any(unread.weights_of(node))
+        if is_lookup or "MatMul" in node.op_type or is_op(node, "Gemm", "Conv", "Einsum"):
             return label(node)
         if node is last or not is_plugin(node):
             inputs = node.inputs[:1] if is_plugin(node) else node.inputs
@@ -186,6 +185,10 @@ def _unsummed(graph: ir.Graph) -> set[ir.Value]:
         else:
             found.update(reads(node)[: 1 if is_op(node, "CastLike") else None])
     return found
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(_bytes(array)) + 1 if array.any() else 0
 
 
 def _bytes(array: Array) -> Any:
