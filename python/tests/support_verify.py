@@ -164,7 +164,9 @@ def _last_weight(collective):
         # A narrower one is a router, or experts' biases that only rank 0 adds.
         if value.is_initializer() and min([0, 0, *value.const_value.shape][-2:]) > 4:
             if len(value.uses()) > 1:
-                reader.replace_input_with(index, _stored(reader.graph, value.const_value.numpy().copy()))
+                reader.replace_input_with(
+                    index, _stored(reader.graph, value.const_value.numpy().copy())
+                )
             return reader.inputs[index]
         if (node := value.producer()) and node.op_type != "Shape":
             inputs = node.inputs[:1] if node.op_type == "Expand" else node.inputs

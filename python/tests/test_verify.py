@@ -158,24 +158,33 @@ def test_another_export_may_round_its_weights_otherwise(tmp_path, variant):
     assert not verify(model, tmp_path / "damaged").passed
 
 
+def test_a_fused_gelu_need_not_round_its_constants(tmp_path):
+    model = converted(stock_export("gpt2-dynamo", tmp_path), "bfloat16")
+    shard(model, tmp_path / "ranks", 2, fuse_products=True)
+    right = verify(model, tmp_path / "ranks")
+    assert right.passed and 1e-4 < right.errors[0].error < right.tolerance / 2
+    damaged(tmp_path / "ranks", tmp_path / "damaged", right.blocks[1].tag, "bias twice")
+    assert "a bias is probably added twice" in verify(model, tmp_path / "damaged").failure
+
+
 def test_bfloat16_inputs_are_read_from_a_file(tmp_path):
     shard(model := converted(stock_export("vit-dynamo", tmp_path), "bfloat16"), tmp_path, 2)
     np.savez(tmp_path / "in.npz", pixel_values=terms(0, (1, 3, 8, 8), ml_dtypes.bfloat16))
     assert main(["verify", str(model), str(tmp_path), "--inputs", str(tmp_path / "in.npz")]) == 0
 
 
-@pytest.mark.parametrize(("name", "is_split"), [("bert-dynamo", False), ("gemma-dynamo", True)])
+@pytest.mark.parametrize(("name", "is_split"), [("bert-dynamo", False), ("gemma-optimum", True)])
 def test_a_row_that_no_input_reads_is_compared_too(tmp_path, name, is_split):
     shard(path := stock_export(name, tmp_path), tmp_path / "ranks", 2)
-    inputs, model = {"input_ids": [[0, 1]], "attention_mask": [[1, 1]]}, ir.load(path)
+    model = ir.load(path)
     table = next(it for it in model.graph.initializers.values() if it.shape[:1] == (101,))
     assert (table.name not in ir.load(tmp_path / "ranks/rank1.onnx").graph.initializers) == is_split
-    assert verify(path, tmp_path / "ranks", inputs).passed
+    assert verify(path, tmp_path / "ranks", shapes="input_ids:1x2").passed
     rows = table.const_value.numpy().copy()
     rows[-2, 5] += 1
     table.const_value = ir.tensor(rows, name=table.name)
     ir.save(model, tmp_path / "other.onnx")
-    verdict = verify(tmp_path / "other.onnx", tmp_path / "ranks", inputs)
+    verdict = verify(tmp_path / "other.onnx", tmp_path / "ranks", shapes="input_ids:1x2")
     assert not verdict.passed and f"is not the whole model's {table.name}" in verdict.failure
 
 

@@ -25,7 +25,9 @@ def unchanged(verdict):
 
 def side_by_side(end):
     """The attention of GPT-NeoX and Falcon shares its MLP's sum, so the block has two ends."""
-    return [end.replace("mlp/dense_4h_to_h", f"{it}/dense") for it in ("attention", "self_attention")]
+    return [
+        end.replace("mlp/dense_4h_to_h", f"{it}/dense") for it in ("attention", "self_attention")
+    ]
 
 
 def check(folder, name, variant, every_fault):

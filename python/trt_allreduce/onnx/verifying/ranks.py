@@ -11,16 +11,16 @@ from ..._folder import identity
 from ..._folder.layout import Layout, model_path, reading
 from ..files import weights
 from ..graph import passes
+from ..graph.nodes import attribute
 from .blocks import Comparison
 from .difference import TOLERANCE, largest
-from .interpreter import Interpreter
+from .interpreter import Interpreter, is_plugin
 from .runtime import Array
 from .trace import RankTrace, Recorder
 from .verdict import OutputError, Verdict, failure_of
 from .whole import progress_bar, require_no_nan
 
-# About eight times the type's epsilon.
-_FOLDING_TOLERANCES = {ir.DataType.FLOAT16: 8e-3, ir.DataType.BFLOAT16: 6e-2}
+_EPSILONS = {ir.DataType.FLOAT16: 1e-3, ir.DataType.BFLOAT16: 8e-3}
 
 
 class Ranks:
@@ -30,9 +30,9 @@ class Ranks:
             models = [passes.load(model_path(folder, rank)) for rank in range(layout.ranks)]
         self._whole, *self._ranks = (Interpreter(it, rounds=False) for it in (model, *models))
         # `shard` keeps the names. In another export, the same name may stand for anything.
-        is_shards = layout.id and not identity.is_of_job(layout.id)
+        is_shards = layout.id is not None and not identity.is_of_job(layout.id)
         self._named = model.graph if is_shards else None
-        self._tolerance = TOLERANCE if is_shards else _tolerance_between_exports(model)
+        self._tolerance = _default_tolerance(model, models[0], is_shards)
 
     def compare(self, inputs: dict[str, Array], tolerance: float | None) -> Verdict:
         """Raises ValueError if the whole model does not take the inputs."""
@@ -91,8 +91,12 @@ class Ranks:
                     yield f"rank {rank}'s output {it.name} is {types[it.name]}, and not {it.dtype}"
 
 
-def _tolerance_between_exports(model: ir.Model) -> float:
-    """An exporter folds constants in the model's type, as with a norm's weight plus one. Another
-    export need not fold the same ones, so their weights may differ by a rounding."""
-    types = {it.dtype for it in weights.tensors(model)}
-    return max((_FOLDING_TOLERANCES.get(it, TOLERANCE) for it in types), default=TOLERANCE)
+def _default_tolerance(whole: ir.Model, rank: ir.Model, is_shards: bool) -> float:
+    """It is wider where a 16-bit model's constants may differ from the ranks' by a rounding."""
+    epsilon = max((_EPSILONS.get(it.dtype, 0) for it in weights.tensors(whole)), default=0)
+    if not is_shards:
+        # An exporter folds constants, such as a norm's weight plus one. Another export may not.
+        return max(8 * epsilon, TOLERANCE)
+    # An exporter rounds GELU's constants to the model's type. A fused product has the true ones.
+    activations = (attribute(it, "activation", "") for it in rank.graph if is_plugin(it))
+    return max(epsilon * any("gelu" in it for it in activations), TOLERANCE)
