@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ..files import weights
 from ..graph.nodes import Unsupported, is_op, quantises, require
-from . import rules
+from . import progress, rules
 from .operation import known_shape
 from .partitions import partitions
 from .products import Product, Products, inner_axis
@@ -41,7 +41,8 @@ class Finder:
 
         Those that split the most weights for each sum go first, and among equals the later ones.
         """
-        candidates, chosen = [*filter(None, map(self._attempt, reversed(self._products)))], []
+        nodes = progress.bar([*reversed(self._products)], "finding blocks", unit="product")
+        candidates, chosen = [*filter(None, map(self._attempt, nodes))], []
         candidates.sort(key=lambda it: -sum(self._sizes(it)) / sum(map(self._is_product, it.ends)))
         for candidate in candidates:
             is_free = self.taken.isdisjoint(candidate.reads)

@@ -11,7 +11,9 @@ import onnx_ir as ir
 from ..._folder import identity, replacing
 from ..._folder.layout import LAYOUT_FILE, Layout, data_path, engine_path, model_path, stamp_path
 from ..._native.library import limits
+from ..files import weights
 from ..files.saving import check_replaceable, data_files_of
+from . import progress
 
 # The split's id holds a digest of the ranks' files, and those hold the id. So they are written with
 # this in place of the digest. It is as long as any other, so replacing it moves no byte of a model.
@@ -44,7 +46,14 @@ def replacing_ranks(folder: Path, layout: Layout, inputs: set[Path]) -> Iterator
 
 def write_rank(model: ir.Model, staged: Path, rank: int, split: str) -> None:
     data = data_path(staged, rank, split).name
-    ir.save(model, model_path(staged, rank), external_data=data, size_threshold_bytes=1024)
+    total = weights.bytes_of(weights.initializers(model))
+    with progress.bar(desc=f"writing rank {rank}", total=total, unit="B", unit_scale=True) as bar:
+
+        def written(tensor: weights.Tensor, _: object) -> None:
+            bar.update(tensor.nbytes)
+
+        path = model_path(staged, rank)
+        ir.save(model, path, external_data=data, size_threshold_bytes=1024, callback=written)
 
 
 def _earlier_ranks(folder: Path, layout: Layout | None, new_ranks: int) -> Iterator[Path]:
@@ -65,7 +74,8 @@ def _earlier_ranks(folder: Path, layout: Layout | None, new_ranks: int) -> Itera
 
 def _give_id(staged: Path, layout: Layout, provisional: str) -> str:
     """The files follow from the graph, the weights and the options alone, and so does the id."""
-    content = json.dumps([asdict(layout), *map(identity.file_digest, sorted(staged.iterdir()))])
+    files = progress.bar(sorted(staged.iterdir()), "hashing", unit="file")
+    content = json.dumps([asdict(layout), *map(identity.file_digest, files)])
     digest = identity.digest(content.encode())
     split = provisional.replace(_PLACEHOLDER, digest)
     for rank in range(layout.ranks):

@@ -7,7 +7,6 @@ from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common
-from tqdm import tqdm
 
 from ..._folder.layout import Layout, Split
 from ..._native.arguments import signed, strategy_named
@@ -17,7 +16,7 @@ from ..fusion.fuse import fuse_all
 from ..graph import passes, plugins
 from ..graph.shapes import Shapes
 from ..report import Report
-from . import folder, reporting
+from . import folder, progress, reporting
 from .collectives import Collectives
 from .editing import Editor
 from .plan import Plan, plan_for
@@ -64,7 +63,7 @@ def shard(
     }
     layout, fusion, held = Layout(ranks, dict(sorted(splits.items()))), Report(), []
     with folder.replacing_ranks(target, layout, inputs) as (staged, split):
-        for rank in tqdm(range(ranks), "writing", unit="rank", leave=False, disable=None):
+        for rank in progress.bar(range(ranks), "splitting", unit="rank", delay=0):
             editor = _rank_of(model, plan, rank, fields | {"world_size": ranks, "split": split})
             held.append(Counter[str]())
             for value in weights.initializers(own := editor.model):
