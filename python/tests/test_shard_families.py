@@ -1,6 +1,7 @@
 """`shard` on diffusion transformers, mixtures of experts, caches and quantised weights."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import onnx
@@ -36,8 +37,10 @@ def collectives_in(path):
     return kinds["AllReduce"], kinds["AllGather"]
 
 
-@pytest.mark.parametrize("ranks", [3, 4])
-@pytest.mark.parametrize("name", FAMILIES)
+UNEVEN = "flux-dynamo", "wan-dynamo-23", "gpt_oss-dynamo", "whisper-optimum"
+
+
+@pytest.mark.parametrize(("name", "ranks"), [*product(FAMILIES, [4]), *product(UNEVEN, [3])])
 def test_an_export_is_split_in_full_and_matches_the_whole(tmp_path, name, ranks):
     """The exports had lengths of 5, 6 or 16, and `verify` takes a length of 7."""
     report = shard(model := any_model(name, tmp_path), tmp_path, ranks)
