@@ -153,17 +153,14 @@ class Comparison:
 
     def _compare_weights(self, node: ir.Node, values: Values) -> None:
         for weight in unread.weights_of(node):
-            theirs = (
-                (at, it.weights.pop(str(weight.name), None)) for at, it in enumerate(self._traces)
-            )
-            if wrong := [
-                at for at, it in theirs if it and not unread.is_part_of(it, values[weight])
-            ]:
-                text = (
-                    f"the first difference is in {describe(node)}. Rank {wrong[0]}'s weight is not "
-                    f"the whole model's {weight.name}, so it is damaged or of another model"
-                )
-                self._findings.append(Finding(self._step, text, True))
+            for rank, trace in enumerate(self._traces):
+                found = trace.weights.pop(str(weight.name), None)
+                if found and not unread.is_part_of(found, values[weight]):
+                    text = (
+                        f"the first difference is in {describe(node)}. Rank {rank}'s weight is not "
+                        f"the whole model's {weight.name}, so it is damaged or of another model"
+                    )
+                    self._findings.append(Finding(self._step, text, True))
 
     def _unmatched(self) -> str | None:
         """Where names say nothing, it is the block behind the last one that was matched."""

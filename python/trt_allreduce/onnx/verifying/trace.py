@@ -1,5 +1,6 @@
 """Runs the ranks in float32, and records what the whole model is then compared with."""
 
+import math
 import threading
 import zlib
 from collections import deque
@@ -72,11 +73,8 @@ class Recorder:
     def __init__(
         self, file: IO[bytes], whole: ir.Graph | None, advance: Callable[[], object]
     ) -> None:
-        self._file, self._advance = file, advance
-        self._whole, self._names = (
-            whole,
-            {it.name: node for node in whole or () for it in node.outputs},
-        )
+        self._file, self._whole, self._advance = file, whole, advance
+        self._names = {it.name: node for node in whole or () for it in node.outputs}
         self._lock = threading.Lock()
 
     def run(
@@ -149,9 +147,8 @@ class Recorder:
 
     def _load(self, start: int, shape: tuple[int, ...], dtype: Any) -> Array:
         self._file.seek(start)
-        return np.frombuffer(self._file.read(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(
-            shape
-        )
+        data = self._file.read(math.prod(shape) * dtype.itemsize)
+        return np.frombuffer(data, dtype).reshape(shape)
 
 
 def is_number(array: Array) -> bool:
