@@ -72,6 +72,7 @@ bench: build
 	.tools/venv/bin/python benches/side_by_side.py measure target/release target/bench.jsonl
 	.tools/venv/bin/python benches/side_by_side.py report target/bench.jsonl
 	PYTHONPATH=python TRTAR_LIBRARY=target/release/libtrt_allreduce.so $(PYTHON) benches/python_call.py
+	PYTHONPATH=python TRTAR_LIBRARY=target/release/libtrt_allreduce.so $(PYTHON) benches/token_time.py target/decoders
 
 gpu-bundle: build
 	scripts/gpu-bundle dist/gpu $(TENSORRT)

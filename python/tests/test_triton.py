@@ -54,7 +54,7 @@ def test_each_of_1000_requests_gets_its_own_answer_though_a_batch_has_two_length
 
 
 def test_a_failure_reaches_only_its_own_request(seen):
-    assert "5000 is out of bounds" in seen["failure"]
+    assert "out of data bounds, idx=5000" in seen["failure"]
     assert (seen["right after it"], seen["right beside failures"]) == (1, 35)
 
 
