@@ -489,6 +489,14 @@ class RandomGraph:
         indices = self.node("ConstantOfShape", [extents], update.shape, value=zero)
         return self.node("ScatterElements", [x, indices, update], x.shape, axis=-1)
 
+    def pad(self, x):
+        if (at := self.axis(x, static=True)) is None or 0 in x.shape:
+            return None
+        shape, pads = list(x.shape), np.zeros((2, len(x.shape)), int)
+        pads[:, at] = self.pick([(0, 1), (2, 0), (1, -1)])
+        shape[at] += int(pads.sum())
+        return self.node("Pad", [x, self.integers(pads.ravel())], shape)
+
     def divide(self, x):
         divisor = self.stored(2 + np.abs(self.values([1])))
         return self.node("Div", [x, divisor], x.shape or (1,))
@@ -510,7 +518,7 @@ class RandomGraph:
         source = self.input((batch, length, 4))
         inputs = [x, *(self.product(source, groups * columns) for _ in "kv")]
         counts = dict(q_num_heads=heads, kv_num_heads=groups)
-        if columns % 2 == 0 and self.chance(0.3):
+        if columns % 2 == 0 and self.chance(0.8):
             angles = [self.input((batch, length, columns // 2)) for _ in "cs"]
             inputs[0] = self.node("RotaryEmbedding", [x, *angles], x.shape, num_heads=heads)
         caches = [self.input((batch, groups, 5, columns)) for _ in "kv" * self.chance(0.6)]
@@ -542,6 +550,6 @@ def _steps(names):
 
 STEPS = _steps("""unary binary binary divide_axis divide_axis divide_axis merge_axes flatten
     transpose unsqueeze squeeze repeat slice slice gather split split concat reduce reduce softmax
-    norm norm attend join scatter attention""")
+    norm norm attend join pad scatter attention""")
 # A partial sum can pass most of these.
 LINEAR_STEPS = _steps("binary binary binary unary divide select overwrite scatter transpose reduce")

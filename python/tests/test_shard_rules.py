@@ -13,7 +13,7 @@ WEIGHTS = dict(up=(8, 12), down=(12, 8), wide=(12,), bias=(8,), per_head=(1, 3, 
 CONSTANTS = """int64[3] heads = {0, 3, 4}, int64[2] rows = {-1, 12}, int64[1] last = {-1},
     int64[1] one = {1}, int64[1] zero = {0}, float scale = {0.05}, int8 origin = {0},
     int64[3] copying = {0, 0, 4}, int64[2] halves = {6, 6}, int64[1] far = {99},
-    int64[0] none = {}"""
+    int64[0] none = {}, int64[2] shift = {1, -1}"""
 
 
 def saved(folder, body, opset=21, outputs="", **more):
@@ -65,6 +65,7 @@ def split_and_verified(folder, model, ranks=2):
         ),
         by_heads("k = Gather<axis=2>(h, one) \n s = Shape(h) \n g = Expand(k, s)"),
         by_heads("g = Reshape(h, copying)"),
+        by_heads('g = Pad(h, shift, "", last)'),
         between("b = Flatten<axis=-1>(a)"),
         between("k, l = Split<axis=1>(a, halves) \n b = Concat<axis=1>(l, k)"),
         between("k = ReduceSum(a, none) \n b = Add(a, k)"),
@@ -145,6 +146,7 @@ def test_a_head_that_does_not_divide_evenly_is_padded_and_trimmed(tmp_path, rank
         ),
         (between("s = Size(a) \n k = Cast<to=1>(s) \n b = Div(a, k)"), "the Size s stopped it"),
         (between("b = Slice(a, last, before, last, last)"), "slices the split axis"),
+        (between('b = Pad(a, shift, "", last)'), "it pads the axis"),
         (between("b = Squeeze(a, none)"), "it has no axes"),
         (between("b = Gather<axis=1>(a, order)"), "it gathers along the axis"),
         (by_heads("g = Softmax<axis=1>(h)"), "it normalises over the axis"),

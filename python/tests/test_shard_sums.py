@@ -72,6 +72,7 @@ def test_an_unmerged_adapter_shares_its_layers_sum(tmp_path):
         y = Add(p, q)"""
     report = split(tmp_path, body)
     assert report.all_reduces == 1 and [it.node for it in report.left_whole] == ["l", "q"]
+    assert "its term of a sum" in report.left_whole[1].reason
 
 
 def test_a_tensor_in_a_block_may_have_other_readers_that_stay_split(tmp_path):

@@ -125,6 +125,16 @@ def _slice(op: Operation) -> list[Selection]:
     return [op.want | {axis: mask}]
 
 
+@rule("Pad")
+def _pad(op: Operation) -> list[Selection]:
+    pads: Any = op.shapes.integers(op.node.inputs[1])
+    axes = op.axes(3, op.result, range(len(op.result)))
+    require(pads is not None and pads.size == 2 * len(axes), "its pads cannot be inferred")
+    pairs = zip(axes, np.reshape(pads, (2, -1)).T, strict=True)
+    op.keep_apart([axis for axis, pair in pairs if any(pair)], "pads")
+    return [op.want]
+
+
 @rule("Gather")
 def _gather(op: Operation) -> list[Selection]:
     at, added = op.axis(0, op.shape(0)), len(op.shape(1))
