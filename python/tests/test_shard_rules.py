@@ -177,6 +177,20 @@ def test_a_reshape_that_copies_a_missing_axis_is_refused(tmp_path):
         shard(saved(tmp_path, body), tmp_path / "ranks", 2)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("b = MatMul(a, up)", "the MatMul b has inner extents of 12 and 8"),
+        ("b = MatMul(a)", "the MatMul b lacks an input"),
+        ('k = Transpose("") \n b = Add(a, k)', "the Transpose k lacks an input"),
+        ("b = trt.TRT_FP8DequantizeLinear(a)", "the TRT_FP8DequantizeLinear b lacks an input"),
+    ],
+)
+def test_a_malformed_node_is_named(tmp_path, nodes, message):
+    with pytest.raises(ValueError, match=message):
+        shard(saved(tmp_path, between(nodes)), tmp_path / "ranks", 2)
+
+
 def test_the_old_softmax_takes_all_later_axes(tmp_path):
     body = by_heads("g = Softmax<axis=0>(h)")
     assert split_and_verified(tmp_path, saved(tmp_path, body, opset=13)).blocks

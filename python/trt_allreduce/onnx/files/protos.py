@@ -1,5 +1,6 @@
 """The only module that handles protobuf's messages. All others work on onnx-ir's graph."""
 
+import functools
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -117,6 +118,14 @@ def infer(
         # TensorRT accepts custom operators, and some nodes that ONNX rejects.
         return {}
     return {name: _tensor_type(it.tensor_type) for name, it in found.items()}
+
+
+@functools.cache
+def least_inputs(op_type: str, version: int) -> int:
+    """How many inputs one of ONNX's operators must have."""
+    if not onnx.defs.has(op_type, version):
+        return 0
+    return onnx.defs.get_schema(op_type, version).min_input
 
 
 def _callees(node: ir.Node, model: ir.Model) -> set[ir.Function]:

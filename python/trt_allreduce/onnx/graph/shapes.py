@@ -17,7 +17,7 @@ import sympy
 from ..files import protos, weights
 from .arithmetic import Extent, Integers, Symbols, evaluate, integers, numbers
 from .inputs import declared
-from .nodes import attribute, constant, is_op, nested, quantises, reads
+from .nodes import attribute, constant, describe, is_op, nested, quantises, reads
 from .plugins import communicates, resizes
 
 Shape = tuple[Extent, ...]
@@ -108,6 +108,12 @@ class Shapes:
     def _infer(self, node: ir.Node) -> None:
         if is_op(node, "Constant"):
             return self._declare(node.outputs[0])
+        least = 0 if node.domain else protos.least_inputs(node.op_type, self.opset)
+        if quantises(node):
+            least = 1 if "Dynamic" in node.op_type else 2
+        # Only these two have optional inputs before ones that are required.
+        if not is_op(node, "Loop", "Scan") and None in (*node.inputs, None)[:least]:
+            raise ValueError(f"the model is malformed: {describe(node)} lacks an input")
         found = self._of_collective(node) if communicates(node) else self._by_onnx(node)
         if not found and quantises(node):
             found = self._of_quantiser(node)

@@ -30,7 +30,9 @@ def of_products(plan: Plan) -> dict[ir.Node, Stopped]:
         product = plan.products[node]
         fed = [it.node for it in islice(plan.products.fed_by(product), _MANY)]
         if node in plan.partials.nodes:
-            causes[node] = Stopped(node, "each rank multiplies its term of a sum by all of its weight")
+            causes[node] = Stopped(
+                node, "each rank multiplies its term of a sum by all of its weight"
+            )
         elif node in lasts or node in plan.not_gathered:
             causes[node] = stop
         elif 0 < len(fed) < _MANY and all(it in plan.stops for it in fed):

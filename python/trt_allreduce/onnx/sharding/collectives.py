@@ -30,11 +30,9 @@ class Collectives:
             node: self._become(editor.append(editor.nodes[node], "AllReduce"), plan.tags[node])
             for node in dict.fromkeys(partials.summed.values())
         }
-        for end in (
-            it for it, node in partials.summed.items() if it is node and is_op(it, "Gather")
-        ):
+        for node in (it for it in sums if is_op(it, "Gather")):
             # Messages name a sum by the product before it, and an embedding's has none.
-            sums[end].name, editor.nodes[end].name = end.name, sums[end].name
+            sums[node].name, editor.nodes[node].name = node.name, sums[node].name
         for node in partials.biased:
             self._move_bias(node, sums[partials.summed[node]])
         for node, index in partials.added_once:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ..graph.nodes import is_op, nested, quantises, reads
+from ..graph.nodes import describe, is_op, nested, quantises, reads
 from ..graph.shapes import Shapes
 
 # These read how large a tensor is, and none of its elements.
@@ -91,6 +91,9 @@ class Products(dict[ir.Node, Product]):
         # Rotary embeddings multiply their frequencies, as a column on the left, with the positions.
         if index == 0 and inner == 1:
             return False
+        if other := self.shapes.of(node.inputs[1 - index]):
+            if (own := other[inner_axis(node, 1 - index, len(other))]).is_Integer and own != inner:
+                raise ValueError(f"{describe(node)} has inner extents of {own} and {inner}")
         sources = [weight]
         # The loop also visits the values that it appends.
         for value in sources:

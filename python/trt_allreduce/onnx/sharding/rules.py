@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.arithmetic import numbers
-from ..graph.nodes import Unsupported, is_op, operator_of, quantises, require
+from ..graph.nodes import Unsupported, describe, is_op, operator_of, quantises, require
 from ..graph.shapes import Shapes
 from . import attention, quantisation, reshape
 from .operation import RULES, Operation, known_shape, rule
@@ -210,7 +210,11 @@ def inputs_for(node: ir.Node, wants: list[Any], shapes: Shapes) -> list[Selectio
     else:
         require(operator_of(node) in RULES, NO_RULE)
         require(wants[0], "it has several outputs")
-        found = RULES[operator_of(node)](Operation(node, wants[0], shapes))
+        try:
+            found = RULES[operator_of(node)](Operation(node, wants[0], shapes))
+        except (IndexError, ValueError) as error:
+            # The rules rely on what ONNX demands of each operator's shapes and attributes.
+            raise ValueError(f"the shapes and attributes of {describe(node)} do not fit") from error
         further = zip(wants[1:], outputs_beside(node, wants, shapes)[1:], strict=False)
         fit = all(want is None or (it is not None and same(it, want)) for want, it in further)
         require_aligned(fit, "its outputs would be split differently")
