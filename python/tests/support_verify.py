@@ -115,10 +115,7 @@ def _insert(before, op_type, inputs, **attributes):
 def damaged(folder, target, tag, fault):
     """Copies the ranks, with a fault in the block of that tag. False if it can have no such."""
     models = [ir.load(it) for it in sorted(folder.glob("rank?.onnx"))]
-    nodes = [
-        next(it for it in model.graph if communicates(it) and it.attributes["tag"].value == tag)
-        for model in models
-    ]
+    nodes = [_collective(it, tag) for it in models]
     weights = [_last_weight(it) for it in nodes]
     arrays = [it.const_value.numpy().copy() for it in weights]
     if fault == "no sum":
@@ -143,6 +140,18 @@ def damaged(folder, target, tag, fault):
     for rank, model in enumerate(models):
         ir.save(ir.external_data.load_to_model(model), target / f"rank{rank}.onnx")
     return True
+
+
+def nodes_before(folder, tag):
+    """The names of rank 0's nodes that lead to that collective, and to no other on the way."""
+    nodes = [_collective(ir.load(folder / "rank0.onnx"), tag)]
+    for node in nodes:
+        nodes += [it for it in node.predecessors() if it not in nodes and not communicates(it)]
+    return [it.name for it in nodes]
+
+
+def _collective(model, tag):
+    return next(it for it in model.graph if communicates(it) and it.attributes["tag"].value == tag)
 
 
 def _remove_sum(node, rank):

@@ -9,7 +9,7 @@ from itertools import product
 
 import pytest
 from support_onnx import EXPORTS, stock_export
-from support_verify import FAULTS, VARIANTS, converted, damaged
+from support_verify import FAULTS, VARIANTS, converted, damaged, nodes_before
 
 from trt_allreduce.onnx import shard, verify
 
@@ -21,13 +21,6 @@ SAMPLE = zip(random.Random(SEED).sample(NAMES, len(VARIANTS)), VARIANTS, strict=
 
 def unchanged(verdict):
     return [it.tag for it in verdict.blocks if it.error is not None and it.error < 1e-5]
-
-
-def side_by_side(end):
-    """The attention of GPT-NeoX and Falcon shares its MLP's sum, so the block has two ends."""
-    return [
-        end.replace("mlp/dense_4h_to_h", f"{it}/dense") for it in ("attention", "self_attention")
-    ]
 
 
 def check(folder, name, variant, every_fault):
@@ -48,7 +41,9 @@ def check(folder, name, variant, every_fault):
                 # A swap leaves a norm's sum of squares as it was, and shows in the next block.
                 if fault != "swapped" or block.tag not in unchanged(verdict):
                     text = verdict.failure.replace(". ", ", ")
-                    ends = [block.block, *side_by_side(block.block)]
+                    ends = [block.block]
+                    # Several products may share a sum, and any of them shows that it is missing.
+                    ends += nodes_before(folder / "ranks", block.tag) * (fault == "no sum")
                     assert any(f"{it}," in text for it in ends), (fault, block, text)
     assert set(tried) >= set(FAULTS) - {"bias twice"}
     return len(tried)

@@ -46,6 +46,8 @@ class Comparison:
         self._blocks = {it: block for block in traces[0].blocks for it in block.checkpoints}
         self._named = {it.name: it for it in self._blocks if it.name}
         self._matches: dict[Checkpoint, Match] = {}
+        # The tensors that are right only in the sum over the ranks, and those that are not right.
+        self._partial, self._wrong = set[str | None](), set[str | None]()
         self._findings: list[Finding] = []
         self._step, self._output_steps = 0, dict[str, int]()
         # By size and row length: the checkpoints, and a row for each one's sample.
@@ -93,7 +95,7 @@ class Comparison:
     def _compare(self, node: ir.Node, name: str, array: Array) -> Array:
         """Gives the tensor that the whole model goes on with."""
         own, result = sample(array), array
-        self._compare_unsummed(node, name, array.shape, own)
+        self._compare_samples(node, name, array.shape, own)
         named = self._named.get(name)
         candidates = self._nearest(own, array.shape)
         if named and named not in candidates and _extents(named.shape) == _extents(array.shape):
@@ -132,19 +134,25 @@ class Comparison:
         slack = 2 * self._sample_tolerance * np.abs(own[np.isfinite(own)]).max(initial=0)
         return [checkpoints[at] for at in np.flatnonzero(distances <= min(distances.min(), slack))]
 
-    def _compare_unsummed(self, node: ir.Node, name: str, shape: object, own: Array) -> None:
+    def _compare_samples(self, node: ir.Node, name: str, shape: object, own: Array) -> None:
         """With no collective to stop at, this is what shows where a sum is missing."""
-        theirs = [it.unsummed[name] for it in self._traces if name in it.unsummed]
+        theirs = [it.samples[name] for it in self._traces if name in it.samples]
         samples = [found for extents, found in theirs if extents == shape]
         if len(samples) < len(self._traces) or any(it.is_fault for it in self._findings):
             return
-        limit = self._sample_tolerance
+        limit, is_unsummed = self._sample_tolerance, name in self._traces[0].unsummed
         if any(largest(it, samples[0]) > limit for it in samples[1:]):
-            text = (
-                f"the first block that differs ends in {block_name(node)}. The ranks disagree with "
-                f"one another on {name}, so a sum is probably missing, or a rank has a wrong bias"
-            )
-            self._findings.append(Finding(self._step, text, True))
+            with np.errstate(all="ignore"):
+                is_partial = largest(np.sum(samples, 0), own) <= limit
+            (self._partial if is_partial else self._wrong).add(name)
+            read = {it.name for it in node.inputs if it}
+            is_spoilt = not is_partial and read & self._partial and not read & self._wrong
+            if is_unsummed or is_spoilt:
+                text = (
+                    f"the first block that differs ends in {block_name(node)}. The ranks disagree "
+                    f"on {name}, so a sum is probably missing, or a rank has a wrong bias"
+                )
+                self._findings.append(Finding(self._step, text, is_unsummed))
         elif not self._findings and largest(samples[0], own) > limit:
             cause = _cause(samples[0], own) or "The ranks are probably of another model"
             after = f", after {block_name(node)}" * (block_name(node) != label(node))

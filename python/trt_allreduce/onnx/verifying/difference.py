@@ -58,6 +58,10 @@ def _errors(found: Array, expected: Array) -> Array:
     by_row = _medians(size, counts)
     # A row may be small by chance too.
     typical = np.maximum(by_row, _medians(by_row.T, by_row.T > 0))
+    # Huge values in a row come from huge terms, which cancel in its other elements and leave their
+    # rounding there. The cap keeps that allowance from hiding a fault.
+    rounding = np.where(counts, size, 0).max(-1, keepdims=True) / 1024
+    typical = np.clip(rounding, typical, 8 * typical)
     with np.errstate(all="ignore"):
         errors = np.abs(found - expected) / (size + typical)
     return np.where(same, 0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf))

@@ -56,8 +56,10 @@ class RankTrace:
     blocks: list[Block] = field(default_factory=list)
     # By block, a checksum of the term that this rank added, which is 0 for zeros.
     terms: list[int | None] = field(default_factory=list)
-    # The shapes and samples of the tensors that no later sum makes whole.
-    unsummed: dict[str, tuple[tuple[int, ...], Array]] = field(default_factory=dict)
+    # The shapes and samples of the tensors that the whole model has too.
+    samples: dict[str, tuple[tuple[int, ...], Array]] = field(default_factory=dict)
+    # The tensors whose values reach an output other than as the term of a sum.
+    unsummed: set[str | None] = field(default_factory=set)
     weights: dict[str, unread.Checksums] = field(default_factory=dict)
     # Why nothing could run some of its nodes.
     problems: list[str] = field(default_factory=list)
@@ -119,11 +121,11 @@ class Recorder:
                     keep(block, value, array, 0)
             return outputs
 
-        values, unsummed = rank.given(inputs, run_plugin), _unsummed(graph)
+        values, trace.unsummed = rank.given(inputs, run_plugin), _unsummed(graph)
         for node in rank.walk(values, trace.problems):
             for value in (it for it in node.outputs if it in values):
-                if value.name in self._names and value in unsummed and is_number(values[value]):
-                    trace.unsummed[str(value.name)] = values[value].shape, sample(values[value])
+                if value.name in self._names and is_number(values[value]):
+                    trace.samples[str(value.name)] = values[value].shape, sample(values[value])
                 earlier = [followed[it] for it in node.inputs if it in followed]
                 if earlier and is_op(node, *_FOLLOWED):
                     block, steps = min(earlier, key=lambda it: it[1])
@@ -171,8 +173,7 @@ def block_name(last: ir.Node) -> str:
     return label(last)
 
 
-def _unsummed(graph: ir.Graph) -> set[ir.Value]:
-    """The tensors whose values reach an output other than as the term of a sum."""
+def _unsummed(graph: ir.Graph) -> set[str | None]:
     found = set(graph.outputs)
     for node in reversed(graph):
         if found.isdisjoint(node.outputs) or is_op(node, "Shape", "Size"):
@@ -181,7 +182,7 @@ def _unsummed(graph: ir.Graph) -> set[ir.Value]:
             found.update(filter(None, node.inputs[1:]))
         else:
             found.update(reads(node)[: 1 if is_op(node, "CastLike") else None])
-    return found
+    return {it.name for it in found}
 
 
 def _checksum(array: Array) -> int:
