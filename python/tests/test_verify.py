@@ -167,6 +167,12 @@ def test_a_fused_gelu_need_not_round_its_constants(tmp_path):
     assert "a bias is probably added twice" in verify(model, tmp_path / "damaged").failure
 
 
+def test_a_third_of_a_mean_may_be_rounded(tmp_path):
+    model = converted(stock_export("deepseek_v3-dynamo", tmp_path), "bfloat16")
+    shard(model, tmp_path / "ranks", 3)
+    assert (verdict := verify(model, tmp_path / "ranks")).passed, verdict
+
+
 def test_bfloat16_inputs_are_read_from_a_file(tmp_path):
     shard(model := converted(stock_export("vit-dynamo", tmp_path), "bfloat16"), tmp_path, 2)
     np.savez(tmp_path / "in.npz", pixel_values=terms(0, (1, 3, 8, 8), ml_dtypes.bfloat16))
@@ -198,7 +204,9 @@ def test_a_wrong_scale_of_an_activation_fails(tmp_path, variant):
     scale = next(it for it in other.graph if it.op_type == "QuantizeLinear").inputs[1]
     scale.const_value = ir.tensor(np.asarray(2 * scale.const_value.numpy()), name=scale.name)
     ir.save(other, tmp_path / "other.onnx")
-    assert "ends in p0," in verify(tmp_path / "other.onnx", tmp_path / "ranks").failure
+    assert (
+        "in the QuantizeLinear a0/" in verify(tmp_path / "other.onnx", tmp_path / "ranks").failure
+    )
 
 
 def test_an_operator_that_nothing_runs_is_named_and_is_no_pass(tmp_path, capsys):

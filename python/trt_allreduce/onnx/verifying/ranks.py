@@ -1,5 +1,6 @@
 """Compares the ranks' ONNX models with the whole model, on the CPU."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -11,7 +12,8 @@ from ..._folder import identity
 from ..._folder.layout import Layout, model_path, reading
 from ..files import weights
 from ..graph import passes
-from ..graph.nodes import attribute
+from ..graph.nodes import attribute, constant, is_op, scalar
+from ..graph.plugins import NAMESPACE
 from .blocks import Comparison
 from .difference import TOLERANCE, largest
 from .interpreter import Interpreter, is_plugin
@@ -97,6 +99,14 @@ def _default_tolerance(whole: ir.Model, rank: ir.Model, is_shards: bool) -> floa
     if not is_shards:
         # An exporter folds constants, such as a norm's weight plus one. Another export may not.
         return max(8 * epsilon, TOLERANCE)
-    # An exporter rounds GELU's constants to the model's type. A fused product has the true ones.
-    activations = (attribute(it, "activation", "") for it in rank.graph if is_plugin(it))
-    return max(epsilon * any("gelu" in it for it in activations), TOLERANCE)
+    return max(epsilon * any(map(_has_other_constants, rank.graph)), TOLERANCE)
+
+
+def _has_other_constants(node: ir.Node) -> bool:
+    if is_plugin(node):
+        # An exporter rounds GELU's constants to the model's type. A fused product does not.
+        return "gelu" in attribute(node, "activation", "")
+    # `shard` rounds a factor that it adds, such as a rank's third of a mean, to the tensor's type.
+    added = (constant(it) for it in node.inputs if it and str(it.name).startswith(f"{NAMESPACE}/"))
+    factors = (scalar(it) for it in added if it is not None and it.dtype in _EPSILONS)
+    return is_op(node, "Mul") and any(it and math.frexp(it)[0] != 0.5 for it in factors)
