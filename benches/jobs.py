@@ -91,7 +91,7 @@ def of_suite(suite: str, ranks: int) -> Iterator[Job]:
 
 
 def of_layers(ranks: int, with_peers: bool) -> list[Job]:
-    """Each layer on our products, and on cuBLAS's or the peers' with each collective behind them."""
+    """Each layer on our products, and on cuBLAS's or the peers' before each collective."""
     jobs = []
     for layer, (operation, sizes) in LAYERS.items():
         peers = [it for it in any_buffer(ranks) if it[0] != "ours"]

@@ -1,6 +1,7 @@
 //! One product on the command's tensors, for `bench`.
 
 use std::cell::Cell;
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::work::{Work, allocate, read};
@@ -80,14 +81,16 @@ impl<'a> Product<'a> {
         self.weights.locate(0, self.copies * each, stream)?;
         self.input.locate(0, tokens * depth * size_of::<T>(), stream)?;
         self.output.fill(0..tokens * width * size_of::<T>(), 0xff, stream)?;
-        let (input, output) = (self.input.at(0).cast_const(), self.output.at(0));
-        let (scratch, turn) = (Some(self.scratch.at(0)), Cell::new(0));
+        let (input, output) =
+            (self.input.at::<c_void>(0).cast_const(), self.output.at::<c_void>(0));
+        let (scratch, turn) = (Some(self.scratch.at::<c_void>(0)), Cell::new(0));
         // SAFETY: each tensor lies within memory that the work borrows, and the scratch memory is
         // enough for as many tokens as the input holds.
         unsafe {
             Work::new(comm, stream, move || {
                 let copy = turn.replace((turn.get() + 1) % self.copies);
-                let (weight, on) = (self.weights.at(copy * each).cast_const(), stream.raw());
+                let (weight, on) =
+                    (self.weights.at::<c_void>(copy * each).cast_const(), stream.raw());
                 match kind {
                     ProductKind::Summed(strategy) => {
                         let call =
@@ -108,7 +111,7 @@ impl<'a> Product<'a> {
                         let call = NormMatMul::new(Norm::Rms, tokens, depth, width, T::DTYPE);
                         let tensors = NormMatMulOperands {
                             input,
-                            norm_weight: self.ones.at(0).cast_const(),
+                            norm_weight: self.ones.at::<c_void>(0).cast_const(),
                             shift: None,
                             weight,
                             bias: None,
