@@ -102,6 +102,38 @@ for inputs, _, plugin in [
     assert printed[4] == "x r w s 2 eps=1e-5 weight_offset=1e0 out_scale=2.5e-1"
 
 
+def test_the_products_have_their_inputs_in_the_plugins_order(with_tensorrt):
+    printed = with_tensorrt(f"""{NETWORK}{PRINT_INTEGERS}
+add, network = ta.tensorrt, Network()
+print(*add.add_matmul_all_reduce(network, "x", "w", residual="r", rank=1)[0])
+print(*add.add_matmul_all_reduce(network, "x", "w", residual="r", bias="b")[0])
+print(*add.add_norm_matmul(network, "x", "n", "w", gate="g", activation="silu", rank=1)[0])
+every = dict(gate_bias="c", gate="g", bias="b", shift="s", norm="layer")
+print(*add.add_norm_matmul(network, "x", "n", "w", **every)[0])
+""")
+    assert [line.replace(":INT32", "") for line in printed] == [
+        *("rank=1 has_residual=1 tag=7", "x w r"),
+        *("has_bias=1 has_residual=1 tag=7", "x w b r"),
+        *("has_gate=1 rank=1", "x n w g"),
+        *("has_bias=1 has_gate=1 has_gate_bias=1", "x n w s b g c"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (dict(norm="layer"), "give `shift`"),
+        (dict(shift="s"), "give `shift`"),
+        (dict(norm="batch"), "`norm` is 'batch'"),
+        (dict(activation="relu"), "`activation` is 'relu'"),
+        (dict(gate_bias="c"), "`gate_bias` needs `gate`"),
+    ],
+)
+def test_a_norm_matmuls_bad_argument_is_named(fields, message):
+    with pytest.raises(ta.InvalidArgumentError, match=message):
+        ta.tensorrt.add_norm_matmul(None, "x", "n", "w", **fields)
+
+
 @pytest.mark.parametrize(
     ("field", "good", "bad"),
     [("group", "g" * 100, "g" * 200), ("world_size", 64, 65), ("rank", 63, 64)],
