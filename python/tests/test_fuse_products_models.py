@@ -34,10 +34,15 @@ UNUSUAL = {
     "gpt2-optimum": (4, 3, 2),
     "t5": (23, 21, 2),
     "vit": (4, 3, 1),
+    # The keys have no bias, and those of cross-attention read the encoder's output.
+    "whisper": (4, 3, 2),
+    # Only the attentions end in one product, and a router reads the norm behind each.
+    "mixtral": (3, 0, 4),
 }
+NAMES = [*sorted(path.stem for path in EXPORTS.glob("*.onnx")), "whisper-optimum", "mixtral-dynamo"]
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXPORTS.glob("*.onnx")))
+@pytest.mark.parametrize("name", NAMES)
 def test_an_export_is_fused_and_matches_the_whole(tmp_path, name):
     """The exports had a batch of 2 and a length of 5 or 16, and `verify` takes others."""
     model = narrow_export(name, tmp_path)
