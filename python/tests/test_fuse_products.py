@@ -12,6 +12,7 @@ from support_products import assert_near
 from support_rewrite import fields
 
 import trt_allreduce as ta
+from trt_allreduce._native.library import limits
 from trt_allreduce.onnx import Report, evaluator, make_node, shard
 from trt_allreduce.onnx.command import main
 from trt_allreduce.onnx.files import protos
@@ -282,6 +283,14 @@ def test_a_term_with_another_reader_keeps_its_product(tmp_path):
     types, report = fused_by_hand(tmp_path, body, make_node("AllReduce", ["t"], ["d"]))
     assert types == ["MatMul", "MatMul", "AllReduce", "Max"]
     assert reasons_of(report.products_left)["t"] == "its result has other readers than the sum"
+
+
+def test_rows_too_long_for_the_plugin_keep_their_norm(tmp_path, monkeypatch):
+    monkeypatch.setitem(SHAPES, "scale", [depth := limits().hidden + 16])
+    monkeypatch.setitem(SHAPES, "up", [depth, 16])
+    body = f"r = Tile(d, #[1, 1, {depth // 16}]) n = LayerNormalization(r, scale) y = MatMul(n, up)"
+    types, report = fused_by_hand(tmp_path, body, make_node("AllReduce", ["x"], ["d"]))
+    assert "NormMatMul" not in types and "rows are longer" in reasons_of(report.products_left)["y"]
 
 
 def layers(count, share=False):

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ..._native.library import limits
 from ..graph import plugins
 from ..graph.nodes import Unsupported, attribute, is_op, label, require
 from . import activations
@@ -87,6 +88,8 @@ def _require_plain(flow: Dataflow, x: ir.Value, norm: Norm, product: Product) ->
     fits = all(flow.shape_of(it) == [product.depth] for it in parameters)
     fits = fits and flow.row_length(x) == product.depth
     require(fits, "its norm's weight or shift is not a vector as long as a row")
+    most = limits().hidden
+    require(product.depth <= most, f"its norm's rows are longer than {most}")
     fits = set(map(flow.type_of, parameters)) in ({product.dtype}, {ir.DataType.FLOAT})
     require(fits, "its norm's weight and shift are not both of its own type, or both float32")
 
