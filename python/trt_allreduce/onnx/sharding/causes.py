@@ -16,6 +16,7 @@ from .stops import IN_SUBGRAPH, NO_RULE, Stopped
 VECTORS = "vectors and scalars, such as the weights of norms, are too small to split"
 EMBEDDINGS = "an embedding is split only with an output head that shares it"
 _READ_WHOLE = "every rank needs all of its result, and gathering that would not pay"
+_MULTIPLIES_TERM = "each rank multiplies its term of a sum by all of the weight"
 # Before this many products, a result is a residual or the like, and not the inside of a block.
 _MANY = 3
 
@@ -25,24 +26,25 @@ def of_products(plan: Plan) -> dict[ir.Node, Stopped]:
 
     A query's projection stays whole because its attention does, so it takes that one's cause.
     """
-    causes, lasts, fed_by_whole = {}, set(), set()
+    causes = dict(plan.stops)
+    # For each product inside a block that stays whole, the next one in that block.
+    nexts: dict[ir.Node, ir.Node] = {}
+    inside: set[ir.Node] = set()
     for node, stop in plan.stops.items():
         product = plan.products[node]
         fed = [it.node for it in islice(plan.products.fed_by(product), _MANY)]
+        feeds_whole = bool(fed) and all(it in plan.stops for it in fed)
+        # A wide product, as that from a latent to the keys, begins a block sooner than it ends one.
+        may_begin = node not in inside or product.is_wide
         if node in plan.partials.nodes:
-            causes[node] = Stopped(
-                node, "each rank multiplies its term of a sum by all of its weight"
-            )
-        elif node in lasts or node in plan.not_gathered:
-            causes[node] = stop
-        elif 0 < len(fed) < _MANY and all(it in plan.stops for it in fed):
-            causes[node] = plan.stops[fed[0]]
-            lasts.update(fed)
-        elif node in fed_by_whole or stop.reason == NO_RULE:
-            causes[node] = stop
-        else:
+            causes[node] = Stopped(node, _MULTIPLIES_TERM)
+        elif feeds_whole and len(fed) < _MANY and may_begin and node not in plan.not_gathered:
+            nexts[node] = fed[0]
+            inside.update(fed)
+        elif node not in inside and node not in plan.not_gathered and stop.reason != NO_RULE:
             causes[node] = Stopped(node, _READ_WHOLE)
-        fed_by_whole.update(fed)
+    for node in reversed(nexts):
+        causes[node] = causes[nexts[node]]
     return causes
 
 
