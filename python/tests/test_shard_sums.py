@@ -1,5 +1,6 @@
 """Which collectives `shard` puts where: shared sums, gathers, and splits that would not pay."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -73,6 +74,16 @@ def test_an_unmerged_adapter_shares_its_layers_sum(tmp_path):
     report = split(tmp_path, body)
     assert report.all_reduces == 1 and [it.node for it in report.left_whole] == ["l", "q"]
     assert "its term of a sum" in report.left_whole[1].reason
+
+
+def test_a_ranks_share_of_a_mean_is_not_rounded_to_16_bits(tmp_path):
+    """`verify` computes in float32, so only a rounded constant could exceed this tolerance."""
+    body = "a = MatMul(x, up) \n m = ReduceMean(a, last) \n b = Mul(a, m) \n y = MatMul(b, down)"
+    arrays = {name: WEIGHTS[name].astype(ml_dtypes.bfloat16) for name in ("up", "down")}
+    signature = ROWS.replace("float", "bfloat16")
+    model = save(tmp_path / "model.onnx", signature, body, last=[-1], **arrays)
+    assert shard(model, tmp_path, 3).all_reduces == 2
+    assert (verdict := verify(model, tmp_path, tolerance=1e-5)).passed, verdict
 
 
 def test_a_tensor_in_a_block_may_have_other_readers_that_stay_split(tmp_path):

@@ -4,6 +4,7 @@ All ranks get the same nodes around a collective, with other constants. So they 
 patterns, and TensorRT has no cause to order their collectives differently.
 """
 
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,11 @@ class Collectives:
         """Mends the ends whose results on the ranks' parts would not add up to the whole's."""
         editor, own = self._editor, self._editor.nodes[end]
         if is_op(end, "ReduceMean"):
-            editor.append(own, "Mul", self._like(end, next(iter(read.values())).mean()))
+            # A share such as a third would be rounded in 16 bits, but its two integers are not.
+            (mask,) = read.values()
+            share = Fraction(int(mask.sum()), len(mask))
+            part = editor.append(own, "Div", self._like(end, share.denominator))
+            editor.append(part, "Mul", self._like(end, share.numerator))
         elif is_op(end, "Gather"):
             # Tables take the place of arithmetic on the ids, so that negative ids work as before.
             ids, has = own.inputs[1], read[0]
