@@ -1,5 +1,6 @@
 """`verify --engines`. The host device stands in for the engines where there is no GPU."""
 
+import os
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from support_onnx import stock_export
 from support_verify import converted, damaged
 
+from trt_allreduce._native import driver
 from trt_allreduce.onnx import build, evaluator, shard, verify
 from trt_allreduce.onnx.command import main
 from trt_allreduce.onnx.verifying import decoders, engines, evaluation, made_up
@@ -49,6 +51,19 @@ def test_engines_for_a_cache_get_a_prompt_and_a_token(tmp_path, monkeypatch):
     folders = right_and_damaged(tmp_path, model)
     right, wrong = (verify(model, it, engines=True, devices="host") for it in folders)
     assert right.passed and [it.output for it in right.errors] == ["logits"] and not wrong.passed
+
+
+def test_cuda_starts_so_that_ranks_can_share_a_gpu(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.delenv("CUDA_MODULE_LOADING", raising=False)
+    monkeypatch.setattr(
+        driver, "gpu_count", lambda: seen.append(os.getenv("CUDA_MODULE_LOADING")) or 2
+    )
+    monkeypatch.setattr(engines, "Session", lambda _, devices: devices)
+    for rank in range(3):
+        (tmp_path / f"rank{rank}.plan").touch()
+    assert engines.open_session(tmp_path, None) == [0, 1, 0]
+    assert seen == ["EAGER"] and "CUDA_MODULE_LOADING" not in os.environ
 
 
 def test_a_decoders_made_up_past_is_its_own(tmp_path):

@@ -5,9 +5,11 @@ the whole model runs twice: in float32, and rounded as an engine may round it. A
 is held against the difference between the two.
 """
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +18,7 @@ from ..._errors import Error, InvalidArgumentError, MismatchError
 from ..._folder.layout import Layout
 from ..._native import driver
 from ...tensorrt import Session
+from ...tensorrt._session.cuda import _FOR_A_SHARED_GPU
 from ..graph.inputs import inputs_of
 from ..graph.nodes import is_op, reads
 from . import decoders
@@ -44,7 +47,10 @@ def open_session(folder: Path, devices: Sequence[int | str] | str | None) -> Ses
     """By default the ranks take the GPUs in turn, so that one GPU can check any folder."""
     if not devices:
         ranks = Layout.load(folder, "plan").ranks
-        if not (count := driver.gpu_count()):
+        # Counting the GPUs starts CUDA, which reads what ranks on one GPU need only then.
+        with patch.dict(os.environ, _FOR_A_SHARED_GPU | dict(os.environ)):
+            count = driver.gpu_count()
+        if not count:
             raise ValueError("there is no GPU to run the engines on")
         devices = [rank % count for rank in range(ranks)]
     return Session(folder, devices)
