@@ -3,10 +3,11 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include "gemm/dsv3_fused_a_gemm.cuh"
-#include "gemm/hopper_bf16_gemv.cuh"
 #include "gemm/tiny_gemm/mma.cuh"
 #include "gemm/tiny_gemm/simt.cuh"
 #include "products.h"
+// Last, as its `using namespace device` makes names in the headers above ambiguous.
+#include "gemm/hopper_bf16_gemv.cuh"
 
 namespace {
 

@@ -60,7 +60,7 @@ struct WeightedInput {
                         2 * args.product.depth - at, to);
   }
 
-  TRTAR_FN PerLane<Packet> parameters(uint32_t address, uint32_t) const {
+  TRTAR_FN PerLane<Packet> parameters(uint32_t address, uint32_t, int32_t) const {
     return load_matrices([&](uint32_t lane) { return address + lane / 8 * sizeof(Packet); });
   }
 
@@ -142,7 +142,7 @@ struct NormedInput {
                         (2 * args.product.depth << args.wide_parameters) - first, to);
   }
 
-  TRTAR_FN Parameters parameters(uint32_t address, uint32_t pitch) const {
+  TRTAR_FN Parameters parameters(uint32_t address, uint32_t pitch, int32_t left) const {
     const char* rows = product_shared() + (address - product_shared_address());
     Parameters all;
     each_lane([&](uint32_t lane) {
@@ -158,7 +158,10 @@ struct NormedInput {
         load(rows + i * sizeof(Packet) + 2 * pitch, all.shift[lane] + 2 * i);
       });
       unrolled<8>([&](uint32_t i) {
-        all.weight[lane][i] += args.weight_offset;
+        // The zeros behind a row's end can lie so far from its mean that they overflow when normed,
+        // so their weight stays zero.
+        const int32_t at = i / 2 * sizeof(Packet) + quarter * 4 + i % 2 * 2;
+        if (at < left) all.weight[lane][i] += args.weight_offset;
         if (!args.shift) all.shift[lane][i] = 0;
       });
     });

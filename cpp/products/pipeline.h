@@ -86,9 +86,10 @@ struct PlainInput {
   static constexpr uint32_t kParameterRows = 0;
   template <bool kWhole>
   TRTAR_FN void copy_parameter(uint32_t, uint32_t, uint32_t) const {}
-  // What a warp needs of those rows, given their address and their pitch.
+  // What a warp needs of those rows, given their address, their pitch, and the bytes from there to
+  // the end of the input's row.
   struct Parameters {};
-  TRTAR_FN Parameters parameters(uint32_t, uint32_t) const { return {}; }
+  TRTAR_FN Parameters parameters(uint32_t, uint32_t, int32_t) const { return {}; }
   // Changes a group of tokens before it is multiplied. `State` is carried from step to step.
   struct State {};
   TRTAR_FN void prepare(Parameters&, uint32_t, PerLane<Packet>&, State&) const {}
@@ -290,8 +291,8 @@ class Pipeline {
       if (!kRefillsFirst) await_stage<0>();
       PerLane<Packet> weights[4], tokens[kGroups];
       load_weights(stage, weights_at, weights);
-      auto parameters =
-          input_.parameters(parameters_of(stage) + first_column * sizeof(Packet), product_.pitch);
+      const uint32_t at = first_column * sizeof(Packet);
+      auto parameters = input_.parameters(parameters_of(stage) + at, product_.pitch, left - at);
       auto load_tokens = [&](uint32_t group) {
         tokens[group] = load_matrices([&](uint32_t lane) {
           return stage + group * kMmaTokens * product_.pitch + tokens_at[lane];

@@ -22,6 +22,7 @@ on_both_devices!(
     ranks_that_disagree_on_a_product_get_a_mismatch,
     a_norm_and_its_product_are_within_rounding,
     tokens_that_overflow_or_underflow_when_weighted_are_right_and_change_no_other,
+    a_constant_row_far_from_zero_gives_the_shift_at_any_depth,
     a_chain_of_mlps_renews_its_residual_in_place_in_a_graph,
     bad_shapes_and_types_are_refused_with_their_values,
 );
@@ -145,6 +146,17 @@ fn tokens_that_overflow_or_underflow_when_weighted_are_right_and_change_no_other
             &whole[first * width..][..tokens * width],
             first,
         );
+    }
+}
+
+/// The kernel fills a row up with zeros, which here lie millions of deviations from the mean.
+fn a_constant_row_far_from_zero_gives_the_shift_at_any_depth(kind: DeviceKind) {
+    let rank = group(kind, 1).remove(0);
+    for depth in [1, 3, 8, 21, 72, 520] {
+        let call = NormMatMul::new(Norm::Layer, 1, depth, 8, DType::Float16).weight_offset(1.0);
+        let mut layer = Normed::<f16, f16>::new(call, false, false);
+        layer.input.fill(f16::from_f32(32_768.0));
+        assert_within(&layer.run(&rank, [0; 8]).unwrap(), &layer.wanted(), depth);
     }
 }
 
