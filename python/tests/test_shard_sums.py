@@ -93,6 +93,19 @@ def test_a_tensor_in_a_block_may_have_other_readers_that_stay_split(tmp_path):
     assert split(tmp_path, body, signature, heads=[0, 3, 8]).split_tensors == ["cache"]
 
 
+@pytest.mark.parametrize("tokens", ["batch, length", "2, 5"])
+def test_a_diffusion_block_is_split_although_its_tokens_are_flattened(tmp_path, tokens):
+    """Optimisers turn a MatMul and its bias into a Gemm between two Reshape nodes."""
+    body = """m = MatMul(time, modulation) \n u = Unsqueeze(m, one)
+        s, t = Split<axis=2, num_outputs=2>(u) \n h = Mul(x, s) \n g = Add(h, t)
+        f = Reshape(g, rows) \n a = Gemm(f, up) \n b = Gemm(f, up2) \n c = Tanh(a)
+        d = Concat<axis=1>(c, b) \n e = Reshape(d, joined) \n y = Gemm(e, both)"""
+    inputs = f"float[{tokens}, 8] x, float[{tokens.split(',')[0]}, 8] time"
+    arrays = dict(modulation=normal(8, 16), both=normal(48, 8), rows=[-1, 8], joined=[-1, 48])
+    report = split(tmp_path, body, f"({inputs}) => (float[all, 8] y)", one=[1], **arrays)
+    assert [it.kind for it in report.blocks] == ["modulation", "MLP"] and not report.left_whole
+
+
 def test_layers_that_share_a_transposed_weight_share_its_part(tmp_path):
     body = """u = Transpose(down2) \n d = Transpose(up2) \n a = MatMul(x, u) \n b = Tanh(a)
         p = MatMul(b, d) \n s = Softmax(p) \n e = MatMul(s, u) \n f = Tanh(e) \n y = MatMul(f, d)"""

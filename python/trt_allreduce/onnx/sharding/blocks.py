@@ -5,12 +5,12 @@ ranks, so that each computes one term of a sum. Every product is tried as such a
 that is left over may instead be split by its columns, which are then gathered.
 """
 
-import math
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import sympy
 
 from ..files import weights
 from ..graph.nodes import Unsupported, is_op, quantises, require
@@ -104,18 +104,18 @@ class Finder:
 
         FLUX projects an attention and an MLP at once, and each rank needs a part of both.
         """
-        values: Any = [product.node.inputs[1 - product.weight]]
-        while len(values) == 1 and values[0] in self._products.computed:
-            node = values[0].producer()
-            shapes = [self._shapes.of(value) or () for value in node.inputs]
-            if is_op(node, "Concat") and all(
-                len(it) > axis and it[axis].is_Integer for it in shapes
-            ):
-                extents = [int(shape[axis]) for shape in shapes]
-                return extents if sum(extents) == product.inner else [product.inner]
-            if not (is_op(node, "Cast", "Mul") or quantises(node)):
+        value, computed = product.node.inputs[1 - product.weight], self._products.computed
+        # Counted from the end, the axis stays the same where a Reshape merges batch and tokens.
+        axis -= len(self._shapes.of(value) or ())
+        while value in computed and (node := value.producer()):
+            if is_op(node, "Concat"):
+                shapes = [self._shapes.of(it) or () for it in node.inputs]
+                extents = [shape[axis] for shape in shapes if len(shape) >= -axis]
+                if sum(extents) == product.inner:
+                    return list(map(int, extents))
+            if not (is_op(node, "Cast", "Flatten", "Mul", "Reshape") or quantises(node)):
                 break
-            values = [it for it in node.inputs if it in self._products.computed][:1]
+            value = next(it for it in node.inputs if it in computed)
         return [product.inner]
 
     def gathers(self, excluded: set[ir.Node], model_bytes: int) -> list[list[Block]]:
@@ -161,7 +161,9 @@ class Finder:
             [extent for extent in (self._shapes.of(it.node.outputs[0]) or ())[:-1] if extent != 1]
             for it in (product, fed)
         )
-        return len(own) < len(tokens) and math.prod(own) != math.prod(tokens)
+        # The tokens may have an axis of their own, or share one with the batch.
+        per_row = sympy.prod(tokens, sympy.S.One) / sympy.prod(own)
+        return bool(per_row != 1 and (per_row.is_integer or len(own) < len(tokens)))
 
     def _by_columns(self, product: Product) -> Block:
         """An all-gather needs equal parts, so only the last rank's is short, and it is padded."""
