@@ -380,6 +380,20 @@ def a_view_with_the_negative_or_conjugate_bit_is_right_or_refused():
 
 
 @listed
+def a_repeated_sum_of_the_backend_is_right_for_every_kind_of_tensor():
+    """On a GPU, a group's later sums of plain tensors take a shorter way than its first."""
+    group = dist.new_group()
+    for dtype in [torch.float16, torch.bfloat16, torch.float32] * 2:
+        values = torch.arange(6, device=DEVICE).to(dtype)
+        views = values.clone(), values.repeat(2)[::2], torch._neg_view(-values), values[:0]
+        for x in views:
+            wanted = (2 * x).tolist()
+            dist.all_reduce(x, group=group)
+            assert x.tolist() == wanted
+    assert group.counts == {("allreduce", "trt_allreduce"): 24}
+
+
+@listed
 def a_tensor_that_wraps_another_is_unwrapped_or_refused():
     def pending():
         return functional.all_reduce(torch.ones(4, device=DEVICE), "sum", dist.group.WORLD)

@@ -13,11 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._native.library import limits
-from ._libraries import BACKEND, Libraries, tensors_in
+from ._libraries import BACKEND, SUM, SUMMED_TYPES, Libraries, tensors_in
 from ._work import Work
-
-_SUM = dist.ReduceOp.SUM
-_SUMMED_TYPES = torch.float16, torch.bfloat16, torch.float32
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -74,10 +71,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._libraries.abort()
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
+        if (work := self._libraries.sum_again(tensors, opts)) is not None:
+            return work
         if not self._sums(tensors, opts):
             return self._hand_on("allreduce", tensors, opts)
-        work = self._libraries.sum_on_gpu(tensors, opts)
-        return work or self._run("allreduce", "all_reduce", tensors, tensors, opts)
+        return self._run("allreduce", "all_reduce", tensors, tensors, opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
         if not self._sums(tensors, opts):
@@ -163,9 +161,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _sums(self, tensors: list[Tensor], opts: Any) -> bool:
         for tensor in tensors:
-            if tensor.dtype not in _SUMMED_TYPES or tensor.layout is not torch.strided:
+            if tensor.dtype not in SUMMED_TYPES or tensor.layout is not torch.strided:
                 return False
-        return self._is_a_node and (opts is None or opts.reduceOp == _SUM)
+        return self._is_a_node and (opts is None or opts.reduceOp == SUM)
 
     def _run(
         self, method: str, collective: str, inputs: list[Any], outputs: list[Any], opts: Any

@@ -9,17 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._arrays.tracing import refuse_if_tracing
-from .._comm.calls import prepare_sum
+from .._arrays.tracing import refuse_if_tracing, running_tracer
 from .._comm.communicator import Communicator, unique_id
-from .._comm.rank import Call, submitted
-from .._native.library import AUTO_STRATEGY
+from .._native.arguments import element_type
+from .._native.library import AUTO_STRATEGY, check, library
 from ._order import StreamOrder, ThreadOrder
-from ._staging import Copies, flat, is_plain, staged, write_back
+from ._staging import Copies, flat, staged, write_back
 from ._vote import Votes
 from ._work import OnStream, Work
 
 BACKEND = "trt_allreduce"
+SUM, SUMMED_TYPES = dist.ReduceOp.SUM, (torch.float16, torch.bfloat16, torch.float32)
+_SUMMED_CODES = {it: element_type(it).code for it in SUMMED_TYPES}
+_OUR_SUMS = "allreduce", BACKEND
 # What a synchronous call on a GPU returns, as the caller's stream needs no wait. NCCL returns None
 # there, but C++ would wrap a None from Python in a `Work` that crashes. A new one is slow to make.
 _ENQUEUED = Work([])
@@ -56,7 +58,8 @@ class Libraries:
         results = tensors_in(outputs)
         device = results[0].device
         comm = self._communicator(device)
-        if on_gpu := results[0].is_cuda:
+        # A tensor on another GPU is refused below, and must not become the one to follow.
+        if (on_gpu := results[0].is_cuda) and comm.device == str(device):
             self._streams.follow(device.index)
         for source, target in zip(inputs, outputs, strict=True):
             copies: Copies = []
@@ -69,38 +72,55 @@ class Libraries:
             getattr(comm, collective)(x, out)
             if copies:
                 write_back(copies)
-        return self._enqueued(results, comm, opts) if on_gpu else None
+        if on_gpu and (is_async(opts) or self.batch is not None):
+            return Work(results, [OnStream(self._streams.stream, comm.check)])
+        return _ENQUEUED if on_gpu else None
 
-    def sum_on_gpu(self, tensors: list[Tensor], opts: Any) -> Any:
+    def sum_again(self, tensors: list[Tensor], opts: Any) -> Work | None:
         """`in_order` and `ours` in short, for the call that a model makes in every layer.
 
-        None, with nothing done, unless that has one plain tensor on a GPU and is not the first.
+        That is a synchronous sum of one plain tensor, on the GPU and the stream of the last call.
+        For any other it does nothing, and gives None.
         """
-        if len(tensors) != 1 or (comm := self._comms.get("cuda")) is None:
+        if len(tensors) != 1 or type(x := tensors[0]) is not Tensor or self.batch is not None:
             return None
-        if type(x := tensors[0]) is not Tensor or not x.is_cuda or not is_plain(x):
+        if (
+            not x.is_cuda
+            or (gpu := x.get_device()) != self._streams.gpu
+            or (stream := torch._C._cuda_getCurrentRawStream(gpu)) != self._streams.handle
+            or (dtype := _SUMMED_CODES.get(x.dtype)) is None
+            or x.layout is not torch.strided
+            or not x.is_contiguous()
+            or x.is_neg()
+            or opts is None
+            or opts.asyncOp
+            or opts.reduceOp != SUM
+            or running_tracer()
+        ):
             return None
-        self.counts["allreduce", BACKEND] += 1
-        _sum_in_place(comm, x, self._streams.follow(x.get_device()))
-        return self.batched(self._enqueued(tensors, comm, opts))
-
-    def _enqueued(self, results: list[Tensor], comm: Communicator, opts: Any) -> Work:
-        if is_async(opts) or self.batch is not None:
-            return Work(results, [OnStream(self._streams.stream, comm.check)])
+        try:
+            handle, address = self._comms["cuda"]._handle, x.data_ptr()
+        except RuntimeError:
+            return None  # The long way raises this again, and counts it as a refusal.
+        self.counts[_OUR_SUMS] += 1
+        if status := library().trtar_all_reduce(
+            handle.pointer, address, address, x.numel(), dtype, AUTO_STRATEGY, 0, stream
+        ):
+            check(status)
         return _ENQUEUED
 
     def theirs(self, method: str, on_gpu: bool, *arguments: Any) -> Any:
         """Runs a method of NCCL or Gloo. It writes at most its first argument."""
         # These methods bypass PyTorch's dispatcher, so a tracer would not see the call.
         refuse_if_tracing()
-        library = self._nccl() if on_gpu else self._others["gloo"]
+        other = self._nccl() if on_gpu else self._others["gloo"]
         self.counts[method, "nccl" if on_gpu else "gloo"] += 1
         copies: Copies = []
         inputs: Copies = []
         sends = method == "send" or (method == "broadcast" and self._rank == arguments[1].rootRank)
         first = staged(arguments[0], inputs if sends else copies)
         rest = [staged(it, inputs) for it in arguments[1:] if it is not None]
-        work = getattr(library, method)(first, *rest)
+        work = getattr(other, method)(first, *rest)
         if self._nccl_is_batching:
             self._held_for_nccl += inputs
         # NCCL gives no `Work` for a synchronous call, nor for one that it holds back.
@@ -142,8 +162,8 @@ class Libraries:
             other.shutdown()
 
     def abort(self) -> None:
-        for library in (*self._comms.values(), *self._others.values()):
-            library.abort()
+        for it in (*self._comms.values(), *self._others.values()):
+            it.abort()
 
     def _communicator(self, device: torch.device) -> Communicator:
         """Made at the first call, since a program makes many groups that it never uses."""
@@ -165,13 +185,6 @@ class Libraries:
             nccl._start_coalescing()
             self._nccl_is_batching = True
         return nccl
-
-
-@submitted
-def _sum_in_place(comm: Communicator, x: Tensor, stream: int) -> Call[None]:
-    """`comm.all_reduce` for a tensor that is known to be plain, and so need not be asked again."""
-    metadata = x.shape, x.dtype, x.device, True, True
-    return None, prepare_sum(AUTO_STRATEGY, 0, comm.device, metadata), [x.data_ptr()], stream, x
 
 
 def is_async(opts: Any) -> bool:

@@ -39,19 +39,19 @@ class StreamOrder:
 
     def __init__(self) -> None:
         self.stream: Any = None
-        self._handle: int | None = None
+        self.gpu: int | None = None
+        self.handle: int | None = None
 
-    def follow(self, gpu: int) -> int:
-        """Makes `stream` the current one, behind that of the last call, and gives its handle."""
+    def follow(self, gpu: int) -> None:
+        """Makes `stream` the current one, which first waits for that of the last call."""
         # `torch.cuda.current_stream` is slow, as it builds an object.
-        handle: int = torch._C._cuda_getCurrentRawStream(gpu)
-        if handle == self._handle:
-            return handle
-        last, self.stream, self._handle = self.stream, torch.cuda.current_stream(gpu), handle
+        if (handle := torch._C._cuda_getCurrentRawStream(gpu)) == self.handle:
+            return
+        last, self.stream = self.stream, torch.cuda.current_stream(gpu)
+        self.gpu, self.handle = gpu, handle
         # CUDA allows no dependency between a capture and work outside it.
         if last is not None and _is_capturing(last) == _is_capturing(self.stream):
             self.stream.wait_stream(last)
-        return handle
 
 
 def _complete(call: Callable[[], Any]) -> Any:

@@ -18,10 +18,6 @@ from .._errors import InvalidArgumentError
 Copies = list[tuple[Tensor, Tensor]]
 
 
-def is_plain(tensor: Tensor) -> bool:
-    return bool(tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj())
-
-
 def staged(given: Any, copies: Copies) -> Any:
     """An argument with plain tensors in place of its own. Adds those that it made to `copies`."""
     if isinstance(given, list):
@@ -32,7 +28,7 @@ def staged(given: Any, copies: Copies) -> Any:
     if isinstance(given, AsyncCollectiveTensor):
         given = given.wait()
     refuse_wrapper(type(given))
-    if is_plain(given):
+    if given.is_contiguous() and not given.is_neg() and not given.is_conj():
         # Gloo writes some outputs with operators that autograd would refuse on a parameter.
         return given.detach() if given.requires_grad else given
     copy = given.detach().clone(memory_format=torch.contiguous_format)
