@@ -79,7 +79,9 @@ class BasicCall {
       report_overlap(args);
     }
     pdl_wait();
-    if (kOnePass || args.early_trigger) pdl_trigger();
+    // A product and the kernel behind it can fill a GPU, and so keep out another group's call that
+    // a peer runs first. Its header block therefore triggers only once it has the peers' headers.
+    if (!kHeadersLast && (kOnePass || args.early_trigger)) pdl_trigger();
   }
 
   // Lets a loop that needs every register forget the epoch.

@@ -24,7 +24,8 @@ pub(crate) struct ProductLimits {
     warps: u32,
     /// The most workers that wait for peers. Each has a multiprocessor to itself.
     workers: u32,
-    /// The most blocks of a launch that waits for nobody.
+    /// How many blocks that wait for nobody have a multiprocessor each, and the most in a launch.
+    local_workers: u32,
     local_blocks: u32,
 }
 
@@ -53,32 +54,38 @@ impl ProductLimits {
     /// `max_threads`, and that no other rank shares.
     pub fn dedicated(resident_threads: u32, max_threads: u32) -> Self {
         let threads = TRTAR_PRODUCT_THREADS.min(max_threads);
-        let multiprocessors = resident_threads / max_threads;
+        let multiprocessors = (resident_threads / max_threads).max(1);
         Self {
             threads,
             // A warp of the host device is one thread.
             warps: threads.min(GPU_WARPS),
             // One is left for the header block, as some GPUs' multiprocessors hold a single block.
             workers: multiprocessors.max(2) - 1,
-            local_blocks: 8 * multiprocessors.max(1),
+            local_workers: multiprocessors,
+            local_blocks: 8 * multiprocessors,
         }
     }
 
-    /// `compute_majors` are those of the ranks' GPUs, if ranks share one. Then the 2N - 1 launches
-    /// that may be resident while a rank is late must all fit (see `fits_behind`).
-    pub fn of_group(limits: &LaunchLimits, compute_majors: Option<&[u32]>) -> Self {
-        let mut own = Self::dedicated(limits.resident_threads, limits.max_threads);
-        if let Some(majors) = compute_majors {
-            // Hopper and the Blackwells for data centres have 228 KiB of shared memory, and no other
-            // GPU more than 164.
-            let on_each = 1 + u32::from(majors.iter().all(|major| (9..=11).contains(major)));
-            let resident = on_each * limits.shares * limits.resident_threads / limits.max_threads;
-            let workers = (resident / (2 * limits.shares - 1)).max(2) - 1;
-            own.workers = workers.min(own.workers + 1);
-            own.local_blocks = own.workers;
+    /// A rank with a GPU of its own computes on all of it. Blocks that wait take at most half of its
+    /// room, as those of any call do. Where ranks share a GPU, the 2N - 1 launches that may be
+    /// resident while one is late must all fit (see `fits_behind`).
+    pub fn of_group(limits: &LaunchLimits, compute_majors: &[u32], shares_gpu: bool) -> Self {
+        let LaunchLimits { shares, resident_threads, max_threads, .. } = *limits;
+        let mut own = Self::dedicated(shares * resident_threads, max_threads);
+        // Hopper and the Blackwells for data centres have 228 KiB of shared memory, and no other GPU
+        // more than 164.
+        let on_each = 1 + u32::from(compute_majors.iter().all(|major| (9..=11).contains(major)));
+        let fitting = |launches: u32| (on_each * own.local_workers / launches).max(2) - 1;
+        if shares_gpu {
+            own.workers = fitting(2 * shares - 1).min((resident_threads / max_threads).max(2));
+            (own.local_workers, own.local_blocks) = (own.workers, own.workers);
+        } else {
+            own.workers = fitting(shares).min(own.workers);
         }
         let cap = limits.budget.max_workers() as u32;
-        Self { workers: own.workers.min(cap), local_blocks: own.local_blocks.min(cap), ..own }
+        let [workers, local_workers, local_blocks] =
+            [own.workers, own.local_workers, own.local_blocks].map(|it| it.min(cap));
+        Self { workers, local_workers, local_blocks, ..own }
     }
 
     /// There is at least one launch. With `sums_in`, they are collectives of that group.
@@ -90,11 +97,14 @@ impl ProductLimits {
         ProductSize { tokens, most_tokens, tiles }: ProductSize,
         sums_in: Option<&LaunchLimits>,
     ) -> impl Iterator<Item = ProductLaunch> + use<> {
-        let most_blocks = if sums_in.is_some() { self.workers } else { self.local_blocks };
+        let (workers, most_blocks) = match sums_in {
+            Some(_) => (self.workers, self.workers),
+            None => (self.local_workers, self.local_blocks),
+        };
         // With a tile for each warp, a step has only half a cache line of each row, which measured a
         // tenth slower. More blocks are better, where a launch may have them.
         let most_tiles = self.warps >> u32::from(tiles <= most_blocks * self.warps / 2);
-        let log_tiles = tiles.div_ceil(self.workers).next_power_of_two().min(most_tiles).ilog2();
+        let log_tiles = tiles.div_ceil(workers).next_power_of_two().min(most_tiles).ilog2();
         let room = sums_in.map_or(u32::MAX, |it| it.footprint(&MATMUL_ALL_REDUCE).max_span as u32);
         let (token_packets, is_local) =
             ((SLICE_BYTES / PACKET_BYTES as u32) << log_tiles, sums_in.is_none());
@@ -151,10 +161,22 @@ mod tests {
     }
 
     #[test]
+    fn a_rank_computes_on_all_of_its_own_gpu_and_waits_in_half_of_its_room() {
+        let mut large = all_limits_and_budgets().filter(|it| it.lamport_bank_packets > 1 << 17);
+        let limits = large.find(|it| it.world_size == 2 && it.resident_threads == 67584).unwrap();
+        let blocks = |major, group| {
+            let size = ProductSize { tokens: 1, most_tokens: 64, tiles: 128 };
+            let own = ProductLimits::of_group(&limits, &[major], false);
+            own.launches(size, group).map(|it| it.schedule.grid.blocks).collect::<Vec<_>>()
+        };
+        assert_eq!([blocks(9, None), blocks(8, None)], [[128], [128]]);
+        assert_eq!([blocks(9, Some(&limits)), blocks(8, Some(&limits))], [[129], [65]]);
+    }
+
+    #[test]
     fn the_launches_cover_a_product_once_within_the_workspace_and_the_gpu() {
         for (limits, major) in all_limits_and_budgets().flat_map(|it| [(it, 8), (it, 9)]) {
-            let majors = [major];
-            let own = ProductLimits::of_group(&limits, (limits.shares > 1).then_some(&majors));
+            let own = ProductLimits::of_group(&limits, &[major], limits.shares > 1);
             let on_the_gpu =
                 (major - 7) * limits.shares * limits.resident_threads / limits.max_threads;
             for (size, group) in sizes().flat_map(|it| [(it, Some(&limits)), (it, None)]) {

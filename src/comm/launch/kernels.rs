@@ -32,7 +32,7 @@ pub(in crate::comm) struct Kernels {
     pub(super) limits: LaunchLimits,
     pub(super) product_limits: ProductLimits,
     /// Whether another rank runs on the same device.
-    shares_gpu: bool,
+    pub(super) shares_gpu: bool,
     /// On a shared GPU, the threads in a block of the last call, or 0 if that call was long. Eager and
     /// captured calls are kept apart, since a captured call does not run where it is enqueued.
     last_eager_threads: AtomicU32,
@@ -64,7 +64,7 @@ impl Kernels {
         Self {
             group: workspace.group(),
             limits,
-            product_limits: ProductLimits::of_group(&limits, shares_gpu.then_some(&majors)),
+            product_limits: ProductLimits::of_group(&limits, &majors, shares_gpu),
             shares_gpu,
             last_eager_threads: UNKNOWN_THREADS.into(),
             last_captured_threads: UNKNOWN_THREADS.into(),

@@ -118,8 +118,12 @@ impl LocalKernels<'_> {
     /// How many multiprocessors this rank has, if it shares its GPU. Green contexts, which keep such
     /// ranks apart, have a multiple of eight.
     pub fn share_of_multiprocessors(self) -> Option<u32> {
-        let limits = self.group.map(|it| it.limits).filter(|it| it.shares > 1)?;
+        let limits = self.shared_limits()?;
         Some((limits.resident_threads / limits.max_threads / 8).max(1) * 8)
+    }
+
+    fn shared_limits(self) -> Option<LaunchLimits> {
+        self.group.filter(|it| it.shares_gpu).map(|it| it.limits)
     }
 
     fn limits(self) -> ProductLimits {
@@ -133,9 +137,8 @@ impl LocalKernels<'_> {
         let info = self.device.info();
         let threads =
             length.div_ceil(8).next_multiple_of(32).clamp(info.min_threads, info.max_threads);
-        let limits = self.group.map(|it| it.limits);
-        let resident = limits.map_or(info.resident_threads, |it| it.resident_threads);
-        let cap = limits.and_then(|it| it.budget.max_blocks).unwrap_or(usize::MAX);
+        let resident = self.shared_limits().map_or(info.resident_threads, |it| it.resident_threads);
+        let cap = self.group.and_then(|it| it.limits.budget.max_blocks).unwrap_or(usize::MAX);
         let blocks = ((resident / threads).clamp(1, rows) as usize).min(cap) as u32;
         Schedule::local(Grid { blocks, threads, pdl: Pdl::Never })
     }

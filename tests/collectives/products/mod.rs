@@ -49,25 +49,19 @@ fn shapes_for(kind: DeviceKind) -> Vec<(usize, usize, usize)> {
 }
 
 fn a_product_and_its_sum_are_within_rounding_and_the_same_on_all_ranks(kind: DeviceKind) {
-    fn check<T: Element>(
-        ranks: &[Rank],
-        alone: &Rank,
-        shape: (usize, usize, usize),
-        variant: usize,
-    ) {
+    fn check<T: Element>(ranks: &[Rank], shape: (usize, usize, usize), variant: usize) {
         let layers = layers::<T>(ranks.len(), shape, variant);
-        warm_up(alone, &layers);
+        warm_up(ranks, &layers);
         let (outputs, case) =
             (run(ranks, &layers, EXACT[variant % 3]), (ranks.len(), shape, variant));
         let first = outputs[0].as_ref().unwrap();
         assert_within(first, &sum_of(&layers), case);
         outputs.iter().for_each(|it| assert_same(it.as_ref().unwrap(), first, case));
     }
-    let alone = group(kind, 1).remove(0);
     for world_size in [1, 2, 3, 8] {
         let ranks = chaotic_group(kind, world_size, 1, &options_for(kind));
         for (index, shape) in shapes_for(kind).into_iter().enumerate() {
-            [check::<f16>, check::<bf16>][index % 2](&ranks, &alone, shape, index + world_size);
+            [check::<f16>, check::<bf16>][index % 2](&ranks, shape, index + world_size);
         }
     }
 }

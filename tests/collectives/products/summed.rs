@@ -1,8 +1,9 @@
 //! A row-parallel layer on each rank, and what its sum must be.
 
-use trt_allreduce::{Element, MatMulAllReduce, MatMulOperands, Result, Strategy};
+use trt_allreduce::{Element, MatMulAllReduce, MatMulOperands, Norm, NormMatMul, Result, Strategy};
 
 use super::bounds::*;
+use super::normed::Normed;
 use super::placed::Placed;
 use crate::common::group::*;
 
@@ -90,13 +91,15 @@ impl<T: Element> Loaded<T> {
     }
 }
 
-/// Has cuBLASLt load its kernels for these layers. Later, a load would wait for a rank's kernel on the
-/// same GPU, which waits for the rank that is loading.
-pub fn warm_up<T: Element>(alone: &Rank, layers: &[Layer<T>]) {
-    for (rank, layer) in layers.iter().enumerate().filter(|(_, it)| it.call.scratch_bytes() > 0) {
-        let bare = Layer { bias: None, residual: None, ..layer.clone() };
-        let loaded = (if rank == 0 { layer } else { &bare }).load(alone, [0; 8], false);
-        loaded.enqueue(alone, Strategy::Auto).and_then(|()| loaded.result(alone)).unwrap();
+/// Has cuBLASLt load the kernels of the ranks after the first, by a product that waits for no peer.
+/// Later, a load would wait for an earlier rank's sum on the same GPU, which waits for this rank.
+pub fn warm_up<T: Element>(ranks: &[Rank], layers: &[Layer<T>]) {
+    for (rank, layer) in ranks.iter().zip(layers).skip(1) {
+        let MatMulAllReduce { tokens, depth, width, .. } = layer.call;
+        if layer.call.scratch_bytes() > 0 && depth > 0 {
+            let call = NormMatMul::new(Norm::Rms, tokens, depth, width, T::DTYPE);
+            Normed::<T, T>::new(call, false, false).run(rank, [0; 8]).unwrap();
+        }
     }
 }
 
