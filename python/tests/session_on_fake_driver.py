@@ -27,6 +27,7 @@ from trt_allreduce.onnx import shard
 from trt_allreduce.onnx.building.profile import profiles_for_cache
 from trt_allreduce.onnx.caching.rewrite import rewrite_for_cache
 from trt_allreduce.onnx.graph import passes
+from trt_allreduce.onnx.verifying import evaluation
 from trt_allreduce.tensorrt._session import gpu, rank, session
 from trt_allreduce.tensorrt._session.graph_cache import HALF_LIFE, MAX_GRAPHS, GraphCache
 
@@ -467,6 +468,21 @@ def test_a_step_is_a_replay_that_appends_with_one_copy_for_each_sequence(decoder
     counters = Counters()
     texts.append(1, 1)
     assert (counters.launches, counters.allocations, counters.copies) == (2, 0, 2 + 2 * 2 + 1)
+
+
+def test_engines_that_mix_up_a_batchs_sequences_get_no_cache(decoder, monkeypatch):
+    def run(model, inputs, real=evaluation.run):
+        slots = inputs["cache.slots"]
+        return real(model, inputs | {"cache.slots": slots[[0] * len(slots)]})
+
+    monkeypatch.setattr(evaluation, "run", run)
+    with pytest.raises(ta.Error, match="other outputs at another place in the batch"):
+        decoder[0].cache(2, 64)
+
+
+@pytest.mark.parametrize("length", [1, 3, 4])
+def test_a_short_cache_passes_its_self_test(decoder, length):
+    Texts(*decoder, 2, length).append(length, 1)
 
 
 def test_a_cache_outlives_a_failed_group(decoder, driver):

@@ -4,6 +4,7 @@ The layers stay as they are. They get the past and the mask that Transformers wo
 batch that is padded on the left. So a sliding window or ALiBi sees the true distances.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,6 @@ from ..graph.plugins import is_ours
 from .positions import after, take_positions
 
 _MASK, _INT32 = "attention_mask", ir.TensorType(ir.DataType.INT32)
-# Between heads before tokens, as attention has them, and tokens before heads, as the cache has.
-_SWAP = [0, 2, 1, 3]
 
 
 class _Nodes:
@@ -33,8 +32,8 @@ class _Nodes:
         self._graph.append(node)
         return node.outputs[0]
 
-    def number(self, value: int) -> ir.Value:
-        return self("Constant", value=ir.tensor(np.array(value, np.int32)))
+    def constant(self, value: Any, dtype: Any = np.int32) -> ir.Value:
+        return self("Constant", value=ir.tensor(np.array(value, dtype)))
 
 
 def rewrite_for_cache(model: ir.Model) -> ir.Model:
@@ -58,19 +57,27 @@ def rewrite_for_cache(model: ir.Model) -> ir.Model:
     outputs = [_picked(add, it, picks) for it in outputs]
     if POSITIONS not in inputs:
         take_positions(appends[0], pasts, lambda: add("Cast", positions, to=ir.DataType.INT64))
-    one, rows = add.number(1), add("Max", slots, add.number(0))
+    one, rows = add.constant(1), add("Max", slots, add.constant(0))
     mask = add("Min", add("Concat", rows, add("Max", tokens, one), axis=1), one)
     for name, value in (TOKENS, tokens), (POSITIONS, positions), (_MASK, mask):
         if old := inputs.get(name):
             old.replace_all_uses_with(add("Cast", value, to=old.dtype))
+
+    # The past is gathered head by head, in the order in which attention takes it. That needs no
+    # Transpose, with which an engine of TensorRT 8.6 got all but a batch's first sequence wrong.
+    @functools.cache
+    def indices(heads: int) -> ir.Value:
+        spread = add("Reshape", rows, add.constant([0, 1, -1], np.int64))
+        own = add.constant(np.arange(heads).reshape(1, -1, 1))
+        return add("Add", add("Mul", spread, add.constant(heads)), own)
 
     new_inputs = [tokens, *[positions] * bool(positions.uses()), slots, picks]
     for index, (append, past) in enumerate(zip(appends, pasts, strict=True)):
         _, heads, _, size = declared(past)
         shape = ir.Shape(["cache.rows", heads, size])
         new_inputs.append(cache := ir.Value(name=f"{PAST}{index}", type=past.type, shape=shape))
-        past.replace_all_uses_with(add("Transpose", add("Gather", cache, rows, axis=0), perm=_SWAP))
-        outputs.append(new := add("Transpose", append.inputs[1] or past, perm=_SWAP))
+        past.replace_all_uses_with(add("Gather", add("Flatten", cache, axis=2), indices(heads)))
+        outputs.append(new := add("Transpose", append.inputs[1] or past, perm=[0, 2, 1, 3]))
         # Beside its layer, so that TensorRT can fuse it there.
         graph.insert_after(append, new.producer() or ())
         new.name, new.type = f"{NEW}{index}", past.type

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from ..._errors import InvalidArgumentError
+from ..._errors import Error, InvalidArgumentError
 from ..._native.handle import ProcessLocal
 from .._cache_inputs import NEW_TOKENS, PICKS, POSITIONS, SLOTS, TOKENS, longest, rows_of
 from . import tensors
@@ -18,6 +18,8 @@ from .request import Request, Step, Store
 _MASK = "attention_mask"
 # A step attends to this many tokens, or to the next power of two. Fewer would save no time.
 _LEAST_TOTAL = 128
+# As a share of the largest output. Rounding stays far below it, and a wrong past far above.
+_SELF_TEST_TOLERANCE = 0.05
 
 
 class Cache(ProcessLocal):
@@ -100,6 +102,28 @@ class Cache(ProcessLocal):
         outputs = {name: tensors.from_numpy(it, like) for name, it in outputs.items()}
         self._lengths = ends
         return outputs
+
+    def _self_test(self, run: Callable[[Request], dict[str, Any]]) -> None:
+        """A sequence must have the same outputs at any place in the batch. A faulty engine can get
+        just the first right, which a user's test with one sequence would not show."""
+
+        def outputs(shift: int) -> list[Any]:
+            """Of a prompt, a single token and a second prompt, as far as the cache has room."""
+            self._lengths, found = [0] * self.batch, []
+            texts = numpy.roll(numpy.arange(5 * self.batch).reshape(-1, 5), shift, 0)
+            for part in numpy.split(texts[:, : self.length] % self._vocabulary, [2, 3], 1):
+                if part.size:
+                    found += self._append({TOKENS: part}, True, run).values()
+            self._lengths = [0] * self.batch
+            return [numpy.roll(it, -shift, 0).astype(numpy.float32) for it in found]
+
+        for first, second in zip(outputs(0), outputs(1), strict=True):
+            if abs(first - second).max() > _SELF_TEST_TOLERANCE * abs(first).max():
+                raise Error(
+                    "the engines give a sequence other outputs at another place in the batch, so "
+                    "TensorRT has built them wrongly: use a batch of 1, or build them at another "
+                    "level or with another version"
+                )
 
     def _shape_for(self, had: int, waiting: int) -> tuple[int, int]:
         """The extents of a step's new tokens and of its past. Together they never exceed the

@@ -80,7 +80,10 @@ class Session(ProcessLocal):
             raise InvalidArgumentError(f"a cache of {batch}x{length} has more than 2^31 tokens")
         store = self._exclusively(partial(self._runner.store, batch, length))
         width = self.outputs["logits"].shape[-1] if "logits" in store.outputs else -1
-        return Cache(store, batch, length, width if width > 0 else _INT32_END, self._exclusively)
+        cache = Cache(store, batch, length, width if width > 0 else _INT32_END, self._exclusively)
+        if batch > 1 and self.devices[0] != HOST:
+            self._exclusively(partial(cache._self_test, self._on_ranks))
+        return cache
 
     def run(
         self,
