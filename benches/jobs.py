@@ -76,8 +76,8 @@ def of_suite(suite: str, ranks: int) -> Iterator[Job]:
         yield Job("chained", "floor", "all-reduce", "copy", 0)
     if suite == "norm":
         peer = [entry for entry in any_buffer(ranks) if entry[0] == "tensorrt-llm"]
-        ours = ("ours", "auto", [1]), ("ours", "unfused", [0, 1])
-        yield from each(both, "norm", *ours, *fused_norms(ranks))
+        forms = ("ours", "auto", [1]), ("ours", "unfused", [0, 1])
+        yield from each(both, "norm", *forms, *fused_norms(ranks))
         yield from each(["plain"], "layer-norm", ("ours", "auto", [1]))
         yield from each(["plain"], "fp8-norm", ("ours", "auto", [1]), *peer)
     if suite == "norm" and ranks == 2:

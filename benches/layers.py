@@ -61,14 +61,14 @@ def times_rows(
     grids = [best(results, layer, "", True, tokens)]
     grids += [best(results, layer, kind, False, tokens) for kind in kinds]
 
-    def text(*cell: int) -> str:
+    def text(cell: tuple[int, int, int]) -> str:
         ours, *theirs = (
             f"{it[cell]:.{int(it[cell] < 100)}f}" if cell in it else "" for it in grids
         )
         return " / ".join([f"**{ours}**", *theirs]) if ours else ""
 
     rows = [
-        [str(ranks), str(size), *(text(ranks, size, it) for it in tokens)]
+        [str(ranks), str(size), *(text((ranks, size, it)) for it in tokens)]
         for ranks in RANKS
         for size in LAYERS[layer][1]
     ]

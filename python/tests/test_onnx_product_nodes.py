@@ -7,6 +7,7 @@ import pytest
 
 from trt_allreduce.onnx import make_node
 from trt_allreduce.onnx.graph import plugins
+from trt_allreduce.onnx.graph.shapes import Shapes
 
 
 def fields_of(node):
@@ -74,3 +75,14 @@ def test_a_gather_is_given_room_for_every_rank():
     )
     assert (method, out.shape) == ("all_gather", (2, 15))
     assert keywords == {"strategy": "auto", "tag": 7, "axis": -1}
+
+
+def test_a_summed_product_is_as_wide_as_its_weight_has_rows():
+    x, weight = (
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT16, shape)
+        for name, shape in [("x", [3, 8]), ("weight", [5, 8])]
+    )
+    node = make_node("MatMulAllReduce", ["x", "weight"], ["y"], tag=1)
+    graph = onnx.helper.make_graph([node], "sum", [x, weight], [onnx.ValueInfoProto(name="y")])
+    model = ir.from_proto(onnx.helper.make_model(graph))
+    assert Shapes(model).of(model.graph.outputs[0]) == (3, 5)

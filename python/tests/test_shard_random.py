@@ -42,8 +42,8 @@ def assert_near(found, wanted):
 def runs_of(graph, path):
     """Inputs and ONNX Runtime's outputs, without the runs that say nothing about a split.
 
-    Many graphs have no result for empty tensors. And the ranks run in ONNX's reference evaluator,
-    so that must agree with ONNX Runtime on the whole model.
+    Many graphs have no result for empty tensors. And the ranks run in our evaluator, so that
+    must agree with ONNX Runtime on the whole model.
     """
     whole, reference = oracle(path), evaluator(onnx.load(path))
     for tokens in 5, 1, 0:

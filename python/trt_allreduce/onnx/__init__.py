@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
-if not find_spec("onnx") or not find_spec("onnx_ir"):
-    raise ModuleNotFoundError("ONNX models need two more packages: pip install onnx onnx-ir")
+if not all(map(find_spec, ["onnx", "onnx_ir", "tqdm"])):
+    raise ModuleNotFoundError("ONNX models need more packages: pip install 'trt-allreduce[onnx]'")
 
 from .building.build import build
 from .graph.plugins import make_node, make_opsetid

@@ -136,7 +136,9 @@ class Shapes:
         """ONNX has no schema for a collective. Its outputs are like its first input."""
         source = next(iter(node.inputs), None)
         shape = self.of(source)
-        if shape and resizes(node):
+        if shape and node.op_type == "MatMulAllReduce":
+            shape = *shape[:-1], (self.of(node.inputs[1]) or [""])[0]
+        elif shape and resizes(node):
             axis = attribute(node, "axis", 0) % len(shape)
             shape = *shape[:axis], "", *shape[axis + 1 :]
         types = [self.type_of(source)] * len(node.outputs)

@@ -109,7 +109,8 @@ class Cache(ProcessLocal):
 
         def outputs(shift: int) -> list[Any]:
             """Of a prompt, a single token and a second prompt, as far as the cache has room."""
-            self._lengths, found = [0] * self.batch, list[Any]()
+            self._lengths = [0] * self.batch
+            found: list[Any] = []
             texts = numpy.roll(numpy.arange(5 * self.batch).reshape(-1, 5), shift, 0)
             for part in numpy.split(texts[:, : self.length] % self._vocabulary, [2, 3], 1):
                 if part.size:
