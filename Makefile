@@ -11,6 +11,9 @@ SKIPPED := $(CURDIR)/target/skipped.txt
 
 .PHONY: run build wheel test test-python test-long lint format bindings bench gpu-bundle
 
+# Machine code for four architectures is most of a build, and a first run needs only this machine's.
+OWN_ARCHS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -Ex '[89].|1..' | sort -u | paste -sd,)
+run: export TRTAR_CUDA_ARCHS ?= $(or $(OWN_ARCHS),90)
 run: build
 	target/release/trt-allreduce chain $(ARGS)
 

@@ -317,7 +317,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), load())).start(
 
 def test_a_session_raises_our_error_for_a_copy_that_is_not_complete(ours):
     data_of(ours, 1).unlink()
-    assert_refused(ours, "host", "there is no file ours/rank1.onnx")
+    assert_refused(ours, "host", "there is no file .*ours/rank1.onnx")
 
 
 def test_a_digest_covers_every_byte_of_every_chunk(tmp_path, monkeypatch):

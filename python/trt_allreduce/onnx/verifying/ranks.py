@@ -106,7 +106,7 @@ def _has_other_constants(node: ir.Node) -> bool:
     if is_plugin(node):
         # An exporter rounds GELU's constants to the model's type. A fused product does not.
         return "gelu" in attribute(node, "activation", "")
-    # `shard` rounds a factor that it adds, such as a rank's third of a mean, to the tensor's type.
+    # `shard` rounds a factor that it adds, such as a Gemm's beta, to the tensor's type.
     added = (constant(it) for it in node.inputs if it and str(it.name).startswith(f"{NAMESPACE}/"))
     factors = (scalar(it) for it in added if it is not None and it.dtype in _EPSILONS)
     return is_op(node, "Mul") and any(it and math.frexp(it)[0] != 0.5 for it in factors)
