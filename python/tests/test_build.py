@@ -48,14 +48,22 @@ def test_each_rank_gets_its_own_shapes_one_stream_and_the_cache_of_the_last(fold
     assert "rank1.plan, 2 of 2" in capsys.readouterr().out
 
 
-def test_a_cache_has_a_profile_for_prompts_and_one_for_steps(folder, trt):
+def test_a_cache_of_one_sequence_has_a_profile_for_steps(folder, trt):
+    assert main(["build", str(folder), "--cache", "1x2048"]) == 0
+    calls = trt.builder.create_optimization_profile().set_shape.call_args_list
+    assert [it.args[1:] for it in calls if it.args[0] == "input_ids"] == 2 * [
+        ([1, 1], [1, 64], [1, 256]),
+        ([1, 1], [1, 1], [1, 1]),
+    ]
+
+
+def test_a_cache_of_several_sequences_has_one_profile(folder, trt):
     assert main(["build", str(folder), "--cache", "4x2048"]) == 0
     calls = trt.builder.create_optimization_profile().set_shape.call_args_list
-    assert [it.args[1:] for it in calls if it.args[0] == "input_ids"][:2] == [
-        ([1, 1], [4, 64], [4, 256]),
-        ([1, 1], [4, 1], [4, 1]),
+    assert [it.args[1:] for it in calls if it.args[0] == "input_ids"] == 2 * [
+        ([1, 1], [4, 64], [4, 256])
     ]
-    assert [it.args[3] for it in calls if it.args[0] == "cache.past.3"][1:3] == [
+    assert [it.args[3] for it in calls if it.args[0] == "cache.past.3"] == [
         [1 + 4 * 2047, heads, 8] for heads in (2, 1)
     ]
     assert [build(folder, cache=it) for it in ((4, 2048), " 4X2048", "4x64")] == [[], [], [0, 1]]

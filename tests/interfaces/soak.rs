@@ -4,8 +4,8 @@ use crate::common::process::*;
 
 #[test]
 fn mixed_calls_are_right_on_every_path_and_memory_stays_flat() {
-    let row = &run(&mut cli("soak --device host --json --ranks 3 --calls 12345")).all_right(1)[0];
-    assert!(row["calls"] == 12345 && row["replayed_calls"] == 8000, "{row}");
+    let row = &run(&mut cli("soak --device host --json --ranks 3 --calls 15345")).all_right(1)[0];
+    assert!(row["calls"] == 15345 && row["replayed_calls"] == 8000, "{row}");
     assert!(row["direct_calls"].as_u64().unwrap() > 500, "{row}");
     assert!(
         row["host_growth_bytes"].as_i64().unwrap() < 4 << 20 && row["device_growth_bytes"] == 0,

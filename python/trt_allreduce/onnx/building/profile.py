@@ -48,7 +48,7 @@ def profile_of(
 
 
 def profiles_for_cache(graph: ir.Graph, batch: int, length: int) -> list[dict[str, Bounds]]:
-    """For a rewritten decoder. The first is for prompts, and the second for steps of one token."""
+    """For a rewritten decoder. The first takes any shape, and a second only steps of one token."""
     inputs = {name: declared(it) for name, it in inputs_of(graph).items()}
     (limits := Limits.of(graph)).check(batch, length)
     past = longest(length) - 1
@@ -64,7 +64,9 @@ def profiles_for_cache(graph: ir.Graph, batch: int, length: int) -> list[dict[st
             for name, shape in inputs.items()
         }
 
-    return [profile(*NEW_TOKENS[-2:]), profile(1, 1)]
+    # With the tokens fixed at one, TensorRT 8.6 has built a Llama whose logits were wrong for every
+    # sequence but the first. The same graph was right under the first profile.
+    return [profile(*NEW_TOKENS[-2:]), *([profile(1, 1)] if batch == 1 else [])]
 
 
 def _bounds(name: str, given: Given) -> Bounds | None:

@@ -189,7 +189,7 @@ class GpuRunner:
         return False
 
     def _profile_for(self, request: Request) -> int:
-        """The engines for a cache have a last profile that is for steps of one token."""
+        """The last profile of the engines for a cache is the best for steps of one token."""
         is_one_token = request.step and request.whole[TOKENS].shape[1] == 1
         return self._ranks[0].engine.num_optimization_profiles - 1 if is_one_token else 0
 
