@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem::offset_of;
 
-use super::abi::{trtar_call_args, trtar_group};
+use super::abi::{trtar_call_args, trtar_group, trtar_matmul_args};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Base {
@@ -43,7 +43,7 @@ pub struct Function<'a> {
     pub instructions: Vec<Instruction<'a>>,
 }
 
-/// Those whose first parameter is a `trtar_call_args` or a `trtar_group`, or points to the former.
+/// Those whose first parameter has a `trtar_call_args`, points to one, or is a `trtar_group`.
 pub fn functions(ptx: &str) -> Vec<Function<'_>> {
     fn parse(text: &str) -> Option<Function<'_>> {
         let (head, body) = text.rsplit_once("\n{\n")?;
@@ -92,8 +92,12 @@ fn statements(body: &str) -> Vec<Statement<'_>> {
 
 fn trace<'a>(name: &'a str, body: &'a str) -> Function<'a> {
     let statements = statements(body);
-    let group_at =
-        if name == "trtar_probe" { 0 } else { offset_of!(trtar_call_args, group) as i64 };
+    let is_matmul = name.starts_with("trtar_matmul") || name.contains("trtar_matmul_args");
+    let group_at = match name {
+        "trtar_probe" => 0,
+        _ if is_matmul => offset_of!(trtar_matmul_args, call.group) as i64,
+        _ => offset_of!(trtar_call_args, group) as i64,
+    };
     let parameter = format!("{name}_param_0");
     let mut known: HashMap<&str, Origins> = HashMap::new();
     if name.starts_with("trtar_") {
@@ -150,7 +154,8 @@ fn trace<'a>(name: &'a str, body: &'a str) -> Function<'a> {
 
 fn pointer_at(offset: i64, group_at: i64) -> Option<Base> {
     let Ok(within) = usize::try_from(offset - group_at) else {
-        return (offset < offset_of!(trtar_call_args, bytes) as i64).then_some(Base::Tensor);
+        let before_group = offset_of!(trtar_call_args, group) - offset_of!(trtar_call_args, bytes);
+        return (offset < group_at - before_group as i64).then_some(Base::Tensor);
     };
     let fields = [
         (offset_of!(trtar_group, timeout_ns), None),
