@@ -72,23 +72,23 @@ def quantised_mlp(path, layer, opset=23, hidden=HIDDEN):
     return save(path, signature, body, opset, **first, **second)
 
 
-def _layer(name, nodes, **arrays):
+def named(name, nodes, **arrays):
     return nodes.replace("#", name), {name + key: it for key, it in arrays.items()}
 
 
-def _levels(kind, *shape):
+def levels(kind, *shape):
     return _RANDOM.integers(-4, 5, shape).astype(np.float32).astype(kind)
 
 
-def _scales(*shape):
+def scales(*shape):
     return _RANDOM.uniform(0.01, 0.03, shape).astype(np.float32)
 
 
 def in_blocks(kind, size):
     def layer(name, rows, columns):
         nodes = f"#d = DequantizeLinear<axis=0, block_size={size}>(#w, #s) \n #y = MatMul(#x, #d)"
-        scales = _scales(-(-rows // size), columns)
-        return _layer(name, nodes, w=_levels(kind, rows, columns), s=scales)
+        own = scales(-(-rows // size), columns)
+        return named(name, nodes, w=levels(kind, rows, columns), s=own)
 
     return layer
 
@@ -97,8 +97,8 @@ def nvfp4(name, rows, columns, x="#x", before=""):
     nodes = f"""{before} #s = DequantizeLinear(#s8, #g)
         #d = DequantizeLinear<axis=-1, block_size=16>(#w, #s)
         #t = Transpose(#d) \n #y = MatMul({x}, #t)"""
-    scales = (32 * _scales(columns, rows // 16)).astype(FP8)
-    return _layer(name, nodes, w=_levels(FP4, columns, rows), s8=scales, g=np.float32(0.03))
+    own = (32 * scales(columns, rows // 16)).astype(FP8)
+    return named(name, nodes, w=levels(FP4, columns, rows), s8=own, g=np.float32(0.03))
 
 
 def modelopt_nvfp4(name, rows, columns):
@@ -110,13 +110,24 @@ def modelopt_nvfp4(name, rows, columns):
     return nvfp4(name, rows, columns, "#xd", before)
 
 
+def modelopt_mxfp8(name, rows, columns):
+    """A scale is a power of two, and is stored as its exponent plus 127."""
+    blocks = "<axis=-1, block_size=32, output_dtype={}>".format
+    nodes = f"""#x8, #xe = trt.TRT_MXFP8DynamicQuantize{blocks(17)}(#x)
+        #xd = trt.TRT_MXFP8DequantizeLinear{blocks(1)}(#x8, #xe)
+        #d = trt.TRT_MXFP8DequantizeLinear{blocks(1)}(#w, #e)
+        #t = Transpose(#d) \n #y = MatMul(#xd, #t)"""
+    exponents = _RANDOM.integers(120, 124, (columns, rows // 32), np.uint8)
+    return named(name, nodes, w=levels(FP8, columns, rows), e=exponents)
+
+
 def modelopt_fp8(name, rows, columns):
     nodes = """#xq = trt.TRT_FP8QuantizeLinear(#x, #s)
         #xd = trt.TRT_FP8DequantizeLinear(#xq, #s)
         #wq = trt.TRT_FP8QuantizeLinear(#w, #s)
         #wd = trt.TRT_FP8DequantizeLinear(#wq, #s)
         #t = Transpose(#wd) \n #y = MatMul(#xd, #t)"""
-    return _layer(name, nodes, w=normal(columns, rows), s=np.float32(0.01))
+    return named(name, nodes, w=normal(columns, rows), s=np.float32(0.01))
 
 
 def modelopt_int4(name, rows, columns):
@@ -124,8 +135,8 @@ def modelopt_int4(name, rows, columns):
     nodes = """#d = trt.DequantizeLinear<axis=0, block_size=128>(#w, #s)
         #r = Reshape(#d, #shape) \n #t = Transpose(#r) \n #y = MatMul(#x, #t)"""
     blocks = rows * columns // 128
-    arrays = dict(w=normal(blocks, 128), s=_scales(blocks, 1) / 4, shape=[columns, rows])
-    return _layer(name, nodes, **arrays)
+    arrays = dict(w=normal(blocks, 128), s=scales(blocks, 1) / 4, shape=[columns, rows])
+    return named(name, nodes, **arrays)
 
 
 _LAYERS = {
@@ -133,6 +144,7 @@ _LAYERS = {
     "blocks-fp8": in_blocks(FP8, 32),
     "blocks-nvfp4": nvfp4,
     "modelopt-fp8": modelopt_fp8,
+    "modelopt-mxfp8": modelopt_mxfp8,
     "modelopt-nvfp4": modelopt_nvfp4,
 }
 BY_HAND = {

@@ -109,6 +109,20 @@ def test_activations_in_nvfp4_keep_each_blocks_largest_value():
     assert 0 < (np.abs(found - blocks) / largest).max() < 0.18
 
 
+def test_mxfp8_rounds_a_blocks_scale_up_to_a_power_of_two():
+    body = """q, e = trt.TRT_MXFP8DynamicQuantize(x)
+        y = trt.TRT_MXFP8DequantizeLinear<output_dtype=1>(q, e)"""
+    model = model_of("(float[1, 96] x) => (float[] y, uint8[] e)", body, 23)
+    x, wanted = np.zeros((2, 1, 96), np.float32)
+    x[0, [0, 1, 32, 33]], wanted[0, [0, 1, 32, 33]] = (
+        (448, 0.3, -113, 1.3),
+        (448, 0.3125, -112, 1.25),
+    )
+    found, exponents = evaluator(model).run(None, {"x": x})
+    assert exponents.tolist() == [[127, 126, 0]]
+    np.testing.assert_array_equal(found, wanted, strict=True)
+
+
 def test_what_onnx_runtime_lacks_runs_between_the_rest():
     """It has no Erf in float64."""
     model = unary("a = Neg(x) \n b = Erf(a) \n y = Abs(b)", kind="double")

@@ -10,6 +10,7 @@ import support_shard as models
 from support_onnx import FAMILIES
 from support_shard import BY_HAND, any_model, quantised_mlp
 
+import trt_allreduce as ta
 from trt_allreduce._folder.layout import Layout
 from trt_allreduce.onnx import shard, verify
 
@@ -109,3 +110,37 @@ def test_too_few_blocks_of_128_are_halved_and_no_more(tmp_path, layer):
         assert block_sizes(tmp_path / "rank1.onnx") == sizes and verify(model, tmp_path).passed
     with pytest.raises(ValueError, match="blocks of scales do not go round 8 ranks"):
         shard(model, tmp_path, 8)
+
+
+def told_by_shape(operator, kind, scales):
+    """`scales(rows, columns)` gives their shape, for a weight that is stored transposed."""
+
+    def layer(name, rows, columns):
+        nodes = f"#d = trt.{operator}(#w, #s) \n #t = Transpose(#d) \n #y = MatMul(#x, #t)"
+        arrays = dict(w=models.levels(kind, columns, rows), s=models.scales(*scales(columns, rows)))
+        return models.named(name, nodes, **arrays)
+
+    return layer
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        told_by_shape("TRT_INT4DequantizeLinear", models.INT4, lambda a, b: (a, b // 64)),
+        told_by_shape("TRT_FP8DequantizeLinear", models.FP8, lambda a, b: (a // 32, b // 32)),
+        told_by_shape("TRT_FP8DequantizeLinear", models.FP8, lambda a, b: (1, b)),
+    ],
+)
+def test_scales_are_split_where_only_their_shape_tells_the_blocks(tmp_path, layer, ranks):
+    shard(model := quantised_mlp(tmp_path / "model.onnx", layer), tmp_path, ranks)
+    stored = {it.name: onnx.numpy_helper.to_array(it) for it in onnx.load(model).graph.initializer}
+
+    def weight(name):
+        levels, scales = stored[f"{name}w"].astype(np.float32), stored[f"{name}s"]
+        return (levels * np.kron(scales, np.ones(np.floor_divide(levels.shape, scales.shape)))).T
+
+    x = models.normal(3, 128)
+    with ta.tensorrt.Session(tmp_path, "host") as session:
+        wanted = np.maximum(x @ weight("u"), 0) @ weight("d")
+        np.testing.assert_allclose(session.run({"x": x})["y"], wanted, atol=1e-5)

@@ -12,6 +12,8 @@ QUANTISERS = """QuantizeLinear DequantizeLinear trt.DequantizeLinear
     trt.TRT_FP8QuantizeLinear trt.TRT_FP8DequantizeLinear trt.TRT_INT4QuantizeLinear
     trt.TRT_INT4DequantizeLinear trt.TRT_MXFP8QuantizeLinear trt.TRT_MXFP8DequantizeLinear
     trt.TRT_FP4DynamicQuantize trt.TRT_MXFP8DynamicQuantize""".split()
+# The axis and the size of a dynamic quantiser's blocks, as TensorRT takes them if it states none.
+_USUAL_BLOCKS = {"TRT_FP4DynamicQuantize": (1, 16), "TRT_MXFP8DynamicQuantize": (-1, 32)}
 
 
 class Unsupported(Exception):
@@ -36,6 +38,12 @@ def operator_of(node: ir.Node) -> str:
 def quantises(node: ir.Node) -> bool:
     """Whether it quantises or dequantises its first input."""
     return operator_of(node) in QUANTISERS
+
+
+def blocks_of(node: ir.Node) -> tuple[int, int]:
+    """The axis and the size of a quantiser's blocks. The size is 0 if the node does not tell it."""
+    axis, size = _USUAL_BLOCKS.get(node.op_type, (-1, 0))
+    return attribute(node, "axis", axis), attribute(node, "block_size", size)
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -17,7 +17,7 @@ import sympy
 from ..files import protos, weights
 from .arithmetic import Extent, Integers, Symbols, evaluate, integers, numbers
 from .inputs import declared
-from .nodes import attribute, constant, describe, is_op, nested, quantises, reads
+from .nodes import attribute, blocks_of, constant, describe, is_op, nested, quantises, reads
 from .plugins import communicates, resizes
 
 Shape = tuple[Extent, ...]
@@ -153,8 +153,9 @@ class Shapes:
         if "Dequantize" in node.op_type:
             kind = ir.DataType(attribute(node, "output_dtype") or self.type_of(node.inputs[1]) or 0)
         found = [(kind, shape)]
-        if shape and (size := attribute(node, "block_size")):
-            axis = attribute(node, "axis", -1) % len(shape)
+        axis, size = blocks_of(node)
+        if shape and size:
+            axis %= len(shape)
             blocks = -(-shape[axis] // size) if shape[axis].is_Integer else ""
             found.append((ir.DataType.FLOAT8E4M3FN, (*shape[:axis], blocks, *shape[axis + 1 :])))
         return {str(it.name): own for it, own in zip(node.outputs, found, strict=False)}

@@ -20,12 +20,11 @@ from ..._native import driver
 from ...tensorrt import Session
 from ...tensorrt._session.cuda import _FOR_A_SHARED_GPU
 from ..graph.inputs import inputs_of
-from ..graph.nodes import is_op, reads
+from ..graph.nodes import is_op, quantises, reads
 from . import decoders
 from .decoders import Arrays
 from .difference import TOLERANCE, of_most_rows
 from .interpreter import Interpreter
-from .quantising import is_q_or_dq
 from .runtime import Array, widened
 from .verdict import OutputError, Verdict, failure_of
 from .whole import progress_bar, require_no_nan
@@ -61,7 +60,7 @@ class Engines:
         self._exact, self._rounded = (Interpreter(model, rounds=it) for it in (False, True))
         self._graph, self._session, self._is_made_up = model.graph, session, is_made_up
         varying = (it for it in self._exact.nodes() if it not in self._exact.constants)
-        self._margin = _QUANTISED_MARGIN if any(map(is_q_or_dq, varying)) else _MARGIN
+        self._margin = _QUANTISED_MARGIN if any(map(quantises, varying)) else _MARGIN
         self._problems: list[str] = []
 
     def compare(self, inputs: Arrays, tolerance: float | None) -> Verdict:

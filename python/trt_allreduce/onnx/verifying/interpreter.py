@@ -11,7 +11,7 @@ from ..._errors import Error
 from ..files import weights
 from ..graph import passes
 from ..graph.inputs import inputs_of
-from ..graph.nodes import attribute, describe, is_op, nested, reads
+from ..graph.nodes import attribute, describe, is_op, nested, quantises, reads
 from ..graph.plugins import NAMESPACE, PLUGINS, is_ours
 from ..graph.randomness import draws
 from . import control_flow, quantising
@@ -128,7 +128,7 @@ class Interpreter:
         elif is_op(node, "Gather") and is_half(inputs[0]):
             # Widening a whole embedding for a few of its rows would take gigabytes.
             outputs = [np.asarray(inputs[0].take(inputs[1], node.attributes.get_int("axis", 0)))]
-        elif quantising.is_q_or_dq(node):
+        elif quantises(node):
             is_smooth = not (self.rounds or self._must_round(node))
             outputs = quantising.run(node, inputs, is_smooth)
         else:

@@ -6,38 +6,32 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import attribute
+from ..graph.nodes import attribute, blocks_of
 
 Array = Any
 _FP8, _FP4 = ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT4E2M1
 # Each with the type that it gives if the node names none.
 _QUANTISERS = {
-    ("", "QuantizeLinear"): ir.DataType.UINT8,
-    ("trt", "TRT_FP8QuantizeLinear"): _FP8,
-    ("trt", "TRT_INT4QuantizeLinear"): ir.DataType.INT4,
-    ("trt", "TRT_FP4DynamicQuantize"): _FP4,
+    "QuantizeLinear": ir.DataType.UINT8,
+    "TRT_FP8QuantizeLinear": _FP8,
+    "TRT_INT4QuantizeLinear": ir.DataType.INT4,
+    "TRT_MXFP8QuantizeLinear": _FP8,
 }
-_DEQUANTISERS = {
-    ("", "DequantizeLinear"),
-    ("trt", "DequantizeLinear"),
-    ("trt", "TRT_FP8DequantizeLinear"),
-    ("trt", "TRT_INT4DequantizeLinear"),
-}
-
-
-def is_q_or_dq(node: ir.Node) -> bool:
-    return (key := (node.domain, node.op_type)) in _QUANTISERS or key in _DEQUANTISERS
+# MXFP8 stores a scale as its exponent of two, plus this.
+_EXPONENT_BIAS = 127
 
 
 def run(node: ir.Node, inputs: list[Array], smooth: bool) -> list[Array]:
     """The node's outputs. `smooth` is as for `quantised`."""
-    x, scale, zero, *_ = *inputs, None
+    x, scale, zero, *_ = *inputs, None, None
     wide, given = x.astype(np.float32), attribute(node, "output_dtype")
     if node.op_type == "TRT_FP4DynamicQuantize":
         return _in_blocks_of_fp4(node, wide, scale, smooth)
-    factor = _spread(node, scale, x.shape)
+    if node.op_type == "TRT_MXFP8DynamicQuantize":
+        return _in_blocks_of_fp8(node, wide, smooth)
+    factor = _spread(node, _from_exponents(scale) if scale.dtype == np.uint8 else scale, x.shape)
     origin = None if zero is None else _spread(node, zero, x.shape)
-    if default := _QUANTISERS.get((node.domain, node.op_type)):
+    if default := _QUANTISERS.get(node.op_type):
         dtype = ir.DataType(given or default) if zero is None else _type_of(zero)
         saturates = bool(attribute(node, "saturate", 1))
         return [quantised(wide / factor, dtype, smooth, origin, saturates)]
@@ -72,16 +66,33 @@ def quantised(
 
 def _in_blocks_of_fp4(node: ir.Node, x: Array, scale: Array, smooth: bool) -> list[Array]:
     """NVFP4's activations. Each block's own scale is quantised to FP8 by the given one."""
-    axis, size = attribute(node, "axis", -1) % x.ndim, attribute(node, "block_size", 16)
-    largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[axis], size), axis)
-    scales = quantised(largest / (6 * scale.astype(np.float32)), _FP8, smooth)
+    scales = quantised(_largest_of_blocks(node, x) / (6 * scale.astype(np.float32)), _FP8, smooth)
     factor = _spread(node, scales, x.shape) * scale.astype(np.float32)
     return [quantised(np.where(factor > 0, x / factor, 0), _FP4, smooth), scales]
 
 
+def _in_blocks_of_fp8(node: ir.Node, x: Array, smooth: bool) -> list[Array]:
+    """MXFP8's activations. A block's scale is rounded up to a power of two, unless `smooth`."""
+    stored = scales = _largest_of_blocks(node, x) / np.float32(448)
+    if not smooth:
+        stored = np.clip(np.ceil(np.log2(scales)) + _EXPONENT_BIAS, 0, 254).astype(np.uint8)
+        scales = _from_exponents(stored)
+    factor = _spread(node, scales, x.shape)
+    return [quantised(np.where(factor > 0, x / factor, 0), _FP8, smooth), stored]
+
+
+def _largest_of_blocks(node: ir.Node, x: Array) -> Array:
+    axis, size = blocks_of(node)
+    return np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[axis], size), axis)
+
+
+def _from_exponents(stored: Array) -> Array:
+    return np.ldexp(np.float32(1), stored.astype(np.int32) - _EXPONENT_BIAS)
+
+
 def _spread(node: ir.Node, parameter: Array, shape: tuple[int, ...]) -> Array:
     """A scale or a zero point, so that it broadcasts with the data."""
-    wide, block = parameter.astype(np.float32), attribute(node, "block_size", 0)
+    wide, block = parameter.astype(np.float32), blocks_of(node)[1]
     if wide.size == 1:
         return wide.reshape(())
     if wide.ndim == 1 and not block:

@@ -15,8 +15,7 @@ from onnx import defs
 from onnx.reference import ReferenceEvaluator
 
 from ..files import protos, weights
-from ..graph.nodes import describe, is_op
-from .quantising import is_q_or_dq
+from ..graph.nodes import describe, is_op, quantises
 
 Array = Any
 _HALVES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -151,7 +150,7 @@ class Segment:
     def _suits_reference(self, node: ir.Node) -> bool:
         """It gives many operators of the opsets before 13 the meaning that they have today."""
         opset = self._model.opset_imports.get("", 1)
-        if node.domain or is_q_or_dq(node) or not defs.has(node.op_type, opset):
+        if node.domain or quantises(node) or not defs.has(node.op_type, opset):
             return False
         return self._version(node) >= min(13, defs.get_schema(node.op_type).since_version)
 
