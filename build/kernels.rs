@@ -8,6 +8,8 @@ type Type = (&'static str, i32);
 const FLOATS_AND_BYTES: &[Type] = &[("Float16", 0), ("BFloat16", 1), ("Float32", 2), ("Bytes", -1)];
 const FLOATS: &[Type] = FLOATS_AND_BYTES.split_at(3).0;
 const HALVES: &[Type] = FLOATS.split_at(2).0;
+const BFLOAT16: &[Type] = HALVES.split_at(1).1;
+const BFLOAT16_AND_BYTES: &[Type] = &[HALVES[1], FLOATS_AND_BYTES[3]];
 const UNTYPED: &[Type] = &[("", -1)];
 
 const ALL_SIZES: &[u32] = &[2, 3, 4, 5, 6, 7, 8];
@@ -70,10 +72,10 @@ impl Row {
         let includes: String =
             self.headers.iter().chain(frame).map(|it| format!("#include \"{it}\"\n")).collect();
 
-        let types = self
-            .types
-            .iter()
-            .filter(|(name, dtype)| *dtype < 0 || filter.types.contains(&name.to_lowercase()));
+        // A family cannot be empty.
+        let types = self.types.iter().filter(|(name, dtype)| {
+            *dtype < 0 || self.types.len() == 1 || filter.types.contains(&name.to_lowercase())
+        });
         let sizes = self.world_sizes.unwrap_or_default().iter();
         let sizes = sizes.filter(|size| filter.world_sizes.contains(&size.to_string()));
         let (mut kernels, mut entries) = (String::new(), String::new());

@@ -90,6 +90,9 @@ typedef struct trtar_options {
   size_t max_blocks;
   /* A trtar_transport, the same on all ranks. TRTAR_TRANSPORT, else auto. */
   int transport;
+  /* Whether long calls send fewer bytes: "auto", "off", "lossless", or "int8", which needs
+   * allow_inexact. The same on all ranks. TRTAR_COMPRESSION, else "auto". */
+  const char* compression;
 } trtar_options;
 
 typedef struct trtar_comm trtar_comm;
@@ -380,6 +383,7 @@ int trtar_main(int argc, const char* const* argv);
 trtar_status trtar_gpu_count(int* count);
 /* `name` has 256 bytes. */
 trtar_status trtar_gpu_name(int gpu, char* name);
+trtar_status trtar_gpu_multiprocessors(int gpu, int* count);
 trtar_status trtar_gpu_of(const void* address, int* gpu);
 /* A GPU's primary context, which is valid while another owner retains it. For TRTAR_DEVICE_CURRENT
  * it is the thread's context, or null. */

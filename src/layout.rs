@@ -33,6 +33,8 @@ impl Layout {
     pub const STATE: Range<usize> = 0..CONTROL_START;
     pub const STARTED: usize = offset_of!(trtar_state, started);
     pub const DIRECT_CALLS: usize = offset_of!(trtar_state, direct_calls);
+    pub const LOSSLESS_CALLS: usize = offset_of!(trtar_state, lossless_calls);
+    pub const INT8_CALLS: usize = offset_of!(trtar_state, int8_calls);
     pub const PROBES_READ: usize = offset_of!(trtar_state, probes_read);
 
     pub const CONTROL: Range<usize> = CONTROL_START..HEAD_BYTES;

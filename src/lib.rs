@@ -32,6 +32,7 @@
 mod error;
 
 mod activation;
+mod compression;
 mod dtype;
 mod environment;
 mod fork;
@@ -91,6 +92,7 @@ pub use comm::{
     Exchange, MatMulAllReduce, MatMulOperands, NormMatMul, NormMatMulOperands, NormOperands,
     NormTensors, Options, RunPlan,
 };
+pub use compression::Compression;
 pub use cudarc;
 pub use device::{
     Buffer, Device, DeviceBuffer, DeviceBufferMut, DeviceKind, DeviceStream, Graph, RawStream,

@@ -17,6 +17,10 @@ enum {
   // of it is a multiple of the second, which is the most that a warp loads in one batch.
   TRTAR_SPAN_GRANULE = 32,
   TRTAR_TILE_GRANULE = 128,
+  // A codec compresses this many packets together. In staging they have the room of one more, for
+  // the blocks that it cannot compress.
+  TRTAR_CODEC_PACKETS = 4,
+  TRTAR_CODEC_PLANES = TRTAR_CODEC_PACKETS + 1,
   // An epilogue reduces a row in chunks of this many packets, which fixes the order of its sums.
   TRTAR_CHUNK_PACKETS = 32,
   TRTAR_MAX_ROW_CHUNKS = 256,
@@ -87,6 +91,8 @@ typedef struct trtar_state {
   uint64_t running_clock;
   uint64_t checked_in_ns[TRTAR_MAX_RANKS];  // by the rank that was waited for
   uint64_t direct_calls;
+  uint64_t lossless_calls;
+  uint64_t int8_calls;
   uint32_t probes_read[TRTAR_MAX_RANKS];
 
   // Written by the workers, for each other or for a later call.
@@ -375,6 +381,7 @@ typedef struct trtar_soak_piece {
   uint32_t count;
   uint32_t series;
   uint32_t first;
+  float tolerance;  // zero unless the codec int8 has rounded the values
   uint8_t dtype;
   uint8_t any_order;
   uint8_t source;

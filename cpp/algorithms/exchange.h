@@ -72,16 +72,19 @@ class Shards {
     if constexpr (kCopies<T>) {
       call_.each(0, [&](uint32_t rank) { store_from(rank, position, row[rank]); });
     } else {
-      piece_of(call_.args.output, position.row)
-          .store(position.column, sum<T>(row, call_.world_size()));
+      store_sum(position, sum<T>(row, call_.world_size()));
     }
   }
+
+  TRTAR_FN void store_sum(Position position, const Packet& total) const {
+    piece_of(call_.args.output, position.row).store(position.column, total);
+  }
+
+  TRTAR_FN bool gathers() const { return kCopies<T> && args_.gathers; }
 
  private:
   using Tensor =
       std::conditional_t<kCopies<T> && !Call::kWhole, RaggedTensor<uint8_t>, typename Call::Tensor>;
-
-  TRTAR_FN bool gathers() const { return kCopies<T> && args_.gathers; }
 
   TRTAR_FN Tensor piece_of(const void* tensor, Index piece) const {
     return {static_cast<const char*>(tensor) + piece * args_.piece_bytes, args_.piece_bytes};
@@ -167,44 +170,73 @@ struct LamportExchange : Collective {
 //
 // Host memory is as far from the reader as from the writer. So an all-gather there writes only the
 // copy for the next rank, and all peers read that one.
-template <typename T>
+template <typename T, typename Codec = Plain<T>>
 struct StagedExchange : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_exchange_args& args) {
-    using Row = Packet[Call::kWidth];
+    using Held = typename Codec::Held;
     const Shards<T, Call> shards(call, args);
-    const bool one_copy = kCopies<T> && args.gathers && call.args.group.in_host_memory;
+    const bool one_copy = shards.gathers() && call.args.group.in_host_memory;
     auto holder_of = [&](uint32_t sender) {
       return one_copy ? (call.distance_to(sender) + 1) % call.world_size() : 0;
     };
     call.begin();
     call.clear_to_send();
+    count_call<Codec>(call);
     Barrier barrier(call);
 
     for (uint32_t round = 0; round < call.args.rounds; ++round) {
-      each_batch(
+      const Staging<Codec, Call> staging{call, round};
+      // A position takes a division, so it is found once for all ranks.
+      auto loader = [&](uint32_t at) {
+        typename Shards<T, Call>::Position positions[Codec::kPackets];
+        unrolled<Codec::kPackets>(
+            [&](uint32_t i) { positions[i] = shards.position(round, at + i); });
+        return [&shards, positions](uint32_t rank) {
+          return hold<Codec>([&](uint32_t i) { return shards.load_for(rank, positions[i]); });
+        };
+      };
+      each_batch<Codec>(
           call,
-          [&](uint32_t at, Row& row) { shards.load_for_peers(shards.position(round, at), row); },
-          [&](uint32_t at, Row& row) {
-            call.each(1, [&](uint32_t distance) {
-              if (call.healthy && (distance == 1 || !one_copy))
-                store_system(staged(call, distance, round, call.rank(), at), row[distance]);
+          [&](uint32_t at, auto& row) {
+            const auto load_for = loader(at);
+            if (shards.gathers()) return row.fill(call, [&] { return load_for(0); });
+            row.each(call, 1, [&](uint32_t distance, Held& held) {
+              held = load_for(call.rank_at(distance));
+            });
+          },
+          [&](uint32_t at, auto& row) {
+            row.each(call, 1, [&](uint32_t distance, Held& held) {
+              if (distance == 1 || !one_copy) staging.store(distance, call.rank(), at, held);
             });
           });
       barrier.sync();
-      each_batch(
+      each_batch<Codec>(
           call,
-          [&](uint32_t at, Row& row) {
-            call.each(0, [&](uint32_t rank) {
+          [&](uint32_t at, auto& row) {
+            row.each(call, 0, [&](uint32_t rank, Held& held) {
               const bool own = rank == call.rank();
-              row[rank] = own ? shards.load_for(rank, shards.position(round, at)) : poison();
-              load_system_if(!own & call.healthy, staged(call, holder_of(rank), round, rank, at),
-                             row[rank]);
+              held = own ? loader(at)(rank) : hold<Codec>([](uint32_t) { return poison(); });
+              staging.load_if(!own & call.healthy, holder_of(rank), rank, at, held);
             });
           },
-          [&](uint32_t at, Row& row) {
-            shards.store(shards.position(round, at), row);
-            call.each(1, [&](uint32_t distance) { discard_term(call, round, distance, at); });
+          [&](uint32_t at, auto& row) {
+            auto each_packet = [&](auto body) {
+              unrolled<Codec::kPackets>(
+                  [&](uint32_t i) { body(i, shards.position(round, at + i)); });
+            };
+            if constexpr (kCopies<T>) {
+              each_packet([&](uint32_t i, auto position) {
+                row.each(call, 0, [&](uint32_t rank, Held& held) {
+                  shards.store_from(rank, position, Codec::packet(held, i));
+                });
+              });
+            } else {
+              row.sum(call, [&](auto total) {
+                each_packet([&](uint32_t i, auto to) { shards.store_sum(to, total(i).rounded()); });
+              });
+            }
+            staging.discard_terms(at);
           });
     }
     pdl_trigger();

@@ -9,80 +9,101 @@
 
 namespace trtar {
 
-template <typename T, typename Call>
+// `finish(total, index)` rounds the float32 sum of the packet with that index.
+template <typename Codec, typename Call, typename Finish>
 class Stager {
  public:
-  TRTAR_FN explicit Stager(Call& call) : call_(call) {}
+  TRTAR_FN Stager(Call& call, Finish finish) : call_(call), finish_(finish) {}
 
   TRTAR_FN void scatter(uint32_t round) const {
-    each_batch(
+    const Staging<Codec, Call> staging{call_, round};
+    each_batch<Codec>(
         call_,
-        [&](uint32_t at, Row& row) {
-          call_.each(1, [&](uint32_t distance) {
-            row[distance] = call_.input().load(index(round, call_.rank_at(distance), at));
+        [&](uint32_t at, auto& row) {
+          row.each(call_, 1, [&](uint32_t distance, Held& held) {
+            held = load_if(true, index(round, call_.rank_at(distance), at));
           });
         },
-        [&](uint32_t at, Row& row) {
-          call_.each(1, [&](uint32_t distance) {
-            if (call_.healthy)
-              store_system(staged(call_, distance, round, call_.rank(), at), row[distance]);
+        [&](uint32_t at, auto& row) {
+          row.each(call_, 1, [&](uint32_t distance, Held& held) {
+            staging.store(distance, call_.rank(), at, held);
           });
         });
   }
 
+  // The owner's term and sum pass through the codec too. Under one that rounds, the result would
+  // otherwise differ between the ranks, and depend on who owns a shard.
   TRTAR_FN void reduce(uint32_t round) const {
-    each_batch(
+    const Staging<Codec, Call> staging{call_, round};
+    each_batch<Codec>(
         call_,
-        [&](uint32_t at, Row& row) {
-          call_.each(0, [&](uint32_t rank) {
-            row[rank] = call_.input().load_if(rank == call_.rank(), index(round, call_.rank(), at));
-            load_system_if(rank != call_.rank(), staged(call_, 0, round, rank, at), row[rank]);
+        [&](uint32_t at, auto& row) {
+          row.each(call_, 0, [&](uint32_t rank, Held& held) {
+            held = load_if(rank == call_.rank(), index(round, call_.rank(), at));
+            staging.load_if(rank != call_.rank(), 0, rank, at, held);
           });
         },
-        [&](uint32_t at, Row& row) {
-          const Packet total = call_.healthy ? sum<T>(row, call_.world_size()) : poison();
-          if (call_.healthy) store_system(staged(call_, 0, round, call_.rank(), at), total);
-          call_.output().store(index(round, call_.rank(), at), total);
-          call_.each(1, [&](uint32_t distance) { discard_term(call_, round, distance, at); });
+        [&](uint32_t at, auto& row) {
+          row.sum(call_, [&](auto total) {
+            const Index first = index(round, call_.rank(), at);
+            const Held held = hold<Codec>([&](uint32_t i) {
+              return call_.healthy ? finish_(total(i), first + i) : poison();
+            });
+            staging.store(0, call_.rank(), at, held);
+            store(first, held);
+            staging.discard_terms(at);
+          });
         });
   }
 
   TRTAR_FN void gather(uint32_t round) const {
-    each_batch(
+    const Staging<Codec, Call> staging{call_, round};
+    each_batch<Codec>(
         call_,
-        [&](uint32_t at, Row& row) {
-          call_.each(1, [&](uint32_t distance) {
-            row[distance] = poison();
-            load_system_if(call_.healthy,
-                           staged(call_, distance, round, call_.rank_at(distance), at),
-                           row[distance]);
+        [&](uint32_t at, auto& row) {
+          row.each(call_, 1, [&](uint32_t distance, Held& held) {
+            held = hold<Codec>([](uint32_t) { return poison(); });
+            staging.load_if(call_.healthy, distance, call_.rank_at(distance), at, held);
           });
         },
-        [&](uint32_t at, Row& row) {
-          call_.each(1, [&](uint32_t distance) {
-            call_.output().store(index(round, call_.rank_at(distance), at), row[distance]);
+        [&](uint32_t at, auto& row) {
+          row.each(call_, 1, [&](uint32_t distance, Held& held) {
+            store(index(round, call_.rank_at(distance), at), held);
           });
         });
   }
 
  private:
-  using Row = Packet[Call::kWidth];
+  using Held = typename Codec::Held;
   using Index = typename Call::Index;
 
   TRTAR_FN Index index(Index round, uint32_t shard, uint32_t at) const {
     return (round * call_.world_size() + shard) * call_.args.span + at;
   }
 
+  TRTAR_FN Held load_if(bool wanted, Index first) const {
+    if (Codec::kPackets > 1 && !wanted) return {};
+    return hold<Codec>([&](uint32_t i) { return call_.input().load_if(wanted, first + i); });
+  }
+
+  TRTAR_FN void store(Index first, const Held& held) const {
+    unrolled<Codec::kPackets>(
+        [&](uint32_t i) { call_.output().store(first + i, Codec::packet(held, i)); });
+  }
+
   Call& call_;
+  const Finish finish_;
 };
 
-template <typename T>
+template <typename T, typename Codec = Plain<T>>
 struct Staged : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
     call.begin();
     call.clear_to_send();
-    run_pipeline(call, Stager<T, Call>(call));
+    count_call<Codec>(call);
+    auto round = [](const Widened<T>& total, typename Call::Index) { return total.rounded(); };
+    run_pipeline(call, Stager<Codec, Call, decltype(round)>(call, round));
   }
 };
 

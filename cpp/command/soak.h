@@ -44,7 +44,8 @@ TRTAR_FN T value_of(const trtar_soak_args& args, const trtar_soak_piece& piece, 
   return T(sum);
 }
 
-// Calls `body(element, value)` for this thread's elements of the pieces that have `flag` set.
+// Calls `body(element, value, tolerance)` for this thread's elements of the pieces that have `flag`
+// set.
 template <typename Body>
 TRTAR_FN void each_element(const trtar_soak_args& args, bool trtar_soak_piece::* flag, Body body) {
   for (uint32_t index = block(); index < args.piece_count; index += blocks()) {
@@ -53,7 +54,7 @@ TRTAR_FN void each_element(const trtar_soak_args& args, bool trtar_soak_piece::*
     with_type(piece.dtype, [&](auto zero) {
       using T = decltype(zero);
       for (uint32_t i = thread(); i < piece.count; i += threads())
-        body(static_cast<T*>(piece.at)[i], value_of<T>(args, piece, i));
+        body(static_cast<T*>(piece.at)[i], value_of<T>(args, piece, i), piece.tolerance);
     });
   }
 }
@@ -96,14 +97,15 @@ TRTAR_FN uint32_t count_normed(const trtar_soak_norm& norm, uint64_t start) {
 }
 
 TRTAR_FN void fill(const trtar_soak_args& args) {
-  each_element(args, &trtar_soak_piece::filled, [](auto& element, auto value) { element = value; });
+  each_element(args, &trtar_soak_piece::filled,
+               [](auto& element, auto value, float) { element = value; });
 }
 
 // Counts the right elements and not the wrong ones, so that a check which never ran cannot pass.
 TRTAR_FN void check(const trtar_soak_args& args) {
   uint64_t right = 0;
-  each_element(args, &trtar_soak_piece::checked, [&](auto element, auto value) {
-    right += as_bits(float(element)) == as_bits(float(value));
+  each_element(args, &trtar_soak_piece::checked, [&](float element, float value, float tolerance) {
+    right += tolerance ? fabsf(element - value) <= tolerance : as_bits(element) == as_bits(value);
   });
   for (uint32_t index = block(); index < args.norm_count; index += blocks()) {
     const trtar_soak_norm& norm = args.norms[index];

@@ -68,6 +68,12 @@ TRTAR_FN T& block_shared() {
   return value;
 }
 
+TRTAR_FN uint16_t load_system(const uint16_t* from) {
+  uint16_t value;
+  asm volatile("ld.relaxed.sys.global.u16 %0, [%1];" : "=h"(value) : "l"(from) : "memory");
+  return value;
+}
+
 TRTAR_FN uint32_t load_system(const uint32_t* from) {
   uint32_t value;
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
@@ -106,6 +112,10 @@ TRTAR_FN void load_system_if(bool wanted, const Packet* from, Packet& p) {
       : TRTAR_WORDS("+r", p)
       : "l"(from), "r"(uint32_t{wanted})
       : "memory");
+}
+
+TRTAR_FN void store_system(uint16_t* to, uint16_t value) {
+  asm volatile("st.relaxed.sys.global.u16 [%0], %1;" ::"l"(to), "h"(value) : "memory");
 }
 
 TRTAR_FN void store_system(uint32_t* to, uint32_t value) {

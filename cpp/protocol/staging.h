@@ -6,6 +6,7 @@
 #pragma once
 
 #include "protocol/barrier.h"
+#include "protocol/batch.h"
 #include "protocol/call.h"
 
 namespace trtar {
@@ -25,23 +26,39 @@ TRTAR_FN void discard_term(const Call& call, uint32_t round, uint32_t distance, 
   if (!call.args.group.in_host_memory) discard(staged(call, 0, round, call.rank_at(distance), at));
 }
 
-// Runs `load` and then `store` over this block's share of the span, in batches that keep about
-// eight loads in flight for each thread.
-template <typename Call, typename Load, typename Store>
-TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
-  constexpr uint32_t kBatch = TRTAR_MAX_RANKS / Call::kWidth;
-  const uint32_t tile = call.args.span / call.workers();
-  const uint32_t within = thread() % kWarpThreads;
-  TRTAR_NO_UNROLL
-  for (uint32_t first = (thread() - within) * kBatch + within; first < tile;
-       first += threads() * kBatch) {
-    const uint32_t at = call.worker() * tile + first;
-    Packet rows[kBatch][Call::kWidth];
-    TRTAR_UNROLL
-    for (uint32_t i = 0; i < kBatch; ++i) load(at + i * kWarpThreads, rows[i]);
-    TRTAR_UNROLL
-    for (uint32_t i = 0; i < kBatch; ++i) store(at + i * kWarpThreads, rows[i]);
+// A codec's view of the staging in one round. The arguments are those of `staged`.
+template <typename Codec, typename Call>
+struct Staging {
+  using Held = typename Codec::Held;
+
+  TRTAR_FN void store(uint32_t distance, uint32_t rank, uint32_t at, const Held& held) const {
+    if (call.healthy) Codec::store(slot(distance, rank, at), at, held);
   }
+
+  TRTAR_FN void load_if(bool wanted, uint32_t distance, uint32_t rank, uint32_t at,
+                        Held& held) const {
+    Codec::load_if(wanted, slot(distance, rank, at), at, held);
+  }
+
+  // Compression is for slow links, where the traffic of L2 does not count.
+  TRTAR_FN void discard_terms(uint32_t at) const {
+    if constexpr (Codec::kPackets == 1)
+      call.each(1, [&](uint32_t distance) { discard_term(call, round, distance, at); });
+  }
+
+  TRTAR_FN Packet* slot(uint32_t distance, uint32_t rank, uint32_t at) const {
+    return staged(call, distance, round, rank, Codec::slot_of(at));
+  }
+
+  const Call& call;
+  uint32_t round;
+};
+
+// So that a user can tell which codec ran, in a replayed graph too.
+template <typename Codec, typename Call>
+TRTAR_FN void count_call(const Call& call) {
+  if constexpr (Codec::kPackets > 1)
+    if (call.worker() == 0 && thread() == 0) add_local(&(call.state.*Codec::kCounter), 1);
 }
 
 // Runs two-shot's scatter, reduce and gather as a pipeline, each one round behind the last, so that

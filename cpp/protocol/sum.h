@@ -59,8 +59,9 @@ struct Widened {
     for (int i = 0; i < 4; ++i) T::widen(packet.words[i], &values[i * T::kPerWord]);
   }
 
-  TRTAR_FN void add(const Packet& packet) {
-    const Widened other(packet);
+  TRTAR_FN void add(const Packet& packet) { add(Widened(packet)); }
+
+  TRTAR_FN void add(const Widened& other) {
     TRTAR_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] += other.values[i];
   }

@@ -25,6 +25,8 @@ import trt_allreduce as ta
         (dict(allow_inexact="false"), "`allow_inexact` is 'false'"),
         (dict(allow_inexact=2), "`allow_inexact` is 2"),
         (dict(allow_inexact=[]), r"`allow_inexact` is \[\]"),
+        (dict(compression="zip"), "use auto, off, lossless or int8"),
+        (dict(compression="int8"), "set the option allow_inexact"),
         (dict(max_blocks=0), "cannot be zero"),
         (dict(max_blocks=1), "is 1, but a call needs at least 2"),
         (dict(transport="tcp"), 'unknown transport "tcp": use auto'),
@@ -76,6 +78,12 @@ def test_the_cap_on_blocks_comes_from_its_variable_unless_given(monkeypatch):
     assert not agree({}, dict(max_blocks=4))
 
 
+def test_the_compression_comes_from_its_variable_unless_given(monkeypatch):
+    monkeypatch.setenv("TRTAR_COMPRESSION", "Lossless\r")
+    assert agree({}, dict(compression="lossless"))
+    assert not agree({}, dict(compression="auto"))
+
+
 def test_the_transport_comes_from_its_variable_unless_given(monkeypatch):
     def transport(**options):
         with ta.Communicator(1, ta.unique_id(), 0, "host", **options) as comm:
@@ -95,7 +103,14 @@ def test_the_timeout_comes_from_its_variable_unless_given(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["TRTAR_TIMEOUT", "TRTAR_WORKSPACE_MIB", "TRTAR_ALLOW_INEXACT", "TRTAR_MAX_BLOCKS"]
+    "name",
+    [
+        "TRTAR_TIMEOUT",
+        "TRTAR_WORKSPACE_MIB",
+        "TRTAR_ALLOW_INEXACT",
+        "TRTAR_MAX_BLOCKS",
+        "TRTAR_COMPRESSION",
+    ],
 )
 def test_from_env_reads_each_variable_and_names_a_bad_one(monkeypatch, name):
     launched = dict(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29517")

@@ -91,6 +91,8 @@ pub const TRTAR_MAX_WORKERS: _bindgen_ty_1 = 1024;
 pub const TRTAR_PACKET_BYTES: _bindgen_ty_1 = 16;
 pub const TRTAR_SPAN_GRANULE: _bindgen_ty_1 = 32;
 pub const TRTAR_TILE_GRANULE: _bindgen_ty_1 = 128;
+pub const TRTAR_CODEC_PACKETS: _bindgen_ty_1 = 4;
+pub const TRTAR_CODEC_PLANES: _bindgen_ty_1 = 5;
 pub const TRTAR_CHUNK_PACKETS: _bindgen_ty_1 = 32;
 pub const TRTAR_MAX_ROW_CHUNKS: _bindgen_ty_1 = 256;
 pub const TRTAR_MAX_PARTIALS: _bindgen_ty_1 = 3;
@@ -181,14 +183,17 @@ pub struct trtar_state {
     pub running_clock: u64,
     pub checked_in_ns: [u64; 8usize],
     pub direct_calls: u64,
+    pub lossless_calls: u64,
+    pub int8_calls: u64,
     pub probes_read: [u32; 8usize],
+    pub __bindgen_padding_3: [u64; 14usize],
     pub partials: [[trtar_pair; 1024usize]; 3usize],
     pub barriers_reached: [u64; 1024usize],
     pub plan_clocks: [u64; 1024usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_state"][::std::mem::size_of::<trtar_state>() - 66048usize];
+    ["Size of trtar_state"][::std::mem::size_of::<trtar_state>() - 66176usize];
     ["Alignment of trtar_state"][::std::mem::align_of::<trtar_state>() - 128usize];
     ["Offset of field: trtar_state::started"]
         [::std::mem::offset_of!(trtar_state, started) - 0usize];
@@ -206,14 +211,18 @@ const _: () = {
         [::std::mem::offset_of!(trtar_state, checked_in_ns) - 408usize];
     ["Offset of field: trtar_state::direct_calls"]
         [::std::mem::offset_of!(trtar_state, direct_calls) - 472usize];
+    ["Offset of field: trtar_state::lossless_calls"]
+        [::std::mem::offset_of!(trtar_state, lossless_calls) - 480usize];
+    ["Offset of field: trtar_state::int8_calls"]
+        [::std::mem::offset_of!(trtar_state, int8_calls) - 488usize];
     ["Offset of field: trtar_state::probes_read"]
-        [::std::mem::offset_of!(trtar_state, probes_read) - 480usize];
+        [::std::mem::offset_of!(trtar_state, probes_read) - 496usize];
     ["Offset of field: trtar_state::partials"]
-        [::std::mem::offset_of!(trtar_state, partials) - 512usize];
+        [::std::mem::offset_of!(trtar_state, partials) - 640usize];
     ["Offset of field: trtar_state::barriers_reached"]
-        [::std::mem::offset_of!(trtar_state, barriers_reached) - 49664usize];
+        [::std::mem::offset_of!(trtar_state, barriers_reached) - 49792usize];
     ["Offset of field: trtar_state::plan_clocks"]
-        [::std::mem::offset_of!(trtar_state, plan_clocks) - 57856usize];
+        [::std::mem::offset_of!(trtar_state, plan_clocks) - 57984usize];
 };
 impl Default for trtar_state {
     fn default() -> Self {
@@ -963,6 +972,7 @@ pub struct trtar_soak_piece {
     pub count: u32,
     pub series: u32,
     pub first: u32,
+    pub tolerance: f32,
     pub dtype: u8,
     pub any_order: u8,
     pub source: u8,
@@ -981,16 +991,18 @@ const _: () = {
         [::std::mem::offset_of!(trtar_soak_piece, series) - 12usize];
     ["Offset of field: trtar_soak_piece::first"]
         [::std::mem::offset_of!(trtar_soak_piece, first) - 16usize];
+    ["Offset of field: trtar_soak_piece::tolerance"]
+        [::std::mem::offset_of!(trtar_soak_piece, tolerance) - 20usize];
     ["Offset of field: trtar_soak_piece::dtype"]
-        [::std::mem::offset_of!(trtar_soak_piece, dtype) - 20usize];
+        [::std::mem::offset_of!(trtar_soak_piece, dtype) - 24usize];
     ["Offset of field: trtar_soak_piece::any_order"]
-        [::std::mem::offset_of!(trtar_soak_piece, any_order) - 21usize];
+        [::std::mem::offset_of!(trtar_soak_piece, any_order) - 25usize];
     ["Offset of field: trtar_soak_piece::source"]
-        [::std::mem::offset_of!(trtar_soak_piece, source) - 22usize];
+        [::std::mem::offset_of!(trtar_soak_piece, source) - 26usize];
     ["Offset of field: trtar_soak_piece::filled"]
-        [::std::mem::offset_of!(trtar_soak_piece, filled) - 23usize];
+        [::std::mem::offset_of!(trtar_soak_piece, filled) - 27usize];
     ["Offset of field: trtar_soak_piece::checked"]
-        [::std::mem::offset_of!(trtar_soak_piece, checked) - 24usize];
+        [::std::mem::offset_of!(trtar_soak_piece, checked) - 28usize];
 };
 impl Default for trtar_soak_piece {
     fn default() -> Self {

@@ -45,6 +45,7 @@ struct COptions {
     /// Not an `int`, which would fall in the padding that an older caller's `struct_size` covers.
     max_blocks: usize,
     transport: c_int,
+    compression: *const c_char,
 }
 
 /// What `trtar_comm_alloc` has handed out.
@@ -102,6 +103,9 @@ unsafe fn with_options<T>(
     if given.transport != 0 {
         options.transport = Transport::from_code(natural(given.transport, "transport")?)
             .ok_or_else(|| error!(InvalidArgument, "{} is no trtar_transport", given.transport))?;
+    }
+    if let Some(name) = unsafe { c_string(given.compression) } {
+        options.compression = name.to_string_lossy().parse()?;
     }
     if let Some(path) = unsafe { c_string(given.tuning_table) } {
         let path = OsStr::from_bytes(path.to_bytes());

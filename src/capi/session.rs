@@ -52,6 +52,14 @@ extern "C" fn trtar_gpu_name(gpu: c_int, name: Option<&mut [c_char; 256]>) -> c_
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn trtar_gpu_multiprocessors(gpu: c_int, count: Option<&mut c_int>) -> c_int {
+    store(count, "count", || {
+        let info = describe_gpu(natural(gpu, "gpu")?)?;
+        Ok((info.resident_threads / info.max_threads) as c_int)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn trtar_gpu_of(address: *const c_void, gpu: Option<&mut c_int>) -> c_int {
     store(gpu, "gpu", || contexts::gpu_of(address))
 }

@@ -12,7 +12,7 @@ use super::spawn;
 use crate::bootstrap::{Launcher, Member};
 use crate::comm::{Siblings, timeout_from_seconds};
 use crate::error::{Result, bail, catch_panic, error};
-use crate::{Communicator, Device, Options, Plan, Stream, Transport, UniqueId};
+use crate::{Communicator, Compression, Device, Options, Plan, Stream, Transport, UniqueId};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum DeviceChoice {
@@ -48,6 +48,9 @@ pub(super) struct JobArgs {
     /// How data moves: auto, p2p, shm or nccl [default: TRTAR_TRANSPORT, else auto]
     #[arg(long, value_name = "NAME")]
     transport: Option<Transport>,
+    /// Fewer bytes in long calls: auto, off, lossless or int8 [default: TRTAR_COMPRESSION, else auto]
+    #[arg(long, value_name = "NAME")]
+    compression: Option<Compression>,
     /// Print one JSON object a measurement, and notes on stderr
     #[arg(long, help_heading = None)]
     pub json: bool,
@@ -134,7 +137,8 @@ impl Job {
         options.timeout = args.timeout.unwrap_or(options.timeout);
         options.max_blocks = args.max_blocks.or(options.max_blocks);
         options.transport = args.transport.unwrap_or(options.transport);
-        options.check_max_blocks()?;
+        options.compression = args.compression.unwrap_or(options.compression);
+        options.check()?;
         let setting = Setting { options, stop, fallback, json: args.json };
         Ok(Self { gpus, world_size, launcher, in_process: args.in_process, mpi: args.mpi, setting })
     }

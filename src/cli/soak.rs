@@ -9,10 +9,11 @@ use super::job::{Job, JobArgs, parse_seconds};
 use super::output::Outcome;
 use super::rank::Rank;
 use super::size::Size;
-use crate::DeviceKind;
 use crate::error::{Result, bail, error};
+use crate::select::Thresholds;
 use crate::workload::soak::{Arenas, CALLS, SMALL_BYTES};
 use crate::workspace::Sharing;
+use crate::{CallCounts, DeviceKind};
 
 /// One batch in this many is captured as a graph, which is replayed this many times.
 const REPLAYS: u64 = 8;
@@ -144,11 +145,15 @@ fn memory_in_use(rank: &Rank) -> Result<[i64; 2]> {
 
 fn report(rank: &Rank, totals: &Totals, took: Duration, growth: [i64; 2]) -> Result<()> {
     let Totals { calls, replayed, elements, bytes, wrong } = *totals;
-    let direct = rank.comm.call_counts(&rank.stream)?.direct;
+    let CallCounts { direct, lossless, int8, .. } = rank.comm.call_counts(&rank.stream)?;
+    let Thresholds { lossless_above, int8_above, .. } = rank.comm.thresholds();
     let all = rank.gather(growth)?;
     let [host, device] =
         [0, 1].map(|which| all.iter().map(|of_rank| of_rank[which]).max().unwrap_or(0));
     rank.row(format_args!("{calls} calls in {took:.1?}: {replayed} from graphs, {direct} directly on registered memory"));
+    if lossless + int8 > 0 {
+        rank.row(format_args!("{lossless} compressed without loss, and {int8} to int8"));
+    }
     rank.row(format_args!("{wrong} wrong, of {elements} elements a rank"));
     rank.row(format_args!(
         "memory after the first tenth: {:+} KiB on the host, {:+} KiB on the device",
@@ -158,7 +163,9 @@ fn report(rank: &Rank, totals: &Totals, took: Duration, growth: [i64; 2]) -> Res
     rank.record(json!({
         "dtype": "mixed", "strategy": "mixed", "count": elements, "bytes": bytes, "wrong": wrong,
         "time_us": took.as_secs_f64() * 1e6 / calls as f64, "calls": calls, "replayed_calls": replayed,
-        "direct_calls": direct, "host_growth_bytes": host, "device_growth_bytes": device,
+        "direct_calls": direct, "lossless_calls": lossless, "int8_calls": int8,
+        "lossless_above": lossless_above, "int8_above": int8_above,
+        "host_growth_bytes": host, "device_growth_bytes": device,
     }));
     Ok(())
 }

@@ -14,7 +14,7 @@ use crate::comm::read_table;
 use crate::error::{Result, bail, error};
 use crate::select::{Entry, Link, Thresholds};
 use crate::workload::{Implementation, Operation};
-use crate::{ErrorKind, Options, Strategy, Transport, f16};
+use crate::{ErrorKind, Options, Strategy, Transport, bf16};
 
 const SMALLEST: usize = 4 << 10;
 
@@ -41,11 +41,13 @@ const STAGED: Thresholds = Thresholds { staged_above: Some(0), ..PLAIN };
 
 /// NCCL comes last, as it is not always timed. It runs as `auto` would hand it a call, so its time
 /// includes the header check and the watchdog's marks.
-const ALGORITHMS: [Algorithm; 7] = [
+const ALGORITHMS: [Algorithm; 9] = [
     ("oneshot", Strategy::OneShot, PLAIN, false),
     ("twoshot", Strategy::TwoShot, PLAIN, false),
     ("staged", Strategy::TwoShot, STAGED, false),
     ("pairwise", Strategy::TwoShot, Thresholds { pairwise_above: Some(0), ..PLAIN }, false),
+    ("lossless", Strategy::TwoShot, Thresholds { lossless_above: Some(0), ..PLAIN }, false),
+    ("int8", Strategy::Auto, Thresholds { int8_above: Some(0), ..PLAIN }, false),
     ("direct", Strategy::TwoShot, STAGED, true),
     ("ring", Strategy::Ring, PLAIN, false),
     ("nccl", Strategy::Auto, Thresholds { nccl_above: Some(0), ..PLAIN }, false),
@@ -120,9 +122,9 @@ fn start_nccl(rank: &Rank) -> Result<bool> {
 
 /// `None` if a sum was wrong.
 fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Option<Vec<Row>>> {
-    let count = largest / size_of::<f16>();
+    let count = largest / size_of::<bf16>();
     let tensors = [
-        Tensors::<f16>::new(rank, Operation::AllReduce, count, false)?,
+        Tensors::<bf16>::new(rank, Operation::AllReduce, count, false)?,
         Tensors::new(rank, Operation::AllReduce, count, true)?,
     ];
     rank.row(format_args!(
@@ -133,7 +135,7 @@ fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Opti
     for bytes in (0..).map(|power| SMALLEST << power).take_while(|&bytes| bytes <= largest) {
         let mut times = [f64::INFINITY; ALGORITHMS.len()];
         for (time, &(name, strategy, forced, registered)) in times.iter_mut().zip(algorithms) {
-            let (tensors, count) = (&tensors[usize::from(registered)], bytes / size_of::<f16>());
+            let (tensors, count) = (&tensors[usize::from(registered)], bytes / size_of::<bf16>());
             let by = Implementation::Strategy(strategy, Some(&forced));
             let call = tensors.collective.call(by, count, false)?;
             let wrong = tensors.count_wrong(count, false, &call)?;
@@ -141,7 +143,7 @@ fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Opti
             let repeats = Repeats { warmups: 1, calls, replays: 3, blocking: false };
             *time = timing::time(rank, repeats, &call)?.percentile(50);
             rank.record(json!({
-                "dtype": "float16", "strategy": name, "count": count, "bytes": bytes,
+                "dtype": "bfloat16", "strategy": name, "count": count, "bytes": bytes,
                 "time_us": *time, "wrong": wrong,
             }));
             if wrong > 0 {
@@ -158,7 +160,7 @@ fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Opti
     Ok(Some(rows))
 }
 
-/// The time of the fastest exact algorithm that takes any buffer.
+/// The time of the fastest exact algorithm that takes any buffer and any type.
 fn best_exact([one, two, staged, pairwise, ..]: Times) -> f64 {
     one.min(two).min(staged).min(pairwise)
 }
@@ -184,6 +186,11 @@ fn fit(rows: &[Row]) -> Thresholds {
         direct_above: crossover(|times @ [.., direct, _, _]| (best_exact(times), direct)),
         ring_above: crossover(|times @ [.., ring, _]| (best_exact(times), ring)),
         nccl_above: nccl_above(rows),
+        lossless_above: crossover(|times @ [.., lossless, _, _, _, _]| {
+            (best_exact(times), lossless)
+        }),
+        // Which calls are rounded must not change with the noise of a measurement.
+        int8_above: None,
     }
 }
 
@@ -236,8 +243,8 @@ mod tests {
     fn the_faster_transport_is_judged_by_its_best_exact_algorithms() {
         let rows = |short: f64, long: f64| {
             [
-                (1, [short, 9.0, 9.0, 9.0, 0.1, 0.1, 0.1]),
-                (2, [900.0, 900.0, 900.0, long, 0.1, 0.1, 0.1]),
+                (1, [short, 9.0, 9.0, 9.0, 0.1, 0.1, 0.1, 0.1, 0.1]),
+                (2, [900.0, 900.0, 900.0, long, 0.1, 0.1, 0.1, 0.1, 0.1]),
             ]
         };
         assert_eq!(faster_transport(&rows(2.0, 100.0), &rows(4.0, 60.0)), Transport::P2p);
@@ -245,9 +252,19 @@ mod tests {
     }
 
     #[test]
+    fn only_the_lossless_codec_gets_the_sizes_that_it_won() {
+        let row = |i: usize| {
+            (1024 << i, [30.0, 20.0, 12.0, 13.0, [20.0, 13.0, 9.0][i], 1.0, 30.0, 30.0, 30.0])
+        };
+        let Thresholds { lossless_above, int8_above, .. } = fit(&[0, 1, 2].map(row));
+        assert_eq!((lossless_above, int8_above), (Some(3072), None));
+    }
+
+    #[test]
     fn nccl_gets_only_sizes_from_which_it_always_won() {
         let above = |nccl: [f64; 4]| {
-            let row = |i: usize| (1024 << i, [30.0, 20.0, 12.0, 13.0, 1.0, 10.0, nccl[i]]);
+            let row =
+                |i: usize| (1024 << i, [30.0, 20.0, 12.0, 13.0, 14.0, 1.0, 1.0, 10.0, nccl[i]]);
             fit(&[0, 1, 2, 3].map(row)).nccl_above
         };
         assert_eq!(above([1.0, 11.0, 9.0, 9.0]), Some(3072));

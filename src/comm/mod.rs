@@ -147,6 +147,10 @@ impl Communicator {
         self.0.kernels.as_ref().map(|kernels| kernels.link)
     }
 
+    pub(crate) fn thresholds(&self) -> Thresholds {
+        self.0.kernels.as_ref().map_or(Thresholds::NEVER, |kernels| kernels.thresholds)
+    }
+
     pub(crate) fn sharing(&self) -> Sharing {
         self.0.sharing
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::bootstrap::Limit;
+use crate::compression::Compression;
 use crate::environment::{self, flag, number, text};
 use crate::error::{Error, Result, bail, error};
 use crate::transport::Transport;
@@ -23,12 +24,14 @@ pub struct Options {
     pub timeout: Duration,
     /// How data moves between ranks, the same on all of them. [`Transport::Auto`] by default.
     pub transport: Transport,
+    /// Whether long calls send fewer bytes, the same on all ranks. [`Compression::Auto`] by default.
+    pub compression: Compression,
     /// The memory that each rank shares, on its GPU or under shm on the host. The same on all ranks.
     /// Larger tensors stream through it. 64 MiB by default.
     pub workspace_bytes: usize,
     /// Lets `auto` choose the ring, which rounds at every hop, or NCCL where the tuning table says
-    /// so, and lets a group that our kernels cannot serve use NCCL. The same on all ranks. Off by
-    /// default.
+    /// so, lets a group that our kernels cannot serve use NCCL, and permits [`Compression::Int8`]. The
+    /// same on all ranks. Off by default.
     pub allow_inexact: bool,
     /// The most blocks that a call launches, to leave room for kernels on other streams. At least 2,
     /// and the same on all ranks. An execution plan that needs more is refused. No cap by default.
@@ -48,6 +51,7 @@ impl Default for Options {
             name: DEFAULT_GROUP.into(),
             timeout: Duration::from_secs(60),
             transport: Transport::Auto,
+            compression: Compression::Auto,
             workspace_bytes: 64 << 20,
             allow_inexact: false,
             max_blocks: None,
@@ -58,8 +62,8 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds), `TRTAR_TRANSPORT`, `TRTAR_WORKSPACE_MIB`,
-    /// `TRTAR_ALLOW_INEXACT` (1, true, yes or on) and `TRTAR_MAX_BLOCKS`.
+    /// The defaults, changed by `TRTAR_TIMEOUT` (seconds), `TRTAR_TRANSPORT`, `TRTAR_COMPRESSION`,
+    /// `TRTAR_WORKSPACE_MIB`, `TRTAR_ALLOW_INEXACT` (1, true, yes or on) and `TRTAR_MAX_BLOCKS`.
     pub fn from_env() -> Result<Self> {
         let mut options = Self::default();
         if let Some(seconds) = number("TRTAR_TIMEOUT")? {
@@ -72,12 +76,23 @@ impl Options {
         if let Some(name) = text("TRTAR_TRANSPORT")? {
             options.transport = name.parse().map_err(|e: Error| e.context("TRTAR_TRANSPORT"))?;
         }
+        if let Some(name) = text("TRTAR_COMPRESSION")? {
+            options.compression =
+                name.parse().map_err(|e: Error| e.context("TRTAR_COMPRESSION"))?;
+        }
         options.allow_inexact = flag("TRTAR_ALLOW_INEXACT")?.unwrap_or(false);
         options.max_blocks = number("TRTAR_MAX_BLOCKS")?;
         Ok(options)
     }
 
-    pub(crate) fn check_max_blocks(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.compression == Compression::Int8 && !self.allow_inexact {
+            bail!(
+                InvalidArgument,
+                "the compression int8 rounds what it sends: set the option allow_inexact \
+                 (TRTAR_ALLOW_INEXACT=1), or use lossless"
+            );
+        }
         if let Some(blocks @ ..2) = self.max_blocks {
             bail!(
                 InvalidArgument,

@@ -16,6 +16,10 @@ pub struct CallCounts {
     pub total: u64,
     /// Those that worked directly on registered memory. The rest went through the workspace, or to NCCL.
     pub direct: u64,
+    /// Those that the lossless codec compressed.
+    pub lossless: u64,
+    /// Those that the codec int8 rounded.
+    pub int8: u64,
 }
 
 impl Communicator {
@@ -53,12 +57,12 @@ impl Communicator {
 
     /// The counts after the stream's earlier work.
     pub fn call_counts(&self, stream: &Stream) -> Result<CallCounts> {
-        let (own, direct) = match &self.0.kernels {
+        let [own, direct, lossless, int8] = match &self.0.kernels {
             Some(kernels) => kernels.workspace.call_counts(stream)?,
-            None => stream.synchronize().map(|()| (0, 0))?,
+            None => stream.synchronize().map(|()| [0; 4])?,
         };
         let nccl = self.0.fallback.get().into_iter().flatten();
         let handed = nccl.map(|nccl| nccl.calls(stream)).sum::<Result<u64>>()?;
-        Ok(CallCounts { total: own + handed, direct })
+        Ok(CallCounts { total: own + handed, direct, lossless, int8 })
     }
 }

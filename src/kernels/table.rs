@@ -43,6 +43,18 @@ kernels! {
     EXCHANGE_STAGED: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),
         "StagedExchange<T>" in "algorithms/exchange.h";
 
+    // The staged algorithms with a codec. A slow link bounds them, as it does the pairwise one.
+    STAGED_LOSSLESS: trtar_call_args, BFLOAT16, Some(&[]),
+        "Staged<T, Lossless<T>>" in "algorithms/staged.h" "codecs/lossless.h";
+    STAGED_INT8: trtar_call_args, HALVES, Some(&[]),
+        "Staged<T, Int8<T>>" in "algorithms/staged.h" "codecs/int8.h";
+    FUSED_STAGED_LOSSLESS: trtar_fused_args, BFLOAT16, Some(&[]),
+        "StagedNewResidual<T, Lossless<T>>" in "algorithms/fused/coded.h" "codecs/lossless.h";
+    EXCHANGE_STAGED_LOSSLESS: trtar_exchange_args, BFLOAT16_AND_BYTES, Some(&[]),
+        "StagedExchange<T, Lossless<T>>" in "algorithms/exchange.h" "codecs/lossless.h";
+    EXCHANGE_STAGED_INT8: trtar_exchange_args, HALVES, Some(&[]),
+        "StagedExchange<T, Int8<T>>" in "algorithms/exchange.h" "codecs/int8.h";
+
     PLAN: trtar_plan_args, FLOATS, Some(&[]), "PlanExecutor<T>" in "plan_executor/general.h";
     PLAN_FAST: trtar_plan_args, FLOATS, Some(&[]), "FastPlan<T>" in "plan_executor/fast_path.h";
 

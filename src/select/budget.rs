@@ -77,11 +77,11 @@ impl LaunchLimits {
 
     /// The workers that a staged shard needs. A thread loads a batch of offsets at once
     /// (`each_batch`), so a tile with less than a batch for each thread leaves whole warps idle.
-    pub(super) fn trim_staged(&self, workers: u64, threads: u64, shard: u64) -> u64 {
+    pub(super) fn trim_staged(&self, workers: u64, threads: u64, together: u64, shard: u64) -> u64 {
         if self.budget == Budget::default() {
             return workers;
         }
-        let full_tile = threads * u64::from(TRTAR_MAX_RANKS / self.world_size);
+        let full_tile = threads * u64::from(TRTAR_MAX_RANKS / self.world_size).max(together);
         (shard.min(self.stage_place_packets.into()) / full_tile).clamp(1, workers)
     }
 }

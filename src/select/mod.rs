@@ -2,6 +2,7 @@
 //! which all ranks agree, so every rank makes the same choice without asking the others.
 
 mod budget;
+mod codec;
 mod products;
 mod replicas;
 mod residency;
@@ -11,10 +12,11 @@ mod thresholds;
 mod tiles;
 
 pub(crate) use budget::Budget;
+pub(crate) use codec::{Codec, INT8_ERROR};
 pub(crate) use products::{ProductLaunch, ProductLimits, ProductSize};
 pub(crate) use replicas::{Replica, replicate};
 pub(crate) use residency::{fits_behind, threads_if_short};
-pub(crate) use schedule::{Grid, LaunchLimits, Pdl, Schedule, schedule};
+pub(crate) use schedule::{Grid, LaunchLimits, Pdl, Schedule, coded_schedule, schedule};
 pub(crate) use table::{Entry, Table};
 pub(crate) use thresholds::{Algorithm, Link, Thresholds};
 pub(crate) use tiles::{Rows, Tiling, tiling};

@@ -1,7 +1,7 @@
 //! The grid of a launch, and the rounds in which a tensor streams through the workspace.
 
 use super::budget::Budget;
-use crate::abi::{TRTAR_SPAN_GRANULE, TRTAR_TILE_GRANULE};
+use crate::abi::{TRTAR_CODEC_PACKETS, TRTAR_CODEC_PLANES, TRTAR_SPAN_GRANULE, TRTAR_TILE_GRANULE};
 use crate::kernels::Family;
 use crate::layout::PACKET_BYTES;
 
@@ -161,10 +161,23 @@ pub(crate) fn schedule<Args>(
     let footprint = limits.footprint(algorithm);
     let shard = bytes.div_ceil(PACKET_BYTES as u64).div_ceil(footprint.shards);
     if algorithm.is_staged() {
-        return staged(limits, shard);
+        return staged(limits, shard, 1);
     }
     short_lamport(limits, shard, footprint)
         .unwrap_or_else(|| long_lamport(limits, shard, footprint))
+}
+
+/// For a staged algorithm with a codec. Its thread has one block of two or three packets in flight,
+/// which is about half of what a plain one has, so twice the threads fill the link.
+pub(crate) fn coded_schedule(limits: &LaunchLimits, bytes: u64) -> Schedule {
+    let link_threads = limits.budget.link_threads.map(|threads| 2 * threads);
+    let limits = LaunchLimits {
+        stage_place_packets: limits.stage_place_packets / TRTAR_CODEC_PLANES * TRTAR_CODEC_PACKETS,
+        budget: Budget { link_threads, ..limits.budget },
+        ..*limits
+    };
+    let shard = bytes.div_ceil(PACKET_BYTES as u64).div_ceil(limits.world_size.into());
+    staged(&limits, shard, TRTAR_CODEC_PACKETS.into())
 }
 
 /// A short call is one round in which a thread takes at most two packets. It is bound by latency,
@@ -203,15 +216,16 @@ fn long_lamport(limits: &LaunchLimits, shard: u64, footprint: Footprint) -> Sche
 }
 
 /// Each worker has a tile of the span to itself. Blocks are half as wide as they may be, so that
-/// two share a multiprocessor, and one moves data while the other waits at a barrier.
-fn staged(limits: &LaunchLimits, shard: u64) -> Schedule {
+/// two share a multiprocessor, and one moves data while the other waits at a barrier. A thread
+/// takes `together` consecutive packets.
+fn staged(limits: &LaunchLimits, shard: u64, together: u64) -> Schedule {
     let (workers, threads) = limits.long(limits.max_threads / 2);
     let place = u64::from(limits.stage_place_packets) / TILE_GRANULE;
     let granules = shard.div_ceil(TILE_GRANULE).max(1);
-    let workers = limits.trim_staged(workers.min(granules).min(place), threads, shard);
+    let workers = limits.trim_staged(workers.min(granules).min(place), threads, together, shard);
 
-    let streaming =
-        PACKETS_A_ROUND.div_ceil(limits.world_size.into()) * threads.div_ceil(TILE_GRANULE);
+    let streaming = PACKETS_A_ROUND.div_ceil(limits.world_size.into()).max(together)
+        * threads.div_ceil(TILE_GRANULE);
     // A second round costs one more barrier. If a tile of twice the size avoids that round, take
     // it.
     let max_tile = if granules <= 2 * streaming * workers { 2 * streaming } else { streaming };
@@ -275,6 +289,24 @@ pub(super) mod tests {
             for algorithm in ALGORITHMS {
                 sizes.iter().for_each(|&bytes| check(&limits, algorithm, bytes));
             }
+        }
+    }
+
+    #[test]
+    fn a_coded_schedule_leaves_room_for_blocks_that_escape() {
+        for (limits, power) in
+            all_limits_and_budgets().flat_map(|it| (0..40).map(move |power| (it, power)))
+        {
+            let schedule @ Schedule { grid, span, rounds, .. } =
+                coded_schedule(&limits, 3 << power);
+            let case = format!("{schedule:?} on {limits:?}");
+            check_residency(&limits, &schedule, &case);
+            assert!(
+                u64::from(span * limits.world_size) * u64::from(rounds) * 16 >= 3 << power,
+                "{case}"
+            );
+            assert!(span / 4 * 5 <= limits.stage_place_packets, "{case}");
+            assert!(span % ((grid.blocks - 1) * TRTAR_TILE_GRANULE) == 0, "{case}");
         }
     }
 

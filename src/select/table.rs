@@ -12,7 +12,8 @@ use crate::transport::Transport;
 const FORMAT: u32 = 1;
 
 /// Keys that format 1 has gained since its first tables. They are not written where they are null.
-const OPTIONAL_KEYS: [&str; 3] = ["nccl_above", "pairwise_above", "transport"];
+const OPTIONAL_KEYS: [&str; 5] =
+    ["int8_above", "lossless_above", "nccl_above", "pairwise_above", "transport"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Entry {

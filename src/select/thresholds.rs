@@ -43,6 +43,12 @@ pub(crate) struct Thresholds {
     /// first tables of format 1 had no such key, so it is written only where it is set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nccl_above: Option<u64>,
+    /// Calls of bfloat16 take the lossless codec above this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lossless_above: Option<u64>,
+    /// Sums take the codec int8 above this. In a table, it counts only if that is asked for by name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub int8_above: Option<u64>,
 }
 
 impl Thresholds {
@@ -54,6 +60,8 @@ impl Thresholds {
         direct_above: None,
         ring_above: None,
         nccl_above: None,
+        lossless_above: None,
+        int8_above: None,
     };
 
     pub fn default_for(link: Link, world_size: u32) -> Self {
@@ -95,7 +103,7 @@ impl Thresholds {
                 // The ring writes only to a neighbour, and so crosses a root complex least often. It
                 // takes over once the time on the wire is three times that of its trips.
                 ring_above: (world_size > 2).then_some(MIB),
-                nccl_above: None,
+                ..Self::NEVER
             },
             // A Lamport slot crosses the link to be written, polled and cleared, whereas staging
             // writes each byte once. Only short calls gain more by saving its two barriers.
@@ -141,7 +149,7 @@ impl Thresholds {
         }
     }
 
-    /// This comes before every other threshold.
+    /// This comes before every threshold but those of the codecs.
     pub fn goes_to_nccl(&self, strategy: Strategy, bytes: u64) -> bool {
         strategy == Strategy::Auto && is_above(bytes, self.nccl_above)
     }
@@ -158,7 +166,7 @@ impl Thresholds {
     }
 }
 
-fn is_above(bytes: u64, threshold: Option<u64>) -> bool {
+pub(super) fn is_above(bytes: u64, threshold: Option<u64>) -> bool {
     threshold.is_some_and(|threshold| bytes > threshold)
 }
 

@@ -87,15 +87,20 @@ impl Workspace {
         self.regions.addresses(input, output, bytes)
     }
 
-    /// How many calls have started, and how many of them ran directly.
-    pub fn call_counts(&self, stream: &Stream) -> Result<(u64, u64)> {
+    /// How many calls have started, and how many of them ran directly, lossless and in int8.
+    pub fn call_counts(&self, stream: &Stream) -> Result<[u64; 4]> {
         let read = |offset| {
             let mut word = [0u64];
             // SAFETY: any bytes make a `u64`.
             unsafe { self.state.read(offset, &mut word, stream) }.map(|()| word[0])
         };
         let started = read(Layout::STARTED)? & !(1 << TRTAR_FAILED_BIT);
-        Ok((started / u64::from(TRTAR_CALL_WEIGHT), read(Layout::DIRECT_CALLS)?))
+        Ok([
+            started / u64::from(TRTAR_CALL_WEIGHT),
+            read(Layout::DIRECT_CALLS)?,
+            read(Layout::LOSSLESS_CALLS)?,
+            read(Layout::INT8_CALLS)?,
+        ])
     }
 
     fn own(&self) -> &Memory {

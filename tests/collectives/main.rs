@@ -10,6 +10,7 @@ mod common;
 mod all_reduce;
 mod any_buffer;
 mod buffer_reuse;
+mod compression;
 mod contention;
 mod epilogues;
 mod execution_plans;

@@ -10,8 +10,8 @@ use crate::common::fuzz::for_any;
 use crate::common::group::*;
 use crate::common::test_case::{Call, Placement, TestCase};
 
-on_both_devices!(any_sequence_of_calls_is_exact);
-through_shm_too!(any_sequence_of_calls_is_exact);
+on_both_devices!(any_sequence_of_calls_is_exact, any_sequence_is_exact_under_the_lossless_codec);
+through_shm_too!(any_sequence_of_calls_is_exact, any_sequence_is_exact_under_the_lossless_codec);
 
 #[derive(Clone, Debug)]
 struct RandomCall {
@@ -26,8 +26,8 @@ fn counts(most: usize) -> impl Cases<Value = usize> {
     prop_oneof![3 => 0..40usize, 3 => (0..most / 80).prop_map(|n| 8 * n), 1 => 0..most]
 }
 
-fn calls() -> impl Cases<Value = Call> {
-    let common = || (select(DType::ALL), select(Strategy::WITHOUT_NCCL), any::<u32>());
+fn calls(dtypes: &'static [DType]) -> impl Cases<Value = Call> {
+    let common = move || (select(dtypes), select(Strategy::WITHOUT_NCCL), any::<u32>());
     let sum = (counts(40_000), common()).prop_map(|(count, (dtype, strategy, tag))| {
         Call::Sum(AllReduce::new(count, dtype).strategy(strategy).tag(tag))
     });
@@ -59,7 +59,7 @@ fn calls() -> impl Cases<Value = Call> {
     prop_oneof![sum, norm, exchange]
 }
 
-fn cases() -> impl Cases<Value = RandomCall> {
+fn cases(dtypes: &'static [DType]) -> impl Cases<Value = RandomCall> {
     let offsets = prop_oneof![
         Just([0; 7]),
         prop::array::uniform7(prop_oneof![2 => Just(0), 1 => 0..17usize])
@@ -67,7 +67,7 @@ fn cases() -> impl Cases<Value = RandomCall> {
     let placement =
         (offsets, any::<bool>()).prop_map(|(offsets, in_place)| Placement { offsets, in_place });
     (
-        calls(),
+        calls(dtypes),
         prop::array::uniform8(placement),
         prop::bool::weighted(0.3),
         any::<bool>(),
@@ -95,9 +95,31 @@ fn prepare(ranks: &[Rank], random: &RandomCall) -> (bool, TestCase, Vec<Buffer<f
 }
 
 fn any_sequence_of_calls_is_exact(kind: DeviceKind) {
-    let sequences = (1..=8usize, 0..u64::MAX >> 4, prop::collection::vec(cases(), 1..10));
-    for_any(120, sequences, |(world_size, seed, cases)| {
-        let ranks = chaotic_group(kind, world_size, seed, &options_for(kind));
+    check_sequences(kind, 120, DType::ALL, None);
+}
+
+/// The strategies that take no codec come between, and share its staging.
+fn any_sequence_is_exact_under_the_lossless_codec(kind: DeviceKind) {
+    check_sequences(
+        kind,
+        40,
+        &[DType::BFloat16],
+        Some(r#""staged_above": 0, "lossless_above": 0"#),
+    );
+}
+
+fn check_sequences(
+    kind: DeviceKind,
+    count: u32,
+    dtypes: &'static [DType],
+    thresholds: Option<&str>,
+) {
+    let sequences = (1..=8usize, 0..u64::MAX >> 4, prop::collection::vec(cases(dtypes), 1..10));
+    for_any(count, sequences, |(world_size, seed, cases)| {
+        let table = thresholds.map(|it| tuning_table(device(kind, 0).name(), world_size, it));
+        let mut options = options_for(kind);
+        options.tuning_table = table.as_ref().map(|it| it.path().into());
+        let ranks = chaotic_group(kind, world_size, seed, &options);
         let prepared: Vec<_> = cases.iter().map(|random| prepare(&ranks, random)).collect();
         let mut segments = Vec::new();
         for calls in prepared.chunk_by(|a, b| a.0 == b.0) {

@@ -189,6 +189,12 @@ fn terms<T: Element>(
     let mut terms = random_inputs(world_size, count, seed);
     if matches!(strategy, Strategy::Ring | Strategy::Nccl) {
         terms.iter_mut().for_each(|term| make_integers(term));
+    } else if T::DTYPE == DType::BFloat16 {
+        // The others span too many exponents for the lossless codec, which would pack no block.
+        terms
+            .iter_mut()
+            .flat_map(|term| term.chunks_mut(100).skip(1).step_by(2))
+            .for_each(make_integers);
     }
     terms
 }

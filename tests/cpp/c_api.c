@@ -293,6 +293,8 @@ static void settings_from_the_environment(void) {
   OK(join_pair(&given, &given));
   given.transport = 9;
   FAILS(join_pair(&given, &given), TRTAR_INVALID_ARGUMENT, "9 is no trtar_transport");
+  given.transport = 0, given.compression = "off";
+  FAILS(join_pair(NULL, &given), TRTAR_MISMATCH, "option compression");
 
   trtar_unique_id id;
   trtar_comm* comm;

@@ -13,6 +13,7 @@
 #include "algorithms/ring.h"
 #include "algorithms/staged.h"
 #include "algorithms/twoshot.h"
+#include "race_codecs.h"
 #include "race_group.h"
 #include "race_products.h"
 
@@ -48,6 +49,7 @@ void play(std::vector<Rank>& ranks, uint32_t own) {
     const Turn turn{ranks[own], group_of(ranks, own), pool, call, agreed, mine};
     if (!setting.shared_output && agreed() % 2) norm<kRanks>(turn);
     if (!setting.shared_output && agreed() % 2) exchange<kRanks>(turn);
+    if (!setting.shared_output && agreed() % 4 == 0) compressed<kRanks>(turn);
     if (!setting.shared_output && agreed() % 8 == 0) matmul_all_reduce<kRanks>(turn);
     if (!setting.shared_output && agreed() % 16 == 0) norm_and_product(turn);
 #endif

@@ -163,7 +163,7 @@ fn tune_goes_on_without_nccl_and_saves_no_threshold_for_it() {
     let path = folder.path().join("tuning.json");
     let mut tune = cli("tune --device host --json -e 4K -o");
     let ended = run(tune.arg(&path).env("TRTAR_ALLOW_INEXACT", "1"));
-    ended.says("NCCL is not timed: NCCL runs only on a GPU").all_right(6);
+    ended.says("NCCL is not timed: NCCL runs only on a GPU").all_right(8);
     assert!(!std::fs::read_to_string(path).unwrap().contains("nccl"));
 }
 
@@ -179,5 +179,5 @@ fn tune_times_nccl_too(_: DeviceKind) {
             .envs([("TRTAR_WORLD_SIZE", "2"), ("TRTAR_UNIQUE_ID", &id)]))
     });
     ended.pop().unwrap().exits(0);
-    assert_eq!(ended.remove(0).all_right(7)[6]["strategy"], "nccl");
+    assert_eq!(ended.remove(0).all_right(9)[8]["strategy"], "nccl");
 }

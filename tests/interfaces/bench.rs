@@ -225,7 +225,7 @@ fn tune_adds_to_a_table_that_auto_then_obeys() {
     for ranks in [2, 3, 2] {
         run(cli(&format!("tune --device host --json -e 8K --ranks {ranks}"))
             .env("TRTAR_TUNING", &path))
-        .all_right(2 * 6);
+        .all_right(2 * 8);
     }
     let mut table: serde_json::Value =
         serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
@@ -236,9 +236,11 @@ fn tune_adds_to_a_table_that_auto_then_obeys() {
     table["entries"][1]["direct_above"] = 3000.into();
     table["entries"][1]["ring_above"] = 0.into();
     table["entries"][1]["one_shot_up_to"] = 0.into();
+    table["entries"][1]["lossless_above"] = 3000.into();
     std::fs::write(&path, table.to_string()).unwrap();
     let direct = |inexact| {
-        let mut bench = cli("bench all-reduce --device host --json --registered -b 2K -e 4K -f 2");
+        let mut bench =
+            cli("bench all-reduce --device host --json --registered -b 2K -e 4K -f 2 -d half");
         let rows =
             run(bench.env("TRTAR_TUNING", &path).env("TRTAR_ALLOW_INEXACT", inexact)).all_right(4);
         [0, 2].map(|row| rows[row]["direct"].as_bool().unwrap())
@@ -246,10 +248,31 @@ fn tune_adds_to_a_table_that_auto_then_obeys() {
     assert_eq!(direct("0"), [false, true]);
     assert_eq!(direct("1"), [false, false], "the ring never runs directly");
 
+    let mut bench = cli("bench all-reduce --device host --json -b 2K -e 4K -f 2 -d bfloat16");
+    let rows = run(bench.env("TRTAR_TUNING", &path)).all_right(4);
+    assert_eq!([0, 2].map(|row| rows[row]["codec"].as_str()), [None, Some("lossless")]);
+
     std::fs::write(&path, "{").unwrap();
     run(cli("bench all-reduce --device host").env("TRTAR_TUNING", &path))
         .exits(2)
         .says("mend or delete");
+}
+
+#[test]
+fn it_checks_and_names_the_codec_that_ran() {
+    let bench = |operation: &str, codec: &str| {
+        let sizes = "--device host --ranks 3 -b 384K -e 768K -f 2 -n 1 -w 0 -d bfloat16";
+        let mut bench = cli(&format!("bench {operation} {sizes} --compression {codec}"));
+        run(bench.env("TRTAR_ALLOW_INEXACT", "1"))
+    };
+    for operation in ["all-reduce", "all-reduce-rmsnorm", "reduce-scatter"] {
+        for codec in ["lossless", "int8"] {
+            let rows = bench(&format!("{operation} --json"), codec).all_right(4);
+            assert_eq!([0, 2].map(|row| rows[row]["codec"].as_str()), [None, Some(codec)]);
+        }
+    }
+    bench("all-gather", "Lossless").exits(0).says("# compression from here on: lossless");
+    bench("all-gather", "zip").exits(2).says("use auto, off, lossless or int8");
 }
 
 #[test]

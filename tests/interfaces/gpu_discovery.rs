@@ -106,6 +106,13 @@ fn the_doctor_gives_up_on_a_driver_that_does_not_answer() {
 }
 
 #[test]
+fn the_doctor_names_the_codec_in_use() {
+    run(&mut cli("doctor --device host --compression lossless"))
+        .says("lossless, for calls of bfloat16 above 524288 bytes");
+    assert!(!run(&mut cli("doctor --device host")).stdout.contains("compression"));
+}
+
+#[test]
 fn the_doctor_is_of_use_without_a_gpu() {
     let runtime = root().join(".tools/tensorrt-11/tensorrt_lean_libs");
     let broken = tempfile::tempdir().unwrap();

@@ -1,5 +1,8 @@
 //! `trt-allreduce soak` on the host device. `gpu::commands` has the long run on a GPU.
 
+use trt_allreduce::Device;
+
+use crate::common::group::tuning_table;
 use crate::common::process::*;
 
 #[test]
@@ -17,6 +20,21 @@ fn mixed_calls_are_right_on_every_path_and_memory_stays_flat() {
 fn mixed_calls_are_right_under_chaos() {
     let mut soak = cli("soak --device host --json --ranks 2 --seconds 0.1 --seed 7");
     assert_eq!(run(soak.env("TRTAR_HOST_CHAOS", "3")).all_right(1)[0]["calls"], 1000);
+}
+
+/// The table gives the codecs most calls, where by default they would get few of a batch.
+#[test]
+fn compressed_calls_are_right_under_chaos() {
+    let card = Device::host().unwrap();
+    let table = tuning_table(card.name(), 3, r#""lossless_above": 100, "int8_above": 1000"#);
+    for (codec, inexact) in [("auto", "0"), ("int8", "1")] {
+        let mut soak =
+            cli(&format!("soak --device host --json --ranks 3 --calls 1000 --compression {codec}"));
+        soak.env("TRTAR_TUNING", table.path()).env("TRTAR_ALLOW_INEXACT", inexact);
+        let row = &run(soak.env("TRTAR_HOST_CHAOS", "5")).all_right(1)[0];
+        assert!(row["lossless_calls"].as_u64().unwrap() > 20, "{row}");
+        assert_eq!(row["int8_calls"].as_u64().unwrap() > 20, codec == "int8", "{row}");
+    }
 }
 
 #[test]

@@ -70,8 +70,8 @@ fn the_flag_overrides_the_variable_and_both_override_the_table() {
 fn tune_saves_thresholds_for_both_transports_and_which_was_faster() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("tuning.json");
-    let rows = run(cli("tune --device host --json -e 4K --with-shm -o").arg(&path)).all_right(12);
-    assert_eq!([&rows[0]["transport"], &rows[6]["transport"]], ["p2p", "shm"]);
+    let rows = run(cli("tune --device host --json -e 4K --with-shm -o").arg(&path)).all_right(16);
+    assert_eq!([&rows[0]["transport"], &rows[8]["transport"]], ["p2p", "shm"]);
     let table: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     let entries = table["entries"].as_array().unwrap();
     assert_eq!([&entries[0]["link"], &entries[1]["link"]], ["shared", "host"]);

@@ -26,7 +26,7 @@ class Chaos {
   void store(Word* to, Word value) {
     std::unique_lock lock(mutex_);
     Held& slot = slot_of(to);
-    const Held fresh{to, value, sizeof(Word) == 8,
+    const Held fresh{to, value, sizeof(Word),
                      below(linger_odds_) ? Time{} : Clock::now() + delay()};
     if (slot.to && slot.to != to && slot.lingers_until != Time{}) {
       land(fresh);
@@ -64,17 +64,18 @@ class Chaos {
   struct Held {
     void* to = nullptr;
     uint64_t value = 0;
-    bool wide = false;
+    uint32_t bytes = 0;
     Time lingers_until;
   };
 
   static void land(const Held& store) {
     if (!store.to) return;
-    if (store.wide) {
-      __atomic_store_n(static_cast<uint64_t*>(store.to), store.value, __ATOMIC_RELEASE);
-    } else {
-      __atomic_store_n(static_cast<uint32_t*>(store.to), store.value, __ATOMIC_RELEASE);
-    }
+    auto as = [&](auto word) {
+      __atomic_store_n(static_cast<decltype(word)*>(store.to), word, __ATOMIC_RELEASE);
+    };
+    if (store.bytes == 8) as(store.value);
+    if (store.bytes == 4) as(uint32_t(store.value));
+    if (store.bytes == 2) as(uint16_t(store.value));
   }
 
   Held& slot_of(const void* address) {

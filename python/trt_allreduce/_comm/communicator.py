@@ -71,13 +71,21 @@ class Communicator(Collectives, Norms, Products):
         tuning_table: str | os.PathLike[str] | None = None,
         max_blocks: int | None = None,
         transport: str | None = None,
+        compression: str | None = None,
     ) -> None:
         """A setting that is None comes from its `TRTAR_` variable, or else is the default."""
         if not isinstance(uid, bytes) or len(uid) != UNIQUE_ID_BYTES:
             raise InvalidArgumentError(f"the id must be the {UNIQUE_ID_BYTES} bytes of unique_id()")
         member = unsigned(world_size, "world_size", 31), uid, unsigned(rank, "rank", 31)
         options = parse_options(
-            timeout, name, workspace_bytes, allow_inexact, tuning_table, max_blocks, transport
+            timeout,
+            name,
+            workspace_bytes,
+            allow_inexact,
+            tuning_table,
+            max_blocks,
+            transport,
+            compression,
         )
         self._join(library().trtar_comm_create, Device(device), member, options)
 
@@ -93,10 +101,18 @@ class Communicator(Collectives, Norms, Products):
         tuning_table: str | os.PathLike[str] | None = None,
         max_blocks: int | None = None,
         transport: str | None = None,
+        compression: str | None = None,
     ) -> Communicator:
         """Joins the ranks that mpirun, srun or torchrun started."""
         options = parse_options(
-            timeout, name, workspace_bytes, allow_inexact, tuning_table, max_blocks, transport
+            timeout,
+            name,
+            workspace_bytes,
+            allow_inexact,
+            tuning_table,
+            max_blocks,
+            transport,
+            compression,
         )
         self = cls.__new__(cls)
         self._join(library().trtar_comm_create_from_env, Device(device), (), options)

@@ -16,6 +16,7 @@ def parse_options(
     tuning_table: str | os.PathLike[str] | None,
     max_blocks: int | None,
     transport: str | None,
+    compression: str | None,
 ) -> Options:
     """None leaves a field zero, and the library then reads its variable or takes its default."""
     if 0 in (timeout, workspace_bytes, max_blocks):
@@ -34,4 +35,6 @@ def parse_options(
         options.max_blocks = unsigned(max_blocks, "max_blocks", 63)
     if transport is not None:
         options.transport = parse_transport(transport)
+    if compression is not None:
+        options.compression = c_string(compression, "compression")
     return options

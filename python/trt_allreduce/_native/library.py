@@ -44,6 +44,7 @@ class Options(ctypes.Structure):
         ("exact_only", c_int),
         ("max_blocks", c_size_t),
         ("transport", c_int),
+        ("compression", c_char_p),
     )
 
 
@@ -173,6 +174,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "free": [c_void_p],
     "get_limits": [],
     "gpu_count": [POINTER(c_int)],
+    "gpu_multiprocessors": [c_int, POINTER(c_int)],
     "gpu_name": [c_int, c_char_p],
     "gpu_of": [c_void_p, POINTER(c_int)],
     "last_error": [],

@@ -1,5 +1,6 @@
 //! The random data of `bench`, and what each operation must make of it.
 
+use crate::select::INT8_ERROR;
 use crate::workload::{Fusion, Operation};
 use crate::{DType, Element, Norm};
 
@@ -55,39 +56,46 @@ impl<T: Element> Answers<T> {
         T::from_f32(self.sum(index).to_f32() + term::<T>(RESIDUAL, index).to_f32())
     }
 
-    /// Compares a row with its norm in float64, allowing for the kernel's rounding.
-    pub fn count_misnormed(&self, fusion: Fusion, start: usize, row: &[f32]) -> usize {
-        // The relative error of one rounding, and the value below which the type is subnormal and
-        // the error absolute. Float32's allows for the arithmetic too.
-        let (tolerance, least_normal) = match T::DTYPE {
-            _ if fusion.out_scale.is_some() => (0.0626, 1.0 / 64.0),
-            DType::Float16 => (1e-3, 1e-4),
-            DType::BFloat16 => (8e-3, 1e-4),
-            DType::Float32 => (2e-6, 1e-4),
-        };
-        let wide = |value: T| f64::from(value.to_f32());
-        let values: Vec<_> =
-            (start..start + row.len()).map(|i| wide(self.new_residual(i))).collect();
-        let mean_of =
-            |of: &dyn Fn(&f64) -> f64| values.iter().map(of).sum::<f64>() / row.len() as f64;
-        let center = if fusion.norm == Norm::Layer { mean_of(&|&x| x) } else { 0.0 };
-        let variance = mean_of(&|x| (x - center).powi(2));
-        let scale = (variance + f64::from(fusion.norm.default_eps())).sqrt().recip();
-        let is_right = |i: usize| {
-            let weight = wide(term(WEIGHT, i)) + f64::from(fusion.weight_offset);
-            let (mut wanted, mut slack) = ((values[i] - center) * scale * weight, 0.0);
-            if fusion.norm.has_shift() {
-                // The shift may cancel the product, but not the float32 error that is in it.
-                slack = 1e-6 * (wanted.abs() + weight.abs());
-                wanted += wide(term(SHIFT, i));
-            }
-            if let Some(out_scale) = fusion.out_scale.map(f64::from) {
-                (wanted, slack) = ((wanted / out_scale).clamp(-448.0, 448.0), slack / out_scale);
-            }
-            (f64::from(row[i]) - wanted).abs() <= tolerance * wanted.abs().max(least_normal) + slack
-        };
-        (0..row.len()).filter(|&i| !is_right(i)).count()
+    /// No term is above 1. The residual counts as one more, for the rounding of the new residual.
+    pub fn int8_error(&self) -> f32 {
+        (self.world_size + 1) as f32 * INT8_ERROR
     }
+}
+
+/// Compares a row with the norm of the new residual in float64, allowing for the kernel's rounding.
+pub(super) fn count_misnormed<T: Element>(
+    fusion: Fusion,
+    new_residual: &[f32],
+    row: &[f32],
+) -> usize {
+    // The relative error of one rounding, and the value below which the type is subnormal and
+    // the error absolute. Float32's allows for the arithmetic too.
+    let (tolerance, least_normal) = match T::DTYPE {
+        _ if fusion.out_scale.is_some() => (0.0626, 1.0 / 64.0),
+        DType::Float16 => (1e-3, 1e-4),
+        DType::BFloat16 => (8e-3, 1e-4),
+        DType::Float32 => (2e-6, 1e-4),
+    };
+    let wide = |value: T| f64::from(value.to_f32());
+    let values: Vec<_> = new_residual.iter().copied().map(f64::from).collect();
+    let mean_of = |of: &dyn Fn(&f64) -> f64| values.iter().map(of).sum::<f64>() / row.len() as f64;
+    let center = if fusion.norm == Norm::Layer { mean_of(&|&x| x) } else { 0.0 };
+    let variance = mean_of(&|x| (x - center).powi(2));
+    let scale = (variance + f64::from(fusion.norm.default_eps())).sqrt().recip();
+    let is_right = |i: usize| {
+        let weight = wide(term(WEIGHT, i)) + f64::from(fusion.weight_offset);
+        let (mut wanted, mut slack) = ((values[i] - center) * scale * weight, 0.0);
+        if fusion.norm.has_shift() {
+            // The shift may cancel the product, but not the float32 error that is in it.
+            slack = 1e-6 * (wanted.abs() + weight.abs());
+            wanted += wide(term(SHIFT, i));
+        }
+        if let Some(out_scale) = fusion.out_scale.map(f64::from) {
+            (wanted, slack) = ((wanted / out_scale).clamp(-448.0, 448.0), slack / out_scale);
+        }
+        (f64::from(row[i]) - wanted).abs() <= tolerance * wanted.abs().max(least_normal) + slack
+    };
+    (0..row.len()).filter(|&i| !is_right(i)).count()
 }
 
 /// The value of an E4M3 byte: a sign, four bits of exponent with a bias of 7, and three of fraction.

@@ -90,9 +90,8 @@ impl Bench<'_> {
         let Self { rank, args, .. } = *self;
         let call = tensors.collective.call(contender, count, in_place)?;
         let Args { warmup_iters: warmups, iters: calls, blocking, .. } = *args;
-        let direct_calls = || rank.comm.call_counts(&rank.stream).map(|counts| counts.direct);
         baseline::within(contender, rank.setting.options.timeout, || {
-            let direct_before = direct_calls()?;
+            let before = rank.comm.call_counts(&rank.stream)?;
             tensors.reset(count, in_place)?;
             let timing = timing::time(rank, Repeats { warmups, calls, replays, blocking }, &call)?;
             let checks = (0..args.check).map(|_| tensors.count_wrong(count, in_place, &call));
@@ -100,7 +99,13 @@ impl Bench<'_> {
             if args.debug && !in_place {
                 tensors.show(count)?;
             }
-            Ok(Measured { timing, wrong, direct: direct_calls()? > direct_before })
+            let after = rank.comm.call_counts(&rank.stream)?;
+            let codecs = [
+                ("lossless", after.lossless > before.lossless),
+                ("int8", after.int8 > before.int8),
+            ];
+            let codec = codecs.into_iter().find_map(|(name, ran)| ran.then_some(name));
+            Ok(Measured { timing, wrong, direct: after.direct > before.direct, codec })
         })
     }
 }

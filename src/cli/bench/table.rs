@@ -27,6 +27,7 @@ pub(super) struct Measured {
     /// `None` if unchecked.
     pub wrong: Option<u64>,
     pub direct: bool,
+    pub codec: Option<&'static str>,
 }
 
 pub(super) struct Table<'a> {
@@ -36,6 +37,7 @@ pub(super) struct Table<'a> {
     rank: &'a Rank,
     wrong: u64,
     bus_bandwidths: Vec<f64>,
+    codec: Option<&'static str>,
 }
 
 impl<'a> Table<'a> {
@@ -58,7 +60,7 @@ impl<'a> Table<'a> {
                 Unit::Bits => HEADING.replace("GB/s", "Gb/s"),
             });
         }
-        Self { operation, contender, args, rank, wrong: 0, bus_bandwidths: Vec::new() }
+        Self { operation, contender, args, rank, wrong: 0, bus_bandwidths: Vec::new(), codec: None }
     }
 
     /// Prints a row. `both` is the call out of place, and then in place if it can run so.
@@ -70,11 +72,15 @@ impl<'a> Table<'a> {
             DType::BFloat16 => "bfloat16",
             DType::Float32 => "float",
         };
+        let codec = both[0].as_ref().and_then(|it| it.codec);
+        if std::mem::replace(&mut self.codec, codec) != codec && !self.args.raw {
+            rank.note(format_args!("compression from here on: {}", codec.unwrap_or("none")));
+        }
         let reduction = if operation.flow().sums() { "sum" } else { "none" };
         let mut line =
             format!("{bytes:>12}  {count:>12}  {type_name:>8}  {reduction:>6}  {:>6}", -1);
         for (measured, in_place) in both.iter().zip([false, true]) {
-            let Some(Measured { timing, wrong, direct }) = measured else {
+            let Some(Measured { timing, wrong, direct, codec }) = measured else {
                 line += "      N/A     N/A     N/A    N/A";
                 continue;
             };
@@ -95,7 +101,7 @@ impl<'a> Table<'a> {
                 "dtype": dtype.to_string(), "strategy": contender.to_string(), "count": count,
                 "bytes": bytes, "time_us": timing.mean, "median_us": timing.percentile(50),
                 "p99_us": timing.percentile(99), "algbw_gbs": algbw, "busbw_gbs": busbw,
-                "wrong": wrong, "in_place": in_place, "direct": direct,
+                "wrong": wrong, "in_place": in_place, "direct": direct, "codec": codec,
                 "mode": if self.args.cudagraph > 0 { "graph" } else { "eager" },
             }));
         }

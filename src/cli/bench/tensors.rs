@@ -1,6 +1,6 @@
 //! A rank's tensors for one operation, and the count of wrong elements in them.
 
-use super::data::{Answers, PERIOD, RESIDUAL, SHIFT, WEIGHT, from_fp8, term};
+use super::data::{Answers, PERIOD, RESIDUAL, SHIFT, WEIGHT, count_misnormed, from_fp8, term};
 use crate::Element;
 use crate::cli::rank::Rank;
 use crate::device::Memory;
@@ -84,7 +84,10 @@ impl<'r, T: Element> Tensors<'r, T> {
     pub fn count_wrong(&self, count: usize, in_place: bool, call: &Work) -> Result<u64> {
         self.reset(count, in_place)?;
         let Self { rank, collective, answers } = self;
+        let rounded_calls = || rank.comm.call_counts(&rank.stream).map(|counts| counts.int8);
+        let before = rounded_calls()?;
         rank.run_between_barriers(call)?;
+        let tolerance = if rounded_calls()? > before { answers.int8_error() } else { 0.0 };
 
         let (first, elements) =
             (collective.starts(count, in_place).1, collective.shards().1 * count);
@@ -96,8 +99,11 @@ impl<'r, T: Element> Tensors<'r, T> {
         for start in (0..elements).step_by(step) {
             let length = step.min(elements - start);
             let unlike = |memory, wanted: &dyn Fn(usize) -> T| -> Result<usize> {
-                let got = read::<T>(memory, first + start, length, &rank.stream)?;
-                Ok(got.iter().zip(start..).filter(|&(&got, index)| got != wanted(index)).count())
+                let got = self.values(memory, first + start, length)?;
+                let is_right = |&(got, index): &(f32, usize)| {
+                    (got - wanted(index).to_f32()).abs() <= tolerance
+                };
+                Ok(length - got.into_iter().zip(start..).filter(is_right).count())
             };
             wrong += match collective.operation {
                 Operation::AllReduce => unlike(&collective.output, &|index| answers.sum(index))?,
@@ -106,8 +112,9 @@ impl<'r, T: Element> Tensors<'r, T> {
                 }
                 Operation::Fused(fusion) => {
                     let got = self.output_values(start, length)?;
-                    let rows = got.chunks(fusion.hidden).zip((start..).step_by(fusion.hidden));
-                    let misnormed = |(row, start)| answers.count_misnormed(fusion, start, row);
+                    let new_residual = self.values(&collective.new_residual, start, length)?;
+                    let rows = new_residual.chunks(fusion.hidden).zip(got.chunks(fusion.hidden));
+                    let misnormed = |(values, row)| count_misnormed::<T>(fusion, values, row);
                     rows.map(misnormed).sum::<usize>()
                         + unlike(&collective.new_residual, &|index| answers.new_residual(index))?
                 }

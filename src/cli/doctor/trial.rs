@@ -18,13 +18,15 @@ struct Passed {
     transport: Option<String>,
     /// Why `auto` did not take p2p.
     fallback: Option<String>,
+    /// Which calls each of the group's codecs takes.
+    codecs: Vec<String>,
 }
 
 pub(super) fn check(timeout: Duration) -> Vec<Finding> {
     let all_reduce = |verdict, detail| Finding::new("all-reduce", verdict, detail);
     let may_retry_in_process = !given("--in-process") && matches!(Launcher::detect(), Ok(None));
     match soak(&[], timeout) {
-        Ok(Passed { place, transport, fallback }) => {
+        Ok(Passed { place, transport, fallback, codecs }) => {
             let used_ipc = !given("--in-process")
                 && !place.starts_with("1 rank ")
                 && transport.as_deref() != Some("nccl");
@@ -34,7 +36,9 @@ pub(super) fn check(timeout: Duration) -> Vec<Finding> {
                 None => transport.map(|name| Finding::new("transport", Verdict::Ok, name)),
             };
             let right = all_reduce(Verdict::Ok, format!("{CALLS} calls right, with {place}"));
-            used_ipc.then_some(ipc).into_iter().chain(transport).chain([right]).collect()
+            let codecs = codecs.into_iter().map(|it| Finding::new("compression", Verdict::Ok, it));
+            let found = used_ipc.then_some(ipc).into_iter().chain(transport).chain(codecs);
+            found.chain([right]).collect()
         }
         Err(why) => match may_retry_in_process.then(|| soak(&["--in-process"], timeout)) {
             Some(Ok(Passed { place, .. })) => {
@@ -75,7 +79,14 @@ fn soak(more: &[&str], timeout: Duration) -> Result<Passed, String> {
                 let nccl = || Some(format!("nccl, as {}", line.split_once("call to NCCL: ")?.1));
                 line.split_once("uses the transport ").map(|(_, why)| why.into()).or_else(nccl)
             });
-            Ok(Passed { place, transport: row["transport"].as_str().map(Into::into), fallback })
+            let in_use = |(codec, calls)| {
+                let bytes = row[format!("{codec}_above")].as_u64()?;
+                Some(format!("{codec}, for {calls} above {bytes} bytes"))
+            };
+            let codecs = [("lossless", "calls of bfloat16"), ("int8", "sums of 16-bit types")];
+            let codecs = codecs.into_iter().filter_map(in_use).collect();
+            let transport = row["transport"].as_str().map(Into::into);
+            Ok(Passed { place, transport, fallback, codecs })
         }
         (_, Some(error)) => Err(error),
         (None, _) => {

@@ -11,7 +11,7 @@ use crate::dtype::check_holds;
 use crate::error::{Result, bail};
 use crate::kernels::FUSED_LOCAL;
 use crate::operation::{Description, Origin};
-use crate::select::Grid;
+use crate::select::{Codec, Grid};
 
 impl Communicator {
     /// Enqueues the sum of every rank's input, the bias and the residual, and the norm of that. The
@@ -99,12 +99,27 @@ impl Communicator {
         self.checked(|| call.check_settings().and_then(|()| call.check_tensors(&tensors)))?;
         let description = Description { origin, ..call.description(tensors.bias.is_some()) };
         let args = call.args(&tensors);
-        if let Some(kernels) = self.0.kernels_for(call.strategy)
-            && let Some(algorithm) = kernels.fused_algorithm(&description, call.out_scale.is_some())
-        {
-            // SAFETY: the caller's promise.
-            let launch = || unsafe { kernels.launch_fused(&description, algorithm, args, stream) };
-            return self.submit(stream, launch);
+        if let Some(kernels) = self.0.kernels_for(call.strategy) {
+            let algorithm = kernels.fused_algorithm(&description, call.out_scale.is_some());
+            match (kernels.codec(&description), algorithm) {
+                (None, Some(algorithm)) => {
+                    // SAFETY: the caller's promise.
+                    return self.submit(stream, || unsafe {
+                        kernels.launch_fused(&description, algorithm, args, stream)
+                    });
+                }
+                (Some(Codec::Lossless), _) => {
+                    let mut norm = args;
+                    norm.call.input = args.new_residual;
+                    // SAFETY: the caller's promise.
+                    return self.submit(stream, || unsafe {
+                        kernels.launch_new_residual(&description, args, stream)?;
+                        self.local_kernels(call.dtype, stream).norm(norm)
+                    });
+                }
+                // Under int8 only the sum may cross the link, or the residual would be rounded too.
+                (Some(Codec::Int8), _) | (None, None) => {}
+            }
         }
         // The sum must wait somewhere for the second kernel, and an FP8 output is too small for it.
         let sum = if call.out_scale.is_none() { tensors.normed } else { tensors.new_residual };

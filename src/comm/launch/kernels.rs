@@ -13,12 +13,12 @@ use crate::abi::{
 use crate::comm::options::Options;
 use crate::device::RawStream;
 use crate::error::{Error, Result};
-use crate::kernels::{self, Kernel};
+use crate::kernels::{self, Family, Kernel};
 use crate::layout::PACKET_BYTES;
 use crate::log::log;
 use crate::operation::{Description, Tensors};
 use crate::select::{
-    self, Algorithm, Grid, LaunchLimits, Link, Pdl, ProductLimits, Replica, Rows, Schedule,
+    self, Algorithm, Codec, Grid, LaunchLimits, Link, Pdl, ProductLimits, Replica, Rows, Schedule,
     Thresholds, Tiling,
 };
 use crate::workspace::{Sharing, Workspace, sharing};
@@ -54,10 +54,11 @@ impl Kernels {
     pub fn new(
         workspace: Workspace,
         link: Link,
-        mut thresholds: Thresholds,
+        thresholds: Thresholds,
         options: &Options,
     ) -> Self {
-        thresholds.ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
+        let ring_above = thresholds.ring_above.filter(|_| options.allow_inexact);
+        let thresholds = Thresholds { ring_above, ..thresholds.under(options.compression) };
         let limits = workspace.limits(link, options.max_blocks);
         let shares_gpu = sharing(workspace.peers()) != Sharing::Dedicated;
         let majors: Vec<_> = workspace.peers().iter().map(|it| it.device().compute_major).collect();
@@ -88,6 +89,10 @@ impl Kernels {
         self.report.failure(self.group.rank as usize, timeout, &self.refusals)
     }
 
+    pub fn codec(&self, call: &Description) -> Option<Codec> {
+        self.thresholds.codec(call, self.group.world_size)
+    }
+
     /// `None` for the ring, which has no fused form. With an FP8 output it cannot renew the residual in
     /// place, so `auto` does not take it then.
     pub fn fused_algorithm(&self, call: &Description, fp8_output: bool) -> Option<Algorithm> {
@@ -112,10 +117,13 @@ impl Kernels {
             (thresholds.unwrap_or(&self.thresholds), self.group.world_size);
         let (rows, row_bytes) = call.rows_and_bytes();
         let bytes = (rows * row_bytes) as u64;
-        let algorithm = thresholds.algorithm(call.strategy, world_size, bytes);
-        let schedule = select::schedule(&self.limits, algorithm, bytes);
+        let codec = thresholds.codec(call, world_size);
+        let plain = || thresholds.algorithm(call.strategy, world_size, bytes);
+        let algorithm = codec.map_or_else(plain, Codec::algorithm);
+        let schedule = self.schedule(algorithm, codec, bytes);
         let mut args = self.call_args(call, &schedule, (input, output), bytes, stream);
-        if thresholds.goes_direct(call.strategy, world_size, bytes)
+        if codec.is_none()
+            && thresholds.goes_direct(call.strategy, world_size, bytes)
             && let Some(addresses) =
                 self.workspace.addresses(input as usize, output as usize, [bytes as usize; 2])
         {
@@ -160,6 +168,26 @@ impl Kernels {
         unsafe { self.launch(kernel, &schedule, &args, stream) }
     }
 
+    /// The first half of a fused call under the lossless codec, which leaves out the norm.
+    ///
+    /// # Safety
+    /// As for [`launch_fused`](Self::launch_fused).
+    pub unsafe fn launch_new_residual(
+        &self,
+        call: &Description,
+        args: trtar_fused_args,
+        stream: RawStream,
+    ) -> Result<()> {
+        let (tensors, bytes) = ((args.call.input, args.new_residual), args.call.bytes);
+        let schedule = select::coded_schedule(&self.limits, bytes);
+        let common = self.call_args(call, &schedule, tensors, bytes, stream);
+        let kernel = kernels::FUSED_STAGED_LOSSLESS.kernel(call.dtype, None)?;
+        // SAFETY: as in `launch_sum`.
+        unsafe {
+            self.launch(kernel, &schedule, &trtar_fused_args { call: common, ..args }, stream)
+        }
+    }
+
     /// # Safety
     /// As for [`enqueue_exchange`](crate::comm::Communicator::enqueue_exchange), and the call is valid.
     pub unsafe fn launch_exchange(
@@ -171,8 +199,10 @@ impl Kernels {
         let (flow, (rows, piece_bytes)) = (call.flow(), call.rows_and_bytes());
         let pieces = rows * self.group.world_size as usize;
         let padded = (pieces * piece_bytes.next_multiple_of(PACKET_BYTES)) as u64;
-        let algorithm = self.thresholds.exchange_algorithm(call.strategy, padded);
-        let schedule = select::schedule(&self.limits, algorithm, padded);
+        let codec = self.codec(call);
+        let plain = || self.thresholds.exchange_algorithm(call.strategy, padded);
+        let algorithm = codec.map_or_else(plain, Codec::exchange_algorithm);
+        let schedule = self.schedule(algorithm, codec, padded);
         let args = trtar_exchange_args {
             call: self.call_args(call, &schedule, tensors, padded, stream),
             rows: rows as u64,
@@ -249,6 +279,18 @@ impl Kernels {
         let grid = Grid { pdl: self.pdl_for(schedule, stream)?, ..schedule.grid };
         // SAFETY: the caller's promise.
         unsafe { self.workspace.device().launch(kernel, grid, args, stream) }
+    }
+
+    fn schedule<Args>(
+        &self,
+        algorithm: &Family<Args>,
+        codec: Option<Codec>,
+        bytes: u64,
+    ) -> Schedule {
+        match codec {
+            Some(_) => select::coded_schedule(&self.limits, bytes),
+            None => select::schedule(&self.limits, algorithm, bytes),
+        }
     }
 
     fn pdl_for(&self, schedule: &Schedule, stream: RawStream) -> Result<Pdl> {

@@ -9,6 +9,7 @@ use crate::bootstrap::{Limit, Member, Mesh, host_name};
 use crate::comm::launch::kernels::Kernels;
 use crate::comm::launch::nccl_fallback::{NcclFallback, WARM_UP_COUNTS};
 use crate::comm::options::Options;
+use crate::compression::Compression;
 use crate::device::{Device, Memory, Place};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::log::log;
@@ -56,10 +57,12 @@ impl Connector<'_> {
     }
 
     fn meet(&self, mesh: &mut Mesh) -> Result<Vec<PeerInfo>> {
-        let Options { allow_inexact, max_blocks, transport, workspace_bytes, .. } = self.options;
+        let Options { allow_inexact, compression, max_blocks, transport, workspace_bytes, .. } =
+            self.options;
         let terms = [
             ("library version", VERSION.into()),
             ("option allow_inexact", allow_inexact.to_string()),
+            ("option compression", compression.to_string()),
             ("option max_blocks", max_blocks.map_or("none".into(), |blocks| blocks.to_string())),
             ("option transport", transport.to_string()),
             ("kind of device", self.device.kind().to_string()),
@@ -118,6 +121,15 @@ impl Connector<'_> {
             );
         }
         let rank = mesh.member().rank;
+        if let (0, named @ (Compression::Lossless | Compression::Int8)) =
+            (rank, self.options.compression)
+        {
+            log!(
+                WARN,
+                "the compression {named} has no effect on group {:?}, which NCCL serves",
+                self.options.name
+            );
+        }
         let fallback = NcclFallback::start(
             self.device,
             mesh,

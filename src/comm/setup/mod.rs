@@ -139,7 +139,7 @@ pub(crate) struct Siblings {
 
 impl Siblings {
     pub fn join(&self, device: &Device, member: Member, options: &Options) -> Result<Communicator> {
-        options.check_max_blocks()?;
+        options.check()?;
         let own = options.limit()?;
         let limit =
             Limit { aborts: [&own.aborts[..], std::slice::from_ref(&self.stop)].concat(), ..own };

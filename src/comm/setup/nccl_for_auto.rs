@@ -68,6 +68,7 @@ impl Inner {
         let (rows, row_bytes) = call.rows_and_bytes();
         let is_handed = call.operation == Operation::AllReduce
             && thresholds.goes_to_nccl(call.strategy, (rows * row_bytes) as u64)
+            && thresholds.codec(call, self.member.world_size as u32).is_none()
             && self.auto_has_nccl.load(Ordering::Acquire);
         self.fallback.get().filter(|_| is_handed)?.as_ref().ok()
     }

@@ -10,6 +10,7 @@ use crate::abi::{self, trtar_soak_norm, trtar_soak_piece};
 use crate::comm::NormPointers;
 use crate::layout::PACKET_BYTES;
 use crate::operation::Tensors;
+use crate::select::INT8_ERROR;
 use crate::{
     AllReduce, AllReduceNorm, Call, DType, Exchange, MatMulAllReduce, MatMulOperands, NormMatMul,
     NormMatMulOperands, Pattern, Strategy,
@@ -37,6 +38,7 @@ pub(super) struct Scope {
     pub identities: [[usize; IDENTITIES.len()]; 2],
     pub allow_inexact: bool,
     pub uses_nccl: bool,
+    pub int8_above: Option<u64>,
 }
 
 pub(super) enum Enqueue {
@@ -126,7 +128,8 @@ impl Placer<'_> {
         let (terms, in_place) = (self.terms(dtype, strategy), self.own.bool());
         let input = self.input(terms, count, !in_place);
         let output = if in_place { input } else { self.place(count, dtype.size()) };
-        self.expect(trtar_soak_piece { at: output, source: SUM, ..terms }, count);
+        let tolerance = self.tolerance(count, dtype, strategy);
+        self.expect(trtar_soak_piece { at: output, source: SUM, tolerance, ..terms }, count);
         PlacedCall { enqueue: Enqueue::Call(call.into(), (input, output)), elements: count, dtype }
     }
 
@@ -134,7 +137,11 @@ impl Placer<'_> {
         let (Exchange { pattern, rows, count, .. }, size) = (call, dtype.size());
         let (shards_in, shards_out) = pattern.shards(self.scope.world_size);
         let in_place = pattern == Pattern::AllToAll && !self.scope.uses_nccl && self.own.bool();
-        let terms = self.terms(dtype, Strategy::OneShot);
+        let elements = rows * self.scope.world_size * count;
+        let sums = pattern == Pattern::ReduceScatter;
+        let tolerance = if sums { self.tolerance(elements, dtype, call.strategy) } else { 0.0 };
+        let terms =
+            self.terms(dtype, if tolerance > 0.0 { Strategy::Ring } else { Strategy::OneShot });
         let input = self.input(terms, rows * shards_in * count, !in_place);
         let output = if in_place { input } else { self.place(rows * shards_out * count, size) };
         for shard in 0..rows * shards_out {
@@ -142,12 +149,12 @@ impl Placer<'_> {
             let piece = trtar_soak_piece {
                 at: output.wrapping_byte_add(shard * count * size),
                 first: ((row * shards_in + self.scope.rank % shards_in) * count) as u32,
-                source: if pattern == Pattern::ReduceScatter { SUM } else { sender as u8 },
+                source: if sums { SUM } else { sender as u8 },
+                tolerance,
                 ..terms
             };
             self.expect(piece, count);
         }
-        let elements = rows * self.scope.world_size * count;
         PlacedCall { enqueue: Enqueue::Call(call.into(), (input, output)), elements, dtype }
     }
 
@@ -165,7 +172,11 @@ impl Placer<'_> {
         let normed = if normed_in_place { input } else { self.place(count, normed_size) };
         let new_residual =
             if renewed_in_place { residual } else { self.place(count, dtype.size()) };
-        self.expect(trtar_soak_piece { at: new_residual, source: NEW_RESIDUAL, ..terms }, count);
+        let tolerance = self.tolerance(count, dtype, call.strategy);
+        self.expect(
+            trtar_soak_piece { at: new_residual, source: NEW_RESIDUAL, tolerance, ..terms },
+            count,
+        );
         self.batch.norms.push(trtar_soak_norm {
             normed,
             new_residual,
@@ -251,6 +262,14 @@ impl Placer<'_> {
             any_order: any_order.into(),
             ..Default::default()
         }
+    }
+
+    /// Zero unless int8 may round the sum. Its terms are then integers of at most 32, and the residual
+    /// counts as one more, for the rounding of the new residual.
+    fn tolerance(&self, elements: usize, dtype: DType, strategy: Strategy) -> f32 {
+        let is_long = self.scope.int8_above.is_some_and(|bytes| 2 * elements as u64 > bytes);
+        let may_round = is_long && dtype.size() == 2 && strategy == Strategy::Auto;
+        if may_round { 32.0 * (self.scope.world_size + 1) as f32 * INT8_ERROR } else { 0.0 }
     }
 
     /// Places a tensor that is filled before the calls. If it is `kept`, they must leave it as it is.

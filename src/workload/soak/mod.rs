@@ -62,8 +62,16 @@ impl<'a> Arenas<'a> {
         let _identities = kinds.map(identity).collect::<Result<Vec<_>>>()?;
         let identities =
             from_fn(|dtype| from_fn(|it| _identities[dtype * IDENTITIES.len() + it].address()));
-        let scope =
-            Scope { rank, world_size, max_bytes, arenas, identities, allow_inexact, uses_nccl };
+        let scope = Scope {
+            rank,
+            world_size,
+            max_bytes,
+            arenas,
+            identities,
+            allow_inexact,
+            uses_nccl,
+            int8_above: comm.thresholds().int8_above,
+        };
         let batch = Batch { ends: arenas, ..Batch::default() };
         Ok(Self { comm, stream, tensors, pieces, norms, right, _identities, scope, batch })
     }

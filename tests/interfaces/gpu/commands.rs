@@ -3,6 +3,7 @@
 use trt_allreduce::Device;
 
 use super::Mps;
+use crate::common::group::tuning_table;
 use crate::common::process::*;
 use crate::common::{Need, gpu};
 
@@ -28,6 +29,23 @@ fn soak_under_mps(calls: u64) {
 #[test]
 fn a_short_soak_is_right() {
     soak_under_mps(200_000);
+}
+
+/// The table gives the codecs most calls, where by default they would get few of a batch.
+#[test]
+fn a_soak_of_the_codecs_is_right() {
+    let Some(mps) = Mps::start() else { return };
+    let thresholds = r#""lossless_above": 100, "int8_above": 1000"#;
+    let table = tuning_table(Device::cuda(0).unwrap().name(), 3, thresholds);
+    for (codec, inexact, counter) in [("auto", "0", "lossless_calls"), ("int8", "1", "int8_calls")]
+    {
+        let args =
+            format!("soak --device cuda --json --transport shm --ranks 3 --compression {codec}");
+        let mut soak = cli(&args);
+        soak.env("TRTAR_TUNING", table.path()).env("TRTAR_ALLOW_INEXACT", inexact);
+        let row = &mps.run(&mut soak).all_right(1)[0];
+        assert!(row[counter].as_u64().unwrap() > 20_000, "{row}");
+    }
 }
 
 #[test]

@@ -69,8 +69,10 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     }
     let is_any =
         |families: &[&str]| families.iter().any(|it| name.starts_with(&format!("trtar_{it}")));
-    let goes_direct = is_any(&["oneshot", "twoshot", "staged", "pairwise"])
-        || (is_any(&["fused_twoshot", "fused_staged"]) && !is_hot(name));
+    let has_codec = name.contains("lossless") || name.contains("int8");
+    let goes_direct = !has_codec
+        && (is_any(&["oneshot", "twoshot", "staged", "pairwise"])
+            || (is_any(&["fused_twoshot", "fused_staged"]) && !is_hot(name)));
     let runs_plans = is_any(&["plan"]) && !is_any(&["plan_fast"]);
     let has_barriers = goes_direct || name.contains("staged");
     let data = if name.contains("staged") { Base::Stage } else { Base::Lamport };
@@ -104,7 +106,7 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     if dependent_launch && first("cp.async.cg").is_some_and(|copy| copy < wait) {
         faults.push("a copy before the wait for its predecessor".into());
     }
-    let sums = is_any(&["ring", "fused", "exchange", "matmul_all_reduce"]);
+    let sums = is_any(&["ring", "staged", "fused", "exchange", "matmul_all_reduce"]);
     if goes_direct || (sums && !is_any(&["fused_local"])) {
         faults.extend(musts.iter().filter(|(holds, _)| !holds).map(|(_, fault)| fault.to_string()));
     }
@@ -149,6 +151,8 @@ fn the_shipped_ptx_keeps_every_rule() {
     for family in [
         "oneshot",
         "staged",
+        "staged_lossless",
+        "staged_int8",
         "pairwise",
         "ring",
         "fused_twoshot",
