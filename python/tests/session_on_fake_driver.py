@@ -29,6 +29,7 @@ from trt_allreduce.onnx.caching.rewrite import rewrite_for_cache
 from trt_allreduce.onnx.graph import passes
 from trt_allreduce.onnx.verifying import evaluation
 from trt_allreduce.tensorrt._session import gpu, rank, session
+from trt_allreduce.tensorrt._session.cuda import max_blocks
 from trt_allreduce.tensorrt._session.graph_cache import HALF_LIFE, MAX_GRAPHS, GraphCache
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -48,14 +49,14 @@ def driver():
 def serve(driver, monkeypatch, tmp_path):
     """Makes a session of two engines, or of one for both ranks."""
 
-    def serve(*engines, gpus=(0, 1)):
+    def serve(*engines, gpus=(0, 1), **settings):
         loaded = itertools.cycle(engines)
         runtime = SimpleNamespace(deserialize_cuda_engine=lambda _: next(loaded))
         trt.Runtime = lambda _: runtime
-        return sessions.enter_context(ta.tensorrt.Session(tmp_path, gpus))
+        return sessions.enter_context(ta.tensorrt.Session(tmp_path, gpus, **settings))
 
-    def group(*_, name):
-        GROUPS.append(name)
+    def group(*_, **settings):
+        GROUPS.append(settings)
         return Group(["host"] * 2, workspace_bytes=1 << 20, timeout=60)
 
     trt = SimpleNamespace(
@@ -95,6 +96,17 @@ def replays_of(served, driver, lengths):
 def test_shapes_are_replayed_from_their_third_call_whatever_comes_between(served, driver):
     assert replays_of(served, driver, [8, 3, 8, 3, 8, 3, 5, 8]) == [0, 0, 0, 0, 1, 1, 0, 1]
     assert replays_of(served, driver, [5000, 8, 3]) == [0, 1, 1]
+
+
+def test_ranks_on_one_gpu_leave_a_multiprocessor_empty_unless_told_otherwise(serve, monkeypatch):
+    """A fake GPU has nine."""
+    serve(Engine())
+    serve(Engine(), gpus=(1, 1))
+    serve(Engine(), gpus=(1, 1), max_blocks=20)
+    monkeypatch.setenv("TRTAR_MAX_BLOCKS", "20")
+    serve(Engine(), gpus=(1, 1))
+    assert [it.get("max_blocks") for it in GROUPS] == [None, 8, 20, None]
+    assert [max_blocks(it) for it in ([0, 0, 0], [0, 0, 0, 1, 1], [0] * 8)] == [4, 4, 2]
 
 
 def test_a_replay_has_one_transfer_for_each_rank_and_one_back(served, driver):

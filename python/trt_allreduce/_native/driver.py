@@ -63,6 +63,11 @@ def _is_gpu(pci_device: Path) -> bool:
     return vendor.startswith(_PCI_NVIDIA) and kind.startswith(_PCI_DISPLAY_CLASS)
 
 
+def multiprocessors(gpu: int) -> int:
+    check(library().trtar_gpu_multiprocessors(gpu, count := ctypes.c_int()))
+    return count.value
+
+
 def gpu_names() -> list[str]:
     """Empty if no GPU can be used, for whatever reason."""
     names = []

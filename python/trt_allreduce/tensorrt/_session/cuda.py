@@ -33,6 +33,17 @@ class Location(NamedTuple):
     context: int = 0
 
 
+def max_blocks(gpus: list[int]) -> int | None:
+    """The cap on a call's grid that ranks on one GPU need, if any.
+
+    TensorRT's products can take a whole multiprocessor. So the waiting blocks of the ranks that are
+    early must leave one empty, or a late rank would never reach its call.
+    """
+    early = {gpu: gpus.count(gpu) - 1 for gpu in gpus}
+    caps = [(driver.multiprocessors(gpu) - 1) // count for gpu, count in early.items() if count]
+    return max(min(caps), 2) if caps else None
+
+
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 

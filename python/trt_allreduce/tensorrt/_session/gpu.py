@@ -28,7 +28,8 @@ class FailedCaptureError(Error):
 
 class GpuRunner:
     def __init__(self, folder: Path, devices: list[str], group: str, split: Container[str]) -> None:
-        self._streams = cuda.Streams([int(name.removeprefix("cuda:")) for name in devices])
+        self._streams = cuda.Streams(gpus := [int(name.removeprefix("cuda:")) for name in devices])
+        self.max_blocks = cuda.max_blocks(gpus)
         creator_of("AllReduce")
         self._ranks = [Rank(engine_path(folder, it.rank), it) for it in self._streams.each]
         first, self._group, self._split = self._ranks[0], group, split

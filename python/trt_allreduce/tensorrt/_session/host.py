@@ -62,6 +62,7 @@ class HostStore:
 
 class HostRunner:
     needs_cache = False
+    max_blocks: int | None = None
 
     def __init__(self, folder: Path, layout: Layout) -> None:
         self._folder, self._layout = folder.absolute(), layout

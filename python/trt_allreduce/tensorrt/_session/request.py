@@ -41,6 +41,8 @@ class Runner(Protocol):
     outputs: list[dict[str, TensorSpec]]
     # Whether the models run only with a cache.
     needs_cache: bool
+    # The default of the group's setting.
+    max_blocks: int | None
 
     def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Refuses the shapes of rank 0's inputs if no run could take them."""

@@ -63,6 +63,8 @@ class Session(ProcessLocal):
         self.inputs = _whole_specs(self._layout, self._runner.inputs, f"{folder}: the input")
         self.outputs = _whole_specs(self._layout, self._runner.outputs, f"{folder}: the output")
         self._settings = {"name": group} | settings
+        if settings.get("max_blocks") is None and not os.environ.get("TRTAR_MAX_BLOCKS"):
+            self._settings["max_blocks"] = self._runner.max_blocks
         # A signal handler runs on a thread that may hold the lock, so that must be reentrant.
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._is_running = self._has_failed = self._is_closed = self._is_aborted = False
