@@ -47,7 +47,9 @@ def comparisons(results: Results) -> dict[str, Grid]:
 def ratios_rows(results: Results) -> list[list[str]]:
     def row(name: str, grid: Grid) -> list[str]:
         ranks, size, tokens = worst = max(grid, key=lambda cell: grid[cell])
-        worst_text = f"{grid[worst]:.2f} ({ranks} ranks, {size}, {tokens} tokens)"
+        worst_text = (
+            f"{grid[worst]:.2f} ({ranks} ranks, {size}, {tokens} token{'s' * (tokens > 1)})"
+        )
         above = f"{sum(ratio > 1 for ratio in grid.values())} of {len(grid)}"
         return [name, f"{geometric_mean(grid.values()):.2f}", worst_text, above]
 
