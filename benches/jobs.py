@@ -85,7 +85,8 @@ def of_suite(suite: str, ranks: int) -> Iterator[Job]:
     if suite == "shm":
         yield from each(["chained"], "all-reduce", ("ours", "shm", [1]), ("floor", "link", [0]))
     if suite == "exchanges":
-        entries = ("ours", "auto", [1]), ("nccl", "default", [0]), symmetric(ranks)
+        own = ("ours", "auto", [1]), ("ours", "registered", [1])
+        entries = *own, ("nccl", "default", [0]), symmetric(ranks)
         for exchange in EXCHANGES:
             yield from each(["chained"], exchange, *entries)
 

@@ -75,6 +75,7 @@ def exchange_series(results: Results) -> dict[str, Cells]:
         for exchange in EXCHANGES
         for name, library, algorithm in [
             (f"**{exchange}**", "ours", "auto"),
+            (f"**{exchange}**, registered", "ours", "registered"),
             (f"NCCL's {exchange}", "nccl", "default"),
             (f"NCCL's {exchange}, symmetric", "nccl", "symmetric"),
         ]

@@ -1,6 +1,7 @@
 // trt-allreduce through its C API, with its default options. Algorithms: auto, oneshot, twoshot,
-// ring, registered, which is auto in place on registered memory, unfused, which is auto and then a
-// norm kernel, shm, which is auto on that transport, and products, which is a layer on our own.
+// ring, registered, which is auto on registered memory and for a sum in place, unfused, which is
+// auto and then a norm kernel, shm, which is auto on that transport, and products, which is a layer
+// on our own.
 #include <cuda_fp16.h>
 
 #include <map>
@@ -56,7 +57,7 @@ class Ours final : public Contender {
         {"oneshot", TRTAR_ONESHOT}, {"twoshot", TRTAR_TWOSHOT}, {"ring", TRTAR_RING},
         {"shm", TRTAR_AUTO},        {"products", TRTAR_AUTO}};
     strategy_ = strategies.at(setup.algorithm);
-    in_place() ? allocate_registered() : allocate_tensors();
+    is_registered() ? allocate_registered() : allocate_tensors();
     // No layer is wider or deeper than twice the hidden size.
     scratch_bytes_ = multiplies() ? trtar_product_scratch_bytes(setup.max_bytes / 2 / kHidden,
                                                                 kHidden, 2 * kHidden)
@@ -69,12 +70,12 @@ class Ours final : public Contender {
   }
 
   ~Ours() override {
-    for (int rank = 0; in_place() && rank < ranks(); ++rank) {
+    for (int rank = 0; is_registered() && rank < ranks(); ++rank) {
       for (void* tensor : tensors_[rank]) check(trtar_free(tensor));
     }
   }
 
-  bool in_place() const override { return setup_.algorithm == "registered"; }
+  bool in_place() const override { return is_registered() && !exchanges(); }
 
   bool multiplies() const override { return setup_.algorithm == "products"; }
 
@@ -127,6 +128,8 @@ class Ours final : public Contender {
     void* args[] = {&output, &residuals_[rank], &new_residuals_[rank], &weights_[rank], &rows};
     launch((const void*)norm_rows, args, stream);
   }
+
+  bool is_registered() const { return setup_.algorithm == "registered"; }
 
   trtar_dtype dtype() const { return bfloat16() ? TRTAR_BFLOAT16 : TRTAR_FLOAT16; }
 

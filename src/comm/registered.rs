@@ -1,4 +1,4 @@
-//! Registered memory, on which two-shot needs no staging.
+//! Registered memory, on which long calls need no staging.
 
 use std::sync::Arc;
 

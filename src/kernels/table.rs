@@ -39,9 +39,9 @@ kernels! {
 
     // The float kernels are the reduce-scatter. An exchange that only copies moves bytes.
     EXCHANGE_LAMPORT: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),
-        "LamportExchange<T>" in "algorithms/exchange.h";
+        "DirectExchange<T, LamportExchange<T>>" in "algorithms/direct_exchange.h";
     EXCHANGE_STAGED: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),
-        "StagedExchange<T>" in "algorithms/exchange.h";
+        "DirectExchange<T, StagedExchange<T>>" in "algorithms/direct_exchange.h";
 
     // The staged algorithms with a codec. A slow link bounds them, as it does the pairwise one.
     STAGED_LOSSLESS: trtar_call_args, BFLOAT16, Some(&[]),

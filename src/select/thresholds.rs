@@ -149,6 +149,11 @@ impl Thresholds {
         }
     }
 
+    /// As for staging, an exchange gains from the barrier of a direct call only at a larger size.
+    pub fn exchange_goes_direct(&self, strategy: Strategy, bytes: u64) -> bool {
+        strategy == Strategy::Auto && is_above(bytes - bytes / 3, self.direct_above)
+    }
+
     /// This comes before every threshold but those of the codecs.
     pub fn goes_to_nccl(&self, strategy: Strategy, bytes: u64) -> bool {
         strategy == Strategy::Auto && is_above(bytes, self.nccl_above)

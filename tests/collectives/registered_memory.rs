@@ -1,8 +1,9 @@
-//! On registered memory, two-shot works directly on the peers' tensors. It must give the same sums,
+//! On registered memory, calls work directly on the peers' tensors. They must give the same results,
 //! and fall back to the workspace when any rank's tensors are not registered.
 
 use trt_allreduce::{
-    AllReduce, AllReduceNorm, Buffer, DType, DeviceKind, Element, Norm, Strategy, f16,
+    AllReduce, AllReduceNorm, Buffer, DType, DeviceKind, Element, Exchange, Norm, Pattern,
+    Strategy, f16,
 };
 
 use crate::common::group::*;
@@ -13,6 +14,7 @@ on_both_devices!(
     one_unregistered_rank_makes_all_use_the_workspace,
     auto_goes_direct_only_for_large_tensors,
     fused_calls_go_direct_where_every_rank_has_whole_packets,
+    exchanges_go_direct_where_every_rank_has_whole_packets,
     a_failed_allocation_can_be_tried_again,
     memory_is_reused_and_may_outlive_its_group,
 );
@@ -87,7 +89,6 @@ fn auto_goes_direct_only_for_large_tensors(kind: DeviceKind) {
 fn fused_calls_go_direct_where_every_rank_has_whole_packets(kind: DeviceKind) {
     for world_size in [2, 3, 8] {
         let ranks = group(kind, world_size);
-        let direct_calls = |rank: &Rank| rank.comm.call_counts(&rank.stream).unwrap().direct;
         // The offsets are rank 1's, of its input and of its weight.
         for (norm, rows, hidden, scale, [input, weight], is_direct) in [
             (Norm::Rms, 1, 4096, None, [0, 0], true),
@@ -103,14 +104,53 @@ fn fused_calls_go_direct_where_every_rank_has_whole_packets(kind: DeviceKind) {
                 offsets: if rank == 1 { [input, 0, weight, 0, 0, 0, 0] } else { [0; 7] },
                 in_place: rank % 2 == 0,
             });
-            let mut memory = allocate(&ranks, |rank| case.words(rank).len());
-            for (r, rank) in ranks.iter().enumerate() {
-                memory[r].write(&case.words(r), &rank.stream).unwrap();
+            assert_eq!(case_runs_directly(&ranks, &case), is_direct, "{call:?}");
+        }
+    }
+}
+
+/// Runs and checks it on registered memory.
+fn case_runs_directly(ranks: &[Rank], case: &TestCase) -> bool {
+    let direct_calls = |rank: &Rank| rank.comm.call_counts(&rank.stream).unwrap().direct;
+    let mut memory = allocate(ranks, |rank| case.words(rank).len());
+    for (r, rank) in ranks.iter().enumerate() {
+        memory[r].write(&case.words(r), &rank.stream).unwrap();
+    }
+    let before = direct_calls(&ranks[0]);
+    ranks.iter().zip(&memory).for_each(|(rank, it)| case.enqueue(rank, it).unwrap());
+    ranks.iter().zip(&memory).for_each(|(rank, it)| case.check(rank, it).unwrap());
+    let after = direct_calls(&ranks[0]);
+    assert!(ranks.iter().all(|rank| direct_calls(rank) == after));
+    after > before
+}
+
+/// The table puts the longer calls in the staged kernel, and the shorter in the Lamport one.
+fn exchanges_go_direct_where_every_rank_has_whole_packets(kind: DeviceKind) {
+    for world_size in [2, 3, 8] {
+        let thresholds = r#""direct_above": 0, "staged_above": 10000"#;
+        let table = tuning_table(device(kind, 0).name(), world_size, thresholds);
+        let mut options = options_for(kind);
+        options.tuning_table = Some(table.path().into());
+        let ranks = chaotic_group(kind, world_size, 1, &options);
+        // The offset is rank 1's, of its input.
+        for (rows, count, offset, is_direct) in [
+            (1, 8, 0, true),
+            (1, 20_008, 8, true),
+            (37, 24, 0, true),
+            (3, 4096, 0, true),
+            (1, 20_008, 1, false),
+            (3, 64, 1, false),
+            (3, 63, 0, false),
+            (0, 8, 0, false),
+        ] {
+            for &pattern in Pattern::ALL {
+                let call = Call::Exchange(Exchange::new(pattern, count, DType::Float16).rows(rows));
+                let case = TestCase::new(call, world_size, 1, |rank| Placement {
+                    offsets: [if rank == 1 { offset } else { 0 }, 0, 0, 0, 0, 0, 0],
+                    in_place: rank % 2 == 0,
+                });
+                assert_eq!(case_runs_directly(&ranks, &case), is_direct, "{call:?}");
             }
-            let wanted = direct_calls(&ranks[0]) + u64::from(is_direct);
-            ranks.iter().zip(&memory).for_each(|(rank, it)| case.enqueue(rank, it).unwrap());
-            ranks.iter().zip(&memory).for_each(|(rank, it)| case.check(rank, it).unwrap());
-            assert!(ranks.iter().all(|rank| direct_calls(rank) == wanted), "{call:?}");
         }
     }
 }

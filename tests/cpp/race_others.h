@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "algorithms/exchange.h"
+#include "algorithms/direct_exchange.h"
 #include "algorithms/fused/direct.h"
 #include "algorithms/fused/oneshot.h"
 #include "algorithms/fused/short.h"
@@ -112,9 +112,15 @@ void exchange(const Turn& turn) {
   args.call.rounds = rounded_up(packets, args.call.span);
   args.call.signature = {{rows * count, 16 + pattern}};
   const bool whole = input == rank.input && count % 4 == 0;
-  turn.run(one_of<trtar_exchange_args, kRanks, LamportExchange<Bytes>, StagedExchange<Bytes>,
-                  LamportExchange<Float32>, StagedExchange<Float32>>(
-               2 * (pattern == kScatter) + staged, whole),
+  const bool registered = agreed() % 2 && whole;
+  for (trtar_addresses& addresses : args.call.addresses) {
+    if (registered) addresses = {uintptr_t(input) / 2, uintptr_t(output) / 2};
+  }
+  turn.run(one_of<trtar_exchange_args, kRanks, DirectExchange<Bytes, LamportExchange<Bytes>>,
+                  DirectExchange<Bytes, StagedExchange<Bytes>>,
+                  DirectExchange<Float32, LamportExchange<Float32>>,
+                  DirectExchange<Float32, StagedExchange<Float32>>>(
+               2 * (pattern == kScatter) + staged, whole && !registered),
            args.call, workers);
 
   const uint32_t shards_out = pattern == kScatter ? 1 : kRanks;

@@ -22,11 +22,16 @@ fn mixed_calls_are_right_under_chaos() {
     assert_eq!(run(soak.env("TRTAR_HOST_CHAOS", "3")).all_right(1)[0]["calls"], 1000);
 }
 
-/// The table gives the codecs most calls, where by default they would get few of a batch.
+/// The table gives the codecs most calls, where by default they would get few of a batch. It lets
+/// every other call go direct.
 #[test]
 fn compressed_calls_are_right_under_chaos() {
     let card = Device::host().unwrap();
-    let table = tuning_table(card.name(), 3, r#""lossless_above": 100, "int8_above": 1000"#);
+    let table = tuning_table(
+        card.name(),
+        3,
+        r#""lossless_above": 100, "int8_above": 1000, "direct_above": 0"#,
+    );
     for (codec, inexact) in [("auto", "0"), ("int8", "1")] {
         let mut soak =
             cli(&format!("soak --device host --json --ranks 3 --calls 1000 --compression {codec}"));

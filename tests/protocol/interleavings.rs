@@ -144,6 +144,11 @@ fn a_dropped_barrier_in_the_norm_or_in_an_exchange_is_caught() {
             "algorithms/exchange.h",
             "      barrier.sync();",
         ),
+        in_file(
+            "no barrier behind a direct exchange",
+            "algorithms/direct_exchange.h",
+            "barrier.sync();",
+        ),
     ] {
         let headers = mutant.write();
         let flags = [

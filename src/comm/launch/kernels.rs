@@ -203,13 +203,24 @@ impl Kernels {
         let plain = || self.thresholds.exchange_algorithm(call.strategy, padded);
         let algorithm = codec.map_or_else(plain, Codec::exchange_algorithm);
         let schedule = self.schedule(algorithm, codec, padded);
-        let args = trtar_exchange_args {
+        let mut args = trtar_exchange_args {
             call: self.call_args(call, &schedule, tensors, padded, stream),
             rows: rows as u64,
             piece_bytes: piece_bytes as u64,
             gathers: (!flow.splits).into(),
         };
-        let ranks = self.ranks_if_whole(&args.call, piece_bytes);
+        let mut ranks = self.ranks_if_whole(&args.call, piece_bytes);
+        let (shards_in, shards_out) = flow.shards(self.group.world_size as usize);
+        let bytes = [shards_in, shards_out].map(|shards| rows * shards * piece_bytes);
+        if ranks.is_some()
+            && codec.is_none()
+            && self.thresholds.exchange_goes_direct(call.strategy, padded)
+            && let Some(addresses) =
+                self.workspace.addresses(tensors.0 as usize, tensors.1 as usize, bytes)
+        {
+            // Only the general kernel has code for direct calls.
+            (args.call.addresses, ranks) = (addresses, None);
+        }
         let kernel = algorithm.kernel(call.dtype.filter(|_| flow.sums()), ranks)?;
         // SAFETY: as in `launch_sum`.
         unsafe { self.launch(kernel, &schedule, &args, stream) }

@@ -72,7 +72,7 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     let has_codec = name.contains("lossless") || name.contains("int8");
     let goes_direct = !has_codec
         && (is_any(&["oneshot", "twoshot", "staged", "pairwise"])
-            || (is_any(&["fused_twoshot", "fused_staged"]) && !is_hot(name)));
+            || (is_any(&["fused_twoshot", "fused_staged", "exchange"]) && !is_hot(name)));
     let runs_plans = is_any(&["plan"]) && !is_any(&["plan_fast"]);
     let has_barriers = goes_direct || name.contains("staged");
     let data = if name.contains("staged") { Base::Stage } else { Base::Lamport };
