@@ -67,6 +67,21 @@ def test_a_sum_is_put_off_only_if_that_makes_it_smaller(tmp_path, nodes, summed)
     assert around_sums(tmp_path) == [summed]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "in_term"),
+    [
+        ("r = Add(x, p) \n y = Add(r, q)", False),
+        ("r = Add(p, x) \n s = Add(x, q) \n t = Add(s, bias) \n y = Add(r, t)", False),
+        ("r = Add(x, p) \n y = Sub(q, r)", True),
+        ("r = Add(x, p) \n s = Mul(r, bias) \n y = Add(s, q)", True),
+    ],
+)
+def test_a_residual_between_two_terms_is_added_behind_their_sum(tmp_path, nodes, in_term):
+    assert split(tmp_path, TWO_BLOCKS + nodes).all_reduces == 1
+    rank = onnx.load(tmp_path / "rank0.onnx").graph.node
+    assert any(it.op_type == "Where" and "x" in it.input for it in rank) == in_term
+
+
 def test_an_unmerged_adapter_shares_its_layers_sum(tmp_path):
     body = """a = MatMul(x, up) \n l = MatMul(x, first) \n m = MatMul(l, second) \n h = Add(a, m)
         b = Tanh(h) \n p = MatMul(b, down) \n n = MatMul(b, thin) \n q = MatMul(n, back)

@@ -38,6 +38,8 @@ class Collectives:
             self._move_bias(node, sums[partials.summed[node]])
         for node, index in partials.added_once:
             self._add_once(node, index)
+        for node, index, total in partials.residuals:
+            self._move_residual(node, index, sums[total])
         for block in plan.blocks:
             for end in block.ends:
                 self._make_term(end, block.reads[end][0][self._rank])
@@ -63,6 +65,13 @@ class Collectives:
         if (beta := attribute(own, "beta", 1.0)) != 1:
             bias = self._editor.add(own, "Mul", bias, self._like(gemm, beta))
         self._editor.append(total, "Add", bias)
+
+    def _move_residual(self, add: ir.Node, index: int, total: ir.Node) -> None:
+        own = self._editor.nodes[add]
+        self._editor.append(total, "Add", own.inputs[index])
+        own.replace_input_with(0, own.inputs[1 - index])
+        own.resize_inputs(1)
+        own.op_type = "Identity"
 
     def _add_once(self, node: ir.Node, index: int) -> None:
         """Every rank but the first gets zeros in place of this input."""

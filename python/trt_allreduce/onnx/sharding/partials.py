@@ -38,6 +38,9 @@ class Partials:
     added_once: list[tuple[ir.Node, int]] = field(default_factory=list)
     # The Gemm nodes whose bias is instead added behind the sum, where a fusion can take it in.
     biased: list[ir.Node] = field(default_factory=list)
+    # The inputs of Add nodes that are instead added behind a sum, each with the summed node.
+    # In a term, a residual's largest channels would set the scales of the compression int8.
+    residuals: list[tuple[ir.Node, int, ir.Node]] = field(default_factory=list)
 
 
 def carry(products: Products, ends: list[ir.Node], taken: Container[ir.Node]) -> Partials:
@@ -67,7 +70,23 @@ def carry(products: Products, ends: list[ir.Node], taken: Container[ir.Node]) ->
                 found.added_once += [(node, index) for index in others]
     for end in ends:
         found.summed[end] = _past_reshape(products, sums[end], partial, found.biased)
+    for node, index in list(found.added_once):
+        if sums[node] in found.summed.values() and _is_residual(products, node, index, sums[node]):
+            found.added_once.remove((node, index))
+            found.residuals.append((node, index, sums[node]))
     return found
+
+
+def _is_residual(products: Products, node: ir.Node, index: int, total: ir.Node) -> bool:
+    """Whether that input is an activation that only Add nodes of one shape take to the sum."""
+    shapes = {products.shapes.of(it) for it in (*node.inputs, total.outputs[0]) if it}
+    if node.inputs[index] in products.constant or None in shapes or len(shapes) > 1:
+        return False
+    while (
+        node is not total and is_op(node, "Add") and (use := _only_use(products, node.outputs[0]))
+    ):
+        node = use[0]
+    return node is total and is_op(node, "Add")
 
 
 def _only_use(products: Products, value: ir.Value) -> tuple[ir.Node, int] | None:
