@@ -18,7 +18,7 @@ enum {
   TRTAR_SPAN_GRANULE = 32,
   TRTAR_TILE_GRANULE = 128,
   // A codec compresses this many packets together. In staging they have the room of one more, for
-  // the blocks that it cannot compress.
+  // the groups that it cannot compress.
   TRTAR_CODEC_PACKETS = 4,
   TRTAR_CODEC_PLANES = TRTAR_CODEC_PACKETS + 1,
   // An epilogue reduces a row in chunks of this many packets, which fixes the order of its sums.

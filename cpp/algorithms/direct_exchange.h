@@ -1,9 +1,9 @@
 // The exchanges on registered memory, with no copy through the workspace. They take the steps of
 // direct two-shot (direct.h): the headers, the peers' tensors, and a closing barrier.
 //
-// Between those, no rank waits for another. So one thread must read a packet and then write
-// whatever may lie in its place, since any rank's call may be in place. The host offers a rank's
-// addresses only if its tensors and its pieces are whole packets.
+// Between those, no rank waits for another, and any rank's output may be its input. So the thread
+// that writes a packet of an output has itself read the input's packet at that address. The host
+// offers a rank's addresses only if its tensors and its pieces are whole packets.
 #pragma once
 
 #include "algorithms/exchange.h"
@@ -42,11 +42,21 @@ class DirectShards {
   // A rank reads its shard of every input, in rank order.
   template <typename T>
   TRTAR_FN void reduce() const {
-    each_batch(1, packets_, [&](uint32_t index) {
-      const uint32_t from = joined(index, packets_);
-      Packet terms[Call::kWidth];
-      call_.each(0, [&](uint32_t rank) { terms[rank] = load(rank, call_.rank(), from); });
-      store_streaming(tensors_.outputs[call_.rank()] + index, sum<T>(terms, call_.world_size()));
+    each_batch(kBatch, packets_, [&](uint32_t first) {
+      uint32_t from[kBatch];
+      unrolled<kBatch>([&](uint32_t i) { from[i] = joined(first + i * stride(), packets_); });
+      auto first_term = [&](uint32_t i) { return Widened<T>(load(0, call_.rank(), from[i])); };
+      Widened<T> totals[kBatch] = {first_term(0), first_term(1), first_term(2), first_term(3)};
+      TRTAR_NO_UNROLL
+      for (uint32_t rank = 1; rank < call_.world_size(); ++rank) {
+        Packet terms[kBatch];
+        unrolled<kBatch>([&](uint32_t i) { terms[i] = load(rank, call_.rank(), from[i]); });
+        unrolled<kBatch>([&](uint32_t i) { totals[i].add(terms[i]); });
+      }
+      unrolled<kBatch>([&](uint32_t i) {
+        if (from[i] != kPastTheEnd)
+          store(call_.rank(), 0, first + i * stride(), totals[i].rounded());
+      });
     });
   }
 
@@ -79,7 +89,7 @@ class DirectShards {
   }
 
  private:
-  // The packets that a thread which copies has in flight.
+  // The packets that a thread has in flight, on which the size of the grid counts (budget.rs).
   static constexpr uint32_t kBatch = 4;
   static constexpr uint32_t kPastTheEnd = ~0u;
 

@@ -187,7 +187,7 @@ struct StagedExchange : Collective {
 
     for (uint32_t round = 0; round < call.args.rounds; ++round) {
       const Staging<Codec, Call> staging{call, round};
-      // A position takes a division, so it is found once for all ranks.
+      // A position takes a division, so a plain row finds it once for all ranks.
       auto loader = [&](uint32_t at) {
         typename Shards<T, Call>::Position positions[Codec::kPackets];
         unrolled<Codec::kPackets>(

@@ -35,7 +35,7 @@ struct WholeRow {
   typename Codec::Held held[Call::kWidth];
 };
 
-// Blocks of several packets from eight ranks would not fit in a thread's 64 registers. So this row
+// A codec's groups from eight ranks would not fit in a thread's 64 registers. So this row
 // holds one rank's at a time, and the sum so far.
 template <typename Codec, typename Call>
 struct RowInTurns {

@@ -143,6 +143,10 @@ impl Job {
         Ok(Self { gpus, world_size, launcher, in_process: args.in_process, mpi: args.mpi, setting })
     }
 
+    pub fn options(&self) -> &Options {
+        &self.setting.options
+    }
+
     pub fn without_tuning_table(mut self) -> Self {
         self.setting.options.tuning_table = None;
         self

@@ -151,7 +151,7 @@ fn report(rank: &Rank, totals: &Totals, took: Duration, growth: [i64; 2]) -> Res
     let [host, device] =
         [0, 1].map(|which| all.iter().map(|of_rank| of_rank[which]).max().unwrap_or(0));
     rank.row(format_args!("{calls} calls in {took:.1?}: {replayed} from graphs, {direct} directly on registered memory"));
-    if lossless + int8 > 0 {
+    if lossless_above.or(int8_above).is_some() {
         rank.row(format_args!("{lossless} compressed without loss, and {int8} to int8"));
     }
     rank.row(format_args!("{wrong} wrong, of {elements} elements a rank"));

@@ -186,8 +186,9 @@ fn fit(rows: &[Row]) -> Thresholds {
         direct_above: crossover(|times @ [.., direct, _, _]| (best_exact(times), direct)),
         ring_above: crossover(|times @ [.., ring, _]| (best_exact(times), ring)),
         nccl_above: nccl_above(rows),
-        lossless_above: crossover(|times @ [.., lossless, _, _, _, _]| {
-            (best_exact(times), lossless)
+        // It overrides all the others, and so must beat them all.
+        lossless_above: crossover(|times @ [.., lossless, _, direct, ring, nccl]| {
+            (best_exact(times).min(direct).min(ring).min(nccl), lossless)
         }),
         // Which calls are rounded must not change with the noise of a measurement.
         int8_above: None,
@@ -254,7 +255,7 @@ mod tests {
     #[test]
     fn only_the_lossless_codec_gets_the_sizes_that_it_won() {
         let row = |i: usize| {
-            (1024 << i, [30.0, 20.0, 12.0, 13.0, [20.0, 13.0, 9.0][i], 1.0, 30.0, 30.0, 30.0])
+            (1024 << i, [30.0, 20.0, 12.0, 13.0, [20.0, 11.0, 9.0][i], 1.0, 10.0, 30.0, 30.0])
         };
         let Thresholds { lossless_above, int8_above, .. } = fit(&[0, 1, 2].map(row));
         assert_eq!((lossless_above, int8_above), (Some(3072), None));

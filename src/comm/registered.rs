@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Communicator;
+use crate::compression::Compression;
 use crate::device::{Buffer, Memory, Stream};
 use crate::dtype::Scalar;
 use crate::error::Result;
@@ -20,6 +21,17 @@ pub struct CallCounts {
     pub lossless: u64,
     /// Those that the codec int8 rounded.
     pub int8: u64,
+}
+
+impl CallCounts {
+    /// A codec that has run since those counts.
+    pub(crate) fn codec_since(&self, before: &Self) -> Option<Compression> {
+        let codecs = [
+            (Compression::Lossless, self.lossless > before.lossless),
+            (Compression::Int8, self.int8 > before.int8),
+        ];
+        codecs.into_iter().find_map(|(codec, ran)| ran.then_some(codec))
+    }
 }
 
 impl Communicator {

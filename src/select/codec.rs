@@ -14,10 +14,11 @@ use crate::strategy::Strategy;
 /// hidden size of 8192 stays exact.
 const LONG_BYTES: u64 = 512 << 10;
 
-const BLOCK_BYTES: usize = TRTAR_CODEC_PACKETS as usize * PACKET_BYTES;
+/// The consecutive elements that a codec compresses together.
+pub(crate) const GROUP_ELEMENTS: usize = TRTAR_CODEC_PACKETS as usize * PACKET_BYTES / 2;
 
 /// The error of an element under int8, as a share of the sum over the ranks of the largest magnitude
-/// in its block. The terms and the sum are each off by half a step of 1/127. The sum is also rounded
+/// in its group. The terms and the sum are each off by half a step of 1/127. The sum is also rounded
 /// to its type before and after that, by at most 1/256 each time.
 pub(crate) const INT8_ERROR: f32 = 1.0 / 63.0;
 
@@ -63,7 +64,7 @@ impl Thresholds {
         match call.dtype? {
             _ if world_size == 1 => None,
             DType::Float16 | DType::BFloat16
-                if is_above(bytes, self.int8_above) && may_round(call) =>
+                if is_above(bytes, self.int8_above) && may_quantise(call) =>
             {
                 Some(Codec::Int8)
             }
@@ -75,17 +76,17 @@ impl Thresholds {
     }
 }
 
-/// A strategy that promises an exact sum keeps it. So does a call whose blocks would straddle its
+/// A strategy that promises an exact sum keeps it. So does a call whose groups would straddle its
 /// rows, since one row would then change another's bits.
-fn may_round(call: &Description) -> bool {
-    let has_whole_blocks = call.rows_and_bytes().1.is_multiple_of(BLOCK_BYTES);
+fn may_quantise(call: &Description) -> bool {
+    let has_whole_groups = call.length.is_multiple_of(GROUP_ELEMENTS);
     let suits = match call.operation {
         Operation::AllReduce => true,
         // The sum waits in the normed output for a second kernel, and FP8 has no room for it.
-        Operation::Fused(epilogue) => has_whole_blocks && epilogue.numbers.out_scale == 0,
-        // Rank 0's term holds the residual, whose huge channels would set the scale.
-        Operation::MatMul { has_residual, .. } => has_whole_blocks && !has_residual,
-        Operation::Exchange(_) => has_whole_blocks && call.flow().sums(),
+        Operation::Fused(epilogue) => has_whole_groups && epilogue.numbers.out_scale == 0,
+        // Rank 0's term holds the bias and the residual, whose huge channels would set the scale.
+        Operation::MatMul { biased, has_residual } => has_whole_groups && !biased && !has_residual,
+        Operation::Exchange(_) => has_whole_groups && call.flow().sums(),
         Operation::Plan(_) => false,
     };
     suits && call.strategy == Strategy::Auto

@@ -167,7 +167,7 @@ pub(crate) fn schedule<Args>(
         .unwrap_or_else(|| long_lamport(limits, shard, footprint))
 }
 
-/// For a staged algorithm with a codec. Its thread has one block of two or three packets in flight,
+/// For a staged algorithm with a codec. Its thread has one group of two or three packets in flight,
 /// which is about half of what a plain one has, so twice the threads fill the link.
 pub(crate) fn coded_schedule(limits: &LaunchLimits, bytes: u64) -> Schedule {
     let link_threads = limits.budget.link_threads.map(|threads| 2 * threads);
@@ -293,7 +293,7 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn a_coded_schedule_leaves_room_for_blocks_that_escape() {
+    fn a_coded_schedule_leaves_room_for_groups_that_escape() {
         for (limits, power) in
             all_limits_and_budgets().flat_map(|it| (0..40).map(move |power| (it, power)))
         {

@@ -5,7 +5,8 @@ use proptest::prelude::any;
 use proptest::sample::select;
 use trt_allreduce::{
     AllReduce, AllReduceNorm, Communicator, Compression, DType, DeviceKind, Element, ErrorKind,
-    Exchange, Norm, NormOperands, Options, Pattern, Strategy, UniqueId, bf16, f16,
+    Exchange, MatMulAllReduce, MatMulOperands, Norm, NormOperands, Options, Pattern, Strategy,
+    UniqueId, bf16, f16,
 };
 
 use crate::common::fuzz::for_any;
@@ -22,7 +23,7 @@ on_both_devices!(
 );
 through_shm_too!(lossless_carries_every_pattern, int8_keeps_to_its_bound);
 
-const BLOCK: usize = 32;
+const GROUP: usize = 32;
 /// The most elements of 16 bits that a codec leaves alone by default.
 const SHORT: usize = 256 << 10;
 
@@ -61,19 +62,19 @@ fn exchange<T: Element>(ranks: &[Rank], pattern: Pattern, inputs: &[Vec<T>]) -> 
     loaded.iter().map(|(rank, _, output)| rank.result(output)).collect()
 }
 
-/// Each pattern comes among its neighbours, among random ones, and in a block of ones, of zeros and
-/// of all ones. Then come blocks whose exponents just fit in the codec's window, or just do not.
+/// Each pattern comes among its neighbours, among random ones, and in a group of ones, of zeros and
+/// of all ones. Then come groups whose exponents just fit in the codec's window, or just do not.
 fn lossless_carries_every_pattern(kind: DeviceKind) {
     let all: Vec<u16> = (0..=u16::MAX).collect();
     let mut shuffled = all.clone();
     fastrand::Rng::with_seed(1).shuffle(&mut shuffled);
     let alone = all.iter().flat_map(|&pattern| {
         let filler = [0x3f80, 0, 0xffff][usize::from(pattern) % 3];
-        (0..BLOCK).map(move |i| if i == usize::from(pattern) % BLOCK { pattern } else { filler })
+        (0..GROUP).map(move |i| if i == usize::from(pattern) % GROUP { pattern } else { filler })
     });
     let spread = (0..256u16).flat_map(|top| (11..15).map(move |width| (top, width)));
     let spread = spread.flat_map(|(top, width)| {
-        (0..BLOCK as u16).map(move |i| i << 15 | top.saturating_sub(i % width) << 7 | (4 * i + 3))
+        (0..GROUP as u16).map(move |i| i << 15 | top.saturating_sub(i % width) << 7 | (4 * i + 3))
     });
     let bits: Vec<u16> = all.iter().copied().chain(shuffled).chain(alone).chain(spread).collect();
     let own: Vec<_> = bits.iter().copied().map(bf16::from_bits).collect();
@@ -135,8 +136,8 @@ fn each_setting_compresses_only_its_own_calls(kind: DeviceKind) {
 /// The bound of docs/collectives.md, for the element of the sum with that index.
 fn assert_within_bound<T: Element>(inputs: &[Vec<T>], index: usize, got: T) {
     let largest = |input: &Vec<T>| {
-        let block = input.chunks(BLOCK).nth(index / BLOCK).unwrap();
-        block.iter().map(|it| f64::from(it.to_f32().abs())).fold(0.0, f64::max)
+        let group = input.chunks(GROUP).nth(index / GROUP).unwrap();
+        group.iter().map(|it| f64::from(it.to_f32().abs())).fold(0.0, f64::max)
     };
     let share = if T::DTYPE == DType::Float16 { 1.0 / 110.0 } else { 1.0 / 63.0 };
     let subnormal = 2f64.powi(if T::DTYPE == DType::Float16 { -24 } else { -133 });
@@ -159,7 +160,7 @@ fn int8_keeps_to_its_bound(kind: DeviceKind) {
         outputs.iter().for_each(|output| assert_same(output, &outputs[0], "against rank 0"));
         outputs[0].iter().enumerate().for_each(|(i, &got)| assert_within_bound(&inputs, i, got));
 
-        let inputs = draw(count.next_multiple_of(BLOCK * ranks.len()));
+        let inputs = draw(count.next_multiple_of(GROUP * ranks.len()));
         let shards = exchange(ranks, Pattern::ReduceScatter, &inputs).concat();
         shards.iter().enumerate().for_each(|(i, &got)| assert_within_bound(&inputs, i, got));
     }
@@ -183,16 +184,16 @@ fn int8_confines_a_huge_value_an_infinity_and_a_nan(kind: DeviceKind) {
     odd.iter().for_each(|&(rank, at, value)| inputs[rank][at] = f16::from_f32(value));
     let got = reduce(&ranks, &inputs, Strategy::Auto).remove(1);
     for (_, at, value) in odd {
-        let block = at / BLOCK * BLOCK..(at / BLOCK + 1) * BLOCK;
+        let group = at / GROUP * GROUP..(at / GROUP + 1) * GROUP;
         if value.is_finite() {
             assert_within_bound(&inputs, at, got[at]);
         } else {
             assert_same(&got[at..=at], &[f16::from_f32(value)], at);
         }
-        assert!(block.clone().all(|i| i == at || got[i].is_finite()), "{value}");
-        wanted[block.clone()].copy_from_slice(&got[block]);
+        assert!(group.clone().all(|i| i == at || got[i].is_finite()), "{value}");
+        wanted[group.clone()].copy_from_slice(&got[group]);
     }
-    assert_same(&got, &wanted, "outside those blocks");
+    assert_same(&got, &wanted, "outside those groups");
 }
 
 /// The row has another owner, worker and round in each batch.
@@ -233,6 +234,43 @@ fn int8_rounds_the_sum_of_a_fused_call_and_not_its_residual(kind: DeviceKind) {
         assert_same(&rank.result(new_residual), &wanted, "the new residual");
     }
     assert_eq!(compressed(&ranks), (0, 2));
+}
+
+/// Rank 0's term holds the residual, which neither int8 nor the ring may round.
+#[test]
+fn a_products_sum_with_a_residual_is_the_same_under_allow_inexact() {
+    let (kind, tokens, width) = (DeviceKind::Host, 65, 64);
+    let inputs = random_inputs::<f16>(4, tokens * width, 4);
+    let weight =
+        Vec::from_iter((0..width * width).map(|i| f16::from(u8::from(i % (width + 1) == 0))));
+    let table = tuning_table(
+        device(kind, 0).name(),
+        3,
+        r#""int8_above": 0, "ring_above": 0, "staged_above": 0"#,
+    );
+    std::fs::write(&table, std::fs::read_to_string(&table).unwrap().replace("65536", "0")).unwrap();
+    let [exact, inexact] = [Compression::Off, Compression::Int8].map(|compression| {
+        let mut options = under(compression, kind);
+        options.tuning_table = Some(table.path().into());
+        let call = MatMulAllReduce::new(tokens, width, width, DType::Float16);
+        let of_rank = |(rank, input): (&Rank, &Vec<f16>)| {
+            let scratch = vec![f16::ZERO; call.scratch_bytes() / 2];
+            let [input, weight, residual, mut output, mut scratch] =
+                [input, &weight, &inputs[3], input, &scratch].map(|it| rank.buffer(it));
+            let tensors = MatMulOperands {
+                input: &input,
+                weight: &weight,
+                bias: None,
+                residual: Some(&residual),
+                output: &mut output,
+                scratch: Some(&mut scratch),
+            };
+            rank.comm.run_matmul_all_reduce(call, tensors, &rank.stream).unwrap();
+            rank.result(&output)
+        };
+        in_parallel(group_with(kind, 3, &options).iter().zip(&inputs), of_rank).remove(0)
+    });
+    assert_same(&inexact, &exact, "against exact");
 }
 
 #[test]

@@ -190,7 +190,7 @@ fn terms<T: Element>(
     if matches!(strategy, Strategy::Ring | Strategy::Nccl) {
         terms.iter_mut().for_each(|term| make_integers(term));
     } else if T::DTYPE == DType::BFloat16 {
-        // The others span too many exponents for the lossless codec, which would pack no block.
+        // The others span too many exponents for the lossless codec, which would pack no group.
         terms
             .iter_mut()
             .flat_map(|term| term.chunks_mut(100).skip(1).step_by(2))

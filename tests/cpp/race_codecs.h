@@ -18,8 +18,8 @@ void compressed(const Turn& turn) {
   const uint32_t count = 1 + agreed() % (2 * kMaxCount / shards_out);
   // A codec needs a quarter more staging, which three workers would not leave.
   const uint32_t workers = 1 + agreed() % 2;
-  // A block's elements are zero or of one magnitude, so int8 rounds none. Some blocks have an
-  // infinity too, and so go whole under both codecs.
+  // A group's elements are zero or of one magnitude, so int8 rounds none. Some groups have an
+  // infinity too, and so go uncompressed under both codecs.
   auto bits = [&](uint32_t factor, uint32_t i) -> uint16_t {
     const uint32_t at = i + turn.number;
     return as_bits(at % 101 == 0 ? INFINITY : factor * (at % 3 - 1.f)) >> 16;

@@ -272,6 +272,13 @@ fn it_checks_and_names_the_codec_that_ran() {
         }
     }
     bench("all-gather", "Lossless").exits(0).says("# compression from here on: lossless");
+    let inexact = |args: &str| {
+        let mut command = cli(&format!("{args} --device host --compression int8"));
+        run(command.env("TRTAR_ALLOW_INEXACT", "1"))
+    };
+    let product = "bench matmul-all-reduce --json --depth 16 --width 4096 --tokens 65 -n 1 -w 0";
+    assert_eq!(inexact(product).all_right(1)[0]["codec"], "int8");
+    inexact("chain").exits(2).says("the chain needs exact sums");
     bench("all-gather", "zip").exits(2).says("use auto, off, lossless or int8");
 }
 

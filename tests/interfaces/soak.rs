@@ -43,6 +43,12 @@ fn compressed_calls_are_right_under_chaos() {
 }
 
 #[test]
+fn a_codec_that_is_named_gets_calls() {
+    let mut soak = cli("soak --device host --json --calls 12000 --compression lossless");
+    assert!(run(&mut soak).all_right(1)[0]["lossless_calls"].as_u64() > Some(0));
+}
+
+#[test]
 fn a_skipped_call_fails_the_check() {
     let rows = run(&mut cli("soak --device host --json --inject"))
         .exits(1)

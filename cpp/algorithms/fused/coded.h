@@ -1,4 +1,4 @@
-// The first half of a fused call whose data a codec compresses. A codec's blocks ignore rows, so
+// The first half of a fused call whose data a codec compresses. A codec's groups ignore rows, so
 // this only makes the new residual, and a kernel that talks to no peer then normalises it.
 #pragma once
 

@@ -21,7 +21,7 @@ pub(super) fn add(rank: &Rank, operation: Operation, cell: Cell, mode: &str, mea
         (elements * dtype.size(), usize::from(operation.flow().sums()) * (ranks - 1) * elements);
     let [gbs, gflops] = [bytes, additions].map(|amount| amount as f64 / seconds / 1e9);
     let wrong = measured.wrong.map_or("N/A".into(), |wrong| wrong.to_string());
-    let codec = measured.codec.map(|it| format!("  {it}")).unwrap_or_default();
+    let codec = measured.codec.as_ref().map(|it| format!("  {it}")).unwrap_or_default();
     rank.row(format_args!(
         "  {contender:>10} {dtype:>9} {bytes:>12} {mode:>6} {seconds:>12.6} {gbs:>9.1} {gflops:>9.1} {wrong:>7}{codec}"
     ));

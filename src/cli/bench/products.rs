@@ -12,8 +12,9 @@ use crate::cli::rank::Rank;
 use crate::cli::timing::{self, BACK_TO_BACK, Repeats};
 use crate::dtype::with_element;
 use crate::error::Result;
+use crate::select::{GROUP_ELEMENTS, INT8_ERROR};
 use crate::workload::{Product, ProductKind};
-use crate::{DType, Element, MatMulAllReduce, Norm, NormMatMul, Strategy};
+use crate::{Compression, DType, Element, MatMulAllReduce, Norm, NormMatMul, Strategy};
 
 /// The most elements of an output that are worked out again, in float64.
 const CHECKED: usize = 1009;
@@ -118,22 +119,26 @@ fn sweep<T: Element>(rank: &Rank, kind: ProductKind, args: &ProductArgs) -> Resu
     };
     let mut all_right = true;
     for tokens in args.tokens.iter().map(|&it| it as usize) {
+        let before = rank.comm.call_counts(&rank.stream)?;
         let timing = timing::time(rank, repeats, &product.call::<T>(tokens)?)?;
+        let codec = rank.comm.call_counts(&rank.stream)?.codec_since(&before);
         let output = product.output::<T>(tokens)?;
-        let is_wrong = |&index: &usize| !is_right(rank, kind, shape, index, output[index]);
+        let is_wrong = |&index: &usize| !is_right(rank, kind, shape, codec, index, output[index]);
         let wrong = (0..output.len()).step_by(output.len().div_ceil(CHECKED) | 1).filter(is_wrong);
         let wrong: usize = rank.gather(wrong.count())?.iter().sum();
         let (time, dtype) = (timing.mean, T::DTYPE.to_string());
+        let codec = codec.map(|it| it.to_string());
+        let remark = codec.as_ref().map(|it| format!("  {it}")).unwrap_or_default();
         let rate = size_of_val(&weight[..]) as f64 / time / 1e3;
         rank.row(format_args!(
-            "{tokens:>9} {depth:>9} {width:>9} {dtype:>9} {time:>11.2} {rate:>15.1} {wrong:>7}"
+            "{tokens:>9} {depth:>9} {width:>9} {dtype:>9} {time:>11.2} {rate:>15.1} {wrong:>7}{remark}"
         ));
         let operation =
             if let ProductKind::Summed(_) = kind { "matmul-all-reduce" } else { "norm-matmul" };
         rank.record(json!({
             "operation": operation, "dtype": dtype, "tokens": tokens, "depth": depth, "width": width,
             "time_us": time, "median_us": timing.percentile(50), "p99_us": timing.percentile(99),
-            "weights_gbs": rate, "wrong": wrong,
+            "weights_gbs": rate, "wrong": wrong, "codec": codec,
             "mode": if args.cudagraph > 0 { "graph" } else { "eager" },
         }));
         all_right &= wrong == 0;
@@ -141,11 +146,12 @@ fn sweep<T: Element>(rank: &Rank, kind: ProductKind, args: &ProductArgs) -> Resu
     Ok(all_right)
 }
 
-/// Allows for four roundings of the terms' magnitudes. A missing term is many times that.
+/// Allows for four roundings of the terms' magnitudes, and for int8 if it ran. A missing term is many times that.
 fn is_right<T: Element>(
     rank: &Rank,
     kind: ProductKind,
     [depth, width]: [usize; 2],
+    codec: Option<Compression>,
     index: usize,
     found: T,
 ) -> bool {
@@ -172,5 +178,13 @@ fn is_right<T: Element>(
         }
     };
     let rounding = if T::DTYPE == DType::Float16 { 0.5f64.powi(11) } else { 0.5f64.powi(8) };
-    (f64::from(found.to_f32()) - wanted).abs() <= 4.0 * rounding * magnitude + 1e-5
+    let mut allowed = 4.0 * rounding * magnitude + 1e-5;
+    if codec == Some(Compression::Int8) {
+        let first = column / GROUP_ELEMENTS * GROUP_ELEMENTS;
+        let largest = |rank| {
+            (first..first + GROUP_ELEMENTS).map(|row| product(rank, row).abs()).fold(0.0, f64::max)
+        };
+        allowed += (0..rank.comm.world_size()).map(largest).sum::<f64>() * f64::from(INT8_ERROR);
+    }
+    (f64::from(found.to_f32()) - wanted).abs() <= allowed
 }

@@ -100,11 +100,7 @@ impl Bench<'_> {
                 tensors.show(count)?;
             }
             let after = rank.comm.call_counts(&rank.stream)?;
-            let codecs = [
-                ("lossless", after.lossless > before.lossless),
-                ("int8", after.int8 > before.int8),
-            ];
-            let codec = codecs.into_iter().find_map(|(name, ran)| ran.then_some(name));
+            let codec = after.codec_since(&before).map(|it| it.to_string());
             Ok(Measured { timing, wrong, direct: after.direct > before.direct, codec })
         })
     }

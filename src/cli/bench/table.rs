@@ -27,7 +27,7 @@ pub(super) struct Measured {
     /// `None` if unchecked.
     pub wrong: Option<u64>,
     pub direct: bool,
-    pub codec: Option<&'static str>,
+    pub codec: Option<String>,
 }
 
 pub(super) struct Table<'a> {
@@ -37,7 +37,7 @@ pub(super) struct Table<'a> {
     rank: &'a Rank,
     wrong: u64,
     bus_bandwidths: Vec<f64>,
-    codec: Option<&'static str>,
+    codec: Option<String>,
 }
 
 impl<'a> Table<'a> {
@@ -72,10 +72,14 @@ impl<'a> Table<'a> {
             DType::BFloat16 => "bfloat16",
             DType::Float32 => "float",
         };
-        let codec = both[0].as_ref().and_then(|it| it.codec);
-        if std::mem::replace(&mut self.codec, codec) != codec && !self.args.raw {
-            rank.note(format_args!("compression from here on: {}", codec.unwrap_or("none")));
+        let codec = both[0].as_ref().and_then(|it| it.codec.clone());
+        if codec != self.codec && !self.args.raw {
+            rank.note(format_args!(
+                "compression from here on: {}",
+                codec.as_deref().unwrap_or("none")
+            ));
         }
+        self.codec = codec;
         let reduction = if operation.flow().sums() { "sum" } else { "none" };
         let mut line =
             format!("{bytes:>12}  {count:>12}  {type_name:>8}  {reduction:>6}  {:>6}", -1);

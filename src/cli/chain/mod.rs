@@ -17,7 +17,7 @@ use crate::plugin::{Interface, TrtVersion};
 use crate::workload::chain::{Blueprint, Creators, Engine, EngineCache, Method, Network};
 use crate::workload::chain::{SerializedEngine, Vtables, open_tensorrt};
 use crate::workspace::Sharing;
-use crate::{DType, DeviceKind, Plan, Strategy, environment};
+use crate::{Compression, DType, DeviceKind, Plan, Strategy, environment};
 
 const DEFAULT_LAYERS: u32 = 1000;
 const DEFAULT_RANGE: Range = Range { min: 256, max: 25_600_000, ratio: 10 };
@@ -92,6 +92,12 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
             );
         }
         creators.register()?;
+    }
+    if job.options().compression == Compression::Int8 {
+        bail!(
+            InvalidArgument,
+            "the chain needs exact sums, and the compression is int8: use `bench` or `soak`"
+        );
     }
     let chain = Chain { args, driver, creators, plan };
     job.run(|rank: &Rank| chain.run_rank(rank))

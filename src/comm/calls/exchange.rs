@@ -90,8 +90,8 @@ impl Communicator {
         self.exchange_buffers(Pattern::AllGather, input, output, strategy, stream)
     }
 
-    /// Enqueues the sum of this rank's part of every rank's `input` into `output`. It has the bits
-    /// that an exact all-reduce gives.
+    /// Enqueues the sum of this rank's part of every rank's `input` into `output`. Short of
+    /// [`Compression::Int8`](crate::Compression::Int8), it has the bits that an exact all-reduce gives.
     pub fn reduce_scatter<T: Element>(
         &self,
         input: &Buffer<T>,

@@ -117,7 +117,8 @@ impl Communicator {
                         self.local_kernels(call.dtype, stream).norm(norm)
                     });
                 }
-                // Under int8 only the sum may cross the link, or the residual would be rounded too.
+                // Two-shot would send the new residual back, and int8 must not quantise that. So the
+                // residual is added by a second kernel, as behind the ring.
                 (Some(Codec::Int8), _) | (None, None) => {}
             }
         }

@@ -25,7 +25,8 @@ pub struct MatMulAllReduce {
     pub width: usize,
     /// The type of every tensor: float16 or bfloat16.
     pub dtype: DType,
-    /// [`Strategy::Auto`] by default, or one-shot or two-shot. All give the same bits.
+    /// [`Strategy::Auto`] by default, or one-shot or two-shot. All give the same bits, short of
+    /// [`Compression::Int8`](crate::Compression::Int8).
     pub strategy: Strategy,
     /// As [`AllReduce::tag`](crate::AllReduce::tag).
     pub tag: u32,

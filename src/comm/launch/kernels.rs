@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::kernels::{self, Family, Kernel};
 use crate::layout::PACKET_BYTES;
 use crate::log::log;
-use crate::operation::{Description, Tensors};
+use crate::operation::{Description, Operation, Tensors};
 use crate::select::{
     self, Algorithm, Codec, Grid, LaunchLimits, Link, Pdl, ProductLimits, Replica, Rows, Schedule,
     Thresholds, Tiling,
@@ -113,8 +113,12 @@ impl Kernels {
         (input, output): Tensors,
         stream: RawStream,
     ) -> Result<()> {
-        let (thresholds, world_size) =
-            (thresholds.unwrap_or(&self.thresholds), self.group.world_size);
+        let (mut thresholds, world_size) =
+            (*thresholds.unwrap_or(&self.thresholds), self.group.world_size);
+        // A product's term may hold the residual, which the ring would round at every hop.
+        if let Operation::MatMul { .. } = call.operation {
+            thresholds.ring_above = None;
+        }
         let (rows, row_bytes) = call.rows_and_bytes();
         let bytes = (rows * row_bytes) as u64;
         let codec = thresholds.codec(call, world_size);

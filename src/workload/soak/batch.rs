@@ -10,7 +10,7 @@ use crate::abi::{self, trtar_soak_norm, trtar_soak_piece};
 use crate::comm::NormPointers;
 use crate::layout::PACKET_BYTES;
 use crate::operation::Tensors;
-use crate::select::INT8_ERROR;
+use crate::select::{INT8_ERROR, Thresholds};
 use crate::{
     AllReduce, AllReduceNorm, Call, DType, Exchange, MatMulAllReduce, MatMulOperands, NormMatMul,
     NormMatMulOperands, Pattern, Strategy,
@@ -38,7 +38,7 @@ pub(super) struct Scope {
     pub identities: [[usize; IDENTITIES.len()]; 2],
     pub allow_inexact: bool,
     pub uses_nccl: bool,
-    pub int8_above: Option<u64>,
+    pub thresholds: Thresholds,
 }
 
 pub(super) enum Enqueue {
@@ -85,12 +85,17 @@ impl Batch {
         let batch = Self { ends: scope.arenas, ..Self::default() };
         let mut placer = Placer { batch, scope, own, arena: 0 };
         let large = agreed.usize(..CALLS);
+        // Few calls are long enough for a codec. So where there is one, the large call is made to suit it.
+        let Thresholds { lossless_above, int8_above, .. } = scope.thresholds;
+        let compressed_above = int8_above.or(lossless_above).map(|bytes| bytes as usize);
+        let least = compressed_above.unwrap_or(0).clamp(SMALL_BYTES, scope.max_bytes / 2);
         for index in 0..calls {
             let sizes = match index == large {
-                true => (SMALL_BYTES, scope.max_bytes, scope.max_bytes),
+                true => (least, scope.max_bytes, scope.max_bytes),
                 false => (1, SMALL_BYTES, SMALL_BYTES / 4),
             };
-            let drawn = calls::draw(sizes, scope.world_size, agreed);
+            let for_codec = index == large && compressed_above.is_some();
+            let drawn = calls::draw(sizes, for_codec, scope.world_size, agreed);
             placer.arena = usize::from(agreed.bool() && placer.own.u8(..16) != 0);
             let placed = match drawn {
                 Drawn::Sum(call) => placer.sum(call),
@@ -267,7 +272,8 @@ impl Placer<'_> {
     /// Zero unless int8 may round the sum. Its terms are then integers of at most 32, and the residual
     /// counts as one more, for the rounding of the new residual.
     fn tolerance(&self, elements: usize, dtype: DType, strategy: Strategy) -> f32 {
-        let is_long = self.scope.int8_above.is_some_and(|bytes| 2 * elements as u64 > bytes);
+        let is_long =
+            self.scope.thresholds.int8_above.is_some_and(|bytes| 2 * elements as u64 > bytes);
         let may_round = is_long && dtype.size() == 2 && strategy == Strategy::Auto;
         if may_round { 32.0 * (self.scope.world_size + 1) as f32 * INT8_ERROR } else { 0.0 }
     }

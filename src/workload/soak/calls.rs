@@ -29,11 +29,13 @@ pub(super) enum Drawn {
 /// fused call's and a product's have `most_fused` at most.
 pub(super) fn draw(
     (least, most, most_fused): (usize, usize, usize),
+    for_codec: bool,
     world_size: usize,
     rng: &mut Rng,
 ) -> Drawn {
-    let (dtype, strategy, tag) =
-        (pick(DType::ALL, rng), pick(Strategy::WITHOUT_NCCL, rng), rng.u32(..));
+    let drawn = (pick(DType::ALL, rng), pick(Strategy::WITHOUT_NCCL, rng));
+    let (dtype, strategy) = if for_codec { (DType::BFloat16, Strategy::Auto) } else { drawn };
+    let tag = rng.u32(..);
     let mut elements = |most| draw_bytes(least, most, rng) / dtype.size();
     match tag % 4 {
         0 => Drawn::Fused(draw_fused(elements(most_fused), dtype, rng).strategy(strategy).tag(tag)),

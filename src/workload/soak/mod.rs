@@ -70,7 +70,7 @@ impl<'a> Arenas<'a> {
             identities,
             allow_inexact,
             uses_nccl,
-            int8_above: comm.thresholds().int8_above,
+            thresholds: comm.thresholds(),
         };
         let batch = Batch { ends: arenas, ..Batch::default() };
         Ok(Self { comm, stream, tensors, pieces, norms, right, _identities, scope, batch })
