@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +16,7 @@ from support_verify import converted, damaged
 
 from trt_allreduce.onnx import shard, verify
 from trt_allreduce.onnx.command import main
-from trt_allreduce.onnx.verifying import made_up
+from trt_allreduce.onnx.verifying import checksums, made_up
 
 WIDTH = 16
 
@@ -194,6 +195,45 @@ def test_a_row_that_no_input_reads_is_compared_too(tmp_path, name, is_split):
     assert not verdict.passed and f"is not the whole model's {table.name}" in verdict.failure
 
 
+@pytest.mark.parametrize("name", ["up0", "down1", "bias1", "head"])
+def test_a_weight_is_compared_where_no_tensor_shows_it(tmp_path, name):
+    """Two elements change places, so any plain sum stays. The tolerance passes every tensor."""
+    shard(model := decoder(tmp_path / "model.onnx"), tmp_path / "ranks", 3)
+    assert verify(model, tmp_path / "ranks", tolerance=1e9).passed
+    flat = (weight := weight_of(model, name)).reshape(-1)
+    flat[[-1, -2]] = flat[[-2, -1]]
+    other = decoder(tmp_path / "other.onnx", **{name: weight})
+    rank = 2 if name in ("up0", "down1") else 0
+    failure = verify(other, tmp_path / "ranks", tolerance=1e9).failure
+    assert failure.startswith(f"rank {rank}'s weight is not the whole model's {name},")
+
+
+def holding(array, name="w"):
+    weight = ir.val(name, const_value=ir.tensor(array))
+    return ir.Graph([], [], nodes=[], initializers=[weight])
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f2", ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_part_has_some_of_the_weights_slices_in_their_order(dtype, axis):
+    whole = np.random.default_rng(0).integers(-7, 8, (4, 5, 6)).astype("f").astype(dtype)
+    kept = [0, 2, 3], [0, 3, 2], [1], [1, 1]
+    ranks = [holding(whole.take(it, axis), "trt_allreduce/7/w") for it in kept]
+    found = checksums.differences(holding(whole), ranks)
+    assert [it[:6] for it in found] == ["rank 1", "rank 3"]
+
+
+@pytest.mark.parametrize("shape", [(2048, 2048), (1, 2048, 2048)])
+def test_a_checksum_makes_no_copy_of_the_weight(shape):
+    graph = holding(weight := np.ones(shape, np.float16))
+    tracemalloc.start()
+    try:
+        assert not list(checksums.differences(graph, [graph]))
+        assert tracemalloc.get_traced_memory()[1] < weight.nbytes / 8
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("variant", ["fp8", "int8"])
 def test_a_wrong_scale_of_an_activation_fails(tmp_path, variant):
     """Both scales are too wide to clip anything."""
@@ -243,6 +283,8 @@ def test_parts_that_do_not_cover_an_output_fail(tmp_path):
         ({"inputs": {"ids": [[1.5]]}}, "ids has values of float64 that are no int64"),
         ({"inputs": {"ids": [["1"]]}}, "ids has values of <U1"),
         ({"inputs": {"ids": [[100]]}}, "the Gather h0 fails: .*100"),
+        ({"inputs": {"ids": [[1]]}, "shapes": "ids:1x1"}, "give either them or the inputs"),
+        ({"shapes": "ids:2x0"}, "outputs are empty, so there is nothing to compare"),
     ],
 )
 def test_a_bad_argument_is_named(tmp_path, options, message):
@@ -251,6 +293,47 @@ def test_a_bad_argument_is_named(tmp_path, options, message):
         verify(model, tmp_path, **options)
     with pytest.raises(ValueError, match="it is a rank: give the whole model"):
         verify(tmp_path / "rank0.onnx", tmp_path)
+
+
+def test_more_ranks_than_can_be_run_are_refused(tmp_path):
+    shard(model := decoder(tmp_path / "model.onnx", 1), tmp_path, 9)
+    with pytest.raises(ValueError, match="has 9 ranks, and at most 8 can be run"):
+        verify(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("side", "kind", "message"),
+    [
+        ("input", onnx.TensorProto.INT32, "rank 0's input ids is INT64, and not INT32"),
+        ("output", onnx.TensorProto.FLOAT16, "rank 0's output y is FLOAT, and not FLOAT16"),
+    ],
+)
+def test_an_input_or_an_output_of_another_type_fails(tmp_path, side, kind, message):
+    shard(path := decoder(tmp_path / "model.onnx"), tmp_path, 2)
+    getattr((model := onnx.load(path)).graph, side)[0].type.tensor_type.elem_type = kind
+    onnx.save(model, path)
+    assert verify(path, tmp_path).failure == message
+
+
+def test_the_command_prints_the_shapes_that_it_took(tmp_path, capsys):
+    shard(model := stock_export("llama-optimum", tmp_path), tmp_path, 2)
+    assert main(["verify", str(model), str(tmp_path), "--shapes", "past*:1x2x4x12"]) == 0
+    assert capsys.readouterr().out.splitlines()[0] == (
+        "inputs: input_ids:1x7,attention_mask:1x11,position_ids:1x7,"
+        "past_key_values.0.key:1x2x4x12 and 3 more"
+    )
+
+
+def test_shapes_beyond_the_memory_get_one_message(tmp_path, capsys):
+    shard(model := decoder(tmp_path / "model.onnx"), tmp_path, 2)
+    assert main(["verify", str(model), str(tmp_path), "--shapes", f"ids:{2**28}x{2**28}"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "error: out of memory" in line
+
+
+def test_each_collective_is_compared_where_products_share_a_gather(tmp_path):
+    shard(model := stock_export("flux-dynamo", tmp_path), tmp_path, 2)
+    assert None not in [it.error for it in verify(model, tmp_path).blocks]
 
 
 def test_made_up_inputs_are_ones_that_a_decoder_could_get(tmp_path):

@@ -27,3 +27,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (Error, OSError, ValueError, ImportError) as error:
         print(f"{PROGRAM}: error: {error}", file=sys.stderr)
         return 1
+    except MemoryError as error:
+        print(f"{PROGRAM}: error: out of memory. {error}".strip(), file=sys.stderr)
+        return 1

@@ -24,6 +24,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(inputs: str | None, **options: Any) -> bool:
     verdict = verify(inputs=None if inputs is None else _read_arrays(inputs), **options)
+    if verdict.shapes:
+        print(f"inputs: {_shapes(verdict)}")
     for it in verdict.errors:
         outcome = "ok" if it.error <= it.tolerance else "FAILED"
         limit = f" of {it.tolerance:.1e}" if options["engines"] else ""
@@ -36,6 +38,12 @@ def run(inputs: str | None, **options: Any) -> bool:
     if verdict.errors and not verdict.unchecked:
         print(_summary(verdict, "engines" if options["engines"] else "ranks"))
     return not verdict.passed
+
+
+def _shapes(verdict: Verdict, most: int = 4) -> str:
+    """As `--shapes` takes them."""
+    own = [f"{name}:{'x'.join(map(str, it)) or 'scalar'}" for name, it in verdict.shapes.items()]
+    return ",".join(own[:most]) + f" and {len(own) - most} more" * (len(own) > most)
 
 
 def _summary(verdict: Verdict, subject: str) -> str:

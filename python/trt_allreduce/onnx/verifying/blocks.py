@@ -13,7 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.nodes import describe, label
-from . import unread
 from .difference import TOLERANCE, largest, sample
 from .interpreter import Interpreter, Values
 from .runtime import Array, widened
@@ -62,7 +61,6 @@ class Comparison:
         self, whole: Interpreter, values: Values, problems: list[str], advance: Callable[[], object]
     ) -> None:
         for self._step, node in enumerate(whole.walk(values, problems)):
-            self._compare_weights(node, values)
             for value in (it for it in node.outputs if it in values):
                 self._output_steps[str(value.name)] = self._step
                 if node not in whole.constants and is_number(values[value]):
@@ -158,17 +156,6 @@ class Comparison:
             after = f", after {block_name(node)}" * (block_name(node) != label(node))
             text = f"the first difference is in {describe(node)}{after}. {cause}"
             self._findings.append(Finding(self._step, text, False))
-
-    def _compare_weights(self, node: ir.Node, values: Values) -> None:
-        for weight in unread.weights_of(node):
-            for rank, trace in enumerate(self._traces):
-                found = trace.weights.pop(str(weight.name), None)
-                if found and not unread.is_part_of(found, values[weight]):
-                    text = (
-                        f"the first difference is in {describe(node)}. Rank {rank}'s weight is not "
-                        f"the whole model's {weight.name}, so it is damaged or of another model"
-                    )
-                    self._findings.append(Finding(self._step, text, True))
 
     def _unmatched(self) -> str | None:
         """Where names say nothing, it is the block behind the last one that was matched."""

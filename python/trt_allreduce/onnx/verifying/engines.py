@@ -27,7 +27,7 @@ from .difference import TOLERANCE, of_most_rows
 from .interpreter import Interpreter
 from .runtime import Array, widened
 from .verdict import OutputError, Verdict, failure_of
-from .whole import progress_bar, require_no_nan
+from .whole import progress_bar, require_content
 
 # Two runs that round at other places have errors within a small factor of each other. Where
 # activations are quantised, that is most of the error, and any run rounds those at the same places.
@@ -72,7 +72,7 @@ class Engines:
         except Error as error:
             return Verdict([], tolerance or 0, f"the ranks failed: {error}")
         expected = {n: it for n, it in self._run(self._exact, inputs).items() if n in names}
-        require_no_nan(expected)
+        require_content(expected)
         limits = self._tolerances(inputs, expected) if tolerance is None else {}
         errors = []
         for name, array in expected.items():

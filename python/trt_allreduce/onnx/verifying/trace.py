@@ -15,9 +15,9 @@ import onnx_ir as ir
 from ..._comm.communicator import Communicator
 from ..._comm.group import Group
 from ..._errors import Error
-from ..graph.nodes import attribute, is_op, label, reads
+from ..graph.nodes import attribute, is_op, label, reads, stored
 from ..graph.plugins import NAMESPACE, PLUGINS
-from . import float32_plugins, unread
+from . import float32_plugins
 from .difference import sample
 from .interpreter import Interpreter, is_plugin
 from .runtime import Array, widened
@@ -25,8 +25,8 @@ from .runtime import Array, widened
 # Ranks share the cores, so one may lag by as long as a whole run takes.
 _TIMEOUT_SECONDS = 3600
 # A collective's result may be in no tensor of the whole model until a bias or a residual is added
-# or the padding is cut off. So it is followed through a few such nodes.
-_FOLLOWED = "Add", "Cast", "Div", "Identity", "Mul", "Reshape", "Slice"
+# or one product's columns are cut out. So it is followed through a few such nodes.
+_FOLLOWED = "Add", "Cast", "Div", "Gather", "Identity", "Mul", "Reshape", "Slice"
 _MOST_FOLLOWED = 3
 
 
@@ -60,7 +60,6 @@ class RankTrace:
     samples: dict[str, tuple[tuple[int, ...], Array]] = field(default_factory=dict)
     # The tensors whose values reach an output other than as the term of a sum.
     unsummed: set[str | None] = field(default_factory=set)
-    weights: dict[str, unread.Checksums] = field(default_factory=dict)
     # Why nothing could run some of its nodes.
     problems: list[str] = field(default_factory=list)
 
@@ -75,7 +74,7 @@ class Recorder:
     def __init__(
         self, file: IO[bytes], whole: ir.Graph | None, advance: Callable[[], object]
     ) -> None:
-        self._file, self._whole, self._advance = file, whole, advance
+        self._file, self._advance = file, advance
         self._names = {it.name: node for node in whole or () for it in node.outputs}
         self._lock = threading.Lock()
 
@@ -130,8 +129,6 @@ class Recorder:
                 if earlier and is_op(node, *_FOLLOWED):
                     block, steps = min(earlier, key=lambda it: it[1])
                     keep(block, value, values[value], steps)
-            if self._whole is not None:
-                trace.weights.update(unread.of_rank(node, values, self._whole))
             if comm.rank == 0:
                 self._advance()
         trace.outputs = {name: self._saved(it) for name, it in rank.outputs(values).items()}
@@ -162,7 +159,9 @@ def block_name(last: ir.Node) -> str:
     """That of the nearest product or embedding before a node."""
     queue, seen = deque([last]), {last}
     while queue:
-        is_lookup = is_op(node := queue.popleft(), "Gather") and any(unread.weights_of(node))
+        node = queue.popleft()
+        table = stored(node.inputs[0]) if is_op(node, "Gather") else None
+        is_lookup = table is not None and len(table.shape) > 1
         if is_lookup or "MatMul" in node.op_type or is_op(node, "Gemm", "Conv", "Einsum"):
             return label(node)
         if node is last or not is_plugin(node):

@@ -32,6 +32,8 @@ class Verdict:
     blocks: list[BlockError] = field(default_factory=list)
     # The outputs that depend on an operator which nothing can run.
     unchecked: list[str] = field(default_factory=list)
+    # Of the inputs on which the comparison was made.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:

@@ -1,6 +1,7 @@
 """`verify`: finds inputs that the model takes, and compares a folder's ranks with it on those."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -38,14 +39,20 @@ def verify(
         raise ValueError(f"the tolerance is {tolerance}: use a finite number that is not negative")
     if devices is not None and not engines:
         raise ValueError("only engines run on devices: add --engines")
+    if inputs is not None and shapes:
+        raise ValueError("the shapes are for made-up inputs: give either them or the inputs")
     whole = passes.load(Path(model))
     _require_comparable(whole, model)
     given = None if inputs is None else _as_declared(whole, inputs)
 
     def compared(compare: Callable[..., Verdict], fixed: Mapping[str, Sequence[int]]) -> Verdict:
+        def on(arrays: dict[str, Any]) -> Verdict:
+            used = {name: it.shape for name, it in arrays.items()}
+            return replace(compare(arrays, tolerance), shapes=used)
+
         if given is not None:
-            return compare(given, tolerance)
-        return _first_taken(compare, made_up.attempts(whole.graph, shapes or {}, fixed), tolerance)
+            return on(given)
+        return _first_taken(on, made_up.attempts(whole.graph, shapes or {}, fixed))
 
     if not engines:
         return compared(Ranks(whole, Path(folder)).compare, {})
@@ -54,13 +61,11 @@ def verify(
         return compared(Engines(whole, session, given is None).compare, fixed)
 
 
-def _first_taken(
-    compare: Callable[..., Verdict], attempts: Iterable[dict[str, Any]], tolerance: float | None
-) -> Verdict:
+def _first_taken(compare: Callable[..., Verdict], attempts: Iterable[dict[str, Any]]) -> Verdict:
     reasons = []
     for inputs in attempts:
         try:
-            return compare(inputs, tolerance)
+            return compare(inputs)
         except ValueError as error:
             reasons.append(str(error).rstrip("."))
     raise ValueError(f"{reasons[0]}. The inputs were made up: give their shapes or their values")

@@ -16,7 +16,10 @@ def progress_bar(*runs: Interpreter) -> Any:
     return tqdm(desc="verifying", total=total, unit="node", leave=False, delay=1, disable=None)
 
 
-def require_no_nan(outputs: dict[str, Array]) -> None:
+def require_content(outputs: dict[str, Array]) -> None:
+    """Any ranks would match outputs that are empty."""
+    if outputs and not any(map(np.size, outputs.values())):
+        raise ValueError("the whole model's outputs are empty, so there is nothing to compare")
     for name, array in outputs.items():
         if is_number(array) and np.isnan(array).any():
             raise ValueError(f"the whole model's {name} has NaN, so there is nothing to compare")
