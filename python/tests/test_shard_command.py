@@ -270,6 +270,15 @@ def test_a_tensor_that_nothing_defines_is_named(folder, capsys, line, is_output)
     assert not (folder / "out").exists()
 
 
+@pytest.mark.parametrize("line", ["shard bad.onnx --ranks 2 -o out", "verify bad.onnx ranks"])
+def test_text_that_is_not_utf_8_is_shown(folder, capsys, line):
+    (model := onnx.load("model.onnx")).graph.node[-1].name = "the last"
+    (folder / "bad.onnx").write_bytes(
+        model.SerializeToString().replace(b"the last", b"\xffhe last")
+    )
+    assert r"the text b'\xffhe last' is not UTF-8" in command(capsys, line, 1)
+
+
 @pytest.mark.parametrize(
     ("op_type", "fields", "declare", "kind"),
     [

@@ -181,14 +181,23 @@ def test_a_reshape_that_copies_a_missing_axis_is_refused(tmp_path):
     ("nodes", "message"),
     [
         ("b = MatMul(a, up)", "the MatMul b has inner extents of 12 and 8"),
-        ("b = MatMul(a)", "the MatMul b lacks an input"),
-        ('k = Transpose("") \n b = Add(a, k)', "the Transpose k lacks an input"),
+        ("b = MatMul(a)", "the MatMul b lacks its input B"),
+        ('k = Transpose("") \n b = Add(a, k)', "the Transpose k lacks its input data"),
         ("b = trt.TRT_FP8DequantizeLinear(a)", "the TRT_FP8DequantizeLinear b lacks an input"),
+        ("b = Softmax<axis=[1]>(a)", "the Softmax b has its axis as INTS, and not as INT"),
+        ('b = trt.DequantizeLinear<axis="0">(a, scale)', "has its axis as STRING"),
+        ("b = Slice(a, zero, one, far)", "an axis or an index of the Slice b is too large"),
+        ("k = Gather(heads, far) \n b = Reshape(a, k)", "an index of the Gather k is too large"),
     ],
 )
 def test_a_malformed_node_is_named(tmp_path, nodes, message):
     with pytest.raises(ValueError, match=message):
         shard(saved(tmp_path, between(nodes)), tmp_path / "ranks", 2)
+
+
+def test_any_number_but_zero_transposes_a_gemms_input(tmp_path):
+    body = "a = Gemm<transB=2>(x, down) \n b = Relu(a) \n y = Gemm<transB=-1>(b, up)"
+    assert split_and_verified(tmp_path, saved(tmp_path, body)).block_shares == [0.5, 0.5]
 
 
 def test_the_old_softmax_takes_all_later_axes(tmp_path):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ..files import protos
+from . import validity
 from .nodes import is_op, label, reads
 
 # PyTorch exports about 240 nodes a decoder layer, so this allows some 4,000 layers.
@@ -43,6 +44,7 @@ def load(source: Path) -> ir.Model:
         sources = {node: map(ir.Value.producer, reads(node)) for node in nodes}
         _in_order(sources, lambda node: f"the node {label(node)} depends on its own output")
         raise
+    validity.check(model, source)
     return model
 
 

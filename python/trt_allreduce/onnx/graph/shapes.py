@@ -51,7 +51,10 @@ class Shapes:
             # A subgraph may never run, so nothing but its own types and shapes is taken from it.
             for inner in *nested(node), node:
                 self._infer(inner)
-            self._refine(node)
+            try:
+                self._refine(node)
+            except IndexError as error:
+                raise ValueError(f"an axis or an index of {describe(node)} is too large") from error
 
     def of(self, value: ir.Value | None) -> Shape | None:
         shape = None if value is None else self._shapes.get(value)

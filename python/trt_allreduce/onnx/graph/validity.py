@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 from onnx import defs
 
-from .nodes import describe
+from .nodes import describe, quantises
 
 _OPTION = defs.OpSchema.FormalParameterOption
+# ModelOpt's operators have no schema.
+_OF_QUANTISERS = dict.fromkeys(("axis", "block_size", "output_dtype"), ir.AttributeType.INT)
 
 
 def check(model: ir.Model, source: Path) -> None:
@@ -19,11 +22,23 @@ def check(model: ir.Model, source: Path) -> None:
     # Protobuf gives bytes for a string that is not UTF-8, and then refuses to write them.
     for text in (it for it in _texts_of(model, graphs) if isinstance(it, bytes)):
         raise ValueError(f"{source} is malformed: the text {text[:80]!r} is not UTF-8")
-    for node in (it for graph in graphs for it in graph if not it.domain):
+    for node in (it for graph in graphs for it in graph):
+        for fault in _faults_of(node, model.opset_imports.get("", 1)):
+            raise ValueError(f"{source} is malformed: {describe(node)} {fault}")
+
+
+def _faults_of(node: ir.Node, opset: int) -> Iterator[str]:
+    types = _OF_QUANTISERS if quantises(node) else {}
+    if not node.domain:
         with suppress(defs.SchemaError):
-            schema = defs.get_schema(node.op_type, model.opset_imports.get("", 1))
+            schema = defs.get_schema(node.op_type, opset)
             if missing := _missing_from(node, schema):
-                raise ValueError(f"{source} is malformed: {describe(node)} lacks its {missing}")
+                yield f"lacks its {missing}"
+            own: dict[str, Any] = schema.attributes
+            types = {name: ir.AttributeType(int(it.type)) for name, it in own.items()}
+    for name, given in node.attributes.items():
+        if not given.is_ref() and types.get(name, given.type) != given.type:
+            yield f"has its {name} as {given.type.name}, and not as {types[name].name}"
 
 
 def _texts_of(model: ir.Model, graphs: list[ir.Graph]) -> Iterator[object]:

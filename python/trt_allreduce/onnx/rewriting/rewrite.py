@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ..._native.arguments import strategy_named
 from ..files import saving
 from ..fusion.fuse import fuse_all
-from ..graph import passes, plugins, validity
+from ..graph import passes, plugins
 from ..graph.nodes import Unsupported, attribute, label
 from ..graph.plugins import NAMESPACE, communicates, is_ours
 from ..graph.shapes import Shapes
@@ -45,7 +45,6 @@ def rewrite(
     if path.basename(target) in ("", ".", ".."):
         raise ValueError(f"{target} is a folder: name a file to write")
     model = passes.load(Path(source))
-    validity.check(model, Path(source))
     # Each call of a function needs tags of its own, and may pass a tag to a plugin's node.
     passes.inline(model, communicates)
     plugins.check_fields(model)

@@ -36,7 +36,7 @@ class Product:
 
 def inner_axis(node: ir.Node, index: int, axes: int) -> int:
     """The axis that a MatMul or a Gemm sums over, in an input with that many axes."""
-    is_swapped = node.attributes.get_int("transB" if index else "transA", 0)
+    is_swapped = bool(node.attributes.get_int("transB" if index else "transA"))
     return max(axes - 1 - (index ^ is_swapped), 0)
 
 

@@ -51,7 +51,7 @@ def _matmul(op: Operation) -> list[Selection]:
 
 @rule("Gemm")
 def _gemm(op: Operation) -> list[Selection]:
-    swapped = [op.node.attributes.get_int(name, 0) for name in ("transA", "transB")]
+    swapped = [bool(op.node.attributes.get_int(name)) for name in ("transA", "transB")]
     factors = [{axis ^ swapped[axis]: op.want[axis]} if axis in op.want else {} for axis in (0, 1)]
     return factors + [op.broadcast(2) for _ in op.node.inputs[2:]]
 
@@ -220,7 +220,9 @@ def inputs_for(node: ir.Node, wants: list[Any], shapes: Shapes) -> list[Selectio
         require_aligned(fit, "its outputs would be split differently")
     for value, want in ((value, it) for value, it in zip(node.inputs, found, strict=False) if it):
         shape = known_shape(value, shapes)
-        fits = all(not shape[at].is_Integer or shape[at] == len(it) for at, it in want.items())
+        fits = max(want) < len(shape) and all(
+            not shape[at].is_Integer or shape[at] == len(it) for at, it in want.items()
+        )
         require(fits, "the shapes of its inputs and its result do not fit")
         require_aligned(
             all(it.any() for it in want.values()), "a rank would read nothing of an input"
