@@ -63,6 +63,24 @@ def test_a_handmade_model_is_split_in_full_and_matches_the_whole(tmp_path, name,
     assert (verdict := verify(model, tmp_path)).passed, verdict
 
 
+def test_a_modulation_leaves_a_fused_qkv_product_to_its_attention(tmp_path):
+    """As in DiT, where one product gives the shifts, the scales and the gates of a layer."""
+    body = """m = MatMul(c, modulation) \n shift, scale, gate, rest = Split<axis=-1>(m, parts)
+        scaled = Mul(x, scale) \n n = Add(scaled, shift) \n fused = MatMul(n, qkv)
+        q, k, v = Split<axis=-1, num_outputs=3>(fused)
+        a = Attention<q_num_heads=4, kv_num_heads=4>(q, k, v) \n o = MatMul(a, out)
+        y = Mul(o, gate)"""
+    signature = """(float[batch, length, 16] x, float[batch, 1, 16] c)
+        => (float[batch, length, 16] y, float[batch, 1, 48] rest)"""
+    shapes = dict(modulation=(16, 96), qkv=(16, 48), out=(16, 16))
+    arrays = {name: models.normal(*it) for name, it in shapes.items()} | {"parts": [16, 16, 16, 48]}
+    report = shard(
+        model := models.save(tmp_path / "m.onnx", signature, body, 23, **arrays), tmp_path, 2
+    )
+    assert [(it.kind, it.node) for it in report.blocks] == [("modulation", "m"), ("attention", "o")]
+    assert report.block_shares == [0.5, 0.5] and verify(model, tmp_path).passed
+
+
 @pytest.mark.parametrize(
     ("name", "count"), [("attention-past", 4), ("attention-scatter", 4), ("whisper-optimum", 4)]
 )

@@ -17,6 +17,7 @@ from ..graph.nodes import Unsupported, is_op, quantises, require
 from . import progress, rules
 from .operation import known_shape
 from .partitions import partitions
+from .placements import common_share
 from .products import Product, Products, inner_axis
 from .stops import Stopped, stopped_at
 from .tracing import Block, Tracer, require_summable
@@ -70,11 +71,16 @@ class Finder:
         return block
 
     def _sizes(self, block: Block) -> tuple[int, int]:
-        """The elements of the matrices that the block splits: before its ends, and in them."""
+        """The elements of the matrices that the block splits: before its ends, and in them.
+
+        Those that all ranks keep do not count. A block may read only two of a modulation's six
+        parts, and would otherwise take a fused QKV product away from its attention.
+        """
         sizes = [0, 0]
         for node, reads in block.reads.items():
-            if (product := self._products.get(node)) and any(reads[product.weight]):
-                sizes[node in block.ends] += product.inner * product.outer
+            if product := self._products.get(node):
+                share = 1 - common_share(reads[product.weight])
+                sizes[node in block.ends] += round(share * product.inner * product.outer)
         return sizes[0], sizes[1]
 
     def _block(self, product: Product, ranks: int) -> Block:

@@ -8,6 +8,7 @@ An all-gather turns a shard into a replica, and an all-reduce does that to a par
 becomes a shard with no collective, since each rank can cut out its own part.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,16 @@ def only_axis(shard: Shard) -> int | None:
     """The axis that every rank splits, if no rank splits another."""
     axes = {tuple(selection) for selection in shard}
     return min(axes)[0] if len(axes) == 1 == len(min(axes)) else None
+
+
+def common_share(shard: Shard) -> float:
+    """The share of a tensor's elements that every rank has."""
+    share = 1.0
+    for axis in set().union(*shard):
+        masks = [selection[axis] for selection in shard if axis in selection]
+        length = math.lcm(*map(len, masks))
+        share *= np.all([np.resize(mask, length) for mask in masks], axis=0).mean()
+    return share
 
 
 def terms_of(shard: Shard, axis: int) -> Shard:
