@@ -130,6 +130,18 @@ def test_too_few_blocks_of_128_are_halved_and_no_more(tmp_path, layer):
         shard(model, tmp_path, 8)
 
 
+def test_square_blocks_of_128_are_not_halved(tmp_path):
+    def layer(name, rows, columns):
+        nodes = "#d = trt.TRT_FP8DequantizeLinear<block_size=128>(#w, #s) \n #y = MatMul(#x, #d)"
+        scales = models.scales(rows // 128, columns // 128)
+        return models.named(name, nodes, w=models.levels(models.FP8, rows, columns), s=scales)
+
+    model = quantised_mlp(tmp_path / "model.onnx", layer, hidden=256)
+    assert shard(model, tmp_path, 2).block_shares == [0.5, 0.5] and verify(model, tmp_path).passed
+    with pytest.raises(ValueError, match="blocks of scales do not go round 4 ranks"):
+        shard(model, tmp_path, 4)
+
+
 def told_by_shape(operator, kind, scales):
     """`scales(rows, columns)` gives their shape, for a weight that is stored transposed."""
 

@@ -65,7 +65,9 @@ def _kept_of_blocks(op: Operation, axis: int, scales: Shape) -> np.ndarray:
     fits = is_fixed and size and count == -(-len(mask) // size)
     require_aligned(fits, "its scales do not fit its blocks")
     kept: np.ndarray = np.add.reduceat(mask, range(0, len(mask), size), dtype=int)
-    may_cut = stated > _SMALLER_BLOCK and "Dequantize" in op.node.op_type
+    # A node states one size for all axes, so a smaller one would not fit the blocks of another.
+    is_only_axis = sum(own != extent for own, extent in zip(scales, op.result, strict=True)) < 2
+    may_cut = stated > _SMALLER_BLOCK and is_only_axis and "Dequantize" in op.node.op_type
     is_cut_evenly = may_cut and set(kept) - {0} == {_SMALLER_BLOCK}
     require_aligned(_are_whole(mask, kept, size) or is_cut_evenly, "a block of scales would be cut")
     return kept
