@@ -12,6 +12,7 @@ import pytest
 from onnx import helper, numpy_helper
 from support import ROOT, run_python, terms
 from support_onnx import stock_export
+from support_shard import normal, save
 from support_verify import converted, damaged
 
 from trt_allreduce.onnx import shard, verify
@@ -293,6 +294,17 @@ def test_a_bad_argument_is_named(tmp_path, options, message):
         verify(model, tmp_path, **options)
     with pytest.raises(ValueError, match="it is a rank: give the whole model"):
         verify(tmp_path / "rank0.onnx", tmp_path)
+
+
+def test_a_node_that_fails_gives_its_reason(tmp_path):
+    body = "a = MatMul(x, up) \n y = MatMul(a, down)"
+    signature, arrays = "(float[n, k] x) => (float[n, 8] y)", {"up": (8, 12), "down": (12, 8)}
+    model = save(
+        tmp_path / "m.onnx", signature, body, **{n: normal(*it) for n, it in arrays.items()}
+    )
+    shard(model, tmp_path, 2)
+    with pytest.raises(ValueError, match="the MatMul a fails: MatMul dimension mismatch"):
+        verify(model, tmp_path, shapes="x:2x3")
 
 
 def test_more_ranks_than_can_be_run_are_refused(tmp_path):

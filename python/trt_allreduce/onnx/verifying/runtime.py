@@ -244,7 +244,7 @@ def _rounded(result: Any, half: Any) -> Array:
 def _reason(error: BaseException) -> str:
     """Without ONNX Runtime's codes, its C++ source lines, and the names that a segment made up."""
     text = str(error.__cause__ or error).strip().partition("\n")[0]
-    noise = (
-        r"\[ONNXRuntimeError\] : \d+ : \w+ : |.*Status Message: |\S+\.(cc|h):\d+ [^(]*(\(.*?\))?"
-    )
+    # A source line comes with its function's signature, or with only its name.
+    source = r"\S+\.(cc|h):\d+ ([^(]*::[^(]*\(.*?\)|\w+)?"
+    noise = rf"\[ONNXRuntimeError\] : \d+ : \w+ : |.*Status Message: |{source}"
     return " ".join(re.sub(rf"{noise}|( with name)? ?[('\"]*#\d+#[)'\"]*", " ", text).split())
