@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from support_onnx import stock_export
+from support_shard import normal, save
 from support_verify import converted, damaged
 
 from trt_allreduce._native import driver
@@ -72,6 +73,21 @@ def test_a_decoders_made_up_past_is_its_own(tmp_path):
     own = decoders.with_own_past(model.graph, inputs, partial(evaluation.run, whole))
     wanted = evaluation.run(whole, decoders.prompt(model.graph, inputs, 3))["present.1.value"]
     np.testing.assert_array_equal(own["past_key_values.1.value"], wanted, strict=True)
+
+
+def test_inputs_that_the_whole_model_does_not_take_are_no_fault_of_the_ranks(tmp_path):
+    """The two lengths must be equal, which their names do not say."""
+    signature = "(float[batch, length, 8] x, float[other, 8] shift) => (float[batch, length, 8] y)"
+    body = "s = Add(x, shift) \n a = MatMul(s, up) \n y = MatMul(a, down)"
+    model = save(tmp_path / "m.onnx", signature, body, up=normal(8, 12), down=normal(12, 8))
+    shard(model, tmp_path, 2)
+    on_host = partial(verify, model, tmp_path, engines=True, devices="host")
+    assert (verdict := on_host()).passed and verdict.shapes["shift"][0] in (
+        1,
+        verdict.shapes["x"][1],
+    )
+    with pytest.raises(ValueError, match="^the Add s fails"):
+        on_host(shapes="x:1x3x8,shift:2x8")
 
 
 def test_a_model_that_overflows_its_own_type_is_no_pass(tmp_path):

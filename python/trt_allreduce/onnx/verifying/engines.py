@@ -70,6 +70,9 @@ class Engines:
         except InvalidArgumentError as error:
             raise ValueError(str(error)) from None
         except Error as error:
+            if not isinstance(error, MismatchError):
+                # Inputs on which the whole model fails too show no fault of the ranks. This raises.
+                self._run(self._exact, inputs)
             return Verdict([], tolerance or 0, f"the ranks failed: {error}")
         expected = {n: it for n, it in self._run(self._exact, inputs).items() if n in names}
         require_content(expected)
