@@ -195,6 +195,12 @@ def test_a_malformed_node_is_named(tmp_path, nodes, message):
         shard(saved(tmp_path, between(nodes)), tmp_path / "ranks", 2)
 
 
+def test_a_name_that_an_added_tensor_might_get_is_refused(tmp_path):
+    body = between('"trt_allreduce/2/AllReduce" = Relu(a) \n b = Neg("trt_allreduce/2/AllReduce")')
+    with pytest.raises(ValueError, match="rename the tensor trt_allreduce/2/AllReduce"):
+        shard(saved(tmp_path, body), tmp_path / "ranks", 2)
+
+
 def test_any_number_but_zero_transposes_a_gemms_input(tmp_path):
     body = "a = Gemm<transB=2>(x, down) \n b = Relu(a) \n y = Gemm<transB=-1>(b, up)"
     assert split_and_verified(tmp_path, saved(tmp_path, body)).block_shares == [0.5, 0.5]

@@ -29,6 +29,9 @@ def prepare(model: ir.Model) -> None:
         node.name = label(node)
         if plugins.communicates(node):
             raise ValueError("the model has collectives, so it is a rank of one split already")
+    for name in ir.convenience.create_value_mapping(model.graph):
+        if name.startswith(prefix := f"{plugins.NAMESPACE}/"):
+            raise ValueError(f"rename the tensor {name}: `shard` needs the prefix {prefix} itself")
     for node in (it for outer in model.graph for it in draws(outer, model)):
         remedy = "export it in eval mode" if "Dropout" in node.op_type else "make them an input"
         raise ValueError(f"each rank would draw other random numbers in {describe(node)}: {remedy}")
