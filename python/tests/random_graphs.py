@@ -462,7 +462,7 @@ class RandomGraph:
         """As FLUX joins an attention and an MLP before one projection."""
         others = [it for it in [x, *self.tensors] if it.shape[:-1] == x.shape[:-1] and it.shape]
         if (
-            not others
+            not (x.shape and others)
             or is_dynamic((other := self.pick(others)).shape[-1])
             or is_dynamic(x.shape[-1])
         ):
