@@ -15,6 +15,8 @@ class Stager {
  public:
   TRTAR_FN Stager(Call& call, Finish finish) : call_(call), finish_(finish) {}
 
+  TRTAR_FN void run() const { run_pipeline(call_, *this); }
+
   TRTAR_FN void scatter(uint32_t round) const {
     const Staging<Codec, Call> staging{call_, round};
     each_batch<Codec>(
@@ -56,6 +58,8 @@ class Stager {
         });
   }
 
+  // With `kSent`, each owner has written its sums to this rank's staging, behind its terms.
+  template <bool kSent = false>
   TRTAR_FN void gather(uint32_t round) const {
     const Staging<Codec, Call> staging{call_, round};
     each_batch<Codec>(
@@ -63,7 +67,8 @@ class Stager {
         [&](uint32_t at, auto& row) {
           row.each(call_, 1, [&](uint32_t distance, Held& held) {
             held = hold<Codec>([](uint32_t) { return poison(); });
-            staging.load_if(call_.healthy, distance, call_.rank_at(distance), at, held);
+            staging.load_if(call_.healthy, kSent ? 0 : distance, call_.rank_at(distance),
+                            kSent ? call_.args.span + at : at, held);
           });
         },
         [&](uint32_t at, auto& row) {
@@ -73,7 +78,7 @@ class Stager {
         });
   }
 
- private:
+ protected:
   using Held = typename Codec::Held;
   using Index = typename Call::Index;
 
@@ -95,7 +100,7 @@ class Stager {
   const Finish finish_;
 };
 
-template <typename T, typename Codec = Plain<T>>
+template <typename T, typename Codec = Plain<T>, template <typename...> class Pipeline = Stager>
 struct Staged : Collective {
   template <typename Call>
   static TRTAR_FN void work(Call& call) {
@@ -103,7 +108,7 @@ struct Staged : Collective {
     call.clear_to_send();
     count_call<Codec>(call);
     auto round = [](const Widened<T>& total, typename Call::Index) { return total.rounded(); };
-    run_pipeline(call, Stager<Codec, Call, decltype(round)>(call, round));
+    Pipeline<Codec, Call, decltype(round)>(call, round).run();
   }
 };
 

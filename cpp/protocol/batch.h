@@ -73,12 +73,21 @@ struct RowInTurns {
   float totals[Codec::kPackets][kCount];
 };
 
+// Runs `body(at)` for each of a codec's groups that this thread has in the span.
+template <typename Codec, typename Call, typename Body>
+TRTAR_FN void each_group(const Call& call, Body body) {
+  const uint32_t tile = call.args.span / call.workers();
+  TRTAR_NO_UNROLL
+  for (uint32_t at = thread() * Codec::kPackets; at < tile; at += threads() * Codec::kPackets)
+    body(call.worker() * tile + at);
+}
+
 // Runs `load(at, row)` and then `store(at, row)` over this block's share of the span. Plain packets
 // go in batches that keep about eight loads in flight for each thread.
 template <typename Codec, typename Call, typename Load, typename Store>
 TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
-  const uint32_t tile = call.args.span / call.workers();
   if constexpr (Codec::kPackets == 1) {
+    const uint32_t tile = call.args.span / call.workers();
     constexpr uint32_t kBatch = TRTAR_MAX_RANKS / Call::kWidth;
     const uint32_t within = thread() % kWarpThreads;
     TRTAR_NO_UNROLL
@@ -92,16 +101,14 @@ TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
       for (uint32_t i = 0; i < kBatch; ++i) store(at + i * kWarpThreads, rows[i]);
     }
   } else {
-    TRTAR_NO_UNROLL
-    for (uint32_t first = thread() * Codec::kPackets; first < tile;
-         first += threads() * Codec::kPackets) {
+    each_group<Codec>(call, [&](uint32_t at) {
       RowInTurns<Codec, Call> row{};
       TRTAR_NO_UNROLL
       for (; row.turn < call.world_size(); ++row.turn) {
-        load(call.worker() * tile + first, row);
-        store(call.worker() * tile + first, row);
+        load(at, row);
+        store(at, row);
       }
-    }
+    });
   }
 }
 

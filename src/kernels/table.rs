@@ -43,11 +43,18 @@ kernels! {
     EXCHANGE_STAGED: trtar_exchange_args, FLOATS_AND_BYTES, Some(COMMON_SIZES),
         "DirectExchange<T, StagedExchange<T>>" in "algorithms/direct_exchange.h";
 
-    // The staged algorithms with a codec. A slow link bounds them, as it does the pairwise one.
+    // The algorithms with a codec. A slow link bounds them, as it does the plain pairwise one.
     STAGED_LOSSLESS: trtar_call_args, BFLOAT16, Some(&[]),
         "Staged<T, Lossless<T>>" in "algorithms/staged.h" "codecs/lossless.h";
     STAGED_INT8: trtar_call_args, HALVES, Some(&[]),
         "Staged<T, Int8<T>>" in "algorithms/staged.h" "codecs/int8.h";
+    PAIRWISE_LOSSLESS: trtar_call_args, BFLOAT16, Some(&[]),
+        "Staged<T, Lossless<T>, PairwiseStager>" in "algorithms/pairwise_coded.h" "codecs/lossless.h";
+    PAIRWISE_INT8: trtar_call_args, HALVES, Some(&[]),
+        "Staged<T, Int8<T>, PairwiseStager>" in "algorithms/pairwise_coded.h" "codecs/int8.h";
+    FUSED_PAIRWISE_LOSSLESS: trtar_fused_args, BFLOAT16, Some(&[]),
+        "StagedNewResidual<T, Lossless<T>, PairwiseStager>"
+        in "algorithms/fused/coded.h" "algorithms/pairwise_coded.h" "codecs/lossless.h";
     FUSED_STAGED_LOSSLESS: trtar_fused_args, BFLOAT16, Some(&[]),
         "StagedNewResidual<T, Lossless<T>>" in "algorithms/fused/coded.h" "codecs/lossless.h";
     EXCHANGE_STAGED_LOSSLESS: trtar_exchange_args, BFLOAT16_AND_BYTES, Some(&[]),

@@ -1,7 +1,7 @@
 //! Which calls are compressed, and by which codec. cpp/codecs has the formats.
 
-use super::thresholds::{Algorithm, Thresholds, is_above};
-use crate::abi::{TRTAR_CODEC_PACKETS, trtar_exchange_args};
+use super::thresholds::{Algorithm, Link, Thresholds, is_above};
+use crate::abi::{TRTAR_CODEC_PACKETS, trtar_exchange_args, trtar_fused_args};
 use crate::compression::Compression;
 use crate::dtype::DType;
 use crate::kernels::{self, Family};
@@ -28,11 +28,30 @@ pub(crate) enum Codec {
     Int8,
 }
 
-impl Codec {
-    pub fn algorithm(self) -> Algorithm {
+/// The form of two-shot that a compressed sum takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CodedForm {
+    Staged,
+    Pairwise,
+}
+
+impl CodedForm {
+    /// For the first half of a fused call under the lossless codec.
+    pub fn new_residual_algorithm(self) -> &'static Family<trtar_fused_args> {
         match self {
-            Self::Lossless => &kernels::STAGED_LOSSLESS,
-            Self::Int8 => &kernels::STAGED_INT8,
+            Self::Staged => &kernels::FUSED_STAGED_LOSSLESS,
+            Self::Pairwise => &kernels::FUSED_PAIRWISE_LOSSLESS,
+        }
+    }
+}
+
+impl Codec {
+    pub fn algorithm(self, form: CodedForm) -> Algorithm {
+        match (form, self) {
+            (CodedForm::Staged, Self::Lossless) => &kernels::STAGED_LOSSLESS,
+            (CodedForm::Staged, Self::Int8) => &kernels::STAGED_INT8,
+            (CodedForm::Pairwise, Self::Lossless) => &kernels::PAIRWISE_LOSSLESS,
+            (CodedForm::Pairwise, Self::Int8) => &kernels::PAIRWISE_INT8,
         }
     }
 
@@ -54,6 +73,14 @@ impl Thresholds {
             Compression::Int8 => (self.lossless_above, self.int8_above.or(Some(LONG_BYTES))),
         };
         Self { lossless_above, int8_above, ..self }
+    }
+
+    /// The staged form reads from its peers, which PCIe does slowly even between two ranks.
+    pub fn coded_form(&self, link: Link, bytes: u64) -> CodedForm {
+        match link == Link::Pcie || is_above(bytes, self.pairwise_above) {
+            true => CodedForm::Pairwise,
+            false => CodedForm::Staged,
+        }
     }
 
     /// This comes before every other threshold.
@@ -100,4 +127,18 @@ fn may_pack(call: &Description) -> bool {
         _ => true,
     };
     suits && matches!(call.strategy, Strategy::Auto | Strategy::TwoShot)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn by_default_only_pcie_compresses_pairwise() {
+        for world_size in 2..=8 {
+            let form = |link| Thresholds::default_for(link, world_size).coded_form(link, 1 << 20);
+            assert_eq!(form(Link::Pcie), CodedForm::Pairwise);
+            assert_eq!([Link::Shared, Link::Nvlink, Link::Host].map(form), [CodedForm::Staged; 3]);
+        }
+    }
 }

@@ -12,7 +12,7 @@ mod thresholds;
 mod tiles;
 
 pub(crate) use budget::Budget;
-pub(crate) use codec::{Codec, GROUP_ELEMENTS, INT8_ERROR};
+pub(crate) use codec::{Codec, CodedForm, GROUP_ELEMENTS, INT8_ERROR};
 pub(crate) use products::{ProductLaunch, ProductLimits, ProductSize};
 pub(crate) use replicas::{Replica, replicate};
 pub(crate) use residency::{fits_behind, threads_if_short};

@@ -1,6 +1,7 @@
 //! The grid of a launch, and the rounds in which a tensor streams through the workspace.
 
 use super::budget::Budget;
+use super::codec::CodedForm;
 use crate::abi::{TRTAR_CODEC_PACKETS, TRTAR_CODEC_PLANES, TRTAR_SPAN_GRANULE, TRTAR_TILE_GRANULE};
 use crate::kernels::Family;
 use crate::layout::PACKET_BYTES;
@@ -167,12 +168,14 @@ pub(crate) fn schedule<Args>(
         .unwrap_or_else(|| long_lamport(limits, shard, footprint))
 }
 
-/// For a staged algorithm with a codec. Its thread has one group of two or three packets in flight,
+/// For an algorithm with a codec. Its thread has one group of two or three packets in flight,
 /// which is about half of what a plain one has, so twice the threads fill the link.
-pub(crate) fn coded_schedule(limits: &LaunchLimits, bytes: u64) -> Schedule {
+pub(crate) fn coded_schedule(limits: &LaunchLimits, form: CodedForm, bytes: u64) -> Schedule {
     let link_threads = limits.budget.link_threads.map(|threads| 2 * threads);
+    // The pairwise form has a span of sums in each place, behind that of the terms.
+    let room = limits.stage_place_packets / if form == CodedForm::Pairwise { 2 } else { 1 };
     let limits = LaunchLimits {
-        stage_place_packets: limits.stage_place_packets / TRTAR_CODEC_PLANES * TRTAR_CODEC_PACKETS,
+        stage_place_packets: room / TRTAR_CODEC_PLANES * TRTAR_CODEC_PACKETS,
         budget: Budget { link_threads, ..limits.budget },
         ..*limits
     };
@@ -294,18 +297,18 @@ pub(super) mod tests {
 
     #[test]
     fn a_coded_schedule_leaves_room_for_groups_that_escape() {
-        for (limits, power) in
-            all_limits_and_budgets().flat_map(|it| (0..40).map(move |power| (it, power)))
-        {
+        let forms = [(CodedForm::Staged, 1), (CodedForm::Pairwise, 2)];
+        let cases = |limits| (0..40).flat_map(move |power| forms.map(|it| (limits, power, it)));
+        for (limits, power, (form, spans)) in all_limits_and_budgets().flat_map(cases) {
             let schedule @ Schedule { grid, span, rounds, .. } =
-                coded_schedule(&limits, 3 << power);
+                coded_schedule(&limits, form, 3 << power);
             let case = format!("{schedule:?} on {limits:?}");
             check_residency(&limits, &schedule, &case);
             assert!(
                 u64::from(span * limits.world_size) * u64::from(rounds) * 16 >= 3 << power,
                 "{case}"
             );
-            assert!(span / 4 * 5 <= limits.stage_place_packets, "{case}");
+            assert!(spans * span / 4 * 5 <= limits.stage_place_packets, "{case}");
             assert!(span % ((grid.blocks - 1) * TRTAR_TILE_GRANULE) == 0, "{case}");
         }
     }

@@ -19,6 +19,7 @@ on_both_devices!(
     int8_keeps_to_its_bound,
     int8_confines_a_huge_value_an_infinity_and_a_nan,
     under_int8_a_row_has_the_same_bits_in_any_batch,
+    int8_gives_the_same_bits_pairwise_as_staged,
     int8_rounds_the_sum_of_a_fused_call_and_not_its_residual,
 );
 through_shm_too!(lossless_carries_every_pattern, int8_keeps_to_its_bound);
@@ -35,7 +36,11 @@ fn under(compression: Compression, kind: DeviceKind) -> Options {
 
 /// A group that rounds sums of any size.
 fn int8_group(kind: DeviceKind, world_size: usize, seed: u64) -> Vec<Rank> {
-    let table = tuning_table(device(kind, 0).name(), world_size, r#""int8_above": 0"#);
+    int8_group_with(kind, world_size, seed, r#""int8_above": 0"#)
+}
+
+fn int8_group_with(kind: DeviceKind, world_size: usize, seed: u64, thresholds: &str) -> Vec<Rank> {
+    let table = tuning_table(device(kind, 0).name(), world_size, thresholds);
     let mut options = under(Compression::Int8, kind);
     options.tuning_table = Some(table.path().into());
     chaotic_group(kind, world_size, seed, &options)
@@ -207,6 +212,20 @@ fn under_int8_a_row_has_the_same_bits_in_any_batch(kind: DeviceKind) {
         let batch: Vec<_> = inputs.iter().map(|input| input[part.clone()].to_vec()).collect();
         assert_same(&reduce(&ranks, &batch, Strategy::Auto)[2], &whole[part], rows);
     }
+}
+
+fn int8_gives_the_same_bits_pairwise_as_staged(kind: DeviceKind) {
+    for_any(8, (2..=8usize, 1..300_000usize, 0..u64::MAX >> 4), |(world_size, count, seed)| {
+        let mut inputs = random_inputs::<f16>(world_size, count, seed);
+        inputs[1][count / 2] = f16::INFINITY;
+        let staged = reduce(&int8_group(kind, world_size, seed), &inputs, Strategy::Auto).remove(0);
+        let pairwise = r#""int8_above": 0, "pairwise_above": 0"#;
+        let ranks = int8_group_with(kind, world_size, seed, pairwise);
+        for output in reduce(&ranks, &inputs, Strategy::Auto) {
+            assert_same(&output, &staged, "against staged");
+        }
+        assert_eq!(compressed(&ranks), (0, 1));
+    });
 }
 
 /// A residual has channels in the thousands, beside which int8 would leave nothing of the others.

@@ -100,12 +100,11 @@ fn any_sequence_of_calls_is_exact(kind: DeviceKind) {
 
 /// The strategies that take no codec come between, and share its staging.
 fn any_sequence_is_exact_under_the_lossless_codec(kind: DeviceKind) {
-    check_sequences(
-        kind,
-        40,
-        &[DType::BFloat16],
-        Some(r#""staged_above": 0, "lossless_above": 0"#),
-    );
+    for pairwise in ["null", "0"] {
+        let table =
+            format!(r#""staged_above": 0, "lossless_above": 0, "pairwise_above": {pairwise}"#);
+        check_sequences(kind, 30, &[DType::BFloat16], Some(&table));
+    }
 }
 
 fn check_sequences(

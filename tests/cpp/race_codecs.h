@@ -5,19 +5,21 @@
 #include <cstring>
 
 #include "algorithms/exchange.h"
-#include "algorithms/staged.h"
+#include "algorithms/pairwise_coded.h"
 #include "codecs/int8.h"
 #include "codecs/lossless.h"
 #include "race_others.h"
 
 template <uint32_t kRanks>
 void compressed(const Turn& turn) {
-  enum { kLossless, kInt8, kGather };
+  enum { kLossless, kInt8, kPairwiseLossless, kPairwiseInt8, kGather };
   auto& [rank, group, pool, number, agreed, mine] = turn;
-  const uint32_t form = agreed() % 3, shards_out = form == kGather ? kRanks : 1;
+  const uint32_t form = agreed() % 5, shards_out = form == kGather ? kRanks : 1;
   const uint32_t count = 1 + agreed() % (2 * kMaxCount / shards_out);
-  // A codec needs a quarter more staging, which three workers would not leave.
-  const uint32_t workers = 1 + agreed() % 2;
+  // A codec needs a quarter more staging, and the pairwise form twice that. A place has room for
+  // three plain tiles.
+  const bool is_pairwise = form == kPairwiseLossless || form == kPairwiseInt8;
+  const uint32_t workers = is_pairwise ? 1 : 1 + agreed() % 2;
   // A group's elements are zero or of one magnitude, so int8 rounds none. Some groups have an
   // infinity too, and so go uncompressed under both codecs.
   auto bits = [&](uint32_t factor, uint32_t i) -> uint16_t {
@@ -41,7 +43,9 @@ void compressed(const Turn& turn) {
   turn.run(
       form == kGather
           ? one_of<trtar_exchange_args, kAnyRanks, StagedExchange<Bytes, Lossless<Bytes>>>(0, 0)
-          : one_of<trtar_call_args, kAnyRanks, Staged<T, Lossless<T>>, Staged<T, Int8<T>>>(form, 0),
+          : one_of<trtar_call_args, kAnyRanks, Staged<T, Lossless<T>>, Staged<T, Int8<T>>,
+                   Staged<T, Lossless<T>, PairwiseStager>, Staged<T, Int8<T>, PairwiseStager>>(form,
+                                                                                               0),
       args.call, workers);
 
   for (uint32_t i = 0; i < count * shards_out; ++i) {

@@ -15,13 +15,14 @@ use crate::device::FaultInjector;
 use crate::error::bail;
 use crate::kernels;
 use crate::workspace::meet;
-use crate::{Communicator, DeviceKind, ErrorKind, Plan, Strategy, UniqueId, f16};
+use crate::{Communicator, DeviceKind, ErrorKind, Plan, Strategy, UniqueId, bf16, f16};
 
 on_both_devices!(
     counters_pass_2_to_the_31_and_32,
     another_operation_is_a_mismatch,
     another_version_is_a_mismatch,
     pairwise_two_shot_is_exact_among_other_calls,
+    a_codec_goes_pairwise_and_names_a_silent_rank,
     a_plan_that_has_not_heard_from_its_peers_leaves_staging_alone,
     a_rank_that_hears_of_an_abort_is_not_blamed_for_it,
 );
@@ -131,6 +132,31 @@ fn pairwise_two_shot_is_exact_among_other_calls(kind: DeviceKind) {
             assert_exact(&ranks, &inputs, Strategy::OneShot);
         }
         assert_eq!(launches.load(Ordering::Relaxed), 3);
+    }
+}
+
+fn a_codec_goes_pairwise_and_names_a_silent_rank(kind: DeviceKind) {
+    let launches = Arc::new(AtomicUsize::new(0));
+    let counted = launches.clone();
+    let spy = FaultInjector::new(device(kind, 0), move |step| {
+        let is_it = argument(step, &kernels::PAIRWISE_LOSSLESS).is_some();
+        counted.fetch_add(is_it.into(), Ordering::Relaxed);
+        Ok(())
+    });
+    let devices = [spy.device(), device(kind, 1), device(kind, 2)];
+    let table = tuning_table(devices[0].name(), 3, r#""pairwise_above": 0, "lossless_above": 0"#);
+    let mut options = within(2.0);
+    options.tuning_table = Some(table.path().into());
+    let (ranks, inputs) = (group_on(&devices, &options), random_inputs::<bf16>(3, 30_001, 1));
+    assert_exact(&ranks, &inputs, Strategy::Auto);
+    assert_eq!(launches.load(Ordering::Relaxed), 1);
+
+    let mut present = [0, 2].map(|rank| (&ranks[rank], ranks[rank].buffer(&inputs[rank])));
+    for (Rank { comm, stream }, tensor) in &mut present {
+        comm.all_reduce_in_place(tensor, Strategy::Auto, stream).unwrap();
+    }
+    for (Rank { comm, stream }, _) in present {
+        assert_error(comm.synchronize(stream).unwrap_err(), ErrorKind::Timeout, "rank 1");
     }
 }
 

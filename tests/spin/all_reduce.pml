@@ -5,6 +5,7 @@
  *
  *   ONESHOT, TWOSHOT, STAGED, RING, PAIRWISE
  *                                   the algorithms that a call may use
+ *   CODED                           pairwise two-shot with a codec too, beside STAGED on 2 workers
  *   HOST_MEMORY                     the transport shm: stores may outlast their kernel
  *   DIRECT                          a rank's tensors may be registered, for direct two-shot
  *   DEPENDENT                       programmatic dependent launch (PDL): a kernel may start while
@@ -41,6 +42,7 @@
 #include "ring.pml"
 #include "staged.pml"
 #include "twoshot.pml"
+#include "pairwise_coded.pml"
 
 inline work() {
   if
@@ -64,6 +66,9 @@ inline work() {
 #endif
 #ifdef PAIRWISE
   :: algorithm == Pairwise -> pairwise()
+#endif
+#ifdef CODED
+  :: algorithm == Coded -> pairwise_coded()
 #endif
 #ifdef RING
   :: algorithm == Ring -> ring()

@@ -1,7 +1,7 @@
 /* What every kernel does around its algorithm: it takes its epoch (the call's number), waits for
  * its predecessor, and counts itself as finished (protocol/epoch.h, protocol/call.h). */
 
-mtype = { OneShot, TwoShot, Staged, Ring, Pairwise, Direct };
+mtype = { OneShot, TwoShot, Staged, Ring, Pairwise, Coded, Direct };
 
 /* A call's launch parameters, which are the same on every rank. The first block that needs a field
  * picks any value for it, so the search covers every sequence of grids, sizes and algorithms. */
@@ -57,6 +57,9 @@ inline choose_algorithm_and_size() {
 #ifdef PAIRWISE
   :: launch.kernel = Pairwise
 #endif
+#ifdef CODED
+  :: launch.workers == 1 -> launch.kernel = Coded
+#endif
 #ifdef RING
   :: launch.kernel = Ring
 #endif
@@ -64,7 +67,9 @@ inline choose_algorithm_and_size() {
   if
   /* The smallest call. An empty call is launched like this too, and sends padding. */
   :: launch.workers == 1 -> launch.span = 1; launch.round_count = 1
-  :: launch.span = SPAN; select (rounds : 1 .. ROUNDS); launch.round_count = rounds
+  :: launch.span = (launch.kernel == Coded -> 1 : SPAN);
+    select (rounds : 1 .. ROUNDS);
+    launch.round_count = rounds
   fi
 }
 

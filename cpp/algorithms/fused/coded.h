@@ -10,7 +10,7 @@ namespace trtar {
 
 // A row must be a whole number of packets. A rank reads the residual only where it sums, before it
 // writes there, so the output may be the residual.
-template <typename T, typename Codec>
+template <typename T, typename Codec, template <typename...> class Pipeline = Stager>
 struct StagedNewResidual : SampledCollective<T> {
   template <typename Call>
   static TRTAR_FN void work(Call& call, const trtar_fused_args& args) {
@@ -23,7 +23,7 @@ struct StagedNewResidual : SampledCollective<T> {
       const uint32_t column = index % (args.row_bytes / sizeof(Packet));
       return Epilogue<T, typename Call::Tensor>(args).add(total, column, residual.load(index));
     };
-    run_pipeline(call, Stager<Codec, Call, decltype(add)>(call, add));
+    Pipeline<Codec, Call, decltype(add)>(call, add).run();
   }
 };
 

@@ -18,8 +18,8 @@ use crate::layout::PACKET_BYTES;
 use crate::log::log;
 use crate::operation::{Description, Operation, Tensors};
 use crate::select::{
-    self, Algorithm, Codec, Grid, LaunchLimits, Link, Pdl, ProductLimits, Replica, Rows, Schedule,
-    Thresholds, Tiling,
+    self, Algorithm, Codec, CodedForm, Grid, LaunchLimits, Link, Pdl, ProductLimits, Replica, Rows,
+    Schedule, Thresholds, Tiling,
 };
 use crate::workspace::{Sharing, Workspace, sharing};
 
@@ -122,9 +122,10 @@ impl Kernels {
         let (rows, row_bytes) = call.rows_and_bytes();
         let bytes = (rows * row_bytes) as u64;
         let codec = thresholds.codec(call, world_size);
+        let form = thresholds.coded_form(self.link, bytes);
         let plain = || thresholds.algorithm(call.strategy, world_size, bytes);
-        let algorithm = codec.map_or_else(plain, Codec::algorithm);
-        let schedule = self.schedule(algorithm, codec, bytes);
+        let algorithm = codec.map_or_else(plain, |it| it.algorithm(form));
+        let schedule = self.schedule(algorithm, codec.and(Some(form)), bytes);
         let mut args = self.call_args(call, &schedule, (input, output), bytes, stream);
         if codec.is_none()
             && thresholds.goes_direct(call.strategy, world_size, bytes)
@@ -183,9 +184,10 @@ impl Kernels {
         stream: RawStream,
     ) -> Result<()> {
         let (tensors, bytes) = ((args.call.input, args.new_residual), args.call.bytes);
-        let schedule = select::coded_schedule(&self.limits, bytes);
+        let form = self.thresholds.coded_form(self.link, bytes);
+        let schedule = select::coded_schedule(&self.limits, form, bytes);
         let common = self.call_args(call, &schedule, tensors, bytes, stream);
-        let kernel = kernels::FUSED_STAGED_LOSSLESS.kernel(call.dtype, None)?;
+        let kernel = form.new_residual_algorithm().kernel(call.dtype, None)?;
         // SAFETY: as in `launch_sum`.
         unsafe {
             self.launch(kernel, &schedule, &trtar_fused_args { call: common, ..args }, stream)
@@ -206,7 +208,7 @@ impl Kernels {
         let codec = self.codec(call);
         let plain = || self.thresholds.exchange_algorithm(call.strategy, padded);
         let algorithm = codec.map_or_else(plain, Codec::exchange_algorithm);
-        let schedule = self.schedule(algorithm, codec, padded);
+        let schedule = self.schedule(algorithm, codec.and(Some(CodedForm::Staged)), padded);
         let mut args = trtar_exchange_args {
             call: self.call_args(call, &schedule, tensors, padded, stream),
             rows: rows as u64,
@@ -299,11 +301,11 @@ impl Kernels {
     fn schedule<Args>(
         &self,
         algorithm: &Family<Args>,
-        codec: Option<Codec>,
+        coded: Option<CodedForm>,
         bytes: u64,
     ) -> Schedule {
-        match codec {
-            Some(_) => select::coded_schedule(&self.limits, bytes),
+        match coded {
+            Some(form) => select::coded_schedule(&self.limits, form, bytes),
             None => select::schedule(&self.limits, algorithm, bytes),
         }
     }

@@ -74,8 +74,9 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
         && (is_any(&["oneshot", "twoshot", "staged", "pairwise"])
             || (is_any(&["fused_twoshot", "fused_staged", "exchange"]) && !is_hot(name)));
     let runs_plans = is_any(&["plan"]) && !is_any(&["plan_fast"]);
-    let has_barriers = goes_direct || name.contains("staged");
-    let data = if name.contains("staged") { Base::Stage } else { Base::Lamport };
+    let is_staged = has_codec || name.contains("staged");
+    let has_barriers = goes_direct || is_staged;
+    let data = if is_staged { Base::Stage } else { Base::Lamport };
     let acquires = |part: &std::ops::Range<usize>| {
         has(&|load| load.is("acquire") && lies_in(load, Base::OwnControl, part.clone()))
     };
@@ -106,7 +107,7 @@ fn faults_of(function: &Function, dependent_launch: bool) -> Vec<String> {
     if dependent_launch && first("cp.async.cg").is_some_and(|copy| copy < wait) {
         faults.push("a copy before the wait for its predecessor".into());
     }
-    let sums = is_any(&["ring", "staged", "fused", "exchange", "matmul_all_reduce"]);
+    let sums = is_any(&["ring", "staged", "pairwise", "fused", "exchange", "matmul_all_reduce"]);
     if goes_direct || (sums && !is_any(&["fused_local"])) {
         faults.extend(musts.iter().filter(|(holds, _)| !holds).map(|(_, fault)| fault.to_string()));
     }
@@ -154,6 +155,8 @@ fn the_shipped_ptx_keeps_every_rule() {
         "staged_lossless",
         "staged_int8",
         "pairwise",
+        "pairwise_lossless",
+        "pairwise_int8",
         "ring",
         "fused_twoshot",
         "exchange_lamport",
