@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::bench::Tensors;
+use super::bench::{Inputs, Tensors};
 use super::job::{Job, JobArgs};
 use super::output::Outcome;
 use super::rank::Rank;
@@ -124,8 +124,8 @@ fn start_nccl(rank: &Rank) -> Result<bool> {
 fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Option<Vec<Row>>> {
     let count = largest / size_of::<bf16>();
     let tensors = [
-        Tensors::<bf16>::new(rank, Operation::AllReduce, count, false)?,
-        Tensors::new(rank, Operation::AllReduce, count, true)?,
+        Tensors::<bf16>::new(rank, Operation::AllReduce, Inputs::Random, count, false)?,
+        Tensors::new(rank, Operation::AllReduce, Inputs::Random, count, true)?,
     ];
     rank.row(format_args!(
         "#      bytes{}  (us)",

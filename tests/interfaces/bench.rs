@@ -282,6 +282,56 @@ fn it_checks_and_names_the_codec_that_ran() {
     bench("all-gather", "zip").exits(2).says("use auto, off, lossless or int8");
 }
 
+fn file_of(bytes: &[u8]) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    file
+}
+
+fn bench_on(args: &str, bytes: &[u8]) -> Ended {
+    let (file, mut bench) = (file_of(bytes), cli(&format!("bench {args} --device host -n 1 -w 0")));
+    run(bench.arg("--data").arg(file.path()).env("TRTAR_ALLOW_INEXACT", "1"))
+}
+
+#[test]
+fn each_rank_repeats_its_part_of_a_file() {
+    let bytes = [1f32, 2.0, 30.0, 40.0].map(f32::to_le_bytes).concat();
+    bench_on("all-reduce --ranks 2 -b 12 -e 12 --debug", &bytes)
+        .exits(0)
+        .says("rank 1 input:  [30.0, 40.0, 30.0]")
+        .says("rank 0 output: [31.0, 42.0, 31.0]");
+}
+
+/// The numbers' exponents are too far apart for the lossless codec, and their sums are rounded.
+#[test]
+fn the_codecs_are_verified_on_a_file() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut draw = || (random.f32() - 0.5) * 2f32.powi(random.i32(-20..10));
+    let bytes = Vec::from_iter((0..9001).flat_map(|_| draw().to_le_bytes()));
+    for operation in ["all-reduce", "all-reduce-rmsnorm", "reduce-scatter"] {
+        for codec in ["lossless", "int8"] {
+            let size = "--ranks 3 -b 768K -e 768K -d bfloat16";
+            let args = format!("{operation} --json {size} --compression {codec}");
+            assert_eq!(bench_on(&args, &bytes).all_right(2)[0]["codec"], codec);
+        }
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_the_input_is_refused() {
+    let large = [1f32, 7e4].map(f32::to_le_bytes).concat();
+    for (args, bytes, cause) in [
+        ("", &b""[..], "must hold float32 numbers and nothing else"),
+        ("", b"1.5 2.5", "must hold float32"),
+        ("", b"\x93NUMPY\x01\x00", "tofile"),
+        ("-d half", &large, "is 70000, which is not finite in float16"),
+        ("--ranks 3", &large, "2 numbers for 3 ranks"),
+        ("--strategy auto,ring", &large, "give -c 0"),
+    ] {
+        bench_on(&format!("all-reduce {args}"), bytes).exits(2).says(cause);
+    }
+}
+
 #[test]
 fn the_products_are_timed_and_verified() {
     let shape = "--device host --ranks 3 --json --depth 72 --width 40 --tokens 1,9,70 -n 2 -w 1";

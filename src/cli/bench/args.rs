@@ -154,6 +154,9 @@ pub(in crate::cli) struct Args {
     /// Put the tensors in registered memory
     #[arg(long)]
     pub(super) registered: bool,
+    /// Take the inputs from a file of float32 numbers, of which each rank has an equal part
+    #[arg(long, value_name = "FILE")]
+    pub(super) data: Option<PathBuf>,
     #[command(flatten)]
     pub(in crate::cli) nccl_tests: nccl_tests::Flags,
     #[command(flatten)]

@@ -1,6 +1,7 @@
-//! The random data of `bench`, and what each operation must make of it.
+//! The inputs of `bench`, and what each operation must make of it.
 
-use crate::select::INT8_ERROR;
+use crate::error::{Result, bail};
+use crate::select::{GROUP_ELEMENTS, INT8_ERROR};
 use crate::workload::{Fusion, Operation};
 use crate::{DType, Element, Norm};
 
@@ -12,8 +13,9 @@ pub(super) const PERIOD: usize = 1_000_003;
 pub(super) const RESIDUAL: usize = 1 << 40;
 pub(super) const WEIGHT: usize = 1 << 41;
 pub(super) const SHIFT: usize = 1 << 42;
+const LEAST_FLOAT16: f32 = 1.0 / (1 << 24) as f32;
 
-/// An element of a rank's input. It has three significant bits fewer than its type, so a sum of eight
+/// An element of a rank's random input. It has three significant bits fewer than its type, so a sum of eight
 /// is exact in any order, and one expected output serves every strategy.
 pub(super) fn term<T: Element>(rank: usize, index: usize) -> T {
     let bits = match T::DTYPE {
@@ -26,18 +28,48 @@ pub(super) fn term<T: Element>(rank: usize, index: usize) -> T {
     T::from_f32(((x as i64) >> (63 - bits)) as f32 / (1 << bits) as f32)
 }
 
+#[derive(Clone, Copy)]
+pub(in crate::cli) enum Inputs<'a> {
+    Random,
+    /// A rank repeats its part of the numbers.
+    Given {
+        numbers: &'a [f32],
+        part: usize,
+    },
+}
+
+impl<'a> Inputs<'a> {
+    pub(super) fn new(numbers: Option<&'a [f32]>, world_size: usize) -> Result<Self> {
+        let Some(numbers) = numbers else { return Ok(Self::Random) };
+        if numbers.len() < world_size {
+            bail!(InvalidArgument, "--data has {} numbers for {world_size} ranks", numbers.len());
+        }
+        Ok(Self::Given { numbers, part: numbers.len() / world_size })
+    }
+
+    pub(super) fn term<T: Element>(self, rank: usize, index: usize) -> T {
+        match self {
+            Self::Random => term(rank, index),
+            Self::Given { numbers, part } => {
+                T::from_f32(numbers[rank * part + index % PERIOD % part])
+            }
+        }
+    }
+}
+
 /// One rank's right outputs.
-pub(super) struct Answers<T> {
+pub(super) struct Answers<'a, T> {
+    pub inputs: Inputs<'a>,
     rank: usize,
     world_size: usize,
     sums: Vec<T>,
 }
 
-impl<T: Element> Answers<T> {
-    pub fn new(rank: usize, world_size: usize, max_elements: usize) -> Self {
-        let sum = |index| (0..world_size).map(|rank| term::<T>(rank, index).to_f32()).sum();
+impl<'a, T: Element> Answers<'a, T> {
+    pub fn new(inputs: Inputs<'a>, rank: usize, world_size: usize, max_elements: usize) -> Self {
+        let sum = |index| (0..world_size).map(|rank| inputs.term::<T>(rank, index).to_f32()).sum();
         let sums = (0..max_elements.min(PERIOD)).map(|index| T::from_f32(sum(index))).collect();
-        Self { rank, world_size, sums }
+        Self { inputs, rank, world_size, sums }
     }
 
     pub fn sum(&self, index: usize) -> T {
@@ -46,19 +78,39 @@ impl<T: Element> Answers<T> {
 
     /// Element `index` of the output of an exchange whose shards have `count` elements.
     pub fn exchanged(&self, operation: Operation, count: usize, index: usize) -> T {
-        // An input with a shard for each rank sends this rank its own. Otherwise it sends all of it.
-        let own_shard = if operation.flow().shards(self.world_size).0 > 1 { self.rank } else { 0 };
-        let source = own_shard * count + index % count;
-        if operation.flow().sums() { self.sum(source) } else { term(index / count, source) }
+        let source = self.first_source(operation, count) + index % count;
+        if operation.flow().sums() {
+            self.sum(source)
+        } else {
+            self.inputs.term(index / count, source)
+        }
+    }
+
+    /// An input with a shard for each rank sends this rank its own. Otherwise it sends all of it.
+    fn first_source(&self, operation: Operation, count: usize) -> usize {
+        if operation.flow().shards(self.world_size).0 > 1 { self.rank * count } else { 0 }
     }
 
     pub fn new_residual(&self, index: usize) -> T {
         T::from_f32(self.sum(index).to_f32() + term::<T>(RESIDUAL, index).to_f32())
     }
 
-    /// No term is above 1. The residual counts as one more, for the rounding of the new residual.
-    pub fn int8_error(&self) -> f32 {
-        (self.world_size + 1) as f32 * INT8_ERROR
+    /// How far int8 may be off in each group of a sum's output.
+    pub fn int8_errors(&self, operation: Operation, count: usize) -> Vec<f32> {
+        let first = self.first_source(operation, count);
+        let bound = |group: usize| {
+            let largest = |rank| {
+                let terms =
+                    (group..group + GROUP_ELEMENTS).map(|it| self.inputs.term::<T>(rank, it));
+                terms.fold(0.0, |largest, it| it.to_f32().abs().max(largest))
+            };
+            let terms: f32 = (0..self.world_size).map(largest).sum();
+            // The new residual is rounded once more, and the residual is at most 1.
+            let rounding =
+                if matches!(operation, Operation::Fused(_)) { (terms + 1.0) / 128.0 } else { 0.0 };
+            terms * INT8_ERROR + rounding + LEAST_FLOAT16
+        };
+        (first..first + count).step_by(GROUP_ELEMENTS).map(bound).collect()
     }
 }
 

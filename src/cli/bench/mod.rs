@@ -4,6 +4,7 @@ mod args;
 mod baseline;
 mod comparison;
 mod data;
+mod data_file;
 mod nccl_tests;
 mod products;
 mod sweep;
@@ -12,6 +13,7 @@ mod tensors;
 
 use self::args::Collective;
 pub(super) use self::args::{Args, Timed};
+pub(super) use self::data::Inputs;
 use self::sweep::{Bench, compare, sweep};
 use self::table::Table;
 pub(super) use self::tensors::Tensors;
@@ -59,6 +61,12 @@ pub(super) fn run(
     if let Operation::Fused(fusion) = operation {
         fusion.call(0, DType::Float32).check_settings()?;
     }
+    let has_own_order = |it| matches!(it, &Strategy::Ring | &Strategy::Nccl);
+    let may_round = plan.is_some() || args.strategy.iter().any(has_own_order);
+    if args.data.is_some() && args.check > 0 && may_round {
+        bail!(InvalidArgument, "the ring, NCCL and a plan may round a sum of --data: give -c 0");
+    }
+    let file = args.data.as_ref().map(|it| data_file::load(it, &args.datatype.0)).transpose()?;
     let job = Job::for_plan(&args.job, plan.as_ref())?;
     let wants_nccl = args.strategy.contains(&Strategy::Nccl);
     if wants_nccl && !job.on_gpu() {
@@ -84,7 +92,8 @@ pub(super) fn run(
             Some(factor) => vec![largest_size(rank, operation, factor)?],
             None => range.clone(),
         };
-        let bench = Bench { rank, operation, args, sizes, plan: plan.as_ref() };
+        let inputs = Inputs::new(file.as_deref(), rank.comm.world_size())?;
+        let bench = Bench { rank, operation, args, sizes, plan: plan.as_ref(), inputs };
         let counts = args.datatype.0.iter().map(|&dtype| Ok(bench.counts(dtype)?.len()));
         rank.show_progress(contenders.len() * counts.sum::<Result<usize>>()?);
         plan.iter().try_for_each(|plan| rank.comm.prepare_plan(plan))?;

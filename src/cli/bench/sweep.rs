@@ -1,6 +1,7 @@
 //! Goes through the sizes of one type, and times and checks each.
 
 use super::args::Args;
+use super::data::Inputs;
 use super::table::{Cell, Measured, Table};
 use super::tensors::Tensors;
 use super::{baseline, comparison};
@@ -16,6 +17,7 @@ pub(super) struct Bench<'a> {
     pub args: &'a Args,
     pub sizes: Vec<usize>,
     pub plan: Option<&'a Plan>,
+    pub inputs: Inputs<'a>,
 }
 
 pub(super) fn sweep<T: Element>(bench: &Bench, table: &mut Table) -> Result<()> {
@@ -77,7 +79,10 @@ impl Bench<'_> {
     fn prepare<T: Element>(&self) -> Result<(Vec<usize>, Tensors<'_, T>)> {
         let counts = self.counts(T::DTYPE)?;
         let max_count = counts.last().copied().unwrap_or(0);
-        Ok((counts, Tensors::new(self.rank, self.operation, max_count, self.args.registered)?))
+        Ok((
+            counts,
+            Tensors::new(self.rank, self.operation, self.inputs, max_count, self.args.registered)?,
+        ))
     }
 
     fn measure<T: Element>(

@@ -1,10 +1,13 @@
 //! A rank's tensors for one operation, and the count of wrong elements in them.
 
-use super::data::{Answers, PERIOD, RESIDUAL, SHIFT, WEIGHT, count_misnormed, from_fp8, term};
+use super::data::{
+    Answers, Inputs, PERIOD, RESIDUAL, SHIFT, WEIGHT, count_misnormed, from_fp8, term,
+};
 use crate::Element;
 use crate::cli::rank::Rank;
 use crate::device::Memory;
 use crate::error::{Result, error};
+use crate::select::GROUP_ELEMENTS;
 use crate::workload::{Collective, Operation, Work, allocate, read};
 
 /// The most elements that `--debug` prints of a tensor.
@@ -13,7 +16,7 @@ const SHOWN: usize = 64;
 pub(in crate::cli) struct Tensors<'r, T> {
     rank: &'r Rank,
     pub collective: Collective<'r>,
-    answers: Answers<T>,
+    answers: Answers<'r, T>,
 }
 
 impl<'r, T: Element> Tensors<'r, T> {
@@ -21,6 +24,7 @@ impl<'r, T: Element> Tensors<'r, T> {
     pub fn new(
         rank: &'r Rank,
         operation: Operation,
+        inputs: Inputs<'r>,
         max_count: usize,
         registered: bool,
     ) -> Result<Self> {
@@ -47,16 +51,17 @@ impl<'r, T: Element> Tensors<'r, T> {
             weight: allocate(room_for_floats, false)?,
             shift: allocate(room_for_floats, false)?,
         };
-        let tensors = Self { rank, collective, answers: Answers::new(own, world_size, elements) };
-        tensors.write(&tensors.collective.input, 0, own, elements)?;
-        tensors.write(&tensors.collective.residual, 0, RESIDUAL, residuals)?;
+        let tensors =
+            Self { rank, collective, answers: Answers::new(inputs, own, world_size, elements) };
+        tensors.write(&tensors.collective.input, 0, elements, |i| inputs.term(own, i))?;
+        tensors.write(&tensors.collective.residual, 0, residuals, |i| term(RESIDUAL, i))?;
         let Collective { weight, shift, .. } = &tensors.collective;
         for (memory, series) in [(weight, WEIGHT), (shift, SHIFT)] {
             if matches!(operation, Operation::Fused(fusion) if fusion.float32_weight) {
                 let floats = Vec::from_iter((0..hidden).map(|i| term::<T>(series, i).to_f32()));
                 memory.write(0, &floats, &rank.stream)?;
             } else {
-                tensors.write(memory, 0, series, hidden)?;
+                tensors.write(memory, 0, hidden, |i| term(series, i))?;
             }
         }
         Ok(tensors)
@@ -77,7 +82,9 @@ impl<'r, T: Element> Tensors<'r, T> {
             }
         }
         let own_shard = if in_place && gathers { count } else { 0 };
-        self.write(output, comm.rank() * own_shard, comm.rank(), own_shard)
+        self.write(output, comm.rank() * own_shard, own_shard, |i| {
+            self.answers.inputs.term(comm.rank(), i)
+        })
     }
 
     /// Runs `call` once on every rank, and counts the wrong elements of all ranks together.
@@ -87,7 +94,8 @@ impl<'r, T: Element> Tensors<'r, T> {
         let rounded_calls = || rank.comm.call_counts(&rank.stream).map(|counts| counts.int8);
         let before = rounded_calls()?;
         rank.run_between_barriers(call)?;
-        let tolerance = if rounded_calls()? > before { answers.int8_error() } else { 0.0 };
+        let bounds =
+            (rounded_calls()? > before).then(|| answers.int8_errors(collective.operation, count));
 
         let (first, elements) =
             (collective.starts(count, in_place).1, collective.shards().1 * count);
@@ -101,7 +109,9 @@ impl<'r, T: Element> Tensors<'r, T> {
             let unlike = |memory, wanted: &dyn Fn(usize) -> T| -> Result<usize> {
                 let got = self.values(memory, first + start, length)?;
                 let is_right = |&(got, index): &(f32, usize)| {
-                    (got - wanted(index).to_f32()).abs() <= tolerance
+                    let bound = bounds.as_ref().map_or(0.0, |it| it[index / GROUP_ELEMENTS]);
+                    let wanted = wanted(index).to_f32();
+                    got == wanted || (got - wanted).abs() <= bound
                 };
                 Ok(length - got.into_iter().zip(start..).filter(is_right).count())
             };
@@ -155,10 +165,16 @@ impl<'r, T: Element> Tensors<'r, T> {
         }
     }
 
-    /// Writes `count` elements of that rank's input, from the index `first` on.
-    fn write(&self, to: &Memory, first: usize, of_rank: usize, count: usize) -> Result<()> {
+    /// Writes `count` elements, which repeat with the period, from the index `first` on.
+    fn write(
+        &self,
+        to: &Memory,
+        first: usize,
+        count: usize,
+        element: impl Fn(usize) -> T,
+    ) -> Result<()> {
         let stream = &self.rank.stream;
-        let terms: Vec<T> = (0..count.min(PERIOD)).map(|index| term(of_rank, index)).collect();
+        let terms: Vec<T> = (0..count.min(PERIOD)).map(element).collect();
         (0..count).step_by(PERIOD).try_for_each(|start| {
             to.write((first + start) * size_of::<T>(), &terms[..PERIOD.min(count - start)], stream)
         })
