@@ -18,7 +18,7 @@ from ..._errors import Error, InvalidArgumentError, MismatchError
 from ..._folder.layout import Layout
 from ..._native import driver
 from ...tensorrt import Session
-from ...tensorrt._session.cuda import _FOR_A_SHARED_GPU
+from ...tensorrt._session.cuda import FOR_A_SHARED_GPU
 from ..graph.inputs import inputs_of
 from ..graph.nodes import is_op, quantises, reads
 from . import decoders
@@ -47,7 +47,7 @@ def open_session(folder: Path, devices: Sequence[int | str] | str | None) -> Ses
     if not devices:
         ranks = Layout.load(folder, "plan").ranks
         # Counting the GPUs starts CUDA, which reads what ranks on one GPU need only then.
-        with patch.dict(os.environ, _FOR_A_SHARED_GPU | dict(os.environ)):
+        with patch.dict(os.environ, FOR_A_SHARED_GPU | dict(os.environ)):
             count = driver.gpu_count()
         if not count:
             raise ValueError("there is no GPU to run the engines on")

@@ -22,7 +22,7 @@ ALIGNMENT = 256
 PINNED_BYTES = 8 << 20
 # Ranks on one GPU wait for one another, so they need a hardware queue each, and a lazy load of a
 # kernel would wait behind a peer's call.
-_FOR_A_SHARED_GPU = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
+FOR_A_SHARED_GPU = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
 OPERATION = numpy.dtype(Operation)
 _pack = struct.Struct(f"{len(Operation._fields_)}Q").pack
 
@@ -106,7 +106,7 @@ class Streams:
     def __init__(self, gpus: list[int]) -> None:
         native, pinned = library(), c_void_p()
         self._runner = runner = Handle(native.trtar_runner_destroy)
-        wanted = _FOR_A_SHARED_GPU if len(set(gpus)) < len(gpus) else {}
+        wanted = FOR_A_SHARED_GPU if len(set(gpus)) < len(gpus) else {}
         # CUDA reads them when it starts, which may be here. Child processes must not inherit them.
         added = {name: value for name, value in wanted.items() if name not in os.environ}
         os.environ.update(added)
