@@ -72,6 +72,7 @@ bindings:
 bench: build
 	@scripts/setup bench
 	scripts/build-peers target/release
+	.tools/torch/bin/python benches/codec_inputs.py target/release
 	.tools/venv/bin/python benches/side_by_side.py measure target/release target/bench.jsonl
 	.tools/venv/bin/python benches/side_by_side.py report target/bench.jsonl
 	PYTHONPATH=python TRTAR_LIBRARY=target/release/libtrt_allreduce.so $(PYTHON) benches/python_call.py

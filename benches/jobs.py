@@ -1,6 +1,7 @@
 """What the harness times: every contender, in every launch mode that it has, by suite."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 RANKS = (2, 4, 8)
@@ -14,6 +15,8 @@ LAYERS = {"sum": ("all-reduce", (1024, 4096, 14336)), "mlp": ("norm", (2048, 409
 TOKEN_BYTES = 8192
 FEW_TOKENS = (1, 8, 16, 32)
 MANY_TOKENS = (64, 128, 512, 2048, 8192)
+# The settings of `compression` that are timed on each input.
+CODECS = {"activations": ("off", "auto", "lossless", "int8"), "random bits": ("off", "lossless")}
 
 # A library, its algorithm, and the launch modes of that.
 Entry = tuple[str, str, Iterable[int]]
@@ -32,6 +35,10 @@ class Job(NamedTuple):
     def bytes_for(self, size: int) -> int:
         """The wide norm has as many rows as the others, of 6144 elements and not 4096."""
         return size * 3 // 2 if self.operation == "wide-norm" else size
+
+
+def codec_input(folder: Path, name: str, ranks: int) -> Path:
+    return folder / f"{name.replace(' ', '-')}-{ranks}.f32"
 
 
 def any_buffer(ranks: int) -> Iterator[Entry]:

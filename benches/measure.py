@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -15,8 +16,8 @@ from jobs import Job
 
 Row = dict[str, Any]
 
-# The last two go through `trt-allreduce bench`, and compare us only with ourselves.
-SUITES = (*jobs.SUITES, "layers", "prompts", "types", "large")
+# The last three go through `trt-allreduce bench`.
+SUITES = (*jobs.SUITES, "layers", "prompts", "types", "large", "codecs")
 STALLED = 3
 # A failure costs seconds for a new process, so an algorithm that keeps failing is given up.
 FAILURES_ALLOWED = 3
@@ -85,9 +86,9 @@ def harness(
         todo, skip = [other for other in todo if other[1:4] != algorithm], 0
 
 
-def bench(programs: Path, ranks: int, suite: str, args: str) -> Iterator[Row]:
+def bench(programs: Path, ranks: int, suite: str, args: str, **settings: str) -> Iterator[Row]:
     words = f"bench all-reduce --json --device cuda --in-process --timeout 5 --ranks {ranks} {args}"
-    lines, status = lines_of([str(programs / "trt-allreduce"), *words.split()])
+    lines, status = lines_of([str(programs / "trt-allreduce"), *shlex.split(words)], **settings)
     yield from (row | {"suite": suite} for row in rows_in(lines))
     if status != 0:
         yield {"suite": suite, "ranks": ranks, "failed": "failed"}
@@ -97,6 +98,16 @@ def types(programs: Path, ranks: int, names: str) -> Iterator[Row]:
     """A cell varies between passes by as much as the types may differ. The best of three counts."""
     thrice = ",".join([names] * 3)
     return bench(programs, ranks, "types", f"-b 8K -e 32M -f 4 -n 100 -G 3 -d {thrice}")
+
+
+def codecs(programs: Path, ranks: int) -> Iterator[Row]:
+    for name, compressions in jobs.CODECS.items():
+        data = shlex.quote(str(jobs.codec_input(programs, name, ranks)))
+        for it in compressions:
+            args = f"-b 2M -e 32M -f 4 -n 8 -w 1 -G 3 -d bfloat16 --transport shm --data {data}"
+            inexact = str(int(it == "int8"))
+            settings = {"TRTAR_COMPRESSION": it, "TRTAR_ALLOW_INEXACT": inexact}
+            yield from bench(programs, ranks, f"{it} on {name}", args, **settings)
 
 
 def layers(programs: Path, suites: Sequence[str], ranks: int, smoke: bool) -> Iterator[Row]:
@@ -130,6 +141,8 @@ def everything(
             yield from types(programs, ranks * 3 // 4, "half")
         if "large" in suites:
             yield from bench(programs, ranks, "large", "-b 128M -e 1G -f 8 -n 2 -w 1 -G 3 -d half")
+        if "codecs" in suites:
+            yield from codecs(programs, ranks)
 
 
 def is_good(row: Row) -> bool:

@@ -19,6 +19,7 @@ from results import (
     main_comparisons,
     nccl_through_shm,
     over_best_peer,
+    with_codec,
 )
 
 US = "**trt-allreduce**"
@@ -144,6 +145,7 @@ def tables(results: Results) -> dict[str, str]:
         "exchanges": exchange_series(results),
         "shm": {
             US: results.ours("chained", "shm"),
+            **{f"{US}, `{it}`": with_codec(results, it) for it in ("lossless", "int8")},
             "NCCL, from an earlier run": nccl_through_shm(results),
             "*The link's floor*": link_floor(results),
         },

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from statistics import median
 
-from jobs import EXCHANGES, RANKS, SIZES
+from jobs import CODECS, EXCHANGES, RANKS, SIZES
 from measure import Row, is_good
 
 # A time, or a ratio of times, for each rank count and size in bytes.
@@ -123,9 +123,9 @@ def over_registered_peer(results: Results, setting: str) -> Cells:
     return ratios(results.ours(setting, "registered"), peer, 2 << 20)
 
 
-def over_nccl(results: Results, exchange: str) -> Cells:
+def over_nccl(results: Results, exchange: str, algorithm: str = "auto") -> Cells:
     peer = results.times("chained", ["nccl"], ["default", "symmetric"], exchange)
-    return ratios(results.ours("chained", operation=exchange), peer)
+    return ratios(results.ours("chained", algorithm, exchange), peer)
 
 
 def link_floor(results: Results) -> Cells:
@@ -144,6 +144,10 @@ def nccl_through_shm(results: Results) -> Cells:
 
 def shm_over_nccl(results: Results) -> Cells:
     return ratios(results.ours("chained", "shm"), nccl_through_shm(results))
+
+
+def with_codec(results: Results, compression: str, data: str = "activations") -> Cells:
+    return results.bench(f"{compression} on {data}", "bfloat16")
 
 
 def main_comparisons(results: Results) -> dict[str, Cells]:
@@ -209,6 +213,20 @@ def further_comparisons(results: Results) -> dict[str, Cells]:
             results.ours("chained", "registered"),
             results.times("chained", ["floor"], ["copy"]),
             32 << 20,
+        ),
+        **{
+            f"Registered {name} over NCCL's best, chained": over_nccl(results, name, "registered")
+            for name in EXCHANGES
+        },
+        **{
+            f"`shm` under `{it}` over NCCL's SHM transport, on activations†": ratios(
+                with_codec(results, it), nccl_through_shm(results)
+            )
+            for it in CODECS["activations"]
+        },
+        "`shm` under `lossless` over `off`, on random bits†": ratios(
+            with_codec(results, "lossless", "random bits"),
+            with_codec(results, "off", "random bits"),
         ),
         "`ring` over NCCL's default, chained": ratios(
             results.ours("chained", "ring"), results.times("chained", ["nccl"])

@@ -1,4 +1,4 @@
-"""The time of a token, for the decoders of decoders.py on two ranks that share GPU 0.
+"""The times of a token and of a prompt, for decoders.py's models on two ranks that share GPU 0.
 
 It builds all the engines at once, each in a process of its own, and keeps them in the folder.
 """
@@ -27,6 +27,7 @@ from trt_allreduce.tensorrt import _builder
 RANKS, LENGTH = 2, 4096
 # The steps that are timed lead up to this many cached tokens.
 STEPS, SHORT, LONG = 50, 255, 4000
+PROMPT = 2048
 
 
 class Engines(NamedTuple):
@@ -137,6 +138,18 @@ def time_keep(session: Any) -> float:
     return statistics.median(milliseconds(step, STEPS))
 
 
+def time_prompt(folder: Path, compression: str) -> float:
+    """Through host memory, where a prompt's sums are bound by the link."""
+    codec: dict[str, Any] = {"compression": compression, "allow_inexact": compression == "int8"}
+    prompt = {"input_ids": np.random.default_rng(0).integers(1000, size=(1, PROMPT))}
+    with ta.tensorrt.Session(folder, [0] * RANKS, timeout=10, transport="shm", **codec) as session:
+        cache, times = session.cache(1, LENGTH), []
+        for _ in range(7):
+            cache.reset()
+            times += milliseconds(lambda: session.run(prompt, cache=cache, last=True), 1)
+    return statistics.median(times)
+
+
 def report(folder: Path, batch: int) -> None:
     with ta.tensorrt.Session(folder, [0] * RANKS, timeout=10) as session:
         if not batch:
@@ -165,6 +178,11 @@ def main() -> None:
     )
     for it in chosen:
         report(args.folder / str(it), it.batch)
+    for it in chosen:
+        if it.decoder == "wide" and it.batch == 1:
+            for compression in "off", "lossless", "int8":
+                took = time_prompt(args.folder / str(it), compression)
+                print(f"{it}, {PROMPT} tokens over shm, {compression}: {took:.2f} ms", flush=True)
     for name in dict.fromkeys(it.decoder for it in chosen):
         program = Path(__file__).with_name("token_time_torch.py")
         sizes = map(str, (SHORT, *DECODERS[name]))

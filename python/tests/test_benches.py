@@ -1,5 +1,6 @@
 """The scripts of `make bench`, on made-up measurements: going on after failures, and the report."""
 
+import itertools
 import json
 import re
 import shutil
@@ -56,6 +57,11 @@ def made_up_rows():
                 time = 10 if job.algorithm == "products" else other
                 cell = {"ranks": ranks, "bytes": tokens * jobs.TOKEN_BYTES, "time_us": time}
                 yield common | job._asdict() | cell
+        for data, compressions in jobs.CODECS.items():
+            for name, size in itertools.product(compressions, jobs.SIZES[4:]):
+                cell = {"suite": f"{name} on {data}", "ranks": ranks, "bytes": size}
+                time = {"lossless": 3, "int8": 2}.get(name, 4)
+                yield common | cell | {"in_place": False, "dtype": "bfloat16", "median_us": time}
     for ranks in (*jobs.RANKS, 3, 6):
         for size in (*jobs.SIZES, 128 << 20, 1 << 30):
             suite = "types" if size in jobs.SIZES else "large"
@@ -99,6 +105,8 @@ def test_the_report_rewrites_the_figures_and_nothing_else(tmp_path):
         "| 4 | *The producer alone* | 3.00 | 3.00 | 3.00 | 3.00 |\n",
         "| MLP over the best product and collective, to 32 tokens | 0.80 |",
         "| 8 | 14336 | **10.0** / 20.0 / 12.5 |",
+        "| 2 | **trt-allreduce**, `int8` |  |  |  |  | 2.00 | 2.00 | 2.00 |",
+        "`lossless` over `off`, on random bits† | 0.75 |",
         "No run was left out.",
     ]:
         assert line in performance
@@ -123,7 +131,7 @@ def test_a_wrong_peer_is_listed_and_does_not_count(tmp_path):
     [
         (lambda row: row | {"wrong": int(row.get("algorithm") == "ring")}, "our own calls"),
         (lambda row: row | {"smoke": True}, "smoke"),
-        (lambda row: row | {"suite": "types"}, "nothing was measured for: Time per byte"),
+        (lambda row: row | {"suite": "types"}, "nothing was measured for: .*Time per byte"),
     ],
 )
 def test_unfit_measurements_are_not_published(tmp_path, change, complaint):
