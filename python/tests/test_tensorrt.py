@@ -136,7 +136,7 @@ def test_a_norm_matmuls_bad_argument_is_named(fields, message):
 
 @pytest.mark.parametrize(
     ("field", "good", "bad"),
-    [("group", "g" * 100, "g" * 200), ("world_size", 64, 65), ("rank", 63, 64)],
+    [("group", "g" * 128, "g" * 129), ("world_size", 64, 65), ("rank", 63, 64)],
     ids=["group", "world_size", "rank"],
 )
 def test_a_refused_field_raises(with_tensorrt, field, good, bad):

@@ -88,21 +88,23 @@ impl Fields {
             if given.iter().any(|earlier| earlier.name == name) {
                 bail!(InvalidArgument, "the field {name:?} is given twice");
             }
-            let limit = if name == "plan" && width(kind) == 1 {
-                Plan::MAX_BYTES + 1
-            } else {
-                MAX_FIELD_LENGTH
-            };
-            let length = usize::try_from(field.length).ok().filter(|&length| length <= limit);
-            let length = length.ok_or_else(|| {
+            let is_text = width(kind) == 1;
+            let limit = if name == "plan" && is_text { Plan::MAX_BYTES } else { MAX_FIELD_LENGTH };
+            let too_long = || {
                 error!(
                     InvalidArgument,
                     "the field {name:?} has length {}: the limit is {limit}", field.length
                 )
-            })?;
+            };
+            // A text's terminating NUL does not count.
+            let fits = |&length: &usize| length <= limit + usize::from(is_text);
+            let length = usize::try_from(field.length).ok().filter(fits).ok_or_else(too_long)?;
             // SAFETY: the caller's promise. Types that we do not know are not read at all.
-            let bytes =
+            let bytes: &[u8] =
                 unsafe { std::slice::from_raw_parts(field.data.cast(), length * width(kind)) };
+            if length > limit && bytes.last() != Some(&0) {
+                return Err(too_long());
+            }
             given.push(Given { name, kind, length, bytes: bytes.into() });
         }
         Ok(Self(given))
