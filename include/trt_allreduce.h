@@ -354,7 +354,8 @@ trtar_status trtar_comm_abort(trtar_comm* comm);
 /* A call that is refused for its arguments launches nothing. Ranks compare how many they have
  * refused, so that one which only some refuse makes the next a mismatch, and not the sum of two
  * requests. This counts a call that the caller leaves out after a check of its own. The mismatch
- * quotes `why`, which may be null. Calls that go to NCCL compare nothing. */
+ * quotes `why`, which may be null. The strategy `nccl`, and a group that NCCL serves, compare
+ * nothing. */
 trtar_status trtar_comm_refuse(trtar_comm* comm, const char* why);
 
 /* Makes the plugin layers of `group` (null for "tp") use the communicator, in the execution

@@ -73,7 +73,8 @@ class Rank(ProcessLocal):
         """Counts a call that you leave out after a check of your own, as if it had been refused.
 
         Unless every rank has left it out, the next call then raises a `MismatchError` that quotes
-        `why`, where it would have summed two different requests. NCCL compares nothing.
+        `why`, where it would have summed two different requests. The strategy `nccl`, and a group
+        that NCCL serves, compare nothing.
         """
         library().trtar_comm_refuse(self._owned, str(why).encode(errors="replace"))
 

@@ -41,7 +41,8 @@ pub struct Call<'a> {
 impl Communicator {
     /// Counts a call that the caller leaves out after a check of its own, as if this library had
     /// refused it. Unless every rank has left it out, the next call is then a mismatch that quotes
-    /// `why`, and not the sum of two different requests. Calls that go to NCCL compare nothing.
+    /// `why`, and not the sum of two different requests. The strategy `nccl`, and a group that NCCL
+    /// serves, compare nothing.
     pub fn refuse(&self, why: &str) {
         if let Ok(Some(kernels)) = self.0.get().map(|inner| &inner.kernels) {
             kernels.refusals.add(why);

@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(PROGRAM, description="Run an ONNX model on several GPUs.")
     commands = parser.add_subparsers(required=True)
     for name, module, summary in (
-        ("shard", shard, "split a model's attention, MLPs and output layer"),
+        ("shard", shard, "split a model's attention, MLPs and output head"),
         ("verify", verify, "compare the ranks, or their engines, with the whole model"),
         ("build", build, "build each rank's TensorRT engine"),
         ("rewrite", rewrite, "replace one rank's DistCollective nodes"),
