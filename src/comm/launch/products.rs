@@ -132,14 +132,16 @@ impl LocalKernels<'_> {
         self.group.map_or_else(dedicated, |group| group.product_limits)
     }
 
-    /// A thread for each packet of a row, in as many blocks as are resident at once.
+    /// A thread for each packet of a row, in as many blocks as are resident at once. `max_blocks`
+    /// does not apply: a block may be one warp and takes its rows in turn, so a few would spend
+    /// their time waiting for loads.
     fn block_a_row(self, rows: u32, length: u32) -> Schedule {
         let info = self.device.info();
         let threads =
             length.div_ceil(8).next_multiple_of(32).clamp(info.min_threads, info.max_threads);
         let resident = self.shared_limits().map_or(info.resident_threads, |it| it.resident_threads);
-        let cap = self.group.and_then(|it| it.limits.budget.max_blocks).unwrap_or(usize::MAX);
-        let blocks = ((resident / threads).clamp(1, rows) as usize).min(cap) as u32;
+        let fitting = self.share_of_multiprocessors().map_or(u32::MAX, |it| it * info.max_threads);
+        let blocks = (resident.min(fitting) / threads).clamp(1, rows);
         Schedule::local(Grid { blocks, threads, pdl: Pdl::Never })
     }
 
