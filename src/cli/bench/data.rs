@@ -1,5 +1,7 @@
 //! The inputs of `bench`, and what each operation must make of it.
 
+use std::marker::PhantomData;
+
 use crate::error::{Result, bail};
 use crate::select::{GROUP_ELEMENTS, INT8_ERROR};
 use crate::workload::{Fusion, Operation};
@@ -62,18 +64,20 @@ pub(super) struct Answers<'a, T> {
     pub inputs: Inputs<'a>,
     rank: usize,
     world_size: usize,
-    sums: Vec<T>,
+    /// Not yet rounded, since a fused call adds the residual first.
+    sums: Vec<f32>,
+    element: PhantomData<T>,
 }
 
 impl<'a, T: Element> Answers<'a, T> {
     pub fn new(inputs: Inputs<'a>, rank: usize, world_size: usize, max_elements: usize) -> Self {
         let sum = |index| (0..world_size).map(|rank| inputs.term::<T>(rank, index).to_f32()).sum();
-        let sums = (0..max_elements.min(PERIOD)).map(|index| T::from_f32(sum(index))).collect();
-        Self { inputs, rank, world_size, sums }
+        let sums = (0..max_elements.min(PERIOD)).map(sum).collect();
+        Self { inputs, rank, world_size, sums, element: PhantomData }
     }
 
     pub fn sum(&self, index: usize) -> T {
-        self.sums[index % PERIOD]
+        T::from_f32(self.sums[index % PERIOD])
     }
 
     /// Element `index` of the output of an exchange whose shards have `count` elements.
@@ -92,7 +96,7 @@ impl<'a, T: Element> Answers<'a, T> {
     }
 
     pub fn new_residual(&self, index: usize) -> T {
-        T::from_f32(self.sum(index).to_f32() + term::<T>(RESIDUAL, index).to_f32())
+        T::from_f32(self.sums[index % PERIOD] + term::<T>(RESIDUAL, index).to_f32())
     }
 
     /// How far int8 may be off in each group of a sum's output.
