@@ -137,8 +137,10 @@ impl LocalKernels<'_> {
     /// their time waiting for loads.
     fn block_a_row(self, rows: u32, length: u32) -> Schedule {
         let info = self.device.info();
-        let threads =
-            length.div_ceil(8).next_multiple_of(32).clamp(info.min_threads, info.max_threads);
+        // On a shared GPU, a peer's waiting call may hold half of every multiprocessor's registers.
+        let widest =
+            if self.shared_limits().is_some() { info.max_threads / 2 } else { info.max_threads };
+        let threads = length.div_ceil(8).next_multiple_of(32).min(widest).max(info.min_threads);
         let resident = self.shared_limits().map_or(info.resident_threads, |it| it.resident_threads);
         let fitting = self.share_of_multiprocessors().map_or(u32::MAX, |it| it * info.max_threads);
         let blocks = (resident.min(fitting) / threads).clamp(1, rows);
