@@ -81,8 +81,9 @@ class DirectShards {
         unrolled<kPairs>([&](uint32_t i) {
           sent[i] = load(own, peer, sent_at(i)), received[i] = load(peer, own, received_at(i));
         });
+        // PCIe lets a write pass a read, so the store that needs the peer's packet comes first.
         unrolled<kPairs>([&](uint32_t i) {
-          store(peer, own, sent_at(i), sent[i]), store(own, peer, received_at(i), received[i]);
+          store(own, peer, received_at(i), received[i]), store(peer, own, sent_at(i), sent[i]);
         });
       }
     });
