@@ -1,5 +1,5 @@
 // Pairwise two-shot with a codec. A Lamport buffer cannot carry any bytes, so this takes the phases
-// of staged two-shot, and changes only how they cross the link. A rank writes to one peer at a
+// of staged two-shot, and changes only how they cross the link. A block writes to one peer at a
 // time, with a barrier after each, and sends its sums, since PCIe reads from a peer slowly.
 //
 // A sender's place holds a span of terms, and behind it a span of sums. A peer's next call may fill
