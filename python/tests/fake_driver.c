@@ -7,6 +7,7 @@
 #include <string.h>
 
 enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719, INVALIDATED = 901 };
+enum { MULTIPROCESSORS = 16, COMPUTE_MAJOR = 75 };
 
 /* What the tests read, and the two flaws that they set. */
 _Atomic long allocations, graphs, instantiations, captures, launches, copies, peer_copies;
@@ -49,6 +50,8 @@ intptr_t context_of(const char* address) {
 
 #define SUCCEEDS(name) \
   int name(void) { return 0; }
+SUCCEEDS(cuDeviceGetName)
+SUCCEEDS(cuDeviceGetUuid_v2)
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
 SUCCEEDS(cuMemPoolCreate)
 SUCCEEDS(cuMemPoolDestroy)
@@ -61,6 +64,9 @@ int cuDriverGetVersion(int* version) { return *version = 99000, 0; }
 int cuGetErrorString(int error, const char** text) { return *text = error ? "a flaw" : "", 0; }
 int cuDeviceGetCount(int* count) { return *count = 4, 0; }
 int cuDeviceGet(int* gpu, int index) { return *gpu = index, 0; }
+int cuDeviceGetAttribute(int* value, int which) {
+  return *value = which == MULTIPROCESSORS || which == COMPUTE_MAJOR ? 9 : 0, 0;
+}
 int cuDevicePrimaryCtxRetain(intptr_t* context, int gpu) { return *context = gpu + 1, 0; }
 int cuCtxGetCurrent(intptr_t* context) { return *context = contexts[depth], 0; }
 int cuCtxPushCurrent_v2(intptr_t context) { return contexts[++depth] = context, 0; }

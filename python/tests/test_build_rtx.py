@@ -78,10 +78,11 @@ def built(tmp_path_factory):
 
     for name in NAMES + REFUSED:
         model = stock_export(name, root)
-        most, *_, least = (
+        most, *others = (
             {key: it.shape for key, it in inputs.items()}
             for inputs in made_up.attempts(protos.load(model).graph, {})
         )
+        least = min(others, key=lambda shapes: sum(map(sum, shapes.values())))
         add(name, model, min_shapes=least, max_shapes=most)
     for name in CACHED:
         add(f"cached-{name}", stock_export(name, root), cache="4x512")
