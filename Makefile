@@ -30,11 +30,9 @@ test:
 	@scripts/setup build test
 	@mkdir -p target && : >$(SKIPPED)
 	cargo test --release --locked --no-fail-fast
-	@# pytest leaves a core idle, which the build for MPI takes meanwhile. `cargo test` refreshes
-	@# the library only in `deps`.
-	nice scripts/test-mpi >target/mpi.log 2>&1 & \
-	  scripts/test-wheel target/release/deps/libtrt_allreduce.so; python=$$?; \
-	  wait $$!; mpi=$$?; cat target/mpi.log; [ $$python = 0 ] && [ $$mpi = 0 ]
+	scripts/test-mpi
+	@# `cargo test` refreshes the library only in `deps`. A file's tests share costly fixtures.
+	scripts/test-wheel target/release/deps/libtrt_allreduce.so -n auto --dist loadfile
 	@echo "$$(wc -l <$(SKIPPED)) skipped:" && sort $(SKIPPED)
 
 test-python: build

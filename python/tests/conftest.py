@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import signal
 import subprocess
 
 import pytest
@@ -23,6 +24,9 @@ for variable in (
 ):
     os.environ.pop(variable, None)
 
+# A shell's background jobs ignore Ctrl-C, and so would the programs that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @functools.cache
 def has_gpu():
@@ -30,6 +34,12 @@ def has_gpu():
         return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
     except OSError:
         return False
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests on a GPU watch its memory and fill its multiprocessors, so they run one at a time."""
+    return 0 if has_gpu() else 2
 
 
 def pytest_collection_modifyitems(items):

@@ -145,8 +145,6 @@ def test_an_allocation_that_times_out_fails_the_group(allocate):
 INTERRUPTED = """
 import os, signal, threading, numpy, trt_allreduce as ta
 from support import host_group
-# A shell's background jobs ignore the signal.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 comm, peer = host_group(2, timeout=1000)
 try:
     # The timer runs only if the wait releases the GIL.
