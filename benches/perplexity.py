@@ -36,7 +36,8 @@ def rows(name: str, text: str, count: int) -> Iterator[str]:
     model, texts = load(name, text, count)
     for dtype in torch.float16, torch.bfloat16:
         exact, rounded = (perplexity(model, texts, dtype, it) for it in ("off", "int8"))
-        yield f"| {name} | {dtype} | {exact:.3f} | {rounded:.3f} | {rounded / exact - 1:+.2%} |"
+        kind = str(dtype).removeprefix("torch.")
+        yield f"| {name} | {kind} | {exact:.3f} | {rounded:.3f} | {rounded / exact - 1:+.2%} |"
 
 
 def main() -> None:
