@@ -13,6 +13,8 @@ import pytest
 from onnx import numpy_helper, parser
 from support import ROOT
 
+from trt_allreduce.onnx.files import protos
+from trt_allreduce.onnx.verifying import made_up
 from trt_allreduce.tensorrt import _builder
 
 X = np.arange(48, dtype=np.float32).reshape(3, 16) % 5 - 2
@@ -113,3 +115,11 @@ def save_sliced_mlp(path, bounds="zero, n"):
     model.graph.CopyFrom(head)
     onnx.save(model, path)
     return path
+
+
+def inputs_and_profile(model):
+    """Inputs of a larger and a smaller shape, and the options of `build` that allow just those."""
+    larger, *others = made_up.attempts(protos.load(model).graph, {})
+    smaller = min(others, key=lambda inputs: sum(sum(it.shape) for it in inputs.values()))
+    most, least = ({key: it.shape for key, it in inputs.items()} for inputs in (larger, smaller))
+    return [larger, smaller], {"min_shapes": least, "max_shapes": most}

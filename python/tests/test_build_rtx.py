@@ -11,13 +11,11 @@ import onnx
 import pytest
 from onnx import numpy_helper, parser
 from support import run_python
-from support_folder import save_sliced_mlp, tensorrt_rtx, weights_of
+from support_folder import inputs_and_profile, save_sliced_mlp, tensorrt_rtx, weights_of
 from support_onnx import EXPORTS, stock_export
 
 from trt_allreduce._folder.layout import Layout
 from trt_allreduce.onnx import make_node, shard
-from trt_allreduce.onnx.files import protos
-from trt_allreduce.onnx.verifying import made_up
 
 # It refuses the first's RotaryEmbedding and the second's Squeeze in the whole model too.
 REFUSED = ["llama-dynamo-23", "pixart-torchscript"]
@@ -78,12 +76,8 @@ def built(tmp_path_factory):
 
     for name in NAMES + REFUSED:
         model = stock_export(name, root)
-        most, *others = (
-            {key: it.shape for key, it in inputs.items()}
-            for inputs in made_up.attempts(protos.load(model).graph, {})
-        )
-        least = min(others, key=lambda shapes: sum(map(sum, shapes.values())))
-        add(name, model, min_shapes=least, max_shapes=most)
+        _, profile = inputs_and_profile(model)
+        add(name, model, **profile)
     for name in CACHED:
         add(f"cached-{name}", stock_export(name, root), cache="4x512")
     add("fp8", save_fp8_block(root / "model.onnx"), min_shapes="x:1x16", max_shapes="x:8x16")

@@ -6,13 +6,11 @@ import numpy as np
 import onnx
 import pytest
 from support import run_python
-from support_folder import tensorrt_rtx
+from support_folder import inputs_and_profile, tensorrt_rtx
 from support_products import assert_near, narrow_export
 
 import trt_allreduce as ta
 from trt_allreduce.onnx import build, evaluator, shard
-from trt_allreduce.onnx.files import protos
-from trt_allreduce.onnx.verifying import made_up
 
 # Between them: both types, both norms, a float32 norm weight, biases, a gate and a joined weight.
 NAMES = ["llama-optimum-float16", "llama-dynamo-bfloat16", "gemma-dynamo-float16", "gpt2-optimum"]
@@ -28,9 +26,7 @@ def fused(name, folder):
     """The whole model, inputs of two shapes, and the options of `build` that allow those."""
     model = narrow_export(name, folder)
     shard(model, folder, 2, fuse_products=True)
-    first, *_, last = made_up.attempts(protos.load(model).graph, {})
-    most, least = ({key: it.shape for key, it in inputs.items()} for inputs in (first, last))
-    return model, [first, last], {"min_shapes": least, "max_shapes": most}
+    return model, *inputs_and_profile(model)
 
 
 @pytest.mark.parametrize("name", NAMES)
