@@ -131,7 +131,10 @@ def test_a_wrong_peer_is_listed_and_does_not_count(tmp_path):
     [
         (lambda row: row | {"wrong": int(row.get("algorithm") == "ring")}, "our own calls"),
         (lambda row: row | {"smoke": True}, "smoke"),
-        (lambda row: row | {"suite": "types"}, "nothing was measured for: .*Time per byte"),
+        (
+            lambda row: row | {"suite": "types"} if row.get("suite") == "large" else row,
+            "nothing was measured for: Time per byte",
+        ),
     ],
 )
 def test_unfit_measurements_are_not_published(tmp_path, change, complaint):

@@ -103,7 +103,7 @@ fn any_sequence_is_exact_under_the_lossless_codec(kind: DeviceKind) {
     for pairwise in ["null", "0"] {
         let table =
             format!(r#""staged_above": 0, "lossless_above": 0, "pairwise_above": {pairwise}"#);
-        check_sequences(kind, 30, &[DType::BFloat16], Some(&table));
+        check_sequences(kind, 40, &[DType::BFloat16], Some(&table));
     }
 }
 
