@@ -13,7 +13,8 @@ from support_folder import save_mlp
 from trt_allreduce.onnx import shard, verify
 
 PROGRAM = Path(__file__).with_name("torch_rank.py")
-CHECKS = re.findall(r"(?m)^@listed\ndef (\w+)", PROGRAM.read_text())
+SOURCE = "".join(it.read_text() for it in sorted(PROGRAM.parent.glob("torch_rank_*.py")))
+CHECKS = re.findall(r"(?m)^@listed\ndef (\w+)", SOURCE)
 LAYOUT = '{"format": 1, "ranks": 2, "splits": {}}'
 
 
