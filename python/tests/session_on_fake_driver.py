@@ -3,79 +3,24 @@
 An engine doubles its input, unless it says otherwise. test_session_engine.py has the real ones.
 """
 
-import contextlib
 import ctypes
-import gc
-import itertools
 import os
 import signal
 import sys
 import threading
-import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support_cache import Texts
-from support_engines import CUDA, CUPY, Context, Counters, Engine, GpuArray, ModelEngine, array_at
-from support_onnx import stock_export
+from support_engines import CUDA, CUPY, Context, Counters, Engine, GpuArray, array_at
+from support_fake_driver import GROUPS
 
 import trt_allreduce as ta
-from trt_allreduce._comm.group import Group
 from trt_allreduce._native.library import library
-from trt_allreduce.onnx import shard
-from trt_allreduce.onnx.building.profile import profiles_for_cache
-from trt_allreduce.onnx.caching.rewrite import rewrite_for_cache
-from trt_allreduce.onnx.graph import passes
-from trt_allreduce.onnx.verifying import evaluation
-from trt_allreduce.tensorrt._session import gpu, rank, session
 from trt_allreduce.tensorrt._session.cuda import max_blocks
 from trt_allreduce.tensorrt._session.graph_cache import HALF_LIFE, MAX_GRAPHS, GraphCache
 
+pytest_plugins = ["support_fake_driver"]
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-GROUPS = []
-
-
-@pytest.fixture
-def driver():
-    gc.collect()
-    GROUPS.clear()
-    counters = Counters()
-    counters.breaks_capture = counters.failing_context = 0
-    return counters
-
-
-@pytest.fixture
-def serve(driver, monkeypatch, tmp_path):
-    """Makes a session of two engines, or of one for both ranks."""
-
-    def serve(*engines, gpus=(0, 1), **settings):
-        loaded = itertools.cycle(engines)
-        runtime = SimpleNamespace(deserialize_cuda_engine=lambda _: next(loaded))
-        trt.Runtime = lambda _: runtime
-        return sessions.enter_context(ta.tensorrt.Session(tmp_path, gpus, **settings))
-
-    def group(*_, **settings):
-        GROUPS.append(settings)
-        return Group(["host"] * 2, workspace_bytes=1 << 20, timeout=60)
-
-    trt = SimpleNamespace(
-        TensorIOMode=SimpleNamespace(INPUT="input"),
-        TensorLocation=SimpleNamespace(HOST="host"),
-        IOutputAllocator=object,
-    )
-    for module, name, fake in [
-        (rank, "bindings", lambda: trt),
-        (rank, "logger", lambda: None),
-        (gpu, "creator_of", lambda _: None),
-        (gpu, "create_context", lambda engine, comm, _, memory: engine.context(engine, comm)),
-        (session, "Group", group),
-    ]:
-        monkeypatch.setattr(module, name, fake)
-    for number in 0, 1:
-        (tmp_path / f"rank{number}.plan").touch()
-    with contextlib.ExitStack() as sessions:
-        yield serve
 
 
 @pytest.fixture
@@ -458,93 +403,3 @@ def test_a_session_leaves_no_memory_and_no_thread(serve, driver):
     served.close()
     del served._runner
     assert (driver.allocations, driver.graphs, threads()) == (0, 0, before)
-
-
-@pytest.fixture
-def decoder(serve, tmp_path):
-    """A session of engines for a cache of up to 3x300, and their whole model."""
-    (source := tmp_path / "source").mkdir()
-    shard(model := stock_export("llama_3_groups-optimum", source), source, 2)
-    ranks = [rewrite_for_cache(passes.load(source / f"rank{it}.onnx")) for it in (0, 1)]
-    return serve(*(ModelEngine(it, profiles_for_cache(it.graph, 3, 300)) for it in ranks)), model
-
-
-def test_steps_with_a_cache_give_the_whole_models_logits(decoder):
-    Texts(*decoder, 3, 300).go_through_every_shape()
-
-
-def test_a_step_is_a_replay_that_appends_with_one_copy_for_each_sequence(decoder, driver):
-    texts = Texts(*decoder, 2, 64)
-    for counts in (9, 3), (1, 1), (1, 1):
-        texts.append(*counts)
-    counters = Counters()
-    texts.append(1, 1)
-    assert (counters.launches, counters.allocations, counters.copies) == (2, 0, 2 + 2 * 2 + 1)
-
-
-def test_engines_that_mix_up_a_batchs_sequences_get_no_cache(decoder, monkeypatch):
-    def run(model, inputs, real=evaluation.run):
-        slots = inputs["cache.slots"]
-        return real(model, inputs | {"cache.slots": slots[[0] * len(slots)]})
-
-    monkeypatch.setattr(evaluation, "run", run)
-    with pytest.raises(ta.Error, match="other outputs at another place in the batch"):
-        decoder[0].cache(2, 64)
-
-
-@pytest.mark.parametrize("length", [1, 3, 4])
-def test_a_short_cache_passes_its_self_test(decoder, length):
-    Texts(*decoder, 2, length).append(length, 1)
-
-
-def test_a_cache_outlives_a_failed_group(decoder, driver):
-    texts = Texts(*decoder, 1, 64)
-    for count in 9, 1, 1:
-        texts.append(count)
-    driver.failing_context = 2
-    with pytest.raises(ta.Error, match="cuGraphLaunch"):
-        texts.session.run({"input_ids": [[5]]}, cache=texts.cache)
-    driver.failing_context = 0
-    for _ in range(3):
-        texts.append(1)
-
-
-def test_a_cache_frees_its_memory_at_once_and_its_graphs_with_the_next(decoder, driver):
-    texts = Texts(*decoder, 1, 64)
-    for _ in range(3):
-        texts.append(1)
-    before = driver.allocations
-    del texts.cache
-    assert (before - driver.allocations, driver.graphs) == (2, 2)
-    texts.session.cache(1, 8)
-    assert driver.graphs == 0
-
-
-def test_memory_is_flat_over_ten_thousand_steps(decoder, driver, monkeypatch):
-    """The engines do no work here."""
-    monkeypatch.setattr(ModelEngine.context, "work", lambda _: lambda: None)
-    served, cache = decoder[0], decoder[0].cache(1, 300)
-
-    def held_after(texts):
-        for _ in range(texts):
-            cache.reset()
-            for _ in range(300):
-                served.run({"input_ids": [[1]]}, cache=cache)
-        gc.collect()
-        return driver.allocations, driver.instantiations, tracemalloc.get_traced_memory()[0]
-
-    tracemalloc.start()
-    (*before, early), (*after, late) = held_after(1), held_after(34)
-    tracemalloc.stop()
-    assert before == after and late - early < 10_000
-
-
-def test_engines_are_for_a_cache_of_some_size_or_for_none(serve, decoder):
-    for call, message in [
-        (lambda: decoder[0].cache(4, 300), "built for a cache of 3x300: run .* --cache 4x300"),
-        (lambda: decoder[0].cache(3, 301), "built for a cache of 3x300"),
-        (lambda: decoder[0].run({"input_ids": [[1]]}), "built for a cache: pass cache="),
-        (lambda: serve(Engine()).cache(1, 8), "not built for a cache: run .* --cache 1x8"),
-    ]:
-        with pytest.raises(ta.InvalidArgumentError, match=message):
-            call()
