@@ -1,4 +1,4 @@
-//! The inputs of `bench`, and what each operation must make of it.
+//! The inputs of `bench`, and what each operation must make of them.
 
 use std::marker::PhantomData;
 
@@ -17,8 +17,8 @@ pub(super) const WEIGHT: usize = 1 << 41;
 pub(super) const SHIFT: usize = 1 << 42;
 const LEAST_FLOAT16: f32 = 1.0 / (1 << 24) as f32;
 
-/// An element of a rank's random input. It has three significant bits fewer than its type, so a sum of eight
-/// is exact in any order, and one expected output serves every strategy.
+/// An element of a rank's random input. It has three significant bits fewer than its type, so a
+/// sum of eight is exact in any order, and one expected output serves every strategy.
 pub(super) fn term<T: Element>(rank: usize, index: usize) -> T {
     let bits = match T::DTYPE {
         DType::Float16 => 8,
