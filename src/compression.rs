@@ -9,7 +9,7 @@ use crate::error::{Error, error};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Compression {
-    /// `Lossless` at the sizes where the tuning table says that it is faster.
+    /// `Lossless` where it is faster: above 512 KiB through host memory, or as the tuning table says.
     #[default]
     Auto,
     /// Every call sends its tensors as they are.

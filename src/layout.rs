@@ -1,7 +1,7 @@
 //! Where things lie in a rank's workspace. No other module knows an offset.
 //!
 //! ```text
-//! | state | control | Lamport buffer: 4 banks | staging: 2 places for each rank |
+//! | state | control | Lamport buffer: 4 banks | staging: 2 places for each rank, and 1 more |
 //! ```
 //!
 //! A workspace in host memory leaves its first part unused, since the state stays on the GPU.
@@ -10,7 +10,8 @@ use std::mem::offset_of;
 use std::ops::{Range, RangeInclusive};
 
 use crate::abi::{
-    TRTAR_LAMPORT_BANKS, TRTAR_PACKET_BYTES, TRTAR_STAGE_BANKS, trtar_control, trtar_state,
+    TRTAR_CHUNK_PACKETS, TRTAR_LAMPORT_BANKS, TRTAR_MAX_ROW_CHUNKS, TRTAR_PACKET_BYTES,
+    TRTAR_STAGE_BANKS, trtar_control, trtar_state,
 };
 use crate::error::{Result, bail};
 
@@ -21,6 +22,13 @@ const HEAD_BYTES: usize = (CONTROL_START + size_of::<trtar_control>()).next_mult
 
 /// The upper limit keeps every packet's index within the 32 bits that the kernels use for it.
 const WORKSPACE_BYTES: RangeInclusive<usize> = 1 << 20..=16 << 30;
+
+const LONGEST_ROW_BYTES: usize =
+    (TRTAR_MAX_ROW_CHUNKS * TRTAR_CHUNK_PACKETS) as usize * PACKET_BYTES;
+
+pub(crate) fn stage_places(world_size: usize) -> usize {
+    TRTAR_STAGE_BANKS as usize * world_size + 1
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
@@ -42,6 +50,8 @@ impl Layout {
     pub const OWNER: usize = CONTROL_START + offset_of!(trtar_control, owner);
 
     /// The largest layout that fits in `bytes`. The Lamport buffer gets half, and staging the rest.
+    /// But a place always holds a rank's share of a fused call's longest row, for which the smallest
+    /// workspace grows by up to a tenth.
     pub fn new(bytes: usize, world_size: usize) -> Result<Self> {
         if !WORKSPACE_BYTES.contains(&bytes) {
             bail!(
@@ -50,10 +60,11 @@ impl Layout {
             );
         }
         let part = |bytes: usize, parts: usize| bytes / parts / PAGE_BYTES * PAGE_BYTES;
-        let stage_places = TRTAR_STAGE_BANKS as usize * world_size;
+        let stage_places = stage_places(world_size);
+        let least_place = LONGEST_ROW_BYTES.div_ceil(world_size).next_multiple_of(PAGE_BYTES);
         Ok(Self {
             lamport_bank_bytes: part(bytes / 2, TRTAR_LAMPORT_BANKS as usize),
-            stage_place_bytes: part(bytes / 2 - HEAD_BYTES, stage_places),
+            stage_place_bytes: part(bytes / 2 - HEAD_BYTES, stage_places).max(least_place),
             stage_places,
         })
     }

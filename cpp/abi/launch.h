@@ -30,8 +30,11 @@ enum {
   TRTAR_MAX_SPREAD_CHUNKS = 1024,
   // Two calls can be in flight, and within a call two rounds. Each of the four has its own bank.
   TRTAR_LAMPORT_BANKS = 4,
-  // Staging has a place for each rank in each of two rounds.
+  // Staging has a place for each rank in each of two rounds, and one more for a third round's sums.
   TRTAR_STAGE_BANKS = 2,
+  // A GPU serves the loads of one cache line of host memory in turn, each in over a microsecond. So
+  // the words that a barrier polls have a line for each worker, for at least this many.
+  TRTAR_POLLED_LINES = 64,
   // The blocks of a launch add this much in all to the `started` and `finished` counters, whatever
   // the grid. Dividing by it gives every block the same epoch, with no counter on the host, which a
   // replayed graph would not advance.
@@ -105,14 +108,16 @@ typedef struct trtar_state {
 // `waits_for`, where it is the first, and in `samples`. They start as zeros.
 typedef struct trtar_control {
   trtar_header headers[2][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
-  uint32_t fault_codes[TRTAR_MAX_RANKS];
+  // Every line holds the same codes.
+  uint32_t fault_codes[TRTAR_POLLED_LINES][32];
   uint32_t waits_for[TRTAR_MAX_RANKS][TRTAR_MAX_RANKS];
   uint32_t probes[TRTAR_MAX_RANKS];
   // The owner's rank plus one, which it writes at set-up for the peers' probes to read.
   uint32_t owner;
   // The samples of a fused call's residual and bias, with a word for each lane.
   uint64_t samples[2][TRTAR_MAX_RANKS][TRTAR_CHUNK_PACKETS] __attribute__((aligned(128)));
-  uint64_t barriers[TRTAR_MAX_WORKERS][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
+  // The two workers that share a line are half of the largest grid apart.
+  uint64_t barriers[TRTAR_MAX_WORKERS / 2][2][TRTAR_MAX_RANKS] __attribute__((aligned(128)));
   uint64_t plan_signals[TRTAR_MAX_WORKERS][TRTAR_MAX_RANKS];
 } trtar_control;
 

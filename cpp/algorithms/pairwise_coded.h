@@ -45,13 +45,13 @@ class PairwiseStager : Stager<Codec, Call, Finish> {
     });
   }
 
-  // From the rank's own place, where the same thread has put them. The output will not do, since
+  // From the rank's own staging, where the same thread has put them. The output will not do, since
   // int8 would round it again.
   TRTAR_FN void send_sums(uint32_t round, uint32_t distance) const {
     const Staging<Codec, Call> staging{call_, round};
     each_group<Codec>(call_, [&](uint32_t at) {
       typename Codec::Held held{};
-      staging.load_if(call_.healthy, 0, call_.rank(), at, held);
+      staging.load_sum_if(call_.healthy, 0, at, held);
       staging.store(distance, call_.rank(), call_.args.span + at, held);
     });
   }

@@ -19,7 +19,7 @@ class Stager {
 
   TRTAR_FN void scatter(uint32_t round) const {
     const Staging<Codec, Call> staging{call_, round};
-    each_batch<Codec>(
+    each_copy<Codec>(
         call_,
         [&](uint32_t at, auto& row) {
           row.each(call_, 1, [&](uint32_t distance, Held& held) {
@@ -51,7 +51,7 @@ class Stager {
             const Held held = hold<Codec>([&](uint32_t i) {
               return call_.healthy ? finish_(total(i), first + i) : poison();
             });
-            staging.store(0, call_.rank(), at, held);
+            staging.store_sum(at, held);
             store(first, held);
             staging.discard_terms(at);
           });
@@ -62,13 +62,17 @@ class Stager {
   template <bool kSent = false>
   TRTAR_FN void gather(uint32_t round) const {
     const Staging<Codec, Call> staging{call_, round};
-    each_batch<Codec>(
+    each_copy<Codec>(
         call_,
         [&](uint32_t at, auto& row) {
           row.each(call_, 1, [&](uint32_t distance, Held& held) {
             held = hold<Codec>([](uint32_t) { return poison(); });
-            staging.load_if(call_.healthy, kSent ? 0 : distance, call_.rank_at(distance),
-                            kSent ? call_.args.span + at : at, held);
+            if constexpr (kSent) {
+              staging.load_if(call_.healthy, 0, call_.rank_at(distance), call_.args.span + at,
+                              held);
+            } else {
+              staging.load_sum_if(call_.healthy, distance, at, held);
+            }
           });
         },
         [&](uint32_t at, auto& row) {

@@ -36,7 +36,7 @@ class Signals {
       call_.wait_for(signal.rank, [&] {
         // A peer that has failed no longer waits, and may be overwriting memory that this rank has
         // just read. So its signal does not count.
-        const bool gave_up = load_system(&call_.control().fault_codes[signal.rank]);
+        const bool gave_up = has_failed(call_.control(), call_.worker(), signal.rank);
         const uint64_t signalled =
             acquire_system(&call_.control().plan_signals[first_block + signal.space][signal.rank]);
         return (signalled > clock_ + signal.index) & !gave_up;

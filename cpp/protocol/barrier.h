@@ -19,8 +19,13 @@ class Barrier {
   TRTAR_FN explicit Barrier(Call& call)
       : call_(call), reached_(load_system(&call.state.barriers_reached[call.worker()])) {}
 
-  // Afterwards all the block's threads agree on whether the call is healthy.
   TRTAR_FN void sync() {
+    arrive();
+    wait();
+  }
+
+  // What the block does between this and `wait` overlaps with the fence and the trip.
+  TRTAR_FN void arrive() {
     // Computed before the fence, so that nothing but the stores has to follow it.
     uint64_t* theirs[Call::kPeersPerThread] = {};
     call_.each_peer_of_thread([&](uint32_t i, uint32_t peer) {
@@ -33,10 +38,13 @@ class Barrier {
       fence_system();
       call_.each_peer_of_thread([&](uint32_t i, uint32_t) { store_system(theirs[i], reached_); });
       if (thread() == 0) store_system(&call_.state.barriers_reached[worker()], reached_);
-      call_.each_peer_of_thread([&](uint32_t, uint32_t peer) {
-        call_.wait_for(peer, [&] { return has_arrived(peer); });
-      });
     }
+  }
+
+  // Afterwards all the block's threads agree on whether the call is healthy.
+  TRTAR_FN void wait() {
+    call_.each_peer_of_thread(
+        [&](uint32_t, uint32_t peer) { call_.wait_for(peer, [&] { return has_arrived(peer); }); });
     call_.healthy = block_all(call_.healthy);
   }
 
@@ -44,14 +52,17 @@ class Barrier {
   // A peer that has failed no longer waits, and may be overwriting memory that this rank has just
   // read. So its arrival does not count.
   TRTAR_FN bool has_arrived(uint32_t peer) const {
-    const bool gave_up = load_system(&call_.control().fault_codes[peer]);
+    const bool gave_up = has_failed(call_.control(), worker(), peer);
     return (acquire_system(&counts(call_.control())[peer]) >= reached_) & !gave_up;
   }
 
   // The addresses that follow from it would be held in registers from one barrier to the next.
   TRTAR_FN uint32_t worker() const { return afresh(call_.worker()); }
 
-  TRTAR_FN uint64_t* counts(trtar_control& control) const { return control.barriers[worker()]; }
+  TRTAR_FN uint64_t* counts(trtar_control& control) const {
+    constexpr uint32_t kLines = TRTAR_MAX_WORKERS / 2;
+    return control.barriers[worker() % kLines][worker() / kLines];
+  }
 
   Call& call_;
   uint64_t reached_;

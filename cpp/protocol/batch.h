@@ -3,6 +3,7 @@
 #pragma once
 
 #include "codecs/plain.h"
+#include "protocol/chunk.h"
 
 namespace trtar {
 
@@ -69,8 +70,8 @@ struct RowInTurns {
   static constexpr uint32_t kCount = 8;
 
   uint32_t turn;
-  typename Codec::Held held;
-  float totals[Codec::kPackets][kCount];
+  typename Codec::Held held{};
+  float totals[Codec::kPackets][kCount]{};
 };
 
 // Runs `body(at)` for each of a codec's groups that this thread has in the span.
@@ -109,6 +110,26 @@ TRTAR_FN void each_batch(const Call& call, Load load, Store store) {
         store(at, row);
       }
     });
+  }
+}
+
+// As `each_batch`, for a phase that only copies to or from each peer. A codec's turns are then
+// independent, and go to different warps, so that a small tile still has many loads in flight. The
+// first warps are the last to get any, since they also sum the tile and signal the barrier.
+template <typename Codec, typename Call, typename Load, typename Store>
+TRTAR_FN void each_copy(const Call& call, Load load, Store store) {
+  if constexpr (Codec::kPackets == 1) {
+    each_batch<Codec>(call, load, store);
+  } else {
+    const uint32_t tile = call.args.span / call.workers();
+    const uint32_t first = (warps() - 1 - warp()) * kWarpThreads + thread() % kWarpThreads;
+    TRTAR_NO_UNROLL
+    for (uint32_t i = first * Codec::kPackets; i < (call.world_size() - 1) * tile;
+         i += threads() * Codec::kPackets) {
+      RowInTurns<Codec, Call> row{1 + i / tile};
+      load(call.worker() * tile + i % tile, row);
+      store(call.worker() * tile + i % tile, row);
+    }
   }
 }
 

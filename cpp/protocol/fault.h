@@ -46,11 +46,18 @@ TRTAR_FN void record_fault(const trtar_call_args& args, uint32_t fault, uint32_t
 TRTAR_COLD void announce_fault(const trtar_call_args& args, uint32_t fault, uint32_t culprits) {
   const trtar_group& group = args.group;
   TRTAR_NO_UNROLL
-  for (uint32_t rank = 0; rank < group.world_size; ++rank) {
-    store_system(&group.controls[rank]->fault_codes[group.rank],
+  for (uint32_t i = 0; i < TRTAR_POLLED_LINES * TRTAR_MAX_RANKS; ++i) {
+    const uint32_t line = i / TRTAR_MAX_RANKS, rank = i % TRTAR_MAX_RANKS;
+    if (rank >= group.world_size) continue;
+    store_system(&group.controls[rank]->fault_codes[line][group.rank],
                  fault << TRTAR_MAX_RANKS | culprits);
   }
   record_fault(args, fault, culprits);
+}
+
+// Whether `peer` has announced a fault, as the line that this worker polls has it.
+TRTAR_FN bool has_failed(const trtar_control& own, uint32_t worker, uint32_t peer) {
+  return load_system(&own.fault_codes[worker % TRTAR_POLLED_LINES][peer]);
 }
 
 // Tells every rank that this one is alive and waits for `peer`, and looks for a peer's fault code
@@ -60,7 +67,7 @@ TRTAR_FN bool check_in(const trtar_call_args& args, uint32_t peer) {
   TRTAR_NO_UNROLL
   for (uint32_t rank = 0; rank < group.world_size; ++rank) {
     store_system(&group.controls[rank]->waits_for[group.rank][peer], 1u);
-    if (uint32_t fault_code = load_system(&group.own->fault_codes[rank])) {
+    if (uint32_t fault_code = load_system(&group.own->fault_codes[0][rank])) {
       record_fault(args, fault_code >> TRTAR_MAX_RANKS, fault_code % (1 << TRTAR_MAX_RANKS));
       return false;
     }
@@ -122,9 +129,9 @@ TRTAR_FN uint64_t check_deadline(const trtar_call_args& args, uint32_t peer, uin
   if (load_system(&state.failed)) return 0;
   const uint64_t now = running_ns(state);
   if (since == 0 || now < since) return now;
-  if (now - since >= kCheckInNs && claim_check_in(state, peer, now) && !check_in(args, peer)) {
-    return 0;
-  }
+  // Thousands of threads may be waiting, so only the one that checks in goes on from here.
+  if (now - since < kCheckInNs || !claim_check_in(state, peer, now)) return since;
+  if (!check_in(args, peer)) return 0;
   if (now - since < args.group.timeout_ns) return since;
 
   // The deadline has passed, so diagnose the stall. A rank may have died while waiting, and its

@@ -4,8 +4,8 @@
 //
 // Every rank sends the first 32 elements of both to every peer, and the header block compares them
 // while the workers finish the rows. It cannot read them itself, since the new residual may
-// overwrite the residual at any time. The warp that is to overwrite them does: the first of worker
-// 0.
+// overwrite the residual at any time. The first warp of worker 0 does. It overwrites them itself,
+// or passes a barrier before another warp does.
 #pragma once
 
 #include <cmath>

@@ -99,6 +99,7 @@ pub const TRTAR_MAX_PARTIALS: _bindgen_ty_1 = 3;
 pub const TRTAR_MAX_SPREAD_CHUNKS: _bindgen_ty_1 = 1024;
 pub const TRTAR_LAMPORT_BANKS: _bindgen_ty_1 = 4;
 pub const TRTAR_STAGE_BANKS: _bindgen_ty_1 = 2;
+pub const TRTAR_POLLED_LINES: _bindgen_ty_1 = 64;
 pub const TRTAR_CALL_WEIGHT: _bindgen_ty_1 = 65536;
 pub const TRTAR_FAILED_BIT: _bindgen_ty_1 = 63;
 pub const TRTAR_HEADER_PAYLOAD_BITS: _bindgen_ty_1 = 60;
@@ -238,35 +239,35 @@ impl Default for trtar_state {
 #[derive(Debug, Copy, Clone)]
 pub struct trtar_control {
     pub headers: [[trtar_header; 8usize]; 2usize],
-    pub fault_codes: [u32; 8usize],
+    pub fault_codes: [[u32; 32usize]; 64usize],
     pub waits_for: [[u32; 8usize]; 8usize],
     pub probes: [u32; 8usize],
     pub owner: u32,
-    pub __bindgen_padding_0: [u64; 7usize],
+    pub __bindgen_padding_0: [u64; 11usize],
     pub samples: [[[u64; 32usize]; 8usize]; 2usize],
-    pub barriers: [[u64; 8usize]; 1024usize],
+    pub barriers: [[[u64; 8usize]; 2usize]; 512usize],
     pub plan_signals: [[u64; 8usize]; 1024usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
-    ["Size of trtar_control"][::std::mem::size_of::<trtar_control>() - 136576usize];
+    ["Size of trtar_control"][::std::mem::size_of::<trtar_control>() - 144768usize];
     ["Alignment of trtar_control"][::std::mem::align_of::<trtar_control>() - 128usize];
     ["Offset of field: trtar_control::headers"]
         [::std::mem::offset_of!(trtar_control, headers) - 0usize];
     ["Offset of field: trtar_control::fault_codes"]
         [::std::mem::offset_of!(trtar_control, fault_codes) - 1024usize];
     ["Offset of field: trtar_control::waits_for"]
-        [::std::mem::offset_of!(trtar_control, waits_for) - 1056usize];
+        [::std::mem::offset_of!(trtar_control, waits_for) - 9216usize];
     ["Offset of field: trtar_control::probes"]
-        [::std::mem::offset_of!(trtar_control, probes) - 1312usize];
+        [::std::mem::offset_of!(trtar_control, probes) - 9472usize];
     ["Offset of field: trtar_control::owner"]
-        [::std::mem::offset_of!(trtar_control, owner) - 1344usize];
+        [::std::mem::offset_of!(trtar_control, owner) - 9504usize];
     ["Offset of field: trtar_control::samples"]
-        [::std::mem::offset_of!(trtar_control, samples) - 1408usize];
+        [::std::mem::offset_of!(trtar_control, samples) - 9600usize];
     ["Offset of field: trtar_control::barriers"]
-        [::std::mem::offset_of!(trtar_control, barriers) - 5504usize];
+        [::std::mem::offset_of!(trtar_control, barriers) - 13696usize];
     ["Offset of field: trtar_control::plan_signals"]
-        [::std::mem::offset_of!(trtar_control, plan_signals) - 71040usize];
+        [::std::mem::offset_of!(trtar_control, plan_signals) - 79232usize];
 };
 impl Default for trtar_control {
     fn default() -> Self {

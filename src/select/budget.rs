@@ -11,14 +11,28 @@ use crate::layout::PACKET_BYTES;
 /// which half or more cross the link.
 const PACKETS_IN_FLIGHT: u32 = 4;
 
+/// The workers of a staged call on one link to host memory. Each waits for several round trips in a
+/// step, so it takes many to keep the link busy. More only lengthen its queues.
+const HOST_LINK_WORKERS: u64 = 64;
+
+/// A round of a staged call through host memory.
+pub(super) struct HostRound {
+    pub workers: u64,
+    pub threads: u32,
+    /// In packets.
+    pub span: u64,
+}
+
 /// The default bounds nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Budget {
     /// The user's cap on every grid, which counts the block that checks headers. At least 2.
     pub max_blocks: Option<usize>,
     /// The threads that keep the link full, if each rank has a GPU of its own or the transport is
-    /// shm.
+    /// shm. Staged calls through shm follow `host_round` instead.
     pub link_threads: Option<u32>,
+    /// Under the transport shm, the most ranks that share a GPU, and so its link to the host.
+    pub ranks_on_host_link: Option<u32>,
 }
 
 impl Budget {
@@ -62,11 +76,19 @@ impl Budget {
     }
 }
 
-/// A budget means that other kernels want the room, so a long call then launches no block that its
-/// rounds have no work for. With no budget, the grid stays as it was tuned for a shared GPU.
 impl LaunchLimits {
+    /// The pipeline's first step only writes, and its last only reads. So a round is as short as
+    /// keeps the link busy: a packet of each shard for each thread. On an H100 that was within 4% of
+    /// the best of a sweep, from 2 MiB on 2, 4 and 8 ranks.
+    pub(super) fn host_round(&self) -> Option<HostRound> {
+        let workers = HOST_LINK_WORKERS / u64::from(self.budget.ranks_on_host_link?);
+        let threads = if self.world_size == 2 { 512 } else { 256 };
+        Some(HostRound { workers, threads, span: workers * u64::from(threads) })
+    }
+
     /// The workers and the width that a Lamport round needs. A thread takes one offset of the span
-    /// in each pass, so these are the fewest workers that add no pass.
+    /// in each pass, so these are the fewest workers that add no pass. With no budget no other
+    /// kernel wants the room, and the grid stays as it was tuned for a shared GPU.
     pub(super) fn trim_lamport(&self, workers: u64, threads: u64, span: u64) -> (u64, u64) {
         if self.budget == Budget::default() {
             return (workers, threads);
@@ -77,10 +99,8 @@ impl LaunchLimits {
 
     /// The workers that a staged shard needs. A thread loads a batch of offsets at once
     /// (`each_batch`), so a tile with less than a batch for each thread leaves whole warps idle.
+    /// Each block also adds a fence to every barrier.
     pub(super) fn trim_staged(&self, workers: u64, threads: u64, together: u64, shard: u64) -> u64 {
-        if self.budget == Budget::default() {
-            return workers;
-        }
         let full_tile = threads * u64::from(TRTAR_MAX_RANKS / self.world_size).max(together);
         (shard.min(self.stage_place_packets.into()) / full_tile).clamp(1, workers)
     }
@@ -97,7 +117,7 @@ mod tests {
     const MIB: u64 = 1 << 20;
 
     fn link(link: Link, compute_major: u32) -> Budget {
-        Budget { link_threads: Budget::threads_to_fill(link, compute_major), max_blocks: None }
+        Budget { link_threads: Budget::threads_to_fill(link, compute_major), ..Budget::default() }
     }
 
     /// Ranks with half of a GPU of 132 multiprocessors each.
@@ -133,6 +153,29 @@ mod tests {
     }
 
     #[test]
+    fn the_ranks_of_a_gpu_divide_the_workers_of_its_link_to_the_host() {
+        let grid = |sharers, max_blocks| {
+            let budget =
+                Budget { ranks_on_host_link: Some(sharers), max_blocks, ..link(Link::Host, 9) };
+            let Schedule { grid, span, .. } =
+                schedule(&limits(4, 64 * MIB, budget), &STAGED, 32 * MIB);
+            (grid.blocks, grid.threads, span)
+        };
+        assert_eq!([grid(1, None), grid(4, None)], [(65, 256, 16384), (17, 256, 4096)]);
+        assert_eq!(grid(1, Some(9)), (9, 256, 16384));
+    }
+
+    #[test]
+    fn a_call_through_shm_leaves_half_of_a_small_gpus_multiprocessors_empty() {
+        let budget = Budget { ranks_on_host_link: Some(1), ..link(Link::Host, 8) };
+        let of_58 = LaunchLimits { resident_threads: 29 * 1024, ..limits(4, 64 * MIB, budget) };
+        let norm = tiling(&of_58, &STAGED, Rows { count: 4096, chunks: 16 }).schedule;
+        for it in [norm, schedule(&of_58, &STAGED, 32 * MIB)] {
+            assert!((20..=29).contains(&it.grid.blocks), "{it:?}");
+        }
+    }
+
+    #[test]
     fn two_shot_of_8_mib_on_8_ranks_gives_every_thread_two_packets_a_round() {
         let limits = limits(8, 64 * MIB, link(Link::Nvlink, 9));
         let Schedule { grid, span, rounds, .. } = schedule(&limits, &TWOSHOT, 8 * MIB);
@@ -149,7 +192,7 @@ mod tests {
 
     #[test]
     fn no_long_call_leaves_many_threads_idle() {
-        let cap = |blocks| Budget { max_blocks: Some(blocks), link_threads: None };
+        let cap = |blocks| Budget { max_blocks: Some(blocks), ..Budget::default() };
         let links = [link(Link::Nvlink, 9), link(Link::Nvlink, 10), link(Link::Pcie, 9)];
         let sizes = (10..32).flat_map(|power| (8..16).map(move |eighths| eighths << (power - 3)));
         let sizes: Vec<u64> = sizes.flat_map(|bytes| [bytes, bytes + 16]).collect();

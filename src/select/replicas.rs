@@ -5,8 +5,9 @@
 
 use super::budget::Budget;
 use super::schedule::{LaunchLimits, Schedule};
-use crate::abi::{TRTAR_SPAN_GRANULE, TRTAR_STAGE_BANKS};
+use crate::abi::TRTAR_SPAN_GRANULE;
 use crate::error::{Result, bail, error};
+use crate::layout::stage_places;
 
 /// What one copy of a plan needs.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +37,7 @@ pub(crate) fn replicate(
     // many bytes are in flight on the link.
     let limits = LaunchLimits { budget: Budget { link_threads: None, ..limits.budget }, ..*limits };
     let staging =
-        u64::from(limits.stage_place_packets) * u64::from(TRTAR_STAGE_BANKS * limits.world_size);
+        u64::from(limits.stage_place_packets) * stage_places(limits.world_size as usize) as u64;
     let room =
         [(staging, replica.staged_chunks), (limits.lamport_bank_packets.into(), replica.slots)];
     let most_span = room
@@ -108,11 +109,8 @@ mod tests {
                     );
                     assert!(span * u64::from(schedule.rounds) >= columns.into(), "{case}");
                     assert!(span * slots <= limits.lamport_bank_packets.into(), "{case}");
-                    assert!(
-                        span * staged_chunks
-                            <= (2 * limits.world_size * limits.stage_place_packets).into(),
-                        "{case}"
-                    );
+                    let staging = (2 * limits.world_size + 1) * limits.stage_place_packets;
+                    assert!(span * staged_chunks <= staging.into(), "{case}");
                     if limits.max_threads > 2 {
                         check_residency(&limits, &schedule, &case);
                     }

@@ -18,7 +18,7 @@ pub(crate) fn threads_if_short(schedule: &Schedule) -> Option<u32> {
 
 /// Whether `next` may use PDL behind a short call whose blocks have `width` threads.
 ///
-/// A long call may not: its blocks are wide, and take the rank's whole share. Two short calls may, if
+/// A long call may not: its blocks may be wide, and take the rank's whole share. Two short calls may, if
 /// their blocks have one width and so leave no gaps, or need at most a quarter of a multiprocessor.
 /// On N ranks a short call takes at most 1/N^2 of the GPU, and at most 2N - 1 of them must be resident
 /// while a rank is late. That is 3/4 of the GPU at most, so some multiprocessor has a quarter free.

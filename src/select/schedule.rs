@@ -1,6 +1,6 @@
 //! The grid of a launch, and the rounds in which a tensor streams through the workspace.
 
-use super::budget::Budget;
+use super::budget::{Budget, HostRound};
 use super::codec::CodedForm;
 use crate::abi::{TRTAR_CODEC_PACKETS, TRTAR_CODEC_PLANES, TRTAR_SPAN_GRANULE, TRTAR_TILE_GRANULE};
 use crate::kernels::Family;
@@ -110,6 +110,14 @@ impl LaunchLimits {
         (workers.min(self.budget.link_workers(threads)), threads)
     }
 
+    /// So many workers, if the rank's share has a multiprocessor for each. Narrow blocks spread out,
+    /// and would otherwise leave none empty for a kernel that needs a whole one.
+    pub(super) fn at_most(&self, workers: u64, threads: u32) -> (u64, u64) {
+        let (most, threads) = self.within(self.resident_threads, threads);
+        let multiprocessors = (self.resident_threads / self.max_threads).max(2);
+        (workers.min(most).min(u64::from(multiprocessors) - 1), threads)
+    }
+
     /// A short call triggers the next launch early. So it must still fit when every other rank on
     /// the device has launched it, and has launched a long call behind it.
     pub(super) fn short(&self, threads: u32) -> (u64, u64) {
@@ -169,7 +177,7 @@ pub(crate) fn schedule<Args>(
 }
 
 /// For an algorithm with a codec. Its thread has one group of two or three packets in flight,
-/// which is about half of what a plain one has, so twice the threads fill the link.
+/// which is about half of what a plain one has, so twice the threads fill a link between GPUs.
 pub(crate) fn coded_schedule(limits: &LaunchLimits, form: CodedForm, bytes: u64) -> Schedule {
     let link_threads = limits.budget.link_threads.map(|threads| 2 * threads);
     // The pairwise form has a span of sums in each place, behind that of the terms.
@@ -218,23 +226,34 @@ fn long_lamport(limits: &LaunchLimits, shard: u64, footprint: Footprint) -> Sche
     Schedule::new(workers, threads, span, rounds)
 }
 
-/// Each worker has a tile of the span to itself. Blocks are half as wide as they may be, so that
-/// two share a multiprocessor, and one moves data while the other waits at a barrier. A thread
-/// takes `together` consecutive packets.
+/// Each worker has a tile of the span to itself. A thread takes `together` consecutive packets.
 fn staged(limits: &LaunchLimits, shard: u64, together: u64) -> Schedule {
-    let (workers, threads) = limits.long(limits.max_threads / 2);
+    let (workers, threads, max_tile) = match limits.host_round() {
+        Some(HostRound { workers: wanted, threads: width, span }) => {
+            let (workers, threads) = limits.at_most(wanted, width);
+            // A codec sends half to three quarters of the bytes, so its round may be longer.
+            (workers, threads, (span * together.min(2) / TILE_GRANULE).div_ceil(workers))
+        }
+        None => round_between_gpus(limits, shard, together),
+    };
     let place = u64::from(limits.stage_place_packets) / TILE_GRANULE;
     let granules = shard.div_ceil(TILE_GRANULE).max(1);
-    let workers = limits.trim_staged(workers.min(granules).min(place), threads, together, shard);
-
-    let streaming = PACKETS_A_ROUND.div_ceil(limits.world_size.into()).max(together)
-        * threads.div_ceil(TILE_GRANULE);
-    // A second round costs one more barrier. If a tile of twice the size avoids that round, take
-    // it.
-    let max_tile = if granules <= 2 * streaming * workers { 2 * streaming } else { streaming };
+    let workers = workers.min(granules).min(place);
     let rounds = granules.div_ceil(workers * max_tile.min(place / workers));
     let (tile, workers) = split_evenly(granules.div_ceil(rounds), workers);
     Schedule::new(workers, threads, workers * tile * TILE_GRANULE, rounds)
+}
+
+/// The workers, their threads, and the most granules in a tile. Blocks are half as wide as they may
+/// be, so that two share a multiprocessor, and one moves data while the other waits at a barrier.
+fn round_between_gpus(limits: &LaunchLimits, shard: u64, together: u64) -> (u64, u64, u64) {
+    let (workers, threads) = limits.long(limits.max_threads / 2);
+    let workers = limits.trim_staged(workers, threads, together, shard);
+    let streaming = PACKETS_A_ROUND.div_ceil(limits.world_size.into()).max(together)
+        * threads.div_ceil(TILE_GRANULE);
+    // A second round costs one more barrier. If a tile of twice the size avoids that round, take it.
+    let fits_twice = shard <= 2 * streaming * workers * TILE_GRANULE;
+    (workers, threads, if fits_twice { 2 * streaming } else { streaming })
 }
 
 #[cfg(test)]
@@ -266,10 +285,20 @@ pub(super) mod tests {
         })
     }
 
-    /// `all_limits` with no budget, with the smallest cap, with a link, and with both a cap and a link.
+    /// `all_limits` with no budget, with the smallest cap, with a link, with both, and through shm.
     pub fn all_limits_and_budgets() -> impl Iterator<Item = LaunchLimits> {
-        let budgets = [(None, None), (Some(2), None), (None, Some(19709)), (Some(9), Some(4721))]
-            .map(|(max_blocks, link_threads)| Budget { max_blocks, link_threads });
+        let budgets = [
+            (None, None, None),
+            (Some(2), None, None),
+            (None, Some(19709), None),
+            (Some(9), Some(4721), None),
+            (None, Some(4721), Some(1)),
+        ]
+        .map(|(max_blocks, link_threads, ranks_on_host_link)| Budget {
+            max_blocks,
+            link_threads,
+            ranks_on_host_link,
+        });
         all_limits().flat_map(move |limits| budgets.map(|budget| LaunchLimits { budget, ..limits }))
     }
 

@@ -111,6 +111,7 @@ impl Thresholds {
             Link::Host => Self {
                 one_shot_up_to: by_ranks(48 * KIB, 6 * KIB, 2 * KIB),
                 staged_above: Some(by_ranks(768 * KIB, 96 * KIB, 48 * KIB)),
+                lossless_above: Some(512 * KIB),
                 ..Self::NEVER
             },
         }

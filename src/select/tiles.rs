@@ -82,7 +82,12 @@ fn tiles(limits: &LaunchLimits, form: Form, rows: Rows) -> Tiling {
     let short = limits.short(wanted);
     let early_trigger =
         !form.is_staged() && rows.count <= short.0 && short.1 == limits.long(wanted).1;
-    let (workers, threads) = if early_trigger { short } else { limits.long(wanted) };
+    let through_host = limits.host_round().filter(|_| form.is_staged());
+    let (workers, threads) = match &through_host {
+        Some(round) => limits.at_most(round.workers, wanted),
+        None if early_trigger => short,
+        None => limits.long(wanted),
+    };
     let workers = workers.min(rows.count).min(max_span / LANES / rows.chunks.div_ceil(owners));
 
     // As in the plain all-reduce, a round moves what stays in L2. But a larger tile is better if it
@@ -90,9 +95,10 @@ fn tiles(limits: &LaunchLimits, form: Form, rows: Rows) -> Tiling {
     let most = most_rows(limits, form, rows, workers);
     let packets = if form.is_staged() { PACKETS_A_ROUND } else { PACKETS_A_ROUND / 2 };
     let streaming = (packets * threads / limits.warp_threads() / rows.chunks).max(1);
-    let max_tile = match form.is_staged() {
-        true if rows.count <= 2 * streaming * workers => 2 * streaming,
-        false if rows.count <= 2 * most * workers => most,
+    let max_tile = match (through_host, form.is_staged()) {
+        (Some(round), _) => (round.span * owners / LANES).div_ceil(rows.chunks * workers),
+        (None, true) if rows.count <= 2 * streaming * workers => 2 * streaming,
+        (None, false) if rows.count <= 2 * most * workers => most,
         _ => streaming,
     };
     let rounds = rows.count.div_ceil(workers * max_tile.min(most));

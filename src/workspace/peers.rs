@@ -98,12 +98,13 @@ pub(super) fn limits(
     link: Link,
     max_blocks: Option<usize>,
 ) -> LaunchLimits {
-    let shares =
-        |peer: &PeerInfo| match peers.iter().filter(|other| peer.shares_gpu_with(other)).count() {
-            0 => 1,
-            // Half of a GPU saturates any link, and leaves room for what else runs there.
-            sharers => sharers.max(2) as u32,
-        };
+    let sharers =
+        |peer: &PeerInfo| peers.iter().filter(|other| peer.shares_gpu_with(other)).count() as u32;
+    let shares = |peer: &PeerInfo| match sharers(peer) {
+        0 => 1,
+        // Half of a GPU saturates any link, and leaves room for what else runs there.
+        sharers => sharers.max(2),
+    };
     let share = |peer: &PeerInfo| peer.device.resident_threads / shares(peer);
     // The oldest GPU has the slowest link. Ranks that map each other on one GPU are bound by its
     // memory instead.
@@ -111,6 +112,8 @@ pub(super) fn limits(
         peers.iter().map(|peer| peer.device.compute_major).min().unwrap_or_default();
     let link_threads = Budget::threads_to_fill(link, compute_major)
         .filter(|_| link == Link::Host || sharing(peers) == Sharing::Dedicated);
+    let ranks_on_host_link =
+        (link == Link::Host).then(|| peers.iter().map(sharers).fold(1, u32::max));
     LaunchLimits {
         world_size: peers.len() as u32,
         resident_threads: peers.iter().map(share).min().unwrap_or_default(),
@@ -119,6 +122,6 @@ pub(super) fn limits(
         min_threads: peers.iter().map(|peer| peer.device.min_threads).min().unwrap_or_default(),
         lamport_bank_packets: layout.lamport_bank_packets(),
         stage_place_packets: layout.stage_place_packets(),
-        budget: Budget { max_blocks, link_threads },
+        budget: Budget { max_blocks, link_threads, ranks_on_host_link },
     }
 }

@@ -64,11 +64,11 @@ fn every_count_to_300_is_exact(kind: DeviceKind) {
 
 /// A tensor that outgrows a buffer takes another round, so off-by-one errors lie at the buffers'
 /// sizes. These are the whole workspace, a bank of the Lamport buffer, a rank's slots in that bank
-/// under one-shot and two-shot, and a rank's place in staging.
+/// under one-shot and two-shot, and the three rounds after which staging's banks are all in use.
 fn sizes_around_each_capacity_are_exact(kind: DeviceKind) {
     let (workspace, ranks) = (options().workspace_bytes / size_of::<f32>(), group(kind, 2));
     for capacity in
-        [workspace, workspace / 8, workspace / 16, workspace / 32, 27 << 10, 4 * workspace]
+        [workspace, workspace / 8, workspace / 16, workspace / 32, 3 * workspace / 8, 4 * workspace]
     {
         let counts = [capacity - 1, capacity, capacity + 1, 3 * capacity];
         let calls = counts.into_iter().flat_map(|count| CHOSEN.map(|strategy| (count, strategy)));

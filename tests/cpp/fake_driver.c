@@ -141,10 +141,12 @@ static int has_in(const trtar_group* group, const char* flaw) {
 static void barrier(const trtar_group* group) {
   const uint64_t reached = ++group->state->barriers_reached[0];
   for (uint32_t rank = 0; rank < group->world_size; ++rank) {
-    __atomic_store_n(&group->controls[rank]->barriers[0][group->rank], reached, __ATOMIC_RELEASE);
+    __atomic_store_n(&group->controls[rank]->barriers[0][0][group->rank], reached,
+                     __ATOMIC_RELEASE);
   }
   for (uint32_t rank = 0; rank < group->world_size; ++rank) {
-    while (__atomic_load_n(&group->own->barriers[0][rank], __ATOMIC_ACQUIRE) < reached) usleep(100);
+    while (__atomic_load_n(&group->own->barriers[0][0][rank], __ATOMIC_ACQUIRE) < reached)
+      usleep(100);
   }
 }
 

@@ -27,7 +27,8 @@ struct Rank {
   trtar_report report{};
   std::vector<Packet> lamport =
       std::vector(TRTAR_LAMPORT_BANKS * 2 * TRTAR_MAX_RANKS * kMaxSpan, poison());
-  std::vector<Packet> stage = std::vector<Packet>(TRTAR_STAGE_BANKS * TRTAR_MAX_RANKS * kMaxSpan);
+  std::vector<Packet> stage =
+      std::vector<Packet>((TRTAR_STAGE_BANKS * TRTAR_MAX_RANKS + 1) * kMaxSpan);
   alignas(16) float input[kMaxCount + 1], output[kMaxCount + 1];
   alignas(16) float residual[kMaxCount], new_residual[kMaxCount], weight[kMaxCount];
   uint32_t wrong = 0;

@@ -31,7 +31,7 @@ fn the_kernels_are_exact_under_chaos() {
     (0..3).for_each(|seed| drop(under_chaos(&program, seed, 120_000).exits(0).says("wrong 0")));
 }
 
-const MUTANTS: [Mutant; 9] = [
+const MUTANTS: [Mutant; 10] = [
     Mutant {
         name: "no overlap check before sending",
         file: "protocol/call.h",
@@ -73,6 +73,12 @@ const MUTANTS: [Mutant; 9] = [
         file: "protocol/staging.h",
         right: "round % TRTAR_STAGE_BANKS",
         wrong: "round * 0",
+    },
+    Mutant {
+        name: "two banks for staged sums",
+        file: "protocol/staging.h",
+        right: "round % (TRTAR_STAGE_BANKS + 1)",
+        wrong: "round % TRTAR_STAGE_BANKS",
     },
     Mutant {
         name: "pairwise sums in the slots of the terms",

@@ -17,12 +17,16 @@ inline rebase_counts() {
   skip
 }
 
-inline sync() {
+inline arrive() {
 #ifdef NO_BARRIER_FENCE
   yield();
 #else
   fence();
 #endif
-  d_step { reached(rank)++; rebase_counts() };
+  d_step { reached(rank)++; rebase_counts() }
+}
+
+inline sync() {
+  arrive();
   every_peer(has_arrived)
 }

@@ -45,7 +45,7 @@ hidden short word, distance;
 #define BANK_WORDS 0
 #endif
 #ifdef STAGED
-#define STAGE_WORDS (2 * RANKS * SPAN)
+#define STAGE_WORDS ((2 * RANKS + 1) * SPAN)
 #else
 #define STAGE_WORDS 0
 #endif

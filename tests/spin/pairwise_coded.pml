@@ -10,7 +10,7 @@ inline send_to(peer) {
   fi;
   if
   :: round >= 1 ->
-    load(place(rank, rank, round - 1), label(round - 1, SUM, rank, at));
+    load(sum_place(rank, round - 1), label(round - 1, SUM, rank, at));
     store(sent_sum(peer, rank, round - 1), label(round - 1, SUM, rank, at))
   :: else
   fi

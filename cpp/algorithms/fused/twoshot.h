@@ -77,7 +77,7 @@ struct ByStaging {
   }
 
   TRTAR_FN void send_sum(uint32_t round, uint32_t at, const Packet& total) const {
-    if (call.healthy) store_system(staged(call, 0, round, call.rank(), at), total);
+    if (call.healthy) store_system(staged_sum(call, 0, round, at), total);
   }
 
   template <uint32_t kCount>
@@ -86,7 +86,7 @@ struct ByStaging {
     unrolled<kCount>([&](uint32_t i) {
       const auto [wanted, owner, at] = routes[i];
       sums[i] = poison();
-      load_system_if(wanted & call.healthy, staged(call, call.distance_to(owner), round, owner, at),
+      load_system_if(wanted & call.healthy, staged_sum(call, call.distance_to(owner), round, at),
                      sums[i]);
     });
   }

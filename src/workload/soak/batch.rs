@@ -85,9 +85,11 @@ impl Batch {
         let batch = Self { ends: scope.arenas, ..Self::default() };
         let mut placer = Placer { batch, scope, own, arena: 0 };
         let large = agreed.usize(..CALLS);
-        // Few calls are long enough for a codec. So where there is one, the large call is made to suit it.
+        // Few calls are long enough for a codec. So where there is one, every other batch's large call
+        // is made to suit it.
         let Thresholds { lossless_above, int8_above, .. } = scope.thresholds;
-        let compressed_above = int8_above.or(lossless_above).map(|bytes| bytes as usize);
+        let compressed_above =
+            int8_above.or(lossless_above).filter(|_| agreed.bool()).map(|bytes| bytes as usize);
         let least = compressed_above.unwrap_or(0).clamp(SMALL_BYTES, scope.max_bytes / 2);
         for index in 0..calls {
             let sizes = match index == large {
