@@ -50,8 +50,8 @@ def test_ranks_on_one_gpu_leave_a_multiprocessor_empty_unless_told_otherwise(ser
     serve(Engine(), gpus=(1, 1), max_blocks=20)
     monkeypatch.setenv("TRTAR_MAX_BLOCKS", "20")
     serve(Engine(), gpus=(1, 1))
-    assert [it.get("max_blocks") for it in GROUPS] == [None, 8, 20, None]
-    assert [max_blocks(it) for it in ([0, 0, 0], [0, 0, 0, 1, 1], [0] * 8)] == [4, 4, 2]
+    assert [it.get("max_blocks") for it in GROUPS] == [None, 4, 20, None]
+    assert [max_blocks(it) for it in ([0, 0, 1], [0, 0, 0, 1, 1], [0] * 8)] == [4, 2, 2]
 
 
 def test_a_replay_has_one_transfer_for_each_rank_and_one_back(served, driver):
@@ -213,12 +213,18 @@ class Positives(Context):
         return (-1,)
 
     def set_output_allocator(self, name, allocator):
-        self.allocator = allocator
+        self.allocator, self.last_bytes = allocator, 1
+
+    def get_max_output_size(self, name):
+        return 4 * self.shapes["x"][0]
 
     def execute_async_v3(self, stream):
         x = array_at(self.addresses["x"], self.shapes["x"])
         y = x[x > 0]
-        array_at(self.allocator.reallocate_output("y", 0, max(y.nbytes, 1), 256), y.shape)[:] = y
+        # As TensorRT 8.6 does, it asks for what the last run needed.
+        address = self.allocator.reallocate_output("y", 0, self.last_bytes, 256)
+        assert self.allocator.arrays["y"].nbytes >= y.nbytes
+        array_at(address, y.shape)[:], self.last_bytes = y, max(y.nbytes, 1)
         self.allocator.notify_shape("y", y.shape)
         return True
 

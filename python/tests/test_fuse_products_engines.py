@@ -47,7 +47,8 @@ def test_engines_give_the_whole_models_outputs(with_builder, tmp_path, name):
     build(tmp_path, level=0, **shapes)
     with ta.tensorrt.Session(tmp_path, [0, 0]) as session:
         for inputs in runs:
-            assert_near(session.run(inputs).values(), evaluator(onnx.load(model)).run(None, inputs))
+            found = session.run(inputs)
+            assert_near(found.values(), evaluator(onnx.load(model)).run(list(found), inputs))
 
 
 def mlp_engine(rank, norm_weight, up, gate, down):

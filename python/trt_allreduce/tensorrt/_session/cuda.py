@@ -36,11 +36,12 @@ class Location(NamedTuple):
 def max_blocks(gpus: list[int]) -> int | None:
     """The cap on a call's grid that ranks on one GPU need, if any.
 
-    TensorRT's products can take a whole multiprocessor. So the waiting blocks of the ranks that are
-    early must leave one empty, or a late rank would never reach its call.
+    A product of TensorRT or cuBLASLt can need a cluster of up to 8 empty multiprocessors in one of
+    the GPU's 8 GPCs, or a late rank would never reach its call. Wherever the early ranks' waiting
+    blocks land, there is such a cluster if they leave half of the multiprocessors empty.
     """
     early = {gpu: gpus.count(gpu) - 1 for gpu in gpus}
-    caps = [(driver.multiprocessors(gpu) - 1) // count for gpu, count in early.items() if count]
+    caps = [driver.multiprocessors(gpu) // 2 // count for gpu, count in early.items() if count]
     return max(min(caps), 2) if caps else None
 
 

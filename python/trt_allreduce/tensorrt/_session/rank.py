@@ -32,8 +32,8 @@ class Execution:
         self.arrays: dict[str, DeviceArray] = {}
         # TensorRT computes these tensors on the host, so a replay leaves their values as they are.
         self.on_host: dict[str, Any] = {}
-        # The outputs whose shapes only a run settles, such as that of NonZero.
-        self.data_dependent: set[str] = set()
+        # The most bytes of each output whose shape only a run settles, such as that of NonZero.
+        self.data_dependent: dict[str, int] = {}
         self.graph: tuple[int, object] | None = None
 
 
@@ -117,7 +117,7 @@ class Rank:
                 raise _refusal(shapes, on_host)
             execution.shapes[name] = shape = tuple(extents)
             if min(shape, default=0) < 0:
-                execution.data_dependent.add(name)
+                execution.data_dependent[name] = 0
                 context.set_output_allocator(name, _output_allocator(self.stream, execution))
             elif name in self._host_outputs:
                 execution.on_host[name] = numpy.empty(shape, self.types[name])
@@ -127,7 +127,7 @@ class Rank:
                 )
         execution.addresses |= {name: it.address for name, it in execution.arrays.items()}
         execution.addresses |= {name: it.ctypes.data for name, it in execution.on_host.items()}
-        placed = execution.addresses.keys() | execution.data_dependent
+        placed = execution.addresses.keys() | execution.data_dependent.keys()
         self._lay_out(execution, [it for it in (*shapes, *self._all_outputs) if it not in placed])
         for name, address in execution.addresses.items():
             context.set_tensor_address(name, address)
@@ -146,6 +146,7 @@ class Rank:
     def enqueue(self, execution: Execution, comm: Communicator) -> None:
         for name in execution.data_dependent:
             execution.shapes[name] = (-1,)
+            execution.data_dependent[name] = execution.context.get_max_output_size(name)
         if not execution.context.execute_async_v3(self.stream.handle):
             comm.check()
             raise Error("TensorRT cannot run the engine: its log says why")
@@ -176,9 +177,11 @@ def _output_allocator(stream: Stream, execution: Execution) -> Any:
         def __init__(self, stream: Stream, execution: Execution) -> None:
             base.__init__(self)
             self.stream, self.arrays, self.shapes = stream, execution.arrays, execution.shapes
+            self.most_bytes = execution.data_dependent
 
         def reallocate_output(self, name: str, memory: int, nbytes: int, *_: int) -> int:
-            self.arrays[name] = DeviceArray(self.stream, (), nbytes)
+            # TensorRT 8.6 asks for the size that the output had in the last run, and overruns it.
+            self.arrays[name] = DeviceArray(self.stream, (), max(nbytes, self.most_bytes[name]))
             return self.arrays[name].address
 
         # Its name from TensorRT 10, which also passes the stream.
