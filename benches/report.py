@@ -202,13 +202,14 @@ def headline(results: Results) -> str:
     smallest = mean(
         ratio for (_, size, tokens), ratio in mlp.items() if size == inner and tokens <= 8
     )
-    alone = mean(over_best_peer(results, "plain").values())
+    alone, after = (mean(over_best_peer(results, it).values()) for it in ("plain", "product"))
     text = (
         f"Up to 32 tokens, a tensor-parallel MLP takes **{mean(mlp.values())}** of the time that "
         "cuBLAS and the best fused all-reduce need. At the size that one GPU in eight sees, and up "
         f"to 8 tokens, that is {smallest}. Against the best products of SGLang and FlashInfer it "
-        f"takes {mean(skinny.values())}. The all-reduce alone takes {alone} of the time of the "
-        "best of SGLang's, TensorRT-LLM's, vLLM's, FlashInfer's and NCCL's. Those are geometric "
+        f"takes {mean(skinny.values())}. Behind a plain kernel, the all-reduce alone takes {alone} "
+        "of the time of the best of SGLang's, TensorRT-LLM's, vLLM's, FlashInfer's and NCCL's, and "
+        f"up to 512 KiB behind cuBLAS it takes {after}. Those are geometric "
         f"means from `make bench`, on 2, 4 and 8 ranks that **all shared one {results.card}**, so "
         "they time no link."
     )

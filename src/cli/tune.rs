@@ -86,7 +86,7 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
             link,
             ranks,
             transport: None,
-            thresholds: fit(rows),
+            thresholds: fit(rows, Thresholds::default_for(link, ranks)),
         };
         let mut entries = vec![entry(link, &rows)];
         let may_lose = link == Link::Pcie && rank.setting.options.transport == Transport::Auto;
@@ -172,7 +172,8 @@ fn faster_transport(p2p: &[Row], shm: &[Row]) -> Transport {
 }
 
 /// Puts each threshold where the faster algorithm changes.
-fn fit(rows: &[Row]) -> Thresholds {
+fn fit(rows: &[Row], defaults: Thresholds) -> Thresholds {
+    let largest = rows.last().map_or(0, |&(bytes, _)| bytes);
     let crossover = |pair: fn(Times) -> (f64, f64)| {
         best_switch(&rows.iter().map(|&(bytes, times)| (bytes, pair(times))).collect::<Vec<_>>())
     };
@@ -186,10 +187,12 @@ fn fit(rows: &[Row]) -> Thresholds {
         direct_above: crossover(|times @ [.., direct, _, _]| (best_exact(times), direct)),
         ring_above: crossover(|times @ [.., ring, _]| (best_exact(times), ring)),
         nccl_above: nccl_above(rows),
-        // It overrides all the others, and so must beat them all.
+        // It overrides all the others, and so must beat them all. If it never did, the default still
+        // holds for the sizes that were not timed.
         lossless_above: crossover(|times @ [.., lossless, _, direct, ring, nccl]| {
             (best_exact(times).min(direct).min(ring).min(nccl), lossless)
-        }),
+        })
+        .or(defaults.lossless_above.map(|default| default.max(largest))),
         // Which calls are rounded must not change with the noise of a measurement.
         int8_above: None,
     }
@@ -257,8 +260,13 @@ mod tests {
         let row = |i: usize| {
             (1024 << i, [30.0, 20.0, 12.0, 13.0, [20.0, 11.0, 9.0][i], 1.0, 10.0, 30.0, 30.0])
         };
-        let Thresholds { lossless_above, int8_above, .. } = fit(&[0, 1, 2].map(row));
+        let Thresholds { lossless_above, int8_above, .. } =
+            fit(&[0, 1, 2].map(row), Thresholds::NEVER);
         assert_eq!((lossless_above, int8_above), (Some(3072), None));
+        let having_lost = |lossless_above| {
+            fit(&[0, 1].map(row), Thresholds { lossless_above, ..Thresholds::NEVER }).lossless_above
+        };
+        assert_eq!([None, Some(1000), Some(5000)].map(having_lost), [None, Some(2048), Some(5000)]);
     }
 
     #[test]
@@ -266,7 +274,7 @@ mod tests {
         let above = |nccl: [f64; 4]| {
             let row =
                 |i: usize| (1024 << i, [30.0, 20.0, 12.0, 13.0, 14.0, 1.0, 1.0, 10.0, nccl[i]]);
-            fit(&[0, 1, 2, 3].map(row)).nccl_above
+            fit(&[0, 1, 2, 3].map(row), Thresholds::NEVER).nccl_above
         };
         assert_eq!(above([1.0, 11.0, 9.0, 9.0]), Some(3072));
         assert_eq!(above([9.0; 4]), Some(0));

@@ -66,7 +66,7 @@ impl Table {
         }
     }
 
-    /// A threshold that is left out means never, so a misspelt one would silently change the
+    /// Most thresholds mean never if left out, so a misspelt one would silently change the
     /// tuning. An unknown key is therefore an error where a threshold is missing. Elsewhere, as for
     /// a comment, it is ignored.
     fn check_keys(&self, json: &Value) -> Result<()> {

@@ -43,7 +43,7 @@ pub(crate) struct Thresholds {
     /// first tables of format 1 had no such key, so it is written only where it is set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nccl_above: Option<u64>,
-    /// Calls of bfloat16 take the lossless codec above this.
+    /// Calls of bfloat16 take the lossless codec above this. In a table, `None` is the default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lossless_above: Option<u64>,
     /// Sums take the codec int8 above this. In a table, it counts only if that is asked for by name.
@@ -111,7 +111,7 @@ impl Thresholds {
             Link::Host => Self {
                 one_shot_up_to: by_ranks(48 * KIB, 6 * KIB, 2 * KIB),
                 staged_above: Some(by_ranks(768 * KIB, 96 * KIB, 48 * KIB)),
-                lossless_above: Some(512 * KIB),
+                lossless_above: (world_size > 1).then_some(512 * KIB),
                 ..Self::NEVER
             },
         }

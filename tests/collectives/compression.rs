@@ -6,7 +6,7 @@ use proptest::sample::select;
 use trt_allreduce::{
     AllReduce, AllReduceNorm, Communicator, Compression, DType, DeviceKind, Element, ErrorKind,
     Exchange, MatMulAllReduce, MatMulOperands, Norm, NormOperands, Options, Pattern, Strategy,
-    UniqueId, bf16, f16,
+    Transport, UniqueId, bf16, f16,
 };
 
 use crate::common::fuzz::for_any;
@@ -135,6 +135,15 @@ fn each_setting_compresses_only_its_own_calls(kind: DeviceKind) {
         let mut options = under(compression, kind);
         (options.tuning_table, options.allow_inexact) = (Some(table.path().into()), true);
         check(&options, &[(long, added)]);
+    }
+    // Through host memory it is the default, also under a table that says nothing of it.
+    let older = tuning_table(device(kind, 0).name(), 2, r#""staged_above": 0"#);
+    for (transport, added) in [(Transport::Shm, 1), (Transport::P2p, 0)] {
+        for table in [None, Some(older.path().into())] {
+            let mut options = under(Compression::Auto, kind);
+            (options.transport, options.tuning_table) = (transport, table);
+            check(&options, &[(long, added), (sum(SHORT, DType::BFloat16, Strategy::Auto), 0)]);
+        }
     }
 }
 

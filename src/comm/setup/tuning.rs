@@ -75,7 +75,10 @@ impl Tuning {
 
     pub fn thresholds(&self, link: Link) -> Thresholds {
         let tuned = self.entries.iter().find(|entry| entry.link == link).map(|it| it.thresholds);
-        let thresholds = tuned.unwrap_or(Thresholds::default_for(link, self.world_size));
+        let defaults = Thresholds::default_for(link, self.world_size);
+        let mut thresholds = tuned.unwrap_or(defaults);
+        // Tables from before the codec say nothing of it.
+        thresholds.lossless_above = thresholds.lossless_above.or(defaults.lossless_above);
         log!(DEBUG, "{link:?} link, tuned: {}, {thresholds:?}", tuned.is_some());
         thresholds
     }
