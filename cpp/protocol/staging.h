@@ -85,7 +85,7 @@ TRTAR_FN void count_call(const Call& call) {
 
 // Runs two-shot's scatter, reduce and gather as a pipeline, each one round behind the last, so that
 // one barrier a step serves all three. A block gathers while that barrier is under way, which in
-// host memory saves a tenth of the time.
+// host memory saves up to a tenth of the time.
 //
 // Two banks are enough for the terms, because a step overwrites only what was read in the step
 // before, and a barrier lies between. Sums are read after a block has arrived at the barrier, so
