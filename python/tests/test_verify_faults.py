@@ -44,7 +44,10 @@ def check(folder, name, variant, every_fault):
                     ends = [block.block]
                     # Several products may share a sum, and any of them shows that it is missing.
                     ends += nodes_before(folder / "ranks", block.tag) * (fault == "no sum")
-                    assert any(f"{it}," in text for it in ends), (fault, block, text)
+                    names = [f"{it}," for it in ends]
+                    # A sum that the whole model has no tensor for is named by its tag.
+                    names += [f"tag {block.tag} is missing"] * (block.error is None)
+                    assert any(it in text for it in names), (fault, block, text)
     assert set(tried) >= set(FAULTS) - {"bias twice"}
     return len(tried)
 
@@ -54,3 +57,9 @@ def check(folder, name, variant, every_fault):
 )
 def test_the_right_split_passes_and_each_fault_is_found_in_its_block(tmp_path, name, variant):
     check(tmp_path, name, variant, RUNS_ALL)
+
+
+def test_a_missing_sum_within_a_norm_is_named_by_its_tag(tmp_path):
+    shard(model := stock_export("wan-dynamo-23", tmp_path), tmp_path / "ranks", 2)
+    assert damaged(tmp_path / "ranks", tmp_path / "damaged", 4, "no sum")
+    assert "the sum of tag 4 is missing" in verify(model, tmp_path / "damaged").failure

@@ -174,8 +174,23 @@ class Comparison:
             cause = "Ranks {} and {} add the same term, so one probably has the other's weights"
             cause = cause.format(*twins[0])
         usual = "A rank's weights are probably another rank's or another model's"
+        # `shard` numbers its collectives in turn. One gap may be a sum within a node of the whole
+        # model, such as that of a norm's squares, which has no tensor to be compared with.
+        tags = {it.tag for it in self._traces[0].blocks}
+        if max(tags) - min(tags) == len(tags):
+            (gap,) = set(range(min(tags), max(tags))) - tags
+            more = more or (f"or the sum of tag {gap} is missing",) * (gap < block.tag)
         cause = cause or ", ".join([usual, *more])
-        return f"the first block that differs ends in {block.name}, at tag {block.tag}. {cause}"
+        within = "".join(f"{it.name}, " for it in self._uncompared_before(index))
+        also = within and f" It includes {within}whose sums the whole model has no tensor for."
+        place = f"ends in {block.name}, at tag {block.tag}"
+        return f"the first block that differs {place}.{also} {cause}"
+
+    def _uncompared_before(self, index: int) -> list[Block]:
+        """A fault in one of these first shows in the block at `index`."""
+        blocks, errors = self._traces[0].blocks, self.block_errors()
+        compared = [at for at, it in enumerate(errors[:index]) if it.error is not None]
+        return [it for it in blocks[max(compared, default=-1) + 1 : index] if it.checkpoints]
 
 
 def _cause(found: Array, expected: Array) -> str:
