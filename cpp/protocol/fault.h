@@ -50,7 +50,7 @@ TRTAR_COLD void announce_fault(const trtar_call_args& args, uint32_t fault, uint
     const uint32_t line = i / TRTAR_MAX_RANKS, rank = i % TRTAR_MAX_RANKS;
     if (rank >= group.world_size) continue;
     store_system(&group.controls[rank]->fault_codes[line][group.rank],
-                 fault << TRTAR_MAX_RANKS | culprits);
+                 afresh(fault) << TRTAR_MAX_RANKS | culprits);
   }
   record_fault(args, fault, culprits);
 }

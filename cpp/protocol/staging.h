@@ -22,7 +22,8 @@ TRTAR_FN Packet* staging_at(const Call& call, uint32_t distance, uint32_t place,
 template <typename Call>
 TRTAR_FN Packet* staged(const Call& call, uint32_t distance, uint32_t round, uint32_t rank,
                         uint32_t at) {
-  return staging_at(call, distance, rank * TRTAR_STAGE_BANKS + round % TRTAR_STAGE_BANKS, at);
+  const uint32_t bank = afresh(round) % TRTAR_STAGE_BANKS;
+  return staging_at(call, distance, rank * TRTAR_STAGE_BANKS + bank, at);
 }
 
 // Where the rank `distance` places on keeps its sums.

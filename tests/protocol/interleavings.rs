@@ -71,7 +71,7 @@ const MUTANTS: [Mutant; 10] = [
     Mutant {
         name: "one staging buffer",
         file: "protocol/staging.h",
-        right: "round % TRTAR_STAGE_BANKS",
+        right: "afresh(round) % TRTAR_STAGE_BANKS",
         wrong: "round * 0",
     },
     Mutant {

@@ -65,7 +65,7 @@ struct ByStaging {
                            Packet (&terms)[Call::kWidth]) const {
     call.each(0, [&](uint32_t rank) {
       terms[rank] = own;
-      load_system_if(rank != call.rank(), staged(call, 0, afresh(round), rank, at), terms[rank]);
+      load_system_if(rank != call.rank(), staged(call, 0, round, rank, at), terms[rank]);
     });
   }
 
