@@ -114,7 +114,9 @@ impl Communicator {
     fn submit(&self, stream: RawStream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
         let owner = || Box::new(self.clone()) as _;
         let launched = self.device().share_with_graph(stream, owner).and_then(|()| launch());
-        launched.map_err(|error| self.0.failure().unwrap_or(error)).inspect_err(|_| self.abort())
+        launched
+            .map_err(|error| self.0.failure().unwrap_or(error))
+            .inspect_err(|error| self.0.abort_after(error))
     }
 
     /// Waits for a stream, which the timeout bounds, and then gives the [`status`](Self::status).
@@ -229,6 +231,15 @@ impl Inner {
         }
     }
 
+    /// A rank that has aborted tells every peer itself. A second abort could overtake that one, and
+    /// errors would then name this rank.
+    fn abort_after(&self, error: &Error) {
+        match error.kind() {
+            ErrorKind::Aborted => self.failure_was_seen.store(true, Ordering::Relaxed),
+            _ => self.abort(),
+        }
+    }
+
     /// Runs a collective step on the CPU over the group's sockets, on which a peer's abort or death
     /// arrives at once. `None` in a group that NCCL serves, whose watchdog holds the sockets.
     fn with_peers<T>(
@@ -251,11 +262,7 @@ impl Inner {
             // Running out of memory leaves the ranks in step, but a rank that is silent or gone
             // fails the group, as it would in a call.
             self.host_failure.get_or_init(|| error.clone());
-            // A peer that has aborted tells every rank itself. A second abort could overtake that one,
-            // and errors would then name this rank.
-            if error.kind() != ErrorKind::Aborted {
-                self.abort();
-            }
+            self.abort_after(error);
         }
         Some(outcome)
     }
