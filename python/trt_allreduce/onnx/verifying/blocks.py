@@ -159,9 +159,7 @@ class Comparison:
 
     def _unmatched(self) -> str | None:
         """Where names say nothing, it is the block behind the last one that was matched."""
-        blocks, errors = self._traces[0].blocks, self.block_errors()
-        matched = [at for at, it in enumerate(errors) if it.error is not None]
-        rest = [it for it in blocks[matched[-1] + 1 if matched else 0 :] if it.checkpoints]
+        rest = self._uncompared_before(len(self._traces[0].blocks))
         return self._differs(rest[0], "", "or a sum before it is missing") if rest else None
 
     def _differs(self, block: Block, cause: str, *more: str) -> str:
@@ -187,7 +185,7 @@ class Comparison:
         return f"the first block that differs {place}.{also} {cause}"
 
     def _uncompared_before(self, index: int) -> list[Block]:
-        """A fault in one of these first shows in the block at `index`."""
+        """The blocks since the last compared one. A fault in them first shows at `index`."""
         blocks, errors = self._traces[0].blocks, self.block_errors()
         compared = [at for at, it in enumerate(errors[:index]) if it.error is not None]
         return [it for it in blocks[max(compared, default=-1) + 1 : index] if it.checkpoints]
