@@ -39,8 +39,8 @@ type Algorithm = (&'static str, Strategy, Thresholds, bool);
 const PLAIN: Thresholds = Thresholds::NEVER;
 const STAGED: Thresholds = Thresholds { staged_above: Some(0), ..PLAIN };
 
-/// NCCL comes last, as it is not always timed. It runs as `auto` would hand it a call, so its time
-/// includes the header check and the watchdog's marks.
+/// NCCL runs as `auto` would hand it a call, so its time includes the header check and the
+/// watchdog's marks.
 const ALGORITHMS: [Algorithm; 9] = [
     ("oneshot", Strategy::OneShot, PLAIN, false),
     ("twoshot", Strategy::TwoShot, PLAIN, false),
@@ -78,8 +78,7 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
             None if job.on_gpu() => 64 << 20,
             None => 256 << 10,
         };
-        let algorithms = &ALGORITHMS[..ALGORITHMS.len() - usize::from(!with_nccl)];
-        let Some(rows) = measure(rank, algorithms, largest)? else { return Ok(false) };
+        let Some(rows) = measure(rank, with_nccl, largest)? else { return Ok(false) };
         let (card, ranks) = (rank.comm.device().name(), rank.comm.world_size() as u32);
         let entry = |link, rows: &[Row]| Entry {
             card: card.into(),
@@ -91,7 +90,7 @@ pub(super) fn run(args: &Args) -> Result<Outcome> {
         let mut entries = vec![entry(link, &rows)];
         let may_lose = link == Link::Pcie && rank.setting.options.transport == Transport::Auto;
         if link != Link::Host && (args.with_shm || may_lose) {
-            let time = |rank: &Rank| measure(rank, &ALGORITHMS[..ALGORITHMS.len() - 1], largest);
+            let time = |rank: &Rank| measure(rank, false, largest);
             match rank.through(Transport::Shm) {
                 Err(why) if why.kind() == ErrorKind::Unavailable => rank.note(why),
                 on_shm => {
@@ -121,7 +120,13 @@ fn start_nccl(rank: &Rank) -> Result<bool> {
 }
 
 /// `None` if a sum was wrong.
-fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Option<Vec<Row>>> {
+fn measure(rank: &Rank, with_nccl: bool, largest: usize) -> Result<Option<Vec<Row>>> {
+    // Only `p2p` has registered memory. Elsewhere a direct call would be a staged one.
+    let has_registered = rank.comm.transport() == Transport::P2p;
+    let algorithms =
+        Vec::from_iter(ALGORITHMS.iter().enumerate().filter(|&(_, &(name, .., registered))| {
+            (with_nccl || name != "nccl") && (has_registered || !registered)
+        }));
     let count = largest / size_of::<bf16>();
     let tensors = [
         Tensors::<bf16>::new(rank, Operation::AllReduce, Inputs::Random, count, false)?,
@@ -129,22 +134,22 @@ fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Opti
     ];
     rank.row(format_args!(
         "#      bytes{}  (us)",
-        String::from_iter(algorithms.iter().map(|(name, ..)| format!("{name:>10}")))
+        String::from_iter(algorithms.iter().map(|(_, (name, ..))| format!("{name:>10}")))
     ));
     let mut rows = Vec::new();
     for bytes in (0..).map(|power| SMALLEST << power).take_while(|&bytes| bytes <= largest) {
         let mut times = [f64::INFINITY; ALGORITHMS.len()];
-        for (time, &(name, strategy, forced, registered)) in times.iter_mut().zip(algorithms) {
+        for &(at, &(name, strategy, forced, registered)) in &algorithms {
             let (tensors, count) = (&tensors[usize::from(registered)], bytes / size_of::<bf16>());
             let by = Implementation::Strategy(strategy, Some(&forced));
             let call = tensors.collective.call(by, count, false)?;
             let wrong = tensors.count_wrong(count, false, &call)?;
             let calls = ((16 << 20) / bytes).clamp(2, 50) as u32;
             let repeats = Repeats { warmups: 1, calls, replays: 3, blocking: false };
-            *time = timing::time(rank, repeats, &call)?.percentile(50);
+            times[at] = timing::time(rank, repeats, &call)?.percentile(50);
             rank.record(json!({
                 "dtype": "bfloat16", "strategy": name, "count": count, "bytes": bytes,
-                "time_us": *time, "wrong": wrong,
+                "time_us": times[at], "wrong": wrong,
             }));
             if wrong > 0 {
                 rank.note(format_args!(
@@ -153,8 +158,8 @@ fn measure(rank: &Rank, algorithms: &[Algorithm], largest: usize) -> Result<Opti
                 return Ok(None);
             }
         }
-        let cells = times.map(|time| format!("{time:>10.2}"));
-        rank.row(format_args!("{bytes:>12}{}", cells[..algorithms.len()].concat()));
+        let cells = algorithms.iter().map(|&(at, _)| format!("{:>10.2}", times[at]));
+        rank.row(format_args!("{bytes:>12}{}", String::from_iter(cells)));
         rows.push((bytes as u64, times));
     }
     Ok(Some(rows))

@@ -70,8 +70,9 @@ fn the_flag_overrides_the_variable_and_both_override_the_table() {
 fn tune_saves_thresholds_for_both_transports_and_which_was_faster() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("tuning.json");
-    let rows = run(cli("tune --device host --json -e 4K --with-shm -o").arg(&path)).all_right(16);
+    let rows = run(cli("tune --device host --json -e 4K --with-shm -o").arg(&path)).all_right(15);
     assert_eq!([&rows[0]["transport"], &rows[8]["transport"]], ["p2p", "shm"]);
+    assert!(rows[8..].iter().all(|row| row["strategy"] != "direct"), "shm registers no memory");
     let table: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     let entries = table["entries"].as_array().unwrap();
     assert_eq!([&entries[0]["link"], &entries[1]["link"]], ["shared", "host"]);
