@@ -15,6 +15,7 @@ import onnx
 import onnx.reference
 import pytest
 from support_cache import Texts
+from support_folder import X, outputs_of, save_mlp
 from support_onnx import stock_export
 
 import trt_allreduce as ta
@@ -61,6 +62,20 @@ def test_an_encoder_serves_changing_shapes_from_several_threads(tmp_path, weight
         with pytest.raises(ta.AbortedError):
             session.run(requests[0])
         assert_near(session.run(requests[0]), whole, requests[0])
+
+
+def test_a_callers_array_on_the_gpu_is_read_afresh_by_each_replay(tmp_path):
+    """The first array is read where it lies. The second is not aligned, and so is copied."""
+    cupy, wanted = pytest.importorskip("cupy"), outputs_of(1)["y"]
+    with served(save_mlp(tmp_path / "model.onnx", with_hidden=False), tmp_path) as session:
+        for offset in 0, 1:
+            x = cupy.empty(offset + X.size, np.float32)[offset:].reshape(X.shape)
+            for scale in 1, 2, 3, 4:
+                x.set(scale * X)
+                np.testing.assert_array_equal(session.run({"x": x})["y"].get(), scale * wanted)
+            graphs = session._runner._graphs.graphs.values()
+            is_bound = any(it.executions[0].addresses["x"] == x.data.ptr for it in graphs)
+            assert is_bound == (offset == 0)
 
 
 @pytest.mark.parametrize("name", ["llama-optimum", "gemma-optimum"])
