@@ -239,6 +239,24 @@ def test_an_output_has_the_shape_that_its_data_gives_it(serve, driver):
     assert (driver.captures, len(GROUPS)) == (0, 1)
 
 
+def test_temporaries_are_apart_and_reused(serve, driver):
+    class WithTemporaries(Context):
+        def execute_async_v3(self, stream):
+            allocator, nbytes = self.temporary_allocator, 4 * self.shapes["x"][0]
+            pair = (
+                allocator.allocate(nbytes, 256, 0),
+                allocator.allocate_async(nbytes, 0, 0, stream),
+            )
+            assert abs(pair[0] - pair[1]) >= nbytes and all(map(CUDA.context_of, pair))
+            assert allocator.deallocate(pair[0]) and allocator.deallocate_async(pair[1], stream)
+            seen.update(pair)
+            return super().execute_async_v3(stream)
+
+    seen = set()
+    assert replays_of(serve(Engine(WithTemporaries)), driver, [40, 64, 33, 33, 33])[-1] > 0
+    assert len(seen) == 2 * 2
+
+
 class Sliced(Context):
     """y is twice x[:n], and m is n - 1. As in TensorRT, only the host reads n and writes m."""
 

@@ -6,6 +6,7 @@ The ranks' communicators are real, on the host device.
 import contextlib
 import ctypes
 import math
+import weakref
 from ctypes import CFUNCTYPE, c_long, c_size_t, c_void_p
 from types import SimpleNamespace
 
@@ -47,6 +48,15 @@ class Context:
     def __init__(self, engine, comm):
         self.engine, self.comm, self.addresses, self.shapes = engine, comm, {}, {}
         self.set_tensor_address = self.addresses.__setitem__
+
+    @property
+    def temporary_allocator(self):
+        return self._allocator()
+
+    @temporary_allocator.setter
+    def temporary_allocator(self, allocator):
+        """As in TensorRT's C++, the caller must keep it alive."""
+        self._allocator = weakref.ref(allocator)
 
     def set_input_shape(self, name, shape):
         self.shapes[name] = shape

@@ -13,7 +13,7 @@ from support_engines import Counters
 
 import trt_allreduce as ta
 from trt_allreduce._comm.group import Group
-from trt_allreduce.tensorrt._session import gpu, rank, session
+from trt_allreduce.tensorrt._session import allocators, gpu, rank, session
 
 GROUPS = []
 
@@ -44,9 +44,11 @@ def serve(driver, monkeypatch, tmp_path):
     trt = SimpleNamespace(
         TensorIOMode=SimpleNamespace(INPUT="input"),
         TensorLocation=SimpleNamespace(HOST="host"),
+        IGpuAllocator=object,
         IOutputAllocator=object,
     )
     for module, name, fake in [
+        (allocators, "bindings", lambda: trt),
         (rank, "bindings", lambda: trt),
         (rank, "logger", lambda: None),
         (gpu, "creator_of", lambda _: None),

@@ -6,6 +6,7 @@
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from trt_allreduce.onnx import build, shard
 from trt_allreduce.onnx.files import protos
 from trt_allreduce.onnx.verifying import evaluation
 from trt_allreduce.tensorrt._session.cuda import Stream
+from trt_allreduce.tensorrt._session.rank import Rank
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("with_builder")]
 
@@ -176,6 +178,17 @@ UNCAPTURABLE = {
 }
 
 
+@pytest.fixture
+def late_rank(monkeypatch):
+    """Rank 0 then already waits for NonZero's count, behind its sum, when rank 1 allocates."""
+
+    def enqueue(rank, execution, comm, real=Rank.enqueue):
+        time.sleep(0.1 * comm.rank)
+        real(rank, execution, comm)
+
+    monkeypatch.setattr(Rank, "enqueue", enqueue)
+
+
 def with_nonzero(where):
     """All its values are small integers, so that no rounding can change what NonZero finds."""
     output, rest = UNCAPTURABLE[where]
@@ -187,6 +200,7 @@ def with_nonzero(where):
     return model
 
 
+@pytest.mark.usefixtures("late_rank")
 @pytest.mark.parametrize("where", UNCAPTURABLE)
 def test_an_engine_that_cannot_be_captured_runs_eagerly(tmp_path, monkeypatch, where):
     captures, capture = [], Stream.capture
@@ -204,3 +218,16 @@ def test_an_engine_that_cannot_be_captured_runs_eagerly(tmp_path, monkeypatch, w
         assert len(captures) == (where != "output")
         # A sum that follows in the broken capture aborts the group, which is then replaced.
         assert session._group is first_group or where == "before_a_sum"
+
+
+@pytest.mark.usefixtures("late_rank")
+@pytest.mark.parametrize("where", ["output", "before_a_sum"])
+def test_a_late_rank_gets_more_memory_than_its_pool_has(tmp_path, where):
+    """A pool grows by 32 MiB at a time. With zeros, NonZero finds nothing."""
+    model, x = with_nonzero(where), np.zeros((1 << 19, 16), np.float32)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = len(x)
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    onnx.save(model, tmp_path / "model.onnx")
+    with served(tmp_path / "model.onnx", tmp_path) as session:
+        found = session.run({"x": x})["y"]
+    assert found.shape == ((2, 0) if where == "output" else x.shape) and not found.any()

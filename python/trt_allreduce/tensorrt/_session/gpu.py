@@ -222,6 +222,7 @@ class GpuRunner:
         for rank, comm in zip(self._ranks, group.comms, strict=True):
             with rank.stream.entered():
                 made = Execution(create_context(rank.engine, comm, self._group, memory=rank.memory))
+                made.context.temporary_allocator = rank.allocator
                 self._unfinished.append(made)
                 # Now, since the profile's layers find the communicator that was bound last.
                 if self._bounds and not rank.take_profile(made, profile):

@@ -12,7 +12,7 @@ from ..._comm.memory import Memory
 from ..._errors import Error, InvalidArgumentError
 from .._cache_inputs import NEW
 from .._runtime import bindings, logger
-from . import tensors
+from . import allocators, tensors
 from .cuda import DeviceArray, Stream, aligned
 from .tensors import TensorSpec
 
@@ -77,6 +77,7 @@ class Rank:
         }
         self._block: DeviceArray | None = None
         self.memory: Memory | None = None
+        self.allocator = allocators.for_temporaries(stream)
 
     def nbytes(self, name: str, execution: Execution) -> int:
         return math.prod(execution.shapes[name]) * int(self.types[name].itemsize)
@@ -118,7 +119,9 @@ class Rank:
             execution.shapes[name] = shape = tuple(extents)
             if min(shape, default=0) < 0:
                 execution.data_dependent[name] = 0
-                context.set_output_allocator(name, _output_allocator(self.stream, execution))
+                # The context keeps its allocator alive, so that must not hold the execution.
+                state = execution.data_dependent, execution.arrays, execution.shapes
+                context.set_output_allocator(name, allocators.for_outputs(self.stream, *state))
             elif name in self._host_outputs:
                 execution.on_host[name] = numpy.empty(shape, self.types[name])
             elif name in separate:
@@ -167,27 +170,3 @@ def _refusal(shapes: dict[str, tuple[int, ...]], on_host: dict[str, Any]) -> Inv
         f"a rank's inputs do not fit one another or its engine's profile: {given}. TensorRT's "
         "log has the condition that failed"
     )
-
-
-def _output_allocator(stream: Stream, execution: Execution) -> Any:
-    """TensorRT calls it during a run. Its context keeps it alive, so it must not hold that."""
-    base = bindings().IOutputAllocator
-
-    class OutputAllocator(base):  # type: ignore[misc, valid-type]
-        def __init__(self, stream: Stream, execution: Execution) -> None:
-            base.__init__(self)
-            self.stream, self.arrays, self.shapes = stream, execution.arrays, execution.shapes
-            self.most_bytes = execution.data_dependent
-
-        def reallocate_output(self, name: str, memory: int, nbytes: int, *_: int) -> int:
-            # TensorRT 8.6 asks for the size that the output had in the last run, and overruns it.
-            self.arrays[name] = DeviceArray(self.stream, (), max(nbytes, self.most_bytes[name]))
-            return self.arrays[name].address
-
-        # Its name from TensorRT 10, which also passes the stream.
-        reallocate_output_async = reallocate_output
-
-        def notify_shape(self, name: str, shape: Any) -> None:
-            self.shapes[name] = tuple(shape)
-
-    return OutputAllocator(stream, execution)
