@@ -30,13 +30,17 @@ def builder_version() -> str:
     return str(trt.__version__)
 
 
+def major_version() -> int:
+    return int(builder_version().partition(".")[0])
+
+
 def build(
     path: Path, settings: Settings, cache: bytes, say: Callable[[str], None]
 ) -> tuple[Any, Any]:
     """The engine, and the timing cache with what its build has added."""
     trt = bindings()
     creator_of("AllReduce")
-    builder, major = trt.Builder(logger()), int(builder_version().partition(".")[0])
+    builder, major = trt.Builder(logger()), major_version()
     # Ranks build apart, and must end up with the same type for each collective. A strongly typed
     # network keeps the model's types. TensorRT 8.6 has none. 11 and RTX have no other kind.
     flag = {8: "EXPLICIT_BATCH", 10: "STRONGLY_TYPED"}.get(major)

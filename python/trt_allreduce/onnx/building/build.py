@@ -17,6 +17,7 @@ from ..._folder.stamp import Record, Stamp
 from ..._native import driver
 from ..._native.library import version
 from ...tensorrt import _builder
+from ..caching.attention import remove_copies
 from ..caching.rewrite import rewrite_for_cache
 from ..files import protos, saving, weights
 from ..graph import passes, plugins
@@ -109,6 +110,8 @@ def settings_for(
     if cache is None:
         profile = partial(profile_of, model.graph, given=shapes, layout=layout, rank=rank)
         return _builder.Settings(lambda names: [profile(names)], types, level, tf32)
+    if _builder.major_version() == 8:
+        remove_copies(model)
     profiles = profiles_for_cache(rewrite_for_cache(model).graph, *cache)
     return _builder.Settings(lambda _: profiles, types, level, tf32, protos.serialized(model))
 

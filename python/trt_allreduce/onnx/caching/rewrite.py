@@ -15,30 +15,15 @@ from ...tensorrt._cache_inputs import NEW, PAST, PICKS, POSITIONS, SLOTS, TOKENS
 from ..graph.inputs import declared, inputs_of
 from ..graph.nodes import attribute, constant, is_op
 from ..graph.plugins import is_ours
+from .new_nodes import NewNodes
 from .positions import after, take_positions
 
 _MASK, _INT32 = "attention_mask", ir.TensorType(ir.DataType.INT32)
 
 
-class _Nodes:
-    """Appends nodes to a graph, which must then be sorted."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self._graph = graph
-
-    def __call__(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        node = ir.node(op_type, inputs, attributes, name=f"cache/{len(self._graph)}/{op_type}")
-        node.outputs[0].name = node.name
-        self._graph.append(node)
-        return node.outputs[0]
-
-    def constant(self, value: Any, dtype: Any = np.int32) -> ir.Value:
-        return self("Constant", value=ir.tensor(np.array(value, dtype)))
-
-
 def rewrite_for_cache(model: ir.Model) -> ir.Model:
     """Changes the model in place. Raises ValueError if it is no decoder with a past."""
-    graph, add, inputs = model.graph, _Nodes(model.graph), inputs_of(model.graph)
+    graph, add, inputs = model.graph, NewNodes(model.graph), inputs_of(model.graph)
     appends = _appends_in(graph)
     pasts = [it.inputs[0] for it in appends if it.inputs[0]]
     outputs = [it for it in graph.outputs if it.producer() not in appends]
@@ -134,7 +119,7 @@ def _check_interface(
         require(is_by_token, f"its output {value.name} does not have a row for each token")
 
 
-def _picked(add: _Nodes, output: ir.Value, picks: ir.Value) -> ir.Value:
+def _picked(add: NewNodes, output: ir.Value, picks: ir.Value) -> ir.Value:
     """The output for just the picked tokens. They are picked ahead of the output head if there is
     one, since for a prompt that is the largest product, and its result the largest tensor."""
 
