@@ -34,6 +34,40 @@ def test_other_decoders_fill_a_cache_as_long_as_their_positions(tmp_path, name):
             texts.append(*counts)
 
 
+def with_values_first(graph):
+    """As onnxslim and GraphSurgeon order the nodes. A value has no rotary embedding."""
+    key = next(it for it in graph if it.outputs[0].name == "present.0.key")
+    value = next(it for it in graph if it.outputs[0].name == "present.0.value")
+    graph.insert_before(key, value)
+
+
+def with_tables_for_each_layer(graph):
+    """As in Gemma 3, whose global layers have other angles than its first."""
+    copies = {}
+    for node in list(graph):
+        inputs = [copies.get(it, it) for it in node.inputs]
+        if "/rotary_emb/" in node.name or (
+            node.op_type == "Unsqueeze" and node.inputs[0] in copies
+        ):
+            node.append(twin := ir.Node("", node.op_type, inputs, node.attributes.values()))
+            copies[node.outputs[0]] = twin.outputs[0]
+        elif "/layers.1/" in node.name:
+            for at, it in enumerate(inputs):
+                node.replace_input_with(at, it)
+
+
+@pytest.mark.parametrize("change", [with_values_first, with_tables_for_each_layer])
+def test_every_layer_gets_the_true_positions(tmp_path, change):
+    model = ir.load(path := stock_export("gemma-optimum", tmp_path))
+    change(model.graph)
+    model.graph.sort()
+    ir.save(model, path)
+    with served(path) as session:
+        texts = Texts(session, path, 1, 256)
+        for count in 3, 1:
+            texts.append(count)
+
+
 def test_a_cache_is_no_longer_than_the_models_table_of_positions(tmp_path):
     with served(stock_export("gpt2-optimum", tmp_path)) as session:
         with pytest.raises(ta.InvalidArgumentError, match="has 64 positions, .* length of 65"):
@@ -108,6 +142,20 @@ def test_caches_are_apart_and_belong_to_their_session(llama):
     with ta.tensorrt.Session(llama[1].parent / "ranks", "host") as other:
         with pytest.raises(ta.InvalidArgumentError, match="not from this session"):
             other.run({"input_ids": [[1]]}, cache=first.cache)
+
+
+def test_a_cache_cannot_be_copied(llama):
+    for copied in copy.copy, copy.deepcopy:
+        with pytest.raises(TypeError, match="cannot copy a cache"):
+            copied(llama[0].cache(1, 8))
+
+
+def test_an_integer_may_be_of_any_library_and_a_mask_may_be_none(llama):
+    session, cache = llama[0], llama[0].cache(2, 8)
+    wanted = session.run({"input_ids": [[3], [5]]}, cache=cache)["logits"]
+    cache.reset(np.array(1))
+    inputs = {"input_ids": [[], [np.array(5)]], "attention_mask": None}
+    np.testing.assert_array_equal(session.run(inputs, cache=cache)["logits"][1], wanted[1])
 
 
 def test_the_manuals_loop_runs(llama, capsys):

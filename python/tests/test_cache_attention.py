@@ -58,7 +58,7 @@ def test_only_version_8_gets_it(tmp_path, monkeypatch, version, copies):
 
 
 ATTENTION = """<ir_version: 8, opset_import: ["": 17]>
-attention (float[1, 4, 3, 4] q, float[1, 2, 4, 4] k) => (float[1, 4, 3, 4] y) {{
+attention (float[1, 4, 3, 4] q, float[1, 2, 4, 4] k) => (float[{batch}, 4, 3, 4] y) {{
     zero = Constant<value_ints = [0]>()
     half = Constant<value_ints = [{half}]>()
     end = Constant<value_ints = [99]>()
@@ -68,8 +68,8 @@ attention (float[1, 4, 3, 4] q, float[1, 2, 4, 4] k) => (float[1, 4, 3, 4] y) {{
     negated = Neg({negated})
     rotated = Concat<axis = -1>(negated, {kept})
     axis = Constant<value_ints = [{axis}]>()
-    five = Constant<value_ints = [1, 2, 2, 4, 4]>()
-    four = Constant<value_ints = [1, 4, 4, 4]>()
+    five = Constant<value_ints = [{batch}, 2, 2, 4, 4]>()
+    four = Constant<value_ints = [{batch}, 4, 4, 4]>()
     unsqueezed = Unsqueeze(k, axis)
     expanded = Expand(unsqueezed, five)
     repeated = Reshape(expanded, four)
@@ -78,7 +78,7 @@ attention (float[1, 4, 3, 4] q, float[1, 2, 4, 4] k) => (float[1, 4, 3, 4] y) {{
     scaled = Mul(keys, scale)
     y = MatMul(rotated, scaled)
 }}"""
-USUAL = dict(half=2, negated="high", kept="low", axis=2, perm=[0, 1, 3, 2], scale=[2.0])
+USUAL = dict(batch=1, half=2, negated="high", kept="low", axis=2, perm=[0, 1, 3, 2], scale=[2.0])
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,7 @@ USUAL = dict(half=2, negated="high", kept="low", axis=2, perm=[0, 1, 3, 2], scal
         ({}, []),
         ({"half": 1}, ["Neg"]),
         ({"negated": "low", "kept": "high"}, ["Neg"]),
+        ({"batch": 3}, ["Expand"]),
         ({"axis": 1}, ["Expand"]),
         ({"perm": [0, 2, 1, 3]}, ["Expand"]),
         ({"scale": [1.0, 2.0, 3.0, 4.0]}, ["Expand"]),

@@ -67,8 +67,10 @@ def _before_repeat(
     unsqueezed = _input_of(expanded, "Expand")
     if not (single := _input_of(unsqueezed, "Unsqueeze")) or len(shapes.of(expanded) or ()) != 5:
         return None
-    # Behind a plugin the batch has a new symbol, so it is not compared.
-    _, groups, times, *rest = shapes.of(expanded) or ()
+    batch, groups, times, *rest = shapes.of(expanded) or ()
+    # Behind a plugin the batch has a new symbol, so only one that is broadcast can be told.
+    if (shapes.of(single) or ())[:1] == (1,) != (batch,):
+        return None
     for it, heads in (single, [groups]), (unsqueezed, [groups, 1]), (value, [groups * times]):
         if (shapes.of(it) or ())[1:] != (*heads, *rest) or not heads[0].is_Integer:
             return None

@@ -3,21 +3,22 @@
 Optimum exports Gemma so. With a cache, that length includes padding.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 
 import onnx_ir as ir
 
 from ..graph.nodes import is_op, reads
 
+_PRODUCTS = "MatMul", "Einsum", "Attention"
+
 
 def take_positions(
-    append: ir.Node, pasts: list[ir.Value], positions: Callable[[], ir.Value]
+    appends: list[ir.Node], pasts: list[ir.Value], positions: Callable[[], ir.Value]
 ) -> None:
-    """`append` is the first layer's. What that layer appends depends on no earlier token, so only
-    by way of the positions can it depend on the past."""
-    if not (counted := _before(append.inputs[1:]) & after(pasts)):
+    """Raises ValueError if the positions are counted in a way that it does not know."""
+    if not (counted := _counted(appends, pasts)):
         return
-    nodes = [it for it in append.graph or () if counted.intersection(it.outputs)]
+    nodes = [it for it in appends[0].graph or () if counted.intersection(it.outputs)]
     # Transformers makes `arange(past, past + new)[None]`, which its mask may share. So the nodes
     # from there to the rotary tables are copied, and the copies read the positions.
     tables = [it for it in nodes if is_op(it, "Cos", "Sin")]
@@ -38,22 +39,43 @@ def take_positions(
                 copies[old], new.name, new.type = new, f"cache/{old.name}", old.type
             copy.name = copy.outputs[0].name
             node.append(copy)
-    if _before(append.inputs[1:]) & after(pasts):
+    if _counted(appends, pasts):
         raise ValueError(
             "the model cannot use a cache, since it takes its positions from the length of its "
             "past: export it with the input position_ids"
         )
 
 
-def after(values: Iterable[ir.Value]) -> set[ir.Value]:
-    """The values, and all that are computed from them."""
-    return _closure(values, lambda value: (it for node, _ in value.uses() for it in node.outputs))
+def _counted(appends: list[ir.Node], pasts: list[ir.Value]) -> set[ir.Value]:
+    """The values on the paths from a past to a new key or value, but for those through a product
+    that reads the past. Earlier tokens count only in such a product, so these carry positions."""
+
+    def readers(value: ir.Value) -> Iterable[ir.Value]:
+        uses = (node for node, _ in value.uses() if not is_op(node, "Shape", *_PRODUCTS))
+        return (it for node in uses for it in node.outputs)
+
+    products = {
+        node.outputs[0]
+        for value in _closure(pasts, readers)
+        for node, _ in value.uses()
+        if is_op(node, *_PRODUCTS)
+    }
+    return _before((it.inputs[1] for it in appends), products) & after(pasts, products)
 
 
-def _before(values: Iterable[ir.Value | None]) -> set[ir.Value]:
-    """The values, and all that they are computed from."""
+def after(values: Iterable[ir.Value], barred: Set[ir.Value] = frozenset()) -> set[ir.Value]:
+    """The values, and all that are computed from them other than through the barred ones."""
+    return _closure(
+        values, lambda value: {it for node, _ in value.uses() for it in node.outputs} - barred
+    )
+
+
+def _before(
+    values: Iterable[ir.Value | None], barred: Set[ir.Value] = frozenset()
+) -> set[ir.Value]:
+    """The values, and all that they are computed from other than through the barred ones."""
     given = (it for it in values if it is not None)
-    return _closure(given, lambda value: reads(node) if (node := value.producer()) else ())
+    return _closure(given, lambda it: {*reads(node)} - barred if (node := it.producer()) else ())
 
 
 def _closure(
