@@ -239,7 +239,7 @@ def test_an_output_has_the_shape_that_its_data_gives_it(serve, driver):
     assert (driver.captures, len(GROUPS)) == (0, 1)
 
 
-def test_temporaries_are_apart_and_reused(serve, driver):
+def test_temporaries_are_apart_and_reused_until_the_session_closes(serve, driver):
     class WithTemporaries(Context):
         def execute_async_v3(self, stream):
             allocator, nbytes = self.temporary_allocator, 4 * self.shapes["x"][0]
@@ -253,8 +253,10 @@ def test_temporaries_are_apart_and_reused(serve, driver):
             return super().execute_async_v3(stream)
 
     seen = set()
-    assert replays_of(serve(Engine(WithTemporaries)), driver, [40, 64, 33, 33, 33])[-1] > 0
+    assert replays_of(served := serve(Engine(WithTemporaries)), driver, [40, 64, 33, 33, 33])[-1]
     assert len(seen) == 2 * 2
+    served.close()
+    assert not any(map(CUDA.context_of, seen))
 
 
 class Sliced(Context):

@@ -1,9 +1,11 @@
 """`Session.cache` on the host device. test_session_engine.py has it in real TensorRT."""
 
+import copy
 import re
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from support import ROOT
 from support_cache import Texts

@@ -25,7 +25,7 @@ def for_temporaries(stream: Stream) -> Any:
             self.unused = defaultdict[int, list[DeviceArray]](list)
 
         def allocate(self, nbytes: int, *_: int) -> int:
-            # Powers of two bound the sum of the blocks, however the sizes vary.
+            # Sizes vary from run to run, and powers of two make few kinds of block.
             blocks = self.unused[nbytes := 1 << (nbytes - 1).bit_length()]
             block = blocks.pop() if blocks else DeviceArray(self.stream, (), nbytes)
             self.taken[block.address] = block
@@ -35,6 +35,10 @@ def for_temporaries(stream: Stream) -> Any:
             if block := self.taken.pop(address, None):
                 self.unused[block.nbytes].append(block)
             return True
+
+        def clear(self) -> None:
+            self.taken.clear()
+            self.unused.clear()
 
         # Their names from TensorRT 10, which also passes the stream.
         allocate_async, deallocate_async = allocate, deallocate

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from numbers import Integral
-from operator import add
-from typing import Any
+from operator import add, index
+from typing import Any, NoReturn
 
 import numpy
 
@@ -46,17 +45,22 @@ class Cache(ProcessLocal):
 
     def reset(self, sequence: int | None = None) -> None:
         """Empties one sequence, or all."""
-        if sequence is not None and not (
-            isinstance(sequence, Integral) and 0 <= sequence < self.batch
-        ):
+        number = _below(self.batch, sequence)
+        if sequence is not None and number is None:
             raise InvalidArgumentError(
                 f"there is no sequence {sequence!r}: the cache has 0 to {self.batch - 1}"
             )
 
         def reset() -> None:
-            self._lengths = [it * (sequence not in (None, s)) for s, it in enumerate(self._lengths)]
+            self._lengths = [it * (number not in (None, s)) for s, it in enumerate(self._lengths)]
 
         self._exclusively(reset)
+
+    def __copy__(self, memo: object = None) -> NoReturn:
+        # Transformers' users copy a cache to branch from a prompt. Both would be this one.
+        raise TypeError("cannot copy a cache: make another, and run the prompt in it too")
+
+    __deepcopy__ = __copy__
 
     def __repr__(self) -> str:
         return f"<a cache that holds {self._lengths} of {self.length} tokens a sequence>"
@@ -66,8 +70,8 @@ class Cache(ProcessLocal):
     ) -> dict[str, Any]:
         """Steps write only behind the tokens that the cache has, and those count only once all the
         steps have succeeded. So no failure changes the cache."""
-        like = inputs.get(TOKENS)
         tokens, columns, width = self._tokens_of(inputs)
+        like = given[0] if isinstance(given := inputs[TOKENS], list | tuple) else given
         ends = list(map(add, self._lengths, map(len, tokens)))
         if max(ends) > self.length:
             s = ends.index(max(ends))
@@ -170,7 +174,7 @@ class Cache(ProcessLocal):
             )
         tokens, columns = self._rows_in(TOKENS, inputs[TOKENS]), None
         counts = list(map(len, tokens))
-        if _MASK in inputs:
+        if inputs.get(_MASK) is not None:
             mask = self._rows_in(_MASK, inputs[_MASK])
             if list(map(len, mask)) != counts or not all(
                 it in (0, 1) for own in mask for it in own
@@ -185,16 +189,14 @@ class Cache(ProcessLocal):
         if columns is None and min(counts) < max(counts):
             columns = [list(range(it)) for it in counts]
         for own in tokens:
-            for it in own:
+            for at, it in enumerate(own):
                 # A GPU would look up zeros for such a token, and report nothing.
-                if not (
-                    (type(it) is int or isinstance(it, numpy.integer))
-                    and 0 <= it < self._vocabulary
-                ):
+                if (token := _below(self._vocabulary, it)) is None:
                     raise InvalidArgumentError(
                         f"{TOKENS} has {it!r}, but a token is an integer from 0 to "
                         f"{self._vocabulary - 1}"
                     )
+                own[at] = token
         if not any(tokens):
             raise InvalidArgumentError(f"{TOKENS} has no tokens")
         return tokens, columns, max(counts)
@@ -215,3 +217,12 @@ class Cache(ProcessLocal):
                 f"({self.batch}, tokens). A sequence with no new tokens has an empty or masked row"
             )
         return lists
+
+
+def _below(limit: int, given: Any) -> int | None:
+    """An integer of any library as an int, if it is from 0 to below the limit."""
+    try:
+        number = index(given)
+    except TypeError:
+        return None
+    return number if 0 <= number < limit and not isinstance(given, bool) else None

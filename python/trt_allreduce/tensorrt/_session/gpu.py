@@ -239,6 +239,7 @@ class GpuRunner:
         self._drop(self._unfinished)
         for rank in self._ranks:
             rank.memory = None
+            rank.allocator.clear()
 
     def _drop_graphs(self, graphs: GraphCache[Transfers]) -> None:
         while graphs.graphs:
