@@ -58,16 +58,30 @@ def with_tables_for_each_layer(graph):
                 node.replace_input_with(at, it)
 
 
-@pytest.mark.parametrize("change", [with_values_first, with_tables_for_each_layer])
+def with_one_unsqueeze(graph):
+    """As onnxslim merges the two that lead from the positions to the rotary tables."""
+    second = next(
+        it
+        for it in graph
+        if it.op_type == "Unsqueeze" == it.inputs[0].producer().op_type and "rotary_emb" in it.name
+    )
+    second.prepend(axes := ir.node("Constant", [], {"value_ints": [0, -2]}))
+    second.replace_input_with(0, second.inputs[0].producer().inputs[0])
+    second.replace_input_with(1, axes.outputs[0])
+
+
+@pytest.mark.parametrize(
+    "change", [with_values_first, with_tables_for_each_layer, with_one_unsqueeze]
+)
 def test_every_layer_gets_the_true_positions(tmp_path, change):
     model = ir.load(path := stock_export("gemma-optimum", tmp_path))
     change(model.graph)
     model.graph.sort()
     ir.save(model, path)
     with served(path) as session:
-        texts = Texts(session, path, 1, 256)
-        for count in 3, 1:
-            texts.append(count)
+        texts = Texts(session, path, 2, 256)
+        for counts in (3, 5), (1, 1):
+            texts.append(*counts)
 
 
 def test_a_cache_is_no_longer_than_the_models_table_of_positions(tmp_path):

@@ -5,15 +5,17 @@ Optimum exports Gemma so. With a cache, that length includes padding.
 
 from collections.abc import Callable, Iterable, Set
 
+import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import is_op, reads
+from ..graph.nodes import attribute, constant, is_op, reads
+from .new_nodes import NewNodes
 
 _PRODUCTS = "MatMul", "Einsum", "Attention"
 
 
 def take_positions(
-    appends: list[ir.Node], pasts: list[ir.Value], positions: Callable[[], ir.Value]
+    appends: list[ir.Node], pasts: list[ir.Value], positions: ir.Value, add: NewNodes
 ) -> None:
     """Raises ValueError if the positions are counted in a way that it does not know."""
     if not (counted := _counted(appends, pasts)):
@@ -30,7 +32,11 @@ def take_positions(
         elif node.outputs[0] not in angles:
             continue
         elif is_op(node, "Unsqueeze") and is_op(source, "Range"):
-            copies[node.outputs[0]] = positions()
+            # The positions have the first new axis, for the batch. An optimiser may merge in more.
+            if (axes := _new_axes(node))[:1] == [0]:
+                wide, more = add("Cast", positions, to=ir.DataType.INT64), axes[1:]
+                wide = add("Unsqueeze", wide, add.constant(more, np.int64)) if more else wide
+                copies[node.outputs[0]] = wide
         elif any(it in copies for it in node.inputs):
             inputs = [copies.get(it, it) for it in node.inputs]
             attributes, count = node.attributes.values(), len(node.outputs)
@@ -44,6 +50,13 @@ def take_positions(
             "the model cannot use a cache, since it takes its positions from the length of its "
             "past: export it with the input position_ids"
         )
+
+
+def _new_axes(unsqueeze: ir.Node) -> list[int]:
+    """Of an Unsqueeze of a vector, in order. It is empty if they are not constant."""
+    given = constant(unsqueeze.inputs[-1])
+    axes = attribute(unsqueeze, "axes", []) if given is None else given.numpy().ravel().tolist()
+    return sorted(it % (len(axes) + 1) for it in axes)
 
 
 def _counted(appends: list[ir.Node], pasts: list[ir.Value]) -> set[ir.Value]:

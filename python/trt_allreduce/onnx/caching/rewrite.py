@@ -41,7 +41,7 @@ def rewrite_for_cache(model: ir.Model) -> ir.Model:
     )
     outputs = [_picked(add, it, picks) for it in outputs]
     if POSITIONS not in inputs:
-        take_positions(appends, pasts, lambda: add("Cast", positions, to=ir.DataType.INT64))
+        take_positions(appends, pasts, positions, add)
     one, rows = add.constant(1), add("Max", slots, add.constant(0))
     mask = add("Min", add("Concat", rows, add("Max", tokens, one), axis=1), one)
     for name, value in (TOKENS, tokens), (POSITIONS, positions), (_MASK, mask):
