@@ -23,6 +23,7 @@ from trt_allreduce.onnx import shard
 from trt_allreduce.onnx.building.build import settings_for
 from trt_allreduce.onnx.graph import passes
 from trt_allreduce.tensorrt import _builder
+from trt_allreduce.tensorrt._cache_inputs import SLOTS, TOKENS
 
 RANKS, LENGTH = 2, 4096
 # The steps that are timed lead up to this many cached tokens.
@@ -112,7 +113,9 @@ def time_steps(session: Any, batch: int, cached: int) -> tuple[float, float]:
         times += milliseconds(lambda: session.run(token, cache=cache), STEPS)
     runner = session._runner
     (graphs,) = (it.graphs for store, it in runner._of_stores.items() if store() is cache._store)
-    (step,) = (it for key, it in graphs.items() if ("input_ids", (batch, 1)) in key)
+    # A batch's self-test also leaves a graph of one token, with a shorter past.
+    steps = (key for key in graphs if (TOKENS, (batch, 1)) in key)
+    step = graphs[max(steps, key=lambda key: dict(key)[SLOTS])]
     replays = milliseconds(lambda: runner._streams.run(10 * step.launches, None), 7)
     return statistics.median(times), statistics.median(replays) / 10
 
