@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import importlib.util
 import os
 import signal
@@ -23,6 +24,9 @@ for variable in (
     "TRTAR_GROUP_SIZE",
 ):
     os.environ.pop(variable, None)
+
+# The graphs of models are many small objects, and frequent collections cost their tests 7%.
+gc.set_threshold(50_000, 20, 20)
 
 # A shell's background jobs ignore Ctrl-C, and so would the programs that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -12,7 +12,7 @@ fn the_kernels_are_clean_under_thread_sanitizer() {
     let program = compile(
         "race_check.cpp",
         "race_check",
-        &["cpp/platform/host/pool.cpp", "-O1", "-g", "-fsanitize=thread"],
+        &["cpp/platform/host/pool.cpp", "-O1", "-g1", "-fsanitize=thread"],
     );
     // Older sanitizers cannot cope with the address randomisation of newer kernels.
     let sanitized = |args| run(&mut wrapped("setarch", "-R", &command(&program, args)));
