@@ -43,7 +43,7 @@ def test_shapes_are_replayed_from_their_third_call_whatever_comes_between(served
     assert replays_of(served, driver, [5000, 8, 3]) == [0, 1, 1]
 
 
-def test_ranks_on_one_gpu_leave_a_multiprocessor_empty_unless_told_otherwise(serve, monkeypatch):
+def test_ranks_on_one_gpu_leave_half_of_it_empty_unless_told_otherwise(serve, monkeypatch):
     """A fake GPU has nine."""
     serve(Engine())
     serve(Engine(), gpus=(1, 1))

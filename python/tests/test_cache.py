@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import ROOT
+from support import ROOT, python_with_torch, run
 from support_cache import Texts
 from support_folder import save_mlp
 from support_onnx import stock_export
@@ -172,6 +172,15 @@ def test_an_integer_may_be_of_any_library_and_a_mask_may_be_none(llama):
     cache.reset(np.array(1))
     inputs = {"input_ids": [[], [np.array(5)]], "attention_mask": None}
     np.testing.assert_array_equal(session.run(inputs, cache=cache)["logits"][1], wanted[1])
+
+
+def test_ragged_rows_of_pytorch_give_a_tensor(llama, tmp_path):
+    python, variables = python_with_torch(tmp_path)
+    program = """import sys, torch, trt_allreduce as ta
+session, rows = ta.tensorrt.Session(sys.argv[1], "host"), [torch.tensor([3, 5]), torch.tensor([7])]
+print(session.run({"input_ids": rows}, cache=session.cache(2, 8))["logits"].size())"""
+    printed = run(python, "-c", program, llama[1].parent / "ranks", **variables)
+    assert printed.strip() == "torch.Size([2, 2, 101])"
 
 
 def test_the_manuals_loop_runs(llama, capsys):
