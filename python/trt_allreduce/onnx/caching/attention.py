@@ -54,7 +54,7 @@ def _shape_by_groups(node: ir.Node, add: NewNodes, shapes: Shapes) -> ir.Value |
 def _before_repeat(
     value: ir.Value | None, add: NewNodes, shapes: Shapes
 ) -> tuple[ir.Value, int, int] | None:
-    """The value as it would be without Transformers' `repeat_kv`, and its heads then and now."""
+    """The value without Transformers' `repeat_kv`, and its head counts without and with that."""
     if value is None or (node := value.producer()) is None:
         return None
     if is_op(node, "Transpose") and list(attribute(node, "perm", ())) == [0, 1, 3, 2]:
@@ -68,7 +68,8 @@ def _before_repeat(
     if not (single := _input_of(unsqueezed, "Unsqueeze")) or len(shapes.of(expanded) or ()) != 5:
         return None
     batch, groups, times, *rest = shapes.of(expanded) or ()
-    # Behind a plugin the batch has a new symbol, so only one that is broadcast can be told.
+    # Shape inference gives the batch a new symbol after each plugin, so two batches cannot be
+    # compared. But Expand can change a batch only if that is 1.
     if (shapes.of(single) or ())[:1] == (1,) != (batch,):
         return None
     for it, heads in (single, [groups]), (unsqueezed, [groups, 1]), (value, [groups * times]):

@@ -60,8 +60,11 @@ def _new_axes(unsqueeze: ir.Node) -> list[int]:
 
 
 def _counted(appends: list[ir.Node], pasts: list[ir.Value]) -> set[ir.Value]:
-    """The values on the paths from a past to a new key or value, but for those through a product
-    that reads the past. Earlier tokens count only in such a product, so these carry positions."""
+    """The values that carry positions from a past's length to a new key or value.
+
+    Earlier tokens reach a later layer only through the attention's products. So whatever leads from
+    a past to a new key or value by another path is taken for a position.
+    """
 
     def readers(value: ir.Value) -> Iterable[ir.Value]:
         uses = (node for node, _ in value.uses() if not is_op(node, "Shape", *_PRODUCTS))

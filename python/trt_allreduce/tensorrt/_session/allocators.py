@@ -4,7 +4,8 @@ It comes from the rank's stream. TensorRT's own `cudaMalloc` would wait for a lo
 holds while a peer copies such a shape to the host. That copy follows the peer's collective, which
 waits for this rank.
 
-Only the garbage collector frees a class, so those here hold no memory in their closures.
+The classes are made in functions, since their bases come from whichever TensorRT is loaded. A
+class lives until the next garbage collection, so GPU memory is held by instances, not by closures.
 """
 
 from collections import defaultdict
@@ -25,7 +26,7 @@ def for_temporaries(stream: Stream) -> Any:
             self.unused = defaultdict[int, list[DeviceArray]](list)
 
         def allocate(self, nbytes: int, *_: int) -> int:
-            # Sizes vary from run to run, and powers of two make few kinds of block.
+            # Sizes vary from run to run. Rounded up to a power of two, most find a block to reuse.
             blocks = self.unused[nbytes := 1 << (nbytes - 1).bit_length()]
             block = blocks.pop() if blocks else DeviceArray(self.stream, (), nbytes)
             self.taken[block.address] = block
